@@ -1,0 +1,28 @@
+"""Fast block-sparse operations for JAX."""
+
+from jbs import layouts, masks
+from jbs.array import BlockSparse
+from jbs.backends import current_backend, use_backend
+from jbs.layout import Layout
+from jbs.ops.convert import from_dense, to_dense, to_sparse, transpose
+from jbs.ops.elementwise import exp
+from jbs.ops.matmul import matmul
+from jbs.ops.softmax import softmax
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BlockSparse",
+    "Layout",
+    "current_backend",
+    "exp",
+    "from_dense",
+    "layouts",
+    "masks",
+    "matmul",
+    "softmax",
+    "to_dense",
+    "to_sparse",
+    "transpose",
+    "use_backend",
+]

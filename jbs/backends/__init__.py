@@ -1,0 +1,76 @@
+"""The choice of backend. A backend is a package of routines, each under the same name and signature.
+
+Routines take `Operand`s whose arrays all have the same number of batch axes. The last operand
+describes the result. They are never differentiated or mapped: `jbs.ops.operation` does both.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Iterator
+from types import ModuleType
+
+import jax
+
+# None means the default, which is settled by the platform that an operation is compiled for.
+type Choice = str | None
+
+_NAMES = ("triton", "xla", "interpret")
+_override = jax.make_user_context(None)
+
+
+@functools.cache
+def process_choice() -> Choice:
+    """The backend that `JBS_BACKEND` names."""
+    name = os.environ.get("JBS_BACKEND") or None
+    if name is not None and name not in _NAMES:
+        raise ValueError(f"JBS_BACKEND must be one of {', '.join(_NAMES)}, or unset, got {name!r}")
+    return name
+
+
+def choice() -> Choice:
+    """The backend asked for here. Public functions read it once: gradient rules may run elsewhere."""
+    return _override.value or process_choice()
+
+
+def current_backend() -> str:
+    """Names the backend for arrays on the default device: "triton", "xla" or "interpret"."""
+    device = jax.config.jax_default_device
+    if not isinstance(device, jax.Device):
+        device = jax.local_devices(backend=device)[0]
+    return choice() or ("triton" if "cuda" in device.client.platform_version.lower() else "xla")
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs the operations called inside on "triton" or "xla". The choice is part of `jit`'s cache key.
+
+    Example:
+        >>> with jbs.use_backend("xla"):
+        ...     jbs.current_backend()
+        'xla'
+    """
+    if name not in _NAMES:
+        raise ValueError(f"the backend must be 'triton' or 'xla', got {name!r}")
+    if name != "xla" and (name == "interpret") != (process_choice() == "interpret"):
+        raise ValueError(
+            "Triton either interprets or compiles for a whole process: "
+            f"start Python with JBS_BACKEND={name} to use {name!r}"
+        )
+    with _override(name):
+        yield
+
+
+def routines(chosen: Choice, *, on_cuda: bool) -> ModuleType:
+    """The routines for code that is being compiled for a CUDA GPU, or for another platform."""
+    name = chosen or ("triton" if on_cuda else "xla")
+    if name == "triton" and not on_cuda:
+        raise RuntimeError(
+            "the triton backend needs a CUDA GPU, and this computation is not on one. Install JAX's CUDA "
+            "wheels (the cuda13 or cuda12 extra of jbs) and check jax.devices(), or use the xla backend"
+        )
+    if name == "xla":
+        return importlib.import_module("jbs.backends.xla")
+    importlib.import_module("jbs.backends.toolchain").load(interpret=name == "interpret")
+    return importlib.import_module("jbs.backends.gpu")

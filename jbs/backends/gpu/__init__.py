@@ -1,0 +1,7 @@
+"""The routines as Triton kernels, for the triton and interpret backends."""
+
+from jbs.backends.gpu.convert import to_dense, to_sparse, transpose
+from jbs.backends.gpu.products import matmul
+from jbs.backends.gpu.rows import softmax, softmax_gradient
+
+__all__ = ["matmul", "softmax", "softmax_gradient", "to_dense", "to_sparse", "transpose"]

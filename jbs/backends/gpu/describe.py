@@ -1,0 +1,92 @@
+"""Turns operands into kernel arguments."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax_triton
+
+from jbs import checks, padding
+from jbs.backends.operand import Operand, joint_batch
+from jbs.checks import Pair, Shape
+from jbs.layout import Layout
+from jbs_kernels.specs import BatchMap, Matrix
+
+
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    """How a launch numbers its matrices: those of the result in order, each with the ones summed into it."""
+
+    joint: Shape
+    result: Shape
+
+    @classmethod
+    def of(cls, *operands: Operand) -> "Batches":
+        """For operands of which the last is the result."""
+        batches = cls(joint_batch(*operands), operands[-1].data_batch)
+        checks.count("the number of matrices", math.prod(batches.joint))
+        return batches
+
+    @property
+    def matrices(self) -> int:
+        return math.prod(self.result)
+
+    @property
+    def summed(self) -> int:
+        return math.prod(self.joint) // self.matrices
+
+    def map_to(self, batch: Shape) -> BatchMap:
+        """From a batch number to a matrix of an array with that batch shape."""
+        batch = (1,) * (len(self.joint) - len(batch)) + batch
+        order = sorted(range(len(batch)), key=lambda axis: self.result[axis] != self.joint[axis])
+        return tuple(
+            (math.prod(self.joint[later] for later in order[place + 1 :]), batch[axis], math.prod(batch[axis + 1 :]))
+            for place, axis in enumerate(order)
+            if batch[axis] > 1
+        )
+
+    def overflow(self, dtype: Any, *layouts: Layout | None) -> jax.Array | None:
+        """A flag for each matrix of the result, if it can hold NaN and a layout can overflow."""
+        flags = padding.overflow(self.result, *layouts) if jnp.issubdtype(dtype, jnp.floating) else None
+        return None if flags is None else jnp.broadcast_to(flags, self.result)
+
+    def describe(self, x: Operand, reach: Pair | None = None) -> Matrix:
+        """The compile-time facts about `x`.
+
+        Args:
+            x: An operand.
+            reach: The steps in which the kernel covers its rows and columns. By default, its blocks.
+        """
+        reach = reach or x.block
+        matrix = Matrix(
+            *x.shape,
+            transposed=x.transposed,
+            data_map=self.map_to(x.data_batch),
+            wide=math.prod(x.data.shape) > checks.MAX_EXTENT,
+            ragged_rows=x.shape[0] % reach[0] != 0,
+            ragged_columns=x.shape[1] % reach[1] != 0,
+        )
+        if x.layout is None:
+            return matrix
+        return dataclasses.replace(
+            matrix,
+            sparse=True,
+            table_map=self.map_to(x.layout_batch),
+            capacity=x.layout.capacity,
+            block_rows=x.block[0],
+            block_columns=x.block[1],
+        )
+
+
+def tile_source(x: Operand, matrix: Matrix, tile: Pair, use_tma: bool, tf32: bool) -> tuple[Any, Matrix]:
+    """What a product's kernel reads tiles of `x` from: a TMA descriptor if one can serve, or the array."""
+    height, width = x.data.shape[-2:]
+    is_aligned = width * x.data.dtype.itemsize % 16 == 0
+    # TMA would bring in the padding of a block, which must not join the sum over columns.
+    if not (use_tma and is_aligned) or (matrix.sparse and matrix.ragged_columns):
+        return x.data, matrix
+    box = (1, *(tile[::-1] if x.transposed else tile))
+    descriptor = jax_triton.TensorDescriptor.from_array(x.data.reshape(-1, height, width), box, round_f32_to_tf32=tf32)
+    return descriptor, dataclasses.replace(matrix, tma=True)

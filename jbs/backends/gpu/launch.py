@@ -1,0 +1,47 @@
+"""The one place where a kernel is launched."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax_triton
+
+from jbs import backends
+from jbs.backends import device
+from jbs_kernels.specs import Tiles
+
+_MAX_PROGRAMS = 2**31 - 1
+
+
+def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **constants: Any) -> Any:
+    """Runs `kernel` on a 1-D grid, whose limit is the only one far above 65,535.
+
+    Args:
+        kernel: Takes `args`, a pointer for each leaf of `out`, then `TILES` and `constants` by name.
+        *args: Arrays, tuples of arrays, TMA descriptors or None.
+        out: `ShapeDtypeStruct`s. The kernel must write every element of them.
+        programs: The size of the grid.
+        tiles: Also gives the number of warps and of pipeline stages.
+        **constants: Hashable compile-time arguments.
+    """
+    if programs > _MAX_PROGRAMS:
+        raise ValueError(f"{kernel.__name__} would need {programs:,} programs, over {_MAX_PROGRAMS:,}: split the batch")
+    if programs == 0:
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), out)
+    args, constants = jax.tree.map(jnp.asarray, args), {"TILES": tiles, **constants}
+    if backends.process_choice() == "interpret":
+        from jbs.backends import interpreter
+
+        return jax.pure_callback(functools.partial(interpreter.run, kernel, programs, out, constants), out, *args)
+    return jax_triton.triton_call(
+        *args,
+        kernel=kernel,
+        name=kernel.__name__,
+        out_type=out,
+        grid=programs,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        compute_capability=(device.attached() or device.target()).capability,
+        **constants,
+    )

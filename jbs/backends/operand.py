@@ -1,0 +1,92 @@
+"""Operand: the one form in which operations hand a dense or sparse matrix to a backend."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jbs.checks import Pair, Shape
+from jbs.layout import Layout
+from jbs.tables import Table
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A batch of matrices. Unlike a BlockSparse, its data and its layout broadcast against each other.
+
+    Attributes:
+        data: `[..., M, N]` if dense and `[..., capacity, bm, bn]` if sparse. A `ShapeDtypeStruct`
+            describes a result, and None leaves only a layout.
+        layout: None if dense.
+        transposed: Whether the matrix meant is the transpose of the one stored. `shape`, `block` and
+            the tables below are those of the matrix meant.
+    """
+
+    data: Any
+    layout: Layout | None = None
+    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def T(self) -> Operand:
+        return Operand(self.data, self.layout, not self.transposed)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.layout is not None
+
+    @property
+    def pattern(self) -> Layout:
+        """The layout of an operand that is known to be sparse."""
+        assert self.layout is not None
+        return self.layout
+
+    @property
+    def data_batch(self) -> Shape:
+        return () if self.data is None else self.data.shape[: -3 if self.is_sparse else -2]
+
+    @property
+    def layout_batch(self) -> Shape:
+        return () if self.layout is None else self.layout.batch_shape
+
+    @property
+    def shape(self) -> Pair:
+        return self._oriented(self.data.shape[-2:] if self.layout is None else self.layout.shape)
+
+    @property
+    def block(self) -> Pair:
+        return self._oriented(self.pattern.block)
+
+    @property
+    def coordinates(self) -> tuple[Table, Table]:
+        """Each slot's block row and block column."""
+        return self._oriented(self.pattern.coordinates)
+
+    @property
+    def lines(self) -> tuple[Table, ...]:
+        """The blocks row by row: `(starts, columns)`, then their slots unless those simply count up."""
+        tables = self.pattern.tables
+        if self.transposed:
+            return tables.column_starts, tables.column_rows, tables.column_slots
+        return tables.row_starts, tables.columns
+
+    def _oriented(self, pair: Any) -> Any:
+        return pair[::-1] if self.transposed else pair
+
+
+def joint_batch(*operands: Operand) -> Shape:
+    """The batch shape that the data and layouts of all the operands broadcast to."""
+    return np.broadcast_shapes(*(batch for x in operands for batch in (x.data_batch, x.layout_batch)))
+
+
+def sparse_result(batch: Shape, layout: Layout, dtype: Any) -> Operand:
+    """Describes a result on `layout`."""
+    return Operand(jax.ShapeDtypeStruct((*batch, layout.capacity, *layout.block), dtype), layout)
+
+
+def dense_result(batch: Shape, shape: Pair, dtype: Any) -> Operand:
+    """Describes a dense result."""
+    return Operand(jax.ShapeDtypeStruct((*batch, *shape), dtype))

@@ -1,0 +1,7 @@
+"""The routines in plain JAX, for any platform. Time and memory follow the stored blocks."""
+
+from jbs.backends.xla.convert import to_dense, to_sparse, transpose
+from jbs.backends.xla.products import matmul
+from jbs.backends.xla.rows import softmax, softmax_gradient
+
+__all__ = ["matmul", "softmax", "softmax_gradient", "to_dense", "to_sparse", "transpose"]

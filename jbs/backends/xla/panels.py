@@ -1,0 +1,71 @@
+"""Reads and adds to rectangular panels of batches of matrices, where they lie.
+
+An index is `[..., n, k]`: the first corner of each of `n` panels, along the `k` trailing axes of the
+array. Its batch axes broadcast against those of the array.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jbs.checks import Pair, Shape
+from jbs.padding import with_rank
+from jbs.tables import Table
+
+
+def _over_batches(fn: Any, *ranks: int, result: int) -> Any:
+    """Maps `fn` over batch axes, without copying the arguments that broadcast."""
+    axes = [",".join(f"a{arg}_{axis}" for axis in range(rank)) for arg, rank in enumerate((*ranks, result))]
+    return jnp.vectorize(fn, signature=f"({'),('.join(axes[:-1])})->({axes[-1]})")
+
+
+def corners(rank: int, *starts: Table) -> jax.Array:
+    """An index with `rank` batch axes, from the `[..., n]` starts along each axis."""
+    return jnp.stack(jnp.broadcast_arrays(*(with_rank(start, rank + 1) for start in starts)), axis=-1)
+
+
+def padded_shape(shape: Shape, panel: Pair) -> Shape:
+    """`shape` with its last two axes rounded up to whole panels."""
+    return (*shape[:-2], *(size + -size % step for size, step in zip(shape[-2:], panel, strict=True)))
+
+
+def padded(dense: jax.Array, panel: Pair) -> jax.Array:
+    """`dense` with zeros up to whole panels."""
+    edges = [(0, new - old) for old, new in zip(dense.shape, padded_shape(dense.shape, panel), strict=True)]
+    return jnp.pad(dense, edges)
+
+
+def gather(array: jax.Array, index: jax.Array, panel: Shape) -> jax.Array:
+    """`[..., n, *panel[-2:]]`. `panel` has the size along every trailing axis. Bad corners are clamped."""
+    numbers = jax.lax.GatherDimensionNumbers(
+        offset_dims=(1, 2),
+        collapsed_slice_dims=tuple(range(len(panel) - 2)),
+        start_index_map=tuple(range(index.shape[-1])),
+    )
+    one = functools.partial(jax.lax.gather, dimension_numbers=numbers, slice_sizes=panel, mode="clip")
+    return _over_batches(one, len(panel), 2, result=3)(array, index)
+
+
+def scatter(array: jax.Array, index: jax.Array, panels: jax.Array, combine: Any = jax.lax.scatter_add) -> jax.Array:
+    """Adds `[..., n, rows, columns]` panels to `array`, dropping those with a negative corner.
+
+    Along a batch axis where `array` has size 1, the panels of all the matrices land in the one.
+    """
+    rank = index.ndim - 2
+    merged = [axis for axis in range(rank) if array.shape[axis] == 1 != panels.shape[axis]]
+    if merged:
+        index = jnp.broadcast_to(index, panels.shape[:-2] + index.shape[-1:])
+        beside_n = range(rank - len(merged), rank)
+        index, panels = (
+            jnp.moveaxis(x, merged, beside_n).reshape((*array.shape[:rank], -1, *x.shape[rank + 1 :]))
+            for x in (index, panels)
+        )
+    numbers = jax.lax.ScatterDimensionNumbers(
+        update_window_dims=(1, 2),
+        inserted_window_dims=tuple(range(array.ndim - rank - 2)),
+        scatter_dims_to_operand_dims=tuple(range(index.shape[-1])),
+    )
+    one = functools.partial(combine, dimension_numbers=numbers, mode="drop")
+    return _over_batches(one, array.ndim - rank, 2, 3, result=array.ndim - rank)(array, index, panels)

@@ -1,0 +1,81 @@
+"""Argument checks that several functions share."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+type Shape = tuple[int, ...]
+type Pair = tuple[int, int]
+
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+# Coordinates are int32, with room for the tile that overhangs the last row or column.
+MAX_EXTENT = 2**31 - 2**16
+FLOATS = (jnp.dtype("float32"), jnp.dtype("bfloat16"), jnp.dtype("float16"))
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether any leaf of `values` is a tracer."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def count(name: str, value: Any, limit: int = MAX_EXTENT) -> int:
+    """Returns `value` as a Python int from 0 to `limit`."""
+    if is_traced(value):
+        raise TypeError(f"{name} sets a shape, so it must be a Python int, not a traced value")
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    number = operator.index(value)
+    if not 0 <= number <= limit:
+        raise ValueError(f"{name} must be from 0 to {limit:,}, got {number}")
+    return number
+
+
+def matrix_shape(shape: Any) -> Pair:
+    """Returns `shape` as `(M, N)`."""
+    if not isinstance(shape, tuple | list) or len(shape) != 2:
+        raise ValueError(f"shape must be (M, N), without batch axes, got {shape!r}")
+    return count("shape[0]", shape[0]), count("shape[1]", shape[1])
+
+
+def block_shape(block: Any) -> Pair:
+    """Returns `block` as `(bm, bn)`."""
+    sizes = tuple(block) if isinstance(block, tuple | list) else (block, block)
+    if len(sizes) != 2 or any(count("block", size) not in BLOCK_SIZES for size in sizes):
+        raise ValueError(f"block must be a power of two from 16 to 256, or a pair of them, got {block!r}")
+    return int(sizes[0]), int(sizes[1])
+
+
+def dense_array(name: str, value: Any, min_ndim: int = 0) -> jax.Array:
+    """Returns `value` as a JAX array of at least `min_ndim` axes."""
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | complex | float | int) and not hasattr(
+        value, "__jax_array__"
+    ):
+        raise TypeError(f"{name} must be a dense array, got {type(value).__name__}")
+    array = jnp.asarray(value)
+    if array.ndim < min_ndim:
+        raise ValueError(f"{name} must have at least {min_ndim} axes, got shape {array.shape}")
+    return array
+
+
+def floating(name: str, dtype: Any) -> None:
+    """Requires a dtype that the kernels compute in."""
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}; convert it with astype")
+
+
+def broadcast_batches(**batches: Shape) -> Shape:
+    """Broadcasts named batch shapes together."""
+    try:
+        return jnp.broadcast_shapes(*batches.values())
+    except ValueError:
+        listed = ", ".join(f"{name} has {shape}" for name, shape in batches.items())
+        raise ValueError(f"batch shapes must broadcast together, but {listed}") from None
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    """Whether an array of `shape` broadcasts to exactly `target`."""
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)

@@ -1,0 +1,308 @@
+"""Layout: which blocks of a matrix are stored."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jbs import checks, patterns, tables
+from jbs.checks import Pair, Shape, is_traced
+from jbs.tables import Table, Tables
+
+type Block = int | tuple[int, int]
+
+
+def grid_of(shape: Pair, block: Pair) -> Pair:
+    """The number of block rows and block columns that cover `shape`."""
+    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
+
+
+def covered_shape(name: str, grid: Shape, block: Pair, shape: Any) -> Pair:
+    """The matrix shape that `name`, an array over the block grid, stands for."""
+    if len(grid) < 2:
+        raise ValueError(f"{name} must be [..., block rows, block columns], got shape {grid}")
+    whole = (grid[-2] * block[0], grid[-1] * block[1])
+    covered = checks.matrix_shape(whole if shape is None else shape)
+    if grid_of(covered, block) != grid[-2:]:
+        raise ValueError(
+            f"{name} must end in {grid_of(covered, block)}, one entry for each {block} block "
+            f"of a {covered} matrix, got shape {grid}"
+        )
+    return covered
+
+
+def checked_capacity(name: str, value: Any, capacity: Any) -> int | None:
+    """Checks `capacity`, which is required if the pattern depends on a traced `value`."""
+    if capacity is not None:
+        return checks.count("capacity", capacity)
+    if is_traced(value):
+        raise TypeError(
+            f"{name} is traced, so the number of blocks is unknown: pass capacity=n, the most blocks "
+            "that one matrix may store, or build the layout outside jit and vmap"
+        )
+    return None
+
+
+def _as_table(value: Any) -> Table:
+    return tables.namespace(value).asarray(value)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Layout:
+    """Says which blocks of a `[..., M, N]` matrix are stored.
+
+    Build one with `from_mask`, `from_indices`, `full` or `jbs.layouts`. A layout built without
+    `capacity` is static: a pytree with no leaves, compared by content, so a new pattern recompiles.
+    With `capacity` it is dynamic: its tables are int32 leaves, and it can be built inside `jit`.
+
+    Attributes:
+        shape: `(M, N)`, in elements.
+        block: `(bm, bn)`, the shape of one block.
+        is_static: Whether the pattern is fixed at compile time.
+        tables: The index tables that the backends read. Their form is not public.
+    """
+
+    shape: Pair
+    block: Pair
+    is_static: bool
+    tables: Tables
+
+    __array_ufunc__ = None
+
+    @classmethod
+    def from_mask(
+        cls, block_mask: ArrayLike, block: Block, *, shape: Pair | None = None, capacity: int | None = None
+    ) -> Layout:
+        """Builds a layout from one flag a block.
+
+        Args:
+            block_mask: `[..., ceil(M / bm), ceil(N / bn)]`, boolean or 0/1. A traced mask cannot be
+                checked, and anything but 0 counts as 1.
+            block: An int or `(bm, bn)`, each a power of two from 16 to 256.
+            shape: `(M, N)`. By default, the grid times the block.
+            capacity: The most blocks that one matrix may store. Makes the layout dynamic.
+
+        Example:
+            >>> jbs.Layout.from_mask([[1, 0, 1], [0, 1, 0]], 16, shape=(30, 48))
+            Layout(shape=(30, 48), block=(16, 16), nnz=3)
+        """
+        block, mask = checks.block_shape(block), _as_table(block_mask)
+        shape = covered_shape("block_mask", mask.shape, block, shape)
+        capacity = checked_capacity("block_mask", mask, capacity)
+        checks.count("the number of blocks in the grid of block_mask", math.prod(mask.shape[-2:]))
+        if not is_traced(mask) and mask.dtype != bool:
+            wrong = mask[(mask != 0) & (mask != 1)]
+            if wrong.size:
+                raise ValueError(
+                    f"block_mask must be boolean or 0/1, but holds {wrong[0]}; "
+                    "pass a comparison such as block_mask != 0"
+                )
+        return cls._assemble(shape, block, capacity is None, tables.from_mask(mask.astype(bool), capacity))
+
+    @classmethod
+    def from_indices(
+        cls, columns: ArrayLike, block: Block, *, shape: Pair, capacity: int | None = None
+    ) -> Layout:
+        """Builds a dynamic layout from the block columns of each block row.
+
+        Args:
+            columns: `[..., block rows, k]` integers in any order. -1 and repeats are ignored. Other
+                values off the grid raise if they are concrete, and are ignored if they are traced.
+            block: An int or `(bm, bn)`.
+            shape: `(M, N)`.
+            capacity: By default `block rows * k`, or the whole grid if that is smaller.
+
+        Example:
+            >>> jbs.Layout.from_indices([[2, 0], [1, -1]], 16, shape=(32, 48)).to_mask().astype(int)
+            Array([[1, 0, 1],
+                   [0, 1, 0]], dtype=int32)
+        """
+        shape, block, index = checks.matrix_shape(shape), checks.block_shape(block), _as_table(columns)
+        height, width = grid_of(shape, block)
+        if not jnp.issubdtype(index.dtype, jnp.integer):
+            raise TypeError(f"columns must be integers, got {index.dtype}")
+        if index.ndim < 2 or index.shape[-2] != height:
+            raise ValueError(
+                f"columns must be [..., {height}, k], a row for each block row of a {shape} matrix "
+                f"with {block} blocks, got shape {index.shape}"
+            )
+        if not is_traced(index) and (wrong := index[(index < -1) | (index >= width)]).size:
+            raise ValueError(f"columns must be from 0 to {width - 1}, or -1 for none, but holds {wrong[0]}")
+        k = index.shape[-1]
+        capacity = height * min(k, width) if capacity is None else checks.count("capacity", capacity)
+        index = index.reshape((*index.shape[:-2], height * k)).astype(np.int32)
+        return cls.from_entries(tables.arange_like(index, height * k) // max(k, 1), index, shape, block, capacity)
+
+    @classmethod
+    def full(cls, shape: Pair, block: Block) -> Layout:
+        """The static layout that stores every block of an `(M, N)` matrix."""
+        shape, block = checks.matrix_shape(shape), checks.block_shape(block)
+        return cls.from_mask(np.broadcast_to(True, grid_of(shape, block)), block, shape=shape)
+
+    @classmethod
+    def from_entries(cls, rows: Table, columns: Table, shape: Pair, block: Pair, capacity: int | None) -> Layout:
+        """For the library's constructors: a layout from unchecked `[..., n]` int32 block coordinates."""
+        built = tables.from_entries(rows, columns, grid_of(shape, block), capacity)
+        return cls._assemble(shape, block, capacity is None, built)
+
+    @classmethod
+    def _assemble(cls, shape: Pair, block: Pair, is_static: bool, built: Tables, *sources: Layout) -> Layout:
+        """Puts new tables where their kind of layout keeps them. Overflow passes on from `sources`."""
+        for source in sources:
+            xp = tables.namespace(built.overflowed, source.tables)
+            flags = xp.broadcast_arrays(built.overflowed, source.tables.overflowed)
+            built = built._replace(overflowed=xp.asarray(xp.maximum(*flags)))
+        if is_static:
+            built = Tables(*(np.asarray(table, np.int32, order="C") for table in built))
+            for table in built:
+                table.flags.writeable = False
+        else:
+            with jax.ensure_compile_time_eval():
+                built = Tables(*(table if is_traced(table) else jnp.asarray(table) for table in built))
+        return cls(shape, block, is_static, built)
+
+    @property
+    def grid(self) -> Pair:
+        """The number of block rows and block columns."""
+        return grid_of(self.shape, self.block)
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The leading axes, along which the pattern may differ."""
+        return tuple(self.tables.rows.shape[:-1])
+
+    @property
+    def capacity(self) -> int:
+        """The number of slots that each matrix has for blocks."""
+        return self.tables.rows.shape[-1]
+
+    @property
+    def nnz(self) -> Table:
+        """The number of stored blocks in each matrix."""
+        return self.tables.row_starts[..., -1][()]
+
+    @property
+    def density(self) -> Table:
+        """The share of each matrix's blocks that is stored."""
+        return self.nnz.astype(float) / float(max(math.prod(self.grid), 1))
+
+    @property
+    def overflowed(self) -> Table:
+        """Whether each matrix had more blocks than `capacity`. Its results are then NaN."""
+        return self.tables.overflowed != 0
+
+    @property
+    def coordinates(self) -> tuple[Table, Table]:
+        """Each slot's block row and block column, `[..., capacity]`, with -1 in unused slots."""
+        return self.tables.rows, self.tables.columns
+
+    @property
+    def T(self) -> Layout:
+        """The layout of the transposed matrices."""
+        return self._static_transpose if self.is_static else self._transpose()
+
+    @functools.cached_property
+    def _static_transpose(self) -> Layout:
+        return self._transpose()
+
+    def _transpose(self) -> Layout:
+        return self._assemble(self.shape[::-1], self.block[::-1], self.is_static, tables.transpose(self.tables))
+
+    def to_mask(self) -> Table:
+        """The boolean block mask: a NumPy array if the layout is static, and a JAX array if not."""
+        mask = tables.slot_grid(self.tables) >= 0
+        return mask if self.is_static else jnp.asarray(mask)
+
+    def with_capacity(self, capacity: int | None) -> Layout:
+        """The same pattern as a dynamic layout of that capacity, or for None as a static layout."""
+        capacity = checked_capacity("the layout", self, capacity)
+        if capacity is None and np.any(self.tables.overflowed):
+            raise ValueError("the layout has overflowed and lost blocks: build it again with a larger capacity")
+        built = tables.from_entries(*self.coordinates, self.grid, capacity)
+        return self._assemble(self.shape, self.block, capacity is None, built, self)
+
+    def broadcast_to(self, batch_shape: Shape) -> Layout:
+        """A dynamic layout with its tables repeated over `batch_shape`. A static one needs no copies."""
+        if self.is_static or self.batch_shape == batch_shape:
+            return self
+        rank = len(self.batch_shape)
+        repeated = (jnp.broadcast_to(table, batch_shape + table.shape[rank:]) for table in self.tables)
+        return dataclasses.replace(self, tables=Tables(*repeated))
+
+    def _check_alike(self, symbol: str, other: Layout) -> None:
+        if (self.shape, self.block) != (other.shape, other.block):
+            raise ValueError(f"layouts joined by {symbol} need one shape and block, got {self} and {other}")
+
+    def _derive(self, other: Layout, shape: Pair, block: Pair, build: patterns.Builder, bound: int) -> Layout:
+        checks.broadcast_batches(left=self.batch_shape, right=other.batch_shape)
+        is_static, grid = self.is_static and other.is_static, grid_of(shape, block)
+        capacity = None if is_static else checks.count("the result's capacity", min(bound, math.prod(grid)))
+        return self._assemble(shape, block, is_static, build(self.tables, other.tables, grid, capacity), self, other)
+
+    def __or__(self, other: Layout) -> Layout:
+        """The blocks that either stores. Dynamic capacities add."""
+        if not isinstance(other, Layout):
+            return NotImplemented
+        self._check_alike("|", other)
+        if self.is_static and self == other:
+            return self
+        return self._derive(other, self.shape, self.block, patterns.union, self.capacity + other.capacity)
+
+    def __and__(self, other: Layout) -> Layout:
+        """The blocks that both store. The dynamic capacity is the smaller one."""
+        if not isinstance(other, Layout):
+            return NotImplemented
+        self._check_alike("&", other)
+        if self.is_static and self == other:
+            return self
+        bound = min(self.capacity, other.capacity)
+        return self._derive(other, self.shape, self.block, patterns.intersection, bound)
+
+    def __matmul__(self, other: Layout) -> Layout:
+        """The blocks that a product of the two can fill. Dynamic capacities multiply."""
+        if not isinstance(other, Layout):
+            return NotImplemented
+        if (self.shape[1], self.block[1]) != (other.shape[0], other.block[0]):
+            raise ValueError(f"layouts joined by @ need the same inner size and block, got {self} and {other}")
+        shape, block = (self.shape[0], other.shape[1]), (self.block[0], other.block[1])
+        return self._derive(other, shape, block, patterns.product, self.capacity * other.capacity)
+
+    @functools.cached_property
+    def _content(self) -> tuple[Any, ...]:
+        digest = hashlib.sha256(self.tables.rows.tobytes() + self.tables.columns.tobytes()).digest()
+        return self.shape, self.block, self.batch_shape, digest
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Layout) and self.is_static and other.is_static:
+            return self._content == other._content
+        return self is other
+
+    def __hash__(self) -> int:
+        return hash(self._content) if self.is_static else id(self)
+
+    def __repr__(self) -> str:
+        fields = f"shape={self.shape}, block={self.block}"
+        if not getattr(self.tables.rows, "shape", ()):  # a pytree of something other than tables
+            return f"Layout({fields})"
+        if self.batch_shape:
+            fields += f", batch_shape={self.batch_shape}"
+        size = "nnz" if self.is_static and not self.batch_shape else "capacity"
+        return f"Layout({fields}, {size}={self.capacity}{'' if self.is_static else ', dynamic'})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        if self.is_static:
+            return [], self
+        return [(jax.tree_util.GetAttrKey("tables"), self.tables)], (self.shape, self.block)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> Layout:
+        return static if isinstance(static, Layout) else cls(static[0], static[1], False, *children)

@@ -1,0 +1,123 @@
+"""Common layouts."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jbs import checks, tables
+from jbs.checks import Pair, Shape
+from jbs.layout import Block, Layout, checked_capacity, covered_shape, grid_of
+
+__all__ = ["banded", "random", "top_k"]
+
+
+def banded(shape: Pair, block: Block, below: int, above: int) -> Layout:
+    """The static layout of the block diagonal, `below` blocks under it and `above` blocks over it.
+
+    Example:
+        >>> jbs.layouts.banded((48, 48), 16, below=1, above=0).to_mask().astype(int)
+        array([[1, 0, 0],
+               [1, 1, 0],
+               [0, 1, 1]])
+    """
+    shape, block = checks.matrix_shape(shape), checks.block_shape(block)
+    grid = grid_of(shape, block)
+    diagonal = np.arange(grid[0])
+    first = np.maximum(diagonal - checks.count("below", below), 0)
+    lengths = np.maximum(np.minimum(diagonal + checks.count("above", above) + 1, grid[1]) - first, 0)
+    total = checks.count("the number of blocks in the band", int(lengths.sum()))
+    columns = np.arange(total) + np.repeat(first - (lengths.cumsum() - lengths), lengths)
+    rows = np.repeat(diagonal, lengths)
+    return Layout.from_entries(rows.astype(np.int32), columns.astype(np.int32), shape, block, None)
+
+
+def random(
+    key: jax.Array,
+    shape: Pair,
+    block: Block,
+    density: float,
+    *,
+    batch_shape: Shape = (),
+    capacity: int | None = None,
+) -> Layout:
+    """A layout with exactly `round(density * blocks)` blocks in each matrix, chosen uniformly.
+
+    Args:
+        key: A PRNG key. A traced key needs `capacity`, and gives the pattern that a concrete one would.
+        shape: `(M, N)`.
+        block: An int or `(bm, bn)`.
+        density: The share of blocks to store, a Python number from 0 to 1.
+        batch_shape: Each matrix along these axes gets a pattern of its own.
+        capacity: The most blocks that one matrix may store. Makes the layout dynamic.
+
+    Example:
+        >>> jbs.layouts.random(jax.random.key(0), (1024, 1024), 64, density=0.25)
+        Layout(shape=(1024, 1024), block=(64, 64), nnz=64)
+    """
+    shape, block = checks.matrix_shape(shape), checks.block_shape(block)
+    capacity = checked_capacity("key", key, capacity)
+    batch_shape = tuple(checks.count("batch_shape", size) for size in batch_shape)
+    if checks.is_traced(density):
+        raise TypeError("density sets the number of blocks, so it must be a Python number, not a traced value")
+    if not 0 <= density <= 1:
+        raise ValueError(f"density must be from 0 to 1, got {density}")
+    grid = grid_of(shape, block)
+    stored = checks.count("the number of stored blocks", round(float(density) * math.prod(grid)))
+    with jax.ensure_compile_time_eval():
+        rows, columns = _sample(key, grid, stored, batch_shape)
+    return Layout.from_entries(rows, columns, shape, block, capacity)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _sample(key: jax.Array, grid: Pair, stored: int, batch_shape: Shape) -> tuple[jax.Array, jax.Array]:
+    """`stored` distinct coordinates for each matrix, in time and memory that follow `stored`."""
+    blocks, draws = math.prod(grid), 2 * stored + 64
+    if blocks <= 16 * draws:
+        cells = jnp.broadcast_to(jnp.arange(blocks, dtype=np.int32), (*batch_shape, blocks))
+        cells = jax.random.permutation(key, cells, axis=-1, independent=True)[..., :stored]
+        return jnp.divmod(cells, max(grid[1], 1))
+    # A draw repeats an earlier one less than one time in 32, so the chance of too few is under 2^-200.
+    rows, columns = (
+        jax.random.randint(part, (*batch_shape, draws), 0, size, np.int32)
+        for part, size in zip(jax.random.split(key), grid, strict=True)
+    )
+    order, is_first = tables.sort_entries(rows, columns)
+    earliest = jnp.sort(jnp.where(is_first, order, draws), axis=-1)[..., :stored]
+    return tables.take(rows, earliest), tables.take(columns, earliest)
+
+
+def top_k(scores: ArrayLike, k: int, block: Block, *, shape: Pair | None = None, per_row: bool = True) -> Layout:
+    """The dynamic layout of the blocks with the highest scores.
+
+    A score of -inf is never picked, NaN counts as +inf, and ties go to the lower index.
+
+    Args:
+        scores: `[..., block rows, block columns]`.
+        k: How many blocks to pick in each block row or, without `per_row`, in each matrix.
+        block: An int or `(bm, bn)`.
+        shape: `(M, N)`. By default, the grid times the block.
+        per_row: Whether each block row picks for itself.
+
+    Example:
+        >>> scores = jnp.array([[0.1, 0.7, 0.2], [0.5, -jnp.inf, 0.5]])
+        >>> jbs.layouts.top_k(scores, 1, 16).to_mask().astype(int)
+        Array([[0, 1, 0],
+               [1, 0, 0]], dtype=int32)
+    """
+    values, block = jax.lax.stop_gradient(jnp.asarray(scores)), checks.block_shape(block)
+    shape = covered_shape("scores", values.shape, block, shape)
+    *batch, height, width = values.shape
+    if not per_row:
+        values = values.reshape((*batch, height * width))
+    if jnp.issubdtype(values.dtype, jnp.floating):
+        # lax.top_k would order by sign both zeros and NaNs.
+        values = jnp.where(values == 0, 0, jnp.where(jnp.isnan(values), jnp.inf, values))
+    best, index = jax.lax.top_k(values, min(checks.count("k", k), values.shape[-1]))
+    index = jnp.where(jnp.isneginf(best), -1, index)
+    if per_row:
+        return Layout.from_indices(index, block, shape=shape)
+    return Layout.from_entries(*jnp.divmod(index, max(width, 1)), shape, block, index.shape[-1])

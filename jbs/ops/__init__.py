@@ -1,0 +1,1 @@
+"""The operations: argument checks, results and gradients, one family a file."""

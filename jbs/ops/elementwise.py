@@ -1,0 +1,112 @@
+"""Elementwise operations. They are plain JAX on the blocks, which XLA fuses with their neighbours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jbs import backends, checks, padding, tables
+from jbs.array import BlockSparse, checked
+from jbs.backends.operand import Operand
+from jbs.layout import Layout
+from jbs.ops.convert import to_sparse
+from jbs.ops.operation import apply
+from jbs.ops.spread import Spread
+
+type Binary = Callable[[Any, Any], jax.Array]
+
+
+def exp(x: BlockSparse) -> BlockSparse:
+    """The exponential of the stored entries. Absent entries stay absent: they do not become 1.
+
+    Example:
+        >>> x = jbs.to_sparse(jnp.zeros((32, 32)), jbs.layouts.banded((32, 32), 16, 0, 0))
+        >>> jbs.to_dense(jbs.exp(x))[0, 15:17]
+        Array([1., 0.], dtype=float32)
+    """
+    return map_stored(x, jnp.exp)
+
+
+def map_stored(x: BlockSparse, fn: Callable[[jax.Array], jax.Array]) -> BlockSparse:
+    """`x.map(fn)`."""
+    blocks, layout = checked("x", x)
+    if padding.has_padding(layout) and blocks.size:
+        blocks = padding.clean(blocks, layout, _stored_entry(jax.lax.stop_gradient(blocks), layout))
+    result = jnp.asarray(fn(blocks))
+    if result.shape != blocks.shape:
+        raise ValueError(f"fn must be elementwise, but it turned blocks of shape {blocks.shape} into {result.shape}")
+    return BlockSparse(padding.clean(result, layout), layout)
+
+
+def _stored_entry(blocks: jax.Array, layout: Layout) -> jax.Array:
+    """An entry that each matrix really holds. An empty matrix borrows one, or takes 1 if all are empty."""
+    first = blocks[..., :1, :1, :1]
+    is_real = jnp.broadcast_to(padding.is_stored(layout, blocks.ndim)[..., :1, :1, :1], first.shape)
+    first = jnp.where(is_real, first, jnp.ones((), blocks.dtype))
+    return jnp.where(is_real, first, first.ravel()[jnp.argmax(is_real)])
+
+
+def on_union(fn: Binary, symbol: str, a: Any, b: Any) -> BlockSparse:
+    """`a + b` or `a - b`."""
+    for side in (a, b):
+        if not isinstance(side, BlockSparse):
+            raise TypeError(
+                f"both sides of {symbol} must be BlockSparse, got {type(side).__name__}: use x.map to change "
+                "the stored entries, or jbs.to_dense(x) to change them all"
+            )
+    _check_alike(symbol, a, b)
+    return _combine(fn, a, b, a.layout | b.layout)
+
+
+def multiply(a: BlockSparse, b: BlockSparse) -> BlockSparse:
+    """`a * b`, on the blocks that both store."""
+    _check_alike("*", a, b)
+    return _combine(jnp.multiply, a, b, a.layout & b.layout)
+
+
+def _check_alike(symbol: str, a: BlockSparse, b: BlockSparse) -> None:
+    a, b = checked(f"the left side of {symbol}", a), checked(f"the right side of {symbol}", b)
+    if (a.layout.shape, a.layout.block) != (b.layout.shape, b.layout.block):
+        raise ValueError(f"both sides of {symbol} must have one matrix shape and block size, got {a} and {b}")
+    checks.broadcast_batches(left=a.shape[:-2], right=b.shape[:-2])
+
+
+def _combine(fn: Binary, a: BlockSparse, b: BlockSparse, layout: Layout) -> BlockSparse:
+    rank = max(a.blocks.ndim, b.blocks.ndim)
+    return BlockSparse(padding.clean(fn(_moved(a, layout, rank), _moved(b, layout, rank)), layout), layout)
+
+
+def _moved(x: BlockSparse, layout: Layout, rank: int) -> jax.Array:
+    """The blocks of `x` in the slots of `layout`, with zeros where `x` has none."""
+    blocks = padding.clean(padding.with_rank(x.blocks, rank), x.layout)
+    if x.layout == layout:
+        return blocks
+    slots = padding.with_rank(tables.find(x.layout.tables, *layout.coordinates), rank - 2)[..., None, None]
+    if x.layout.capacity == 0:  # A gather needs something to read.
+        blocks = jnp.zeros((*blocks.shape[:-3], 1, *layout.block), x.dtype)
+    return jnp.where(slots >= 0, jnp.take_along_axis(blocks, slots, axis=-3, mode="clip"), jnp.zeros((), x.dtype))
+
+
+def scale(fn: Binary, symbol: str, x: BlockSparse, factor: ArrayLike) -> BlockSparse:
+    """`x * factor` or `x / factor`, for a scalar or a dense array that broadcasts against `x`."""
+    x, dense = checked(f"the left side of {symbol}", x), checks.dense_array(f"the factor of {symbol}", factor)
+    dense = padding.with_rank(dense, max(dense.ndim, x.ndim))
+    if not checks.broadcasts_to(dense.shape[-2:], x.layout.shape):
+        raise ValueError(f"the factor of {symbol} must broadcast against shape {x.shape}, got {jnp.shape(factor)}")
+    batch = checks.broadcast_batches(x=x.shape[:-2], factor=dense.shape[:-2])
+    layout, rank = x.layout, len(batch) + 3
+
+    if dense.shape[-2:] == (1, 1):
+        factors = dense[..., None]
+    elif dense.shape[-2:] == layout.shape:
+        factors = to_sparse(dense, layout).blocks
+    else:
+        by_column = dense.shape[-2] == 1
+        values = Operand(dense.mT if by_column else dense)
+        factors = apply(Spread(backends.choice()), values, Operand(None, layout, by_column))
+    if padding.has_padding(layout) and dense.shape[-2:] != (1, 1):  # A divisor of 0 would spoil gradients.
+        factors = jnp.where(padding.is_stored(layout, rank), factors, jnp.ones_like(factors))
+    blocks = padding.clean(padding.with_rank(x.blocks, rank), layout)
+    return BlockSparse(padding.clean(fn(blocks, factors), layout), layout)

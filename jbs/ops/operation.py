@@ -1,0 +1,196 @@
+"""The transformation rules that every operation shares.
+
+`apply` binds one primitive, whose parameter is the operation. The primitive
+
+- lowers to the routine of the backend that was chosen, or that suits the platform;
+- under `vmap`, takes the mapped axis as one more batch axis, so that a kernel is launched once;
+- under `grad`, becomes a `jax.custom_vjp` around the operation's own `backward`.
+
+The primitive lies outside `custom_vjp` so that `backward` sees the mapped axis too, and can sum a
+shared operand's gradient as it makes it. `backward` calls `apply` again, so the rules nest.
+"""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jbs import backends
+from jbs.backends.operand import Operand, joint_batch
+from jbs.checks import Shape
+from jbs.padding import with_rank
+
+type Wanted = tuple[Shape | None, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation(abc.ABC):
+    """A function of `Operand`s that broadcasts over their batch axes. Its fields are its static options."""
+
+    backend: backends.Choice
+
+    @abc.abstractmethod
+    def result(self, *operands: Any) -> Any:
+        """The result's `ShapeDtypeStruct`, or a pytree of them. The operands may be abstract."""
+
+    @abc.abstractmethod
+    def forward(self, routines: ModuleType, *operands: Any) -> Any:
+        """Computes the result with a backend's routines. Never called for an empty result."""
+
+    @abc.abstractmethod
+    def residuals(self, result: Any, *operands: Any) -> Any:
+        """What `backward` needs to be kept."""
+
+    @abc.abstractmethod
+    def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> Sequence[jax.Array | None]:
+        """The gradient of each operand's data.
+
+        `wanted` has the batch shape of each operand's data, or None if its gradient is not needed.
+        A gradient with more matrices than that is summed afterwards.
+        """
+
+
+def apply(operation: Operation, *operands: Operand) -> Any:
+    """Runs an operation, under whatever transformations are active."""
+    rank = len(joint_batch(*operands))
+    leaves, tree = jax.tree.flatten(tuple(_with_batch_rank(operand, rank) for operand in operands))
+    # Under `shard_map` every input is made to vary alike. That cast's gradient sums over devices.
+    varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
+    axes = frozenset().union(*varying)
+    leaves = [
+        jax.lax.pcast(leaf, tuple(axes - own), to="varying") if axes - own else leaf
+        for leaf, own in zip(leaves, varying, strict=True)
+    ]
+    with jax.named_scope(f"jbs.{type(operation).__name__}"):
+        return _bind(operation, tree, leaves)
+
+
+def summed_axes(batch: Shape, joint: Shape) -> tuple[int, ...]:
+    """The batch axes to sum over to get from `joint` to `batch`. They count from the end, as vmap prepends."""
+    padded = (1,) * (len(joint) - len(batch)) + batch
+    return tuple(axis for axis in range(-len(joint), 0) if padded[axis] == 1 != joint[axis])
+
+
+def after_summing(joint: Shape, summed: tuple[int, ...]) -> Shape:
+    """The batch shape that is left by a sum over `summed`."""
+    return tuple(1 if axis in summed else joint[axis] for axis in range(-len(joint), 0))
+
+
+def _with_batch_rank(operand: Operand, rank: int) -> Operand:
+    def extend(tree: Any, batch: Shape) -> Any:
+        missing = rank - len(batch)
+        return jax.tree.map(lambda leaf: with_rank(leaf, leaf.ndim + missing), tree) if missing else tree
+
+    data, layout = extend(operand.data, operand.data_batch), extend(operand.layout, operand.layout_batch)
+    return Operand(data, layout, operand.transposed)
+
+
+def _bind(operation: Operation, tree: Any, leaves: Sequence[Any]) -> Any:
+    results = _primitive.bind(*leaves, operation=operation, tree=tree)
+    return jax.tree.structure(operation.result(*tree.unflatten(leaves))).unflatten(results)
+
+
+def _abstract_eval(*avals: Any, operation: Operation, tree: Any) -> list[Any]:
+    for aval in avals:
+        if any(axis is not None for axis in aval.sharding.spec):
+            raise ValueError(
+                f"jbs cannot take an array that is sharded over an Explicit mesh axis, got {aval}; "
+                "call the operation inside jax.shard_map"
+            )
+    sharding = avals[0].sharding.update(spec=jax.P())
+    return [
+        avals[0].update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding)
+        for result in jax.tree.leaves(operation.result(*tree.unflatten(avals)))
+    ]
+
+
+def _lower(ctx: Any, *values: Any, operation: Operation, tree: Any, on_cuda: bool) -> Any:
+    routines = backends.routines(operation.backend, on_cuda=on_cuda)
+
+    def forward(*leaves: jax.Array) -> list[jax.Array]:
+        if all(aval.size == 0 for aval in ctx.avals_out):
+            return [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out]
+        return jax.tree.leaves(operation.forward(routines, *tree.unflatten(leaves)))
+
+    # A routine works on one device's arrays, and need not know the axes that they vary over.
+    local = [aval.update(manual_axis_type=type(aval.manual_axis_type)()) for aval in ctx.avals_in]
+    return mlir.lower_fun(forward, multiple_results=True)(ctx.replace(avals_in=local), *values)
+
+
+def _batch(leaves: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[list[Any], list[int]]:
+    def lead(part: Any, part_axes: Any) -> Any:
+        """The mapped axis first, or an axis of 1. The tables of one layout get the same size."""
+        pairs = list(zip(jax.tree.leaves(part), jax.tree.leaves(part_axes), strict=True))
+        size = next((leaf.shape[axis] for leaf, axis in pairs if axis >= 0), 1)
+        return [
+            jnp.moveaxis(leaf, axis, 0) if axis >= 0 else jnp.broadcast_to(leaf, (size, *leaf.shape))
+            for leaf, axis in pairs
+        ]
+
+    unflatten = params["tree"].unflatten
+    operands = zip(unflatten(leaves), unflatten([-1 if axis is None else axis for axis in axes]), strict=True)
+    moved = [leaf for x, at in operands for leaf in (*lead(x.data, at.data), *lead(x.layout, at.layout))]
+    results = _primitive.bind(*moved, **params)
+    return results, [0] * len(results)
+
+
+def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, operation: Operation, tree: Any) -> Any:
+    active = {
+        index: tangent
+        for index, tangent in enumerate(tangents)
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+    }
+    wanted = tuple(
+        operand.data_batch if index.data in active else None
+        for operand, index in zip(tree.unflatten(leaves), tree.unflatten(range(len(leaves))), strict=True)
+    )
+
+    def of_active(values: dict[int, Any]) -> list[Any]:
+        operands = tree.unflatten([values.get(index, leaf) for index, leaf in enumerate(leaves)])
+        return jax.tree.leaves(_differentiable(operation, wanted, operands))
+
+    return jax.jvp(of_active, ({index: leaves[index] for index in active},), (active,))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _differentiable(operation: Operation, wanted: Wanted, operands: tuple[Operand, ...]) -> Any:
+    leaves, tree = jax.tree.flatten(operands)
+    return _bind(operation, tree, leaves)
+
+
+def _forward_rule(operation: Operation, wanted: Wanted, operands: tuple[Operand, ...]) -> tuple[Any, Any]:
+    leaves, tree = jax.tree.flatten(operands)
+    result = _bind(operation, tree, leaves)
+    blanks = tuple(Operand(None, None, operand.transposed) for operand in operands)
+    return result, (operation.residuals(result, *operands), blanks)
+
+
+def _backward_rule(operation: Operation, wanted: Wanted, saved: Any, cotangent: Any) -> tuple[Any]:
+    def fit(gradient: Any, batch: Shape | None) -> jax.Array | None:
+        if batch is None:
+            return None
+        axes = [axis for axis, size in enumerate(batch) if size != gradient.shape[axis]]
+        return gradient.sum(axes, keepdims=True) if axes else gradient
+
+    residuals, blanks = saved
+    gradients = map(fit, operation.backward(residuals, cotangent, wanted), wanted)
+    return (tuple(dataclasses.replace(blank, data=data) for blank, data in zip(blanks, gradients, strict=True)),)
+
+
+_differentiable.defvjp(_forward_rule, _backward_rule)
+
+_primitive = Primitive("jbs")
+_primitive.multiple_results = True
+_primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
+_primitive.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_primitive, functools.partial(_lower, on_cuda=False))
+mlir.register_lowering(_primitive, functools.partial(_lower, on_cuda=True), platform="cuda")
+batching.primitive_batchers[_primitive] = _batch
+ad.primitive_jvps[_primitive] = _jvp

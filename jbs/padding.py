@@ -1,0 +1,70 @@
+"""Padding and overflow, for code that works on blocks with plain JAX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs.checks import Shape
+from jbs.layout import Layout
+
+
+def with_rank(array: Any, rank: int) -> jax.Array:
+    """`array` with leading axes of size 1 added up to `rank`."""
+    return jnp.expand_dims(array, range(rank - array.ndim))
+
+
+def has_padding(layout: Layout) -> bool:
+    """Whether some entry of the blocks may lie outside the matrix."""
+    is_ragged = any(size % block for size, block in zip(layout.shape, layout.block, strict=True))
+    return is_ragged or not layout.is_static or bool(np.any(layout.nnz != layout.capacity))
+
+
+def positions(layout: Layout, rank: int) -> tuple[jax.Array, jax.Array]:
+    """The row and column of each entry, to broadcast against blocks of `rank` axes. Negative if unused."""
+    rows, columns = (
+        with_rank(index, rank - 2)[..., None] * size + with_rank(np.arange(size, dtype=np.int32), rank - 1)
+        for index, size in zip(layout.coordinates, layout.block, strict=True)
+    )
+    return rows[..., :, None], columns[..., None, :]
+
+
+def is_stored(layout: Layout, rank: int) -> jax.Array:
+    """False in the padding, to broadcast against blocks of `rank` axes."""
+    stored = with_rank(layout.tables.rows, rank - 2)[..., None, None] >= 0
+    for position, size, block in zip(positions(layout, rank), layout.shape, layout.block, strict=True):
+        if size % block:
+            stored &= position < size
+    return stored
+
+
+def overflow(batch: Shape, *layouts: Layout | None) -> jax.Array | None:
+    """For each matrix of a result, nonzero if a layout that it draws on has overflowed. None if none can."""
+    flags = [with_rank(x.tables.overflowed, len(batch)) for x in layouts if x is not None and not x.is_static]
+    if not flags:
+        return None
+    joint = flags[0]
+    for flag in flags[1:]:
+        joint |= flag
+    summed = [axis for axis, size in enumerate(batch) if size == 1 != joint.shape[axis]]
+    return joint.max(summed, keepdims=True, initial=0) if summed else joint
+
+
+def poison(values: jax.Array, flags: jax.Array | None) -> jax.Array:
+    """`values`, with NaN in the flagged matrices and in their gradient."""
+    if flags is None or not jnp.issubdtype(values.dtype, jnp.inexact):
+        return values
+    flagged = jnp.expand_dims(flags != 0, range(flags.ndim, values.ndim))
+    # A product carries NaN into the gradient; the outer `where` leaves other matrices bit for bit alone.
+    return jnp.where(flagged, values * jnp.where(flagged, jnp.nan, 1.0).astype(values.dtype), values)
+
+
+def clean(blocks: jax.Array, layout: Layout, filler: Any = None) -> jax.Array:
+    """`blocks` with zeros, or `filler`, in the padding, and all NaN where the layout has overflowed."""
+    if not has_padding(layout):
+        return blocks
+    flags = overflow(blocks.shape[:-3], layout)
+    filler = jnp.zeros((), blocks.dtype) if filler is None else filler
+    # Poisoned on both sides of the `where`, so that padding is NaN in the gradient as in the result.
+    return poison(jnp.where(is_stored(layout, blocks.ndim), poison(blocks, flags), filler), flags)

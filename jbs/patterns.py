@@ -1,0 +1,69 @@
+"""Union, intersection and product of block patterns, on the tables of two layouts."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from jbs import tables
+from jbs.checks import Pair, Shape, is_traced
+from jbs.tables import Table, Tables
+
+type Builder = Callable[[Tables, Tables, Pair, int | None], Tables]
+
+
+def _coordinates(a: Tables, b: Tables) -> tuple[Shape, list[Table]]:
+    """The joint batch shape, and over it the rows and columns of `a`, then those of `b`."""
+    xp, batch = tables.namespace(a, b), np.broadcast_shapes(a.rows.shape[:-1], b.rows.shape[:-1])
+    return batch, [xp.broadcast_to(t, (*batch, t.shape[-1])) for t in (a.rows, a.columns, b.rows, b.columns)]
+
+
+def union(a: Tables, b: Tables, grid: Pair, capacity: int | None) -> Tables:
+    xp, (_, lists) = tables.namespace(a, b), _coordinates(a, b)
+    return tables.from_entries(xp.concatenate(lists[::2], -1), xp.concatenate(lists[1::2], -1), grid, capacity)
+
+
+def intersection(a: Tables, b: Tables, grid: Pair, capacity: int | None) -> Tables:
+    slots = tables.find(b, a.rows, a.columns)
+    return tables.from_entries(tables.take(b.rows, slots), tables.take(b.columns, slots), grid, capacity)
+
+
+def product(a: Tables, b: Tables, grid: Pair, capacity: int | None) -> Tables:
+    inner = b.row_starts.shape[-1] - 1
+    batch, lists = _coordinates(a, b)
+    if not is_traced(a, b):
+        return tables.from_entries(*_concrete_product(batch, lists, grid, inner), grid, capacity)
+
+    # Shapes are fixed under a trace: try every pair of slots or multiply the masks, whichever is less.
+    pairs = a.rows.shape[-1] * b.rows.shape[-1]
+    if pairs <= inner * sum(grid) + math.prod(grid):
+        a_rows, a_columns, b_rows, b_columns = lists
+        meet = a_columns[..., :, None] == b_rows[..., None, :]
+        rows = jnp.where(meet, a_rows[..., :, None], -1).reshape((*batch, pairs))
+        columns = jnp.where(meet, b_columns[..., None, :], -1).reshape((*batch, pairs))
+        return tables.from_entries(rows, columns, grid, capacity)
+    masks = [(tables.slot_grid(side) >= 0).astype(np.float32) for side in (a, b)]
+    masks = [jnp.broadcast_to(mask, batch + mask.shape[-2:]) for mask in masks]
+    return tables.from_mask(masks[0] @ masks[1] > 0, capacity)
+
+
+def _concrete_product(batch: Shape, lists: list[Table], grid: Pair, inner: int) -> tuple[Table, Table]:
+    """The product's coordinates, from one sparse product with the matrices along a diagonal."""
+    matrices = math.prod(batch)
+
+    def diagonal(rows: Table, columns: Table, height: int, width: int) -> scipy.sparse.csr_array:
+        rows, columns = (table.reshape(matrices, table.shape[-1]) for table in (rows, columns))
+        used = np.nonzero(rows >= 0)
+        where = (used[0] * height + rows[used], used[0] * width + columns[used])
+        return scipy.sparse.csr_array((np.ones(len(used[0]), bool), where), (matrices * height, matrices * width))
+
+    left, right = diagonal(lists[0], lists[1], grid[0], inner), diagonal(lists[2], lists[3], inner, grid[1])
+    rows, columns = (left @ right).tocoo().coords  # in order of rows, and so of matrices
+    matrix = rows // max(grid[0], 1)
+    slot = np.arange(len(matrix)) - np.searchsorted(matrix, matrix)
+    listed = np.full((2, matrices, slot.max(initial=-1) + 1), -1, np.int32)
+    listed[:, matrix, slot] = rows - matrix * grid[0], columns - matrix * grid[1]
+    listed = listed.reshape((2, *batch, listed.shape[-1]))
+    return listed[0], listed[1]

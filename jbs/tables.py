@@ -1,0 +1,185 @@
+"""The index tables behind a Layout.
+
+Each function takes any leading batch axes. It runs in NumPy when its inputs are concrete, and in
+JAX when one is traced, so static and dynamic layouts are built by the same code.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs.checks import Pair, is_traced
+
+type Table = Any  # an integer or boolean array, of NumPy or of JAX
+
+# Up to this many comparisons, one fused compare-and-sum beats the launches of a binary search.
+_COMPARE_ALL = 2**22
+
+
+class Tables(NamedTuple):
+    """The stored blocks of each matrix, by row and by column. Every field is int32.
+
+    A slot is a position in `BlockSparse.blocks`. Unused slots come last in both orders.
+    """
+
+    row_starts: Table  # [..., block rows + 1]: the first slot of each block row
+    rows: Table  # [..., capacity]: each slot's block row, or -1
+    columns: Table  # [..., capacity]: each slot's block column, or -1
+    column_starts: Table  # [..., block columns + 1]: where each column begins in the next two
+    column_rows: Table  # [..., capacity]: `rows` in column-major order
+    column_slots: Table  # [..., capacity]: the slots in column-major order
+    overflowed: Table  # [...]: 1 where blocks did not fit
+
+
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any value is traced, and NumPy otherwise."""
+    return jnp if is_traced(values) else np
+
+
+def _aligned(*arrays: Table) -> list[Table]:
+    """The arrays in one namespace, with leading axes of size 1 added up to one rank."""
+    xp, rank = namespace(arrays), max(array.ndim for array in arrays)
+    return [xp.asarray(array).reshape((1,) * (rank - array.ndim) + array.shape) for array in arrays]
+
+
+def arange_like(table: Table, size: int) -> Table:
+    """`0, ..., size - 1` along a last axis, with the rank of `table`."""
+    return namespace(table).arange(size, dtype=np.int32).reshape((1,) * (table.ndim - 1) + (size,))
+
+
+def take(table: Table, index: Table) -> Table:
+    """`table[..., index]` matrix by matrix, and -1 where `index` is out of range."""
+    xp, size = namespace(table, index), table.shape[-1]
+    table, index = _aligned(table, index)
+    if size == 0:
+        return xp.full((*np.broadcast_shapes(table.shape[:-1], index.shape[:-1]), index.shape[-1]), -1, np.int32)
+    found = xp.take_along_axis(table, xp.clip(index, 0, size - 1), axis=-1)
+    return xp.where((index >= 0) & (index < size), found, -1)
+
+
+def count_below(ascending: Table, limits: Table) -> Table:
+    """How many entries of `ascending`, which are not negative, lie below each of `limits`."""
+    ascending, limits = _aligned(ascending, limits)
+    batch, size = np.broadcast_shapes(ascending.shape[:-1], limits.shape[:-1]), ascending.shape[-1]
+    if is_traced(ascending, limits):
+        if math.prod(batch) * size * limits.shape[-1] <= _COMPARE_ALL:
+            return (ascending[..., None, :] < limits[..., None]).sum(-1, dtype=np.int32)
+        return jnp.vectorize(jnp.searchsorted, signature="(n),(m)->(m)")(ascending, limits).astype(np.int32)
+    # One search serves every matrix, once each has a range of values to itself.
+    matrix = np.arange(math.prod(batch), dtype=np.int64).reshape((*batch, 1))
+    found = np.searchsorted((ascending + (matrix << 32)).ravel(), limits + (matrix << 32))
+    return (found - matrix * size).astype(np.int32)
+
+
+def select(keep: Table, capacity: int | None) -> tuple[Table, Table]:
+    """The first `capacity` positions where `keep` holds, then -1; and how many there are in all.
+
+    Without a capacity, `keep` must be concrete, and all its positions are returned.
+    """
+    xp = namespace(keep)
+    total = keep.sum(-1, dtype=np.int32)
+    wanted = arange_like(keep, int(total.max(initial=0)) if capacity is None else capacity)
+    positions = count_below(xp.cumsum(keep, axis=-1, dtype=np.int32), wanted + 1)
+    return xp.where(positions < keep.shape[-1], positions, -1), total
+
+
+def _from_row_major(rows: Table, columns: Table, grid: Pair, overflowed: Table) -> Tables:
+    xp = namespace(rows, columns)
+
+    def starts(lines: Table, size: int) -> Table:
+        return count_below(xp.where(lines < 0, size, lines), arange_like(lines, size + 1))
+
+    slots = xp.argsort(xp.where(columns < 0, grid[1], columns), axis=-1, stable=True).astype(np.int32)
+    return Tables(
+        row_starts=starts(rows, grid[0]),
+        rows=rows,
+        columns=columns,
+        column_starts=starts(take(columns, slots), grid[1]),
+        column_rows=take(rows, slots),
+        column_slots=slots,
+        overflowed=namespace(overflowed).asarray(overflowed, dtype=np.int32),
+    )
+
+
+def _overflow(total: Table, capacity: int) -> Table:
+    if not is_traced(total) and total.max(initial=0) > capacity:
+        raise ValueError(
+            f"the layout has {total.max()} blocks in one matrix, more than capacity={capacity}; "
+            f"pass a capacity of at least {total.max()}"
+        )
+    return total > capacity
+
+
+def from_mask(mask: Table, capacity: int | None) -> Tables:
+    """Tables for a boolean `[..., block rows, block columns]` mask."""
+    xp, grid = namespace(mask), mask.shape[-2:]
+    cells, total = select(mask.reshape((*mask.shape[:-2], math.prod(grid))), capacity)
+    rows, columns = (xp.where(cells < 0, -1, part) for part in xp.divmod(cells, max(grid[1], 1)))
+    return _from_row_major(rows, columns, grid, _overflow(total, cells.shape[-1]))
+
+
+def sort_entries(rows: Table, columns: Table) -> tuple[Table, Table]:
+    """The stable row-major order of some coordinates, and which, in that order, are no repeat."""
+    xp = namespace(rows, columns)
+    order = xp.lexsort((columns, rows), axis=-1).astype(np.int32)
+    rows, columns = take(rows, order), take(columns, order)
+    repeats = (rows == xp.roll(rows, 1, -1)) & (columns == xp.roll(columns, 1, -1))
+    return order, ~repeats | (arange_like(order, order.shape[-1]) == 0)
+
+
+def from_entries(rows: Table, columns: Table, grid: Pair, capacity: int | None) -> Tables:
+    """Tables for `[..., n]` block coordinates in any order. Repeats and those off the grid are ignored."""
+    rows, columns = namespace(rows, columns).broadcast_arrays(*_aligned(rows, columns))
+    order, is_first = sort_entries(rows, columns)
+    rows, columns = take(rows, order), take(columns, order)
+    on_grid = (rows >= 0) & (rows < grid[0]) & (columns >= 0) & (columns < grid[1])
+    kept, total = select(is_first & on_grid, capacity)
+    return _from_row_major(take(rows, kept), take(columns, kept), grid, _overflow(total, kept.shape[-1]))
+
+
+def transpose(tables: Tables) -> Tables:
+    """The tables of the transposed matrices."""
+    return Tables(
+        row_starts=tables.column_starts,
+        rows=take(tables.columns, tables.column_slots),
+        columns=tables.column_rows,
+        column_starts=tables.row_starts,
+        column_rows=tables.columns,
+        column_slots=namespace(tables).argsort(tables.column_slots, axis=-1, stable=True).astype(np.int32),
+        overflowed=tables.overflowed,
+    )
+
+
+def find(tables: Tables, rows: Table, columns: Table) -> Table:
+    """The slot of the block at each of the `[..., n]` coordinates, or -1 if it is not stored."""
+    xp = namespace(tables, rows, columns)
+    starts, stored, rows, columns = _aligned(tables.row_starts, tables.columns, rows, columns)
+    slot, end = take(starts, rows), take(starts, rows + 1)
+    longest_row = min(stored.shape[-1], tables.column_starts.shape[-1] - 1)
+    for bit in reversed(range(longest_row.bit_length())):
+        last = slot + ((1 << bit) - 1)
+        slot = xp.where((last < end) & (take(stored, last) < columns), last + 1, slot)
+    return xp.where((rows >= 0) & (slot < end) & (take(stored, slot) == columns), slot, -1)
+
+
+def slot_grid(tables: Tables) -> Table:
+    """`[..., block rows, block columns]`: the slot of each block, or -1 if it is not stored."""
+    rows, columns = tables.rows, tables.columns
+    grid = (tables.row_starts.shape[-1] - 1, tables.column_starts.shape[-1] - 1)
+    if not is_traced(tables):
+        rows, columns = np.asarray(rows), np.asarray(columns)
+        slots = np.full((*rows.shape[:-1], *grid), -1, np.int32)
+        used = np.nonzero(rows >= 0)
+        slots[(*used[:-1], rows[used], columns[used])] = used[-1]
+        return slots
+
+    @functools.partial(jnp.vectorize, signature="(n),(n)->(r,c)")
+    def scatter(rows: jax.Array, columns: jax.Array) -> jax.Array:
+        cells = jnp.full(grid, -1, np.int32).at[rows, columns]
+        return cells.set(arange_like(rows, rows.shape[0]), mode="drop", wrap_negative_indices=False)
+
+    return scatter(rows, columns)

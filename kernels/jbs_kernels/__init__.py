@@ -1,0 +1,1 @@
+"""The Triton kernels of jbs. Nothing here imports JAX or jbs."""

@@ -1,0 +1,133 @@
+"""How kernels find their way around a `Matrix`: its batch, its tables and its tiles.
+
+Whatever is read from a table is clamped before use, so that no value leads outside a buffer.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def batch_index(batch: tl.tensor, MAP: tl.constexpr) -> tl.tensor:
+    """The matrix that a `BatchMap` gives for a batch number."""
+    index = batch * 0
+    for term in tl.static_range(len(MAP)):
+        index += batch // MAP[term][0] % MAP[term][1] * MAP[term][2]
+    return index
+
+
+@triton.jit
+def widen(index: tl.tensor, X: tl.constexpr) -> tl.tensor:
+    if X.wide:
+        index = index.to(tl.int64)
+    return index
+
+
+@triton.jit
+def clamp(value: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(value, 0), LAST)
+
+
+@triton.jit
+def table_of(table_ptr: tl.tensor, X: tl.constexpr, batch: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    """The start of one matrix's table, where each has `LENGTH` entries."""
+    return table_ptr + batch_index(batch, X.table_map).to(tl.int64) * LENGTH
+
+
+@triton.jit
+def line_range(lines: tl.tuple, X: tl.constexpr, batch: tl.tensor, line: tl.tensor) -> tl.tuple:
+    """Where block row `line` begins and ends in `lines`, which is `(starts, columns[, slots])`."""
+    starts_ptr = table_of(lines[0], X, batch, X.grid_rows + 1) + line
+    return clamp(tl.load(starts_ptr), X.capacity), clamp(tl.load(starts_ptr + 1), X.capacity)
+
+
+@triton.jit
+def line_column(lines: tl.tuple, X: tl.constexpr, batch: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """The block column at a place in `lines`."""
+    return clamp(tl.load(table_of(lines[1], X, batch, X.capacity) + place), X.grid_columns - 1)
+
+
+@triton.jit
+def line_slot(lines: tl.tuple, X: tl.constexpr, batch: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """The slot of the block at a place in `lines`."""
+    if X.transposed:
+        place = clamp(tl.load(table_of(lines[2], X, batch, X.capacity) + place), X.capacity - 1)
+    return place
+
+
+@triton.jit
+def slot_corner(coordinates: tl.tuple, X: tl.constexpr, batch: tl.tensor, slot: tl.tensor) -> tl.tuple:
+    """The first row and column of the block in a slot, and whether the slot is in use."""
+    row = tl.load(table_of(coordinates[0], X, batch, X.capacity) + slot)
+    column = tl.load(table_of(coordinates[1], X, batch, X.capacity) + slot)
+    first_row = clamp(row, X.grid_rows - 1) * X.block_rows
+    return first_row, clamp(column, X.grid_columns - 1) * X.block_columns, row >= 0
+
+
+@triton.jit
+def panel_index(X: tl.constexpr, batch: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    """The number of a dense matrix, or of a sparse matrix's block, in the whole array."""
+    index = batch_index(batch, X.data_map)
+    if X.sparse:
+        index = index * X.capacity + slot
+    return index
+
+
+@triton.jit
+def offsets(X: tl.constexpr, panel: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Where entries lie, given their rows and columns within a panel."""
+    within = widen(rows, X) * X.row_stride + widen(columns, X) * X.column_stride
+    return widen(panel, X) * X.panel_size + within
+
+
+@triton.jit
+def inside(X: tl.constexpr, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Which entries lie inside the matrix. Compiles to nothing unless the matrix is ragged."""
+    mask = tl.full(rows.shape, 1, tl.int1) & tl.full(columns.shape, 1, tl.int1)
+    if X.ragged_rows:
+        mask &= rows < X.rows
+    if X.ragged_columns:
+        mask &= columns < X.columns
+    return mask
+
+
+@triton.jit
+def load_tile(
+    source: tl.tensor,
+    X: tl.constexpr,
+    panel: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """The tile whose first entry is at `(row, column)` of the matrix, with zeros beyond its edges.
+
+    TMA cannot see the edges inside a block, so there it leaves whatever the padding holds.
+    """
+    top = row
+    left = column
+    if X.sparse:
+        top = row % X.block_rows
+        left = column % X.block_columns
+    if X.tma:
+        if X.transposed:
+            tile = source.load([panel, left, top]).reshape(COLUMNS, ROWS).T
+        else:
+            tile = source.load([panel, top, left]).reshape(ROWS, COLUMNS)
+    else:
+        down = tl.arange(0, ROWS)[:, None]
+        across = tl.arange(0, COLUMNS)[None, :]
+        corner_ptr = source + offsets(X, panel, tl.multiple_of(top, ROWS), tl.multiple_of(left, COLUMNS))
+        tile_ptr = corner_ptr + offsets(X, panel * 0, down, across)
+        tile = tl.load(tile_ptr, mask=inside(X, row + down, column + across), other=0.0)
+    return tile
+
+
+@triton.jit
+def poisoned(values: tl.tensor, overflow_ptr: tl.tensor, matrix: tl.tensor) -> tl.tensor:
+    """NaN in place of `values` if a layout behind this matrix of the result has overflowed."""
+    if overflow_ptr is not None:
+        nan = tl.full(values.shape, float("nan"), tl.float32).to(values.dtype)
+        values = tl.where(tl.load(overflow_ptr + matrix) != 0, nan, values)
+    return values

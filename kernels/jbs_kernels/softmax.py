@@ -1,0 +1,169 @@
+"""Softmax along the rows of a sparse matrix, and its gradient.
+
+One program takes `rows` rows of one block row, in chunks of `columns` stored entries. The first
+chunk stays in registers, so a row that fits is read once. The rest is read again after the row's
+sum is known, by then from L2. The programs also share out the unused slots, to clear them.
+"""
+
+import triton
+import triton.language as tl
+
+from jbs_kernels.access import inside, line_column, line_range, offsets, panel_index, poisoned
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def softmax_kernel(
+    x_ptr: tl.tensor,
+    lines: tl.tuple,
+    overflow_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    X: tl.constexpr,
+    OUT: tl.constexpr,
+    TILES: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> None:
+    CHUNK: tl.constexpr = TILES.columns // OUT.block_columns
+    batch, row, begin, end = _start(lines, overflow_ptr, out_ptr, OUT, TILES)
+
+    head_visible = _visible(lines, batch, row, begin, end, OUT, TILES, CAUSAL)
+    head = _load(x_ptr, X, batch, row, begin, head_visible, float("-inf"), TILES)
+    peak = tl.max(head, 1, keep_dims=True)
+    head_peak = peak
+    head = _weights(head, peak)
+    total = tl.sum(head, 1, keep_dims=True)
+    for place in range(begin + CHUNK, end, CHUNK):
+        visible = _visible(lines, batch, row, place, end, OUT, TILES, CAUSAL)
+        scores = _load(x_ptr, X, batch, row, place, visible, float("-inf"), TILES)
+        higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+        total = total * _weights(peak, higher) + tl.sum(_weights(scores, higher), 1, keep_dims=True)
+        peak = higher
+
+    scale = 1.0 / tl.where(total == 0.0, 1.0, total)
+    head *= _weights(head_peak, peak) * scale
+    _store(head, head_visible, overflow_ptr, out_ptr, batch, row, begin, OUT, TILES)
+    for place in range(begin + CHUNK, end, CHUNK):
+        visible = _visible(lines, batch, row, place, end, OUT, TILES, CAUSAL)
+        weights = _weights(_load(x_ptr, X, batch, row, place, visible, float("-inf"), TILES), peak)
+        _store(weights * scale, visible, overflow_ptr, out_ptr, batch, row, place, OUT, TILES)
+
+
+@triton.jit
+def softmax_gradient_kernel(
+    y_ptr: tl.tensor,
+    g_ptr: tl.tensor,
+    lines: tl.tuple,
+    overflow_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    Y: tl.constexpr,
+    G: tl.constexpr,
+    OUT: tl.constexpr,
+    TILES: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> None:
+    """`y * (g - sum(y * g))`."""
+    CHUNK: tl.constexpr = TILES.columns // OUT.block_columns
+    batch, row, begin, end = _start(lines, overflow_ptr, out_ptr, OUT, TILES)
+
+    head_visible = _visible(lines, batch, row, begin, end, OUT, TILES, CAUSAL)
+    head_y = _load(y_ptr, Y, batch, row, begin, head_visible, 0.0, TILES)
+    head_g = _load(g_ptr, G, batch, row, begin, head_visible, 0.0, TILES)
+    mean = tl.sum(head_y * head_g, 1, keep_dims=True)
+    for place in range(begin + CHUNK, end, CHUNK):
+        visible = _visible(lines, batch, row, place, end, OUT, TILES, CAUSAL)
+        y = _load(y_ptr, Y, batch, row, place, visible, 0.0, TILES)
+        mean += tl.sum(y * _load(g_ptr, G, batch, row, place, visible, 0.0, TILES), 1, keep_dims=True)
+
+    _store(head_y * (head_g - mean), head_visible, overflow_ptr, out_ptr, batch, row, begin, OUT, TILES)
+    for place in range(begin + CHUNK, end, CHUNK):
+        visible = _visible(lines, batch, row, place, end, OUT, TILES, CAUSAL)
+        y = _load(y_ptr, Y, batch, row, place, visible, 0.0, TILES)
+        g = _load(g_ptr, G, batch, row, place, visible, 0.0, TILES)
+        _store(y * (g - mean), visible, overflow_ptr, out_ptr, batch, row, place, OUT, TILES)
+
+
+@triton.jit
+def _weights(scores: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """`exp(scores - peak)`, and 0 where both are -inf."""
+    return tl.exp2((scores - tl.where(peak == float("-inf"), 0.0, peak)) * LOG2_E)
+
+
+@triton.jit
+def _start(
+    lines: tl.tuple, overflow_ptr: tl.tensor, out_ptr: tl.tensor, OUT: tl.constexpr, TILES: tl.constexpr
+) -> tl.tuple:
+    """Clears this program's share of the unused slots. Returns its matrix, first row and range of slots."""
+    STRIPS: tl.constexpr = OUT.grid_rows * OUT.block_rows // TILES.rows
+    batch = tl.program_id(0) // STRIPS
+    row = tl.program_id(0) % STRIPS * TILES.rows
+    begin, end = line_range(lines, OUT, batch, row // OUT.block_rows)
+    _, used = line_range(lines, OUT, batch, OUT.grid_rows - 1)
+    down = row % OUT.block_rows + tl.arange(0, TILES.rows)[:, None]
+    across = tl.arange(0, OUT.block_columns)[None, :]
+    for slot in range(used + row // OUT.block_rows, OUT.capacity, OUT.grid_rows):
+        blank = poisoned(tl.zeros((TILES.rows, OUT.block_columns), tl.float32), overflow_ptr, batch)
+        tl.store(out_ptr + offsets(OUT, panel_index(OUT, batch, slot), down, across), blank)
+    return batch, row, begin, end
+
+
+@triton.jit
+def _chunk(X: tl.constexpr, row: tl.tensor, place: tl.tensor, TILES: tl.constexpr) -> tl.tuple:
+    """The slot of each entry of a chunk, and its row and column within the block."""
+    lanes = tl.arange(0, TILES.columns)[None, :]
+    down = row % X.block_rows + tl.arange(0, TILES.rows)[:, None]
+    return place + lanes // X.block_columns, down, lanes % X.block_columns
+
+
+@triton.jit
+def _visible(
+    lines: tl.tuple,
+    batch: tl.tensor,
+    row: tl.tensor,
+    place: tl.tensor,
+    end: tl.tensor,
+    OUT: tl.constexpr,
+    TILES: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> tl.tuple:
+    """Which entries of a chunk may be read, and which of them take part. The first keeps loads wide."""
+    slots, _, across = _chunk(OUT, row, place, TILES)
+    columns = line_column(lines, OUT, batch, tl.minimum(slots, OUT.capacity - 1)) * OUT.block_columns + across
+    rows = row + tl.arange(0, TILES.rows)[:, None]
+    takes_part = inside(OUT, rows, columns)
+    if CAUSAL:
+        takes_part &= columns <= rows
+    return slots < end, takes_part
+
+
+@triton.jit
+def _load(
+    source_ptr: tl.tensor,
+    X: tl.constexpr,
+    batch: tl.tensor,
+    row: tl.tensor,
+    place: tl.tensor,
+    visible: tl.tuple,
+    OTHER: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tensor:
+    slots, down, across = _chunk(X, row, place, TILES)
+    chunk_ptr = source_ptr + offsets(X, panel_index(X, batch, slots), down, across)
+    return tl.where(visible[1], tl.load(chunk_ptr, mask=visible[0], other=OTHER).to(tl.float32), OTHER)
+
+
+@triton.jit
+def _store(
+    values: tl.tensor,
+    visible: tl.tuple,
+    overflow_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    batch: tl.tensor,
+    row: tl.tensor,
+    place: tl.tensor,
+    OUT: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    slots, down, across = _chunk(OUT, row, place, TILES)
+    values = poisoned(tl.where(visible[1], values, 0.0), overflow_ptr, batch)
+    tl.store(out_ptr + offsets(OUT, panel_index(OUT, batch, slots), down, across), values, mask=visible[0])

@@ -1,0 +1,67 @@
+"""What kernels know at compile time about their operands and tiles."""
+
+import dataclasses
+
+# Maps a kernel's batch number to a matrix of one array, which may broadcast: the sum of
+# `number // divisor % size * stride` over its `(divisor, size, stride)` terms.
+type BatchMap = tuple[tuple[int, int, int], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """A batch of dense or block-sparse matrices. Sizes are those after any transposition."""
+
+    rows: int
+    columns: int
+    transposed: bool  # whether memory holds the transpose
+    data_map: BatchMap
+    wide: bool  # whether offsets need 64 bits
+    ragged_rows: bool  # whether a tile can reach past the last row
+    ragged_columns: bool
+    tma: bool = False  # whether the kernel is given a TMA descriptor in place of a pointer
+    sparse: bool = False
+    table_map: BatchMap = ()
+    capacity: int = 0
+    block_rows: int = 1
+    block_columns: int = 1
+
+    @property
+    def grid_rows(self) -> int:
+        return -(-self.rows // self.block_rows)
+
+    @property
+    def grid_columns(self) -> int:
+        return -(-self.columns // self.block_columns)
+
+    @property
+    def panel(self) -> tuple[int, int]:
+        """The shape of what lies contiguous in memory: a block, or a whole dense matrix."""
+        return (self.block_rows, self.block_columns) if self.sparse else (self.rows, self.columns)
+
+    @property
+    def panel_size(self) -> int:
+        return self.panel[0] * self.panel[1]
+
+    @property
+    def row_stride(self) -> int:
+        return 1 if self.transposed else self.panel[1]
+
+    @property
+    def column_stride(self) -> int:
+        return self.panel[0] if self.transposed else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """How a kernel's work is cut up. Each kernel says which fields it reads."""
+
+    rows: int
+    columns: int
+    depth: int = 1
+    warps: int = 4
+    stages: int = 1
+    swap: bool = False  # multiply the transposes, so that the longer side feeds wgmma's 64 rows
+    tma: bool = False
+    band: int = 1
+    parts: int = 1
+    splits: int = 1
