@@ -109,9 +109,7 @@ class Layout:
         return cls._assemble(shape, block, capacity is None, tables.from_mask(mask.astype(bool), capacity))
 
     @classmethod
-    def from_indices(
-        cls, columns: ArrayLike, block: Block, *, shape: Pair, capacity: int | None = None
-    ) -> Layout:
+    def from_indices(cls, columns: ArrayLike, block: Block, *, shape: Pair, capacity: int | None = None) -> Layout:
         """Builds a dynamic layout from the block columns of each block row.
 
         Args:

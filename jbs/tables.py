@@ -75,51 +75,69 @@ def count_below(ascending: Table, limits: Table) -> Table:
     return (found - matrix * size).astype(np.int32)
 
 
-def select(keep: Table, capacity: int | None) -> tuple[Table, Table]:
-    """The first `capacity` positions where `keep` holds, then -1; and how many there are in all.
-
-    Without a capacity, `keep` must be concrete, and all its positions are returned.
-    """
-    xp = namespace(keep)
-    total = keep.sum(-1, dtype=np.int32)
-    wanted = arange_like(keep, int(total.max(initial=0)) if capacity is None else capacity)
-    positions = count_below(xp.cumsum(keep, axis=-1, dtype=np.int32), wanted + 1)
-    return xp.where(positions < keep.shape[-1], positions, -1), total
+def _count_before(counts: Table, places: Table) -> Table:
+    """The sum of the `counts` before each of `places`, which run from 0 to their length."""
+    xp, size = namespace(counts), counts.shape[-1]
+    if is_traced(counts) and counts.size * size <= _COMPARE_ALL:  # One launch, where a scan takes several.
+        is_before = arange_like(counts, size)[..., None, :] < places[..., None]
+        return jnp.where(is_before, counts[..., None, :], 0).sum(-1, dtype=np.int32)
+    return take(xp.cumulative_sum(counts, axis=-1, dtype=np.int32, include_initial=True), places)
 
 
-def _from_row_major(rows: Table, columns: Table, grid: Pair, overflowed: Table) -> Tables:
-    xp = namespace(rows, columns)
-
-    def starts(lines: Table, size: int) -> Table:
-        return count_below(xp.where(lines < 0, size, lines), arange_like(lines, size + 1))
-
-    slots = xp.argsort(xp.where(columns < 0, grid[1], columns), axis=-1, stable=True).astype(np.int32)
-    return Tables(
-        row_starts=starts(rows, grid[0]),
-        rows=rows,
-        columns=columns,
-        column_starts=starts(take(columns, slots), grid[1]),
-        column_rows=take(rows, slots),
-        column_slots=slots,
-        overflowed=namespace(overflowed).asarray(overflowed, dtype=np.int32),
-    )
+def _first_positions(running: Table, capacity: int) -> Table:
+    """Where a running count of kept entries reaches 1, 2, ... `capacity`, or -1 if it never does."""
+    positions = count_below(running, arange_like(running, capacity) + 1)
+    return namespace(positions).where(positions < running.shape[-1], positions, -1)
 
 
-def _overflow(total: Table, capacity: int) -> Table:
+def _fit(total: Table, capacity: int | None) -> int:
+    """The capacity for matrices of `total` blocks. Without one given, `total` must be concrete."""
+    if capacity is None:
+        return int(total.max(initial=0))
     if not is_traced(total) and total.max(initial=0) > capacity:
         raise ValueError(
             f"the layout has {total.max()} blocks in one matrix, more than capacity={capacity}; "
             f"pass a capacity of at least {total.max()}"
         )
-    return total > capacity
+    return capacity
+
+
+def select(keep: Table, capacity: int | None) -> tuple[Table, Table]:
+    """The first `capacity` positions where `keep` holds, then -1; and how many there are in all."""
+    total = keep.sum(-1, dtype=np.int32)
+    running = _count_before(keep.astype(np.int32), arange_like(keep, keep.shape[-1]) + 1)
+    return _first_positions(running, _fit(total, capacity)), total
+
+
+def _starts(lines: Table, size: int) -> Table:
+    return count_below(namespace(lines).where(lines < 0, size, lines), arange_like(lines, size + 1))
+
+
+def _from_row_major(row_starts: Table, rows: Table, columns: Table, width: int, total: Table) -> Tables:
+    xp = namespace(rows, columns)
+    slots = xp.argsort(xp.where(columns < 0, width, columns), axis=-1, stable=True).astype(np.int32)
+    return Tables(
+        row_starts=row_starts,
+        rows=rows,
+        columns=columns,
+        column_starts=_starts(take(columns, slots), width),
+        column_rows=take(rows, slots),
+        column_slots=slots,
+        overflowed=xp.asarray(total > rows.shape[-1], dtype=np.int32),
+    )
 
 
 def from_mask(mask: Table, capacity: int | None) -> Tables:
     """Tables for a boolean `[..., block rows, block columns]` mask."""
-    xp, grid = namespace(mask), mask.shape[-2:]
-    cells, total = select(mask.reshape((*mask.shape[:-2], math.prod(grid))), capacity)
-    rows, columns = (xp.where(cells < 0, -1, part) for part in xp.divmod(cells, max(grid[1], 1)))
-    return _from_row_major(rows, columns, grid, _overflow(total, cells.shape[-1]))
+    xp, (*batch, height, width) = namespace(mask), mask.shape
+    in_row = _count_before(mask.astype(np.int32), arange_like(mask, width) + 1)
+    counts = in_row[..., -1] if width else mask.sum(-1, dtype=np.int32)
+    starts = _count_before(counts, arange_like(counts, height + 1))
+    capacity = _fit(starts[..., -1], capacity)
+    running = starts[..., :-1, None] + in_row
+    cells = _first_positions(running.reshape((*batch, height * width)), capacity)
+    rows, columns = (xp.where(cells < 0, -1, part) for part in xp.divmod(cells, max(width, 1)))
+    return _from_row_major(xp.minimum(starts, capacity), rows, columns, width, starts[..., -1])
 
 
 def sort_entries(rows: Table, columns: Table) -> tuple[Table, Table]:
@@ -138,7 +156,8 @@ def from_entries(rows: Table, columns: Table, grid: Pair, capacity: int | None) 
     rows, columns = take(rows, order), take(columns, order)
     on_grid = (rows >= 0) & (rows < grid[0]) & (columns >= 0) & (columns < grid[1])
     kept, total = select(is_first & on_grid, capacity)
-    return _from_row_major(take(rows, kept), take(columns, kept), grid, _overflow(total, kept.shape[-1]))
+    rows, columns = take(rows, kept), take(columns, kept)
+    return _from_row_major(_starts(rows, grid[0]), rows, columns, grid[1], total)
 
 
 def transpose(tables: Tables) -> Tables:

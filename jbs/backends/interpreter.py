@@ -59,8 +59,15 @@ def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], *args: 
 @contextlib.contextmanager
 def _patched(buffers: list[_Buffer]) -> Iterator[None]:
     builder = interpreter.interpreter_builder
-    load, store, dot, cast = builder.create_masked_load, builder.create_masked_store, builder.create_dot, builder.cast_impl
-    spans = np.array(sorted((buffer.data_ptr(), buffer.data_ptr() + buffer.array.nbytes) for buffer in buffers), np.uint64)
+    load, store, dot, cast = (
+        builder.create_masked_load,
+        builder.create_masked_store,
+        builder.create_dot,
+        builder.cast_impl,
+    )
+    spans = np.array(
+        sorted((buffer.data_ptr(), buffer.data_ptr() + buffer.array.nbytes) for buffer in buffers), np.uint64
+    )
 
     def check(pointers: Any, mask: Any) -> None:
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]

@@ -66,7 +66,9 @@ def from_dense(dense: ArrayLike, block: Block, *, capacity: int | None = None) -
         array = checks.dense_array("dense", dense, min_ndim=2)
         mask = _nonzero_blocks(jax.lax.stop_gradient(array), block)
     capacity = checked_capacity("dense", mask, capacity)
-    return to_sparse(array, Layout.from_mask(mask, block, shape=checks.matrix_shape(array.shape[-2:]), capacity=capacity))
+    return to_sparse(
+        array, Layout.from_mask(mask, block, shape=checks.matrix_shape(array.shape[-2:]), capacity=capacity)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -126,7 +128,9 @@ class ToDense(Operation):
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
         x, fill, out = *operands, Operand(self.result(*operands))
         if x.data.size == 0 or 0 in joint_batch(x):
-            return padding.poison(jnp.broadcast_to(fill.data, out.data.shape), padding.overflow(out.data_batch, x.layout))
+            return padding.poison(
+                jnp.broadcast_to(fill.data, out.data.shape), padding.overflow(out.data_batch, x.layout)
+            )
         return routines.to_dense(x, fill, out)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:

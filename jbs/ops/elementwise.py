@@ -80,7 +80,9 @@ def _combine(fn: Binary, a: BlockSparse, b: BlockSparse, layout: Layout) -> Bloc
 
 def _moved(x: BlockSparse, layout: Layout, rank: int) -> jax.Array:
     """The blocks of `x` in the slots of `layout`, with zeros where `x` has none."""
-    blocks = padding.clean(padding.with_rank(x.blocks, rank), x.layout)
+    # If the other side has overflowed, all of this one's gradient is NaN too.
+    flags = padding.overflow((1,) * (rank - 3 - len(layout.batch_shape)) + layout.batch_shape, layout)
+    blocks = padding.clean(padding.poison(padding.with_rank(x.blocks, rank), flags), x.layout)
     if x.layout == layout:
         return blocks
     slots = padding.with_rank(tables.find(x.layout.tables, *layout.coordinates), rank - 2)[..., None, None]

@@ -90,16 +90,16 @@ def _operand(name: str, x: BlockSparse | ArrayLike, transposed: bool) -> Operand
 def _check_fit(a: Operand, b: Operand, out_layout: Layout | None) -> None:
     out = Operand(None, None if out_layout is None else checked_layout("out_layout", out_layout))
     if a.shape[1] != b.shape[0]:
-        raise ValueError(f"a's columns must match b's rows, but after any transposition a is {a.shape} and b is {b.shape}")
+        raise ValueError(
+            f"a's columns must match b's rows, but after any transposition a is {a.shape} and b is {b.shape}"
+        )
     if out.is_sparse and out.shape != (a.shape[0], b.shape[1]):
         raise ValueError(f"out_layout must have the product's shape {(a.shape[0], b.shape[1])}, got {out.shape}")
     checks.broadcast_batches(a=a.data_batch, b=b.data_batch, out_layout=out.layout_batch)
     sides = (("a's columns", a.T, "b's rows", b), ("a's rows", a, "out_layout's rows", out))
     for name, x, other_name, other in (*sides, ("b's columns", b.T, "out_layout's columns", out.T)):
         if x.is_sparse and other.is_sparse and x.block[0] != other.block[0]:
-            raise ValueError(
-                f"{name} and {other_name} must have one block size, got {x.block[0]} and {other.block[0]}"
-            )
+            raise ValueError(f"{name} and {other_name} must have one block size, got {x.block[0]} and {other.block[0]}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,7 +44,9 @@ def to_blocks_kernel(
 
     row, column, is_used = slot_corner(out_coordinates, OUT, batch, slots)
     if SOURCE.sparse:
-        origins = clamp(tl.load(table_of(source_slots_ptr, SOURCE, batch, SOURCE.capacity) + slots), SOURCE.capacity - 1)
+        origins = clamp(
+            tl.load(table_of(source_slots_ptr, SOURCE, batch, SOURCE.capacity) + slots), SOURCE.capacity - 1
+        )
         tile_ptr = source_ptr + offsets(SOURCE, panel_index(SOURCE, batch, origins), down, across)
     else:
         tile_ptr = source_ptr + offsets(SOURCE, panel_index(SOURCE, batch, 0), row + down, column + across)

@@ -1,8 +1,8 @@
 """Softmax along the rows of a sparse matrix, and its gradient.
 
 One program takes `rows` rows of one block row, in chunks of `columns` stored entries. The first
-chunk stays in registers, so a row that fits is read once. The rest is read again after the row's
-sum is known, by then from L2. The programs also share out the unused slots, to clear them.
+`depth` chunks stay in registers, so a row that fits is read once. The rest is read again after the
+row's sum is known, by then from L2. The programs also share out the unused slots, to clear them.
 """
 
 import triton
@@ -24,16 +24,26 @@ def softmax_kernel(
     TILES: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> None:
+    HELD: tl.constexpr = TILES.depth
     CHUNK: tl.constexpr = TILES.columns // OUT.block_columns
     batch, row, begin, end = _start(lines, overflow_ptr, out_ptr, OUT, TILES)
 
-    head_visible = _visible(lines, batch, row, begin, end, OUT, TILES, CAUSAL)
-    head = _load(x_ptr, X, batch, row, begin, head_visible, float("-inf"), TILES)
-    peak = tl.max(head, 1, keep_dims=True)
-    head_peak = peak
-    head = _weights(head, peak)
-    total = tl.sum(head, 1, keep_dims=True)
-    for place in range(begin + CHUNK, end, CHUNK):
+    held = ()
+    highest = tl.full((TILES.rows, TILES.columns), float("-inf"), tl.float32)
+    for part in tl.static_range(HELD):
+        visible = _visible(lines, batch, row, begin + part * CHUNK, end, OUT, TILES, CAUSAL)
+        held = held + (_load(x_ptr, X, batch, row, begin + part * CHUNK, visible, float("-inf"), TILES),)
+        highest = tl.maximum(highest, held[part])
+    held_peak = tl.max(highest, 1, keep_dims=True)
+    weights = ()
+    sums = tl.zeros((TILES.rows, TILES.columns), tl.float32)
+    for part in tl.static_range(HELD):
+        weights = weights + (_weights(held[part], held_peak),)
+        sums += weights[part]
+
+    peak = held_peak
+    total = tl.sum(sums, 1, keep_dims=True)
+    for place in range(begin + HELD * CHUNK, end, CHUNK):
         visible = _visible(lines, batch, row, place, end, OUT, TILES, CAUSAL)
         scores = _load(x_ptr, X, batch, row, place, visible, float("-inf"), TILES)
         higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
@@ -41,12 +51,14 @@ def softmax_kernel(
         peak = higher
 
     scale = 1.0 / tl.where(total == 0.0, 1.0, total)
-    head *= _weights(head_peak, peak) * scale
-    _store(head, head_visible, overflow_ptr, out_ptr, batch, row, begin, OUT, TILES)
-    for place in range(begin + CHUNK, end, CHUNK):
+    held_scale = _weights(held_peak, peak) * scale
+    for part in tl.static_range(HELD):
+        visible = _visible(lines, batch, row, begin + part * CHUNK, end, OUT, TILES, CAUSAL)
+        _store(weights[part] * held_scale, visible, overflow_ptr, out_ptr, batch, row, begin + part * CHUNK, OUT, TILES)
+    for place in range(begin + HELD * CHUNK, end, CHUNK):
         visible = _visible(lines, batch, row, place, end, OUT, TILES, CAUSAL)
-        weights = _weights(_load(x_ptr, X, batch, row, place, visible, float("-inf"), TILES), peak)
-        _store(weights * scale, visible, overflow_ptr, out_ptr, batch, row, place, OUT, TILES)
+        scores = _load(x_ptr, X, batch, row, place, visible, float("-inf"), TILES)
+        _store(_weights(scores, peak) * scale, visible, overflow_ptr, out_ptr, batch, row, place, OUT, TILES)
 
 
 @triton.jit
@@ -63,20 +75,29 @@ def softmax_gradient_kernel(
     CAUSAL: tl.constexpr,
 ) -> None:
     """`y * (g - sum(y * g))`."""
+    HELD: tl.constexpr = TILES.depth
     CHUNK: tl.constexpr = TILES.columns // OUT.block_columns
     batch, row, begin, end = _start(lines, overflow_ptr, out_ptr, OUT, TILES)
 
-    head_visible = _visible(lines, batch, row, begin, end, OUT, TILES, CAUSAL)
-    head_y = _load(y_ptr, Y, batch, row, begin, head_visible, 0.0, TILES)
-    head_g = _load(g_ptr, G, batch, row, begin, head_visible, 0.0, TILES)
-    mean = tl.sum(head_y * head_g, 1, keep_dims=True)
-    for place in range(begin + CHUNK, end, CHUNK):
+    held = ()
+    sums = tl.zeros((TILES.rows, TILES.columns), tl.float32)
+    for part in tl.static_range(HELD):
+        visible = _visible(lines, batch, row, begin + part * CHUNK, end, OUT, TILES, CAUSAL)
+        y = _load(y_ptr, Y, batch, row, begin + part * CHUNK, visible, 0.0, TILES)
+        g = _load(g_ptr, G, batch, row, begin + part * CHUNK, visible, 0.0, TILES)
+        held = held + ((y, g),)
+        sums += y * g
+    for place in range(begin + HELD * CHUNK, end, CHUNK):
         visible = _visible(lines, batch, row, place, end, OUT, TILES, CAUSAL)
         y = _load(y_ptr, Y, batch, row, place, visible, 0.0, TILES)
-        mean += tl.sum(y * _load(g_ptr, G, batch, row, place, visible, 0.0, TILES), 1, keep_dims=True)
+        sums += y * _load(g_ptr, G, batch, row, place, visible, 0.0, TILES)
+    mean = tl.sum(sums, 1, keep_dims=True)
 
-    _store(head_y * (head_g - mean), head_visible, overflow_ptr, out_ptr, batch, row, begin, OUT, TILES)
-    for place in range(begin + CHUNK, end, CHUNK):
+    for part in tl.static_range(HELD):
+        visible = _visible(lines, batch, row, begin + part * CHUNK, end, OUT, TILES, CAUSAL)
+        y, g = held[part]
+        _store(y * (g - mean), visible, overflow_ptr, out_ptr, batch, row, begin + part * CHUNK, OUT, TILES)
+    for place in range(begin + HELD * CHUNK, end, CHUNK):
         visible = _visible(lines, batch, row, place, end, OUT, TILES, CAUSAL)
         y = _load(y_ptr, Y, batch, row, place, visible, 0.0, TILES)
         g = _load(g_ptr, G, batch, row, place, visible, 0.0, TILES)

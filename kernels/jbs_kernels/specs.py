@@ -53,15 +53,15 @@ class Matrix:
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """How a kernel's work is cut up. Each kernel says which fields it reads."""
+    """How a kernel's work is cut up. Each kernel says what the sizes mean to it."""
 
     rows: int
     columns: int
     depth: int = 1
     warps: int = 4
-    stages: int = 1
+    stages: int = 1  # of the pipeline that loads tiles ahead of their use
     swap: bool = False  # multiply the transposes, so that the longer side feeds wgmma's 64 rows
     tma: bool = False
-    band: int = 1
-    parts: int = 1
-    splits: int = 1
+    band: int = 1  # how far neighbouring programs spread, in tiles or blocks
+    repeats: int = 1  # tiles for each program
+    splits: int = 1  # programs for each tile

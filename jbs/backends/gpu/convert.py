@@ -16,7 +16,9 @@ from jbs.backends.operand import Operand
 from jbs.layout import grid_of
 from jbs_kernels.copy import to_blocks_kernel, to_dense_kernel
 
-_NATIVE = {*checks.FLOATS, jnp.dtype("float64")} | {jnp.dtype(f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)}
+_NATIVE = {*checks.FLOATS, jnp.dtype("float64")} | {
+    jnp.dtype(f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)
+}
 
 
 def _for_any_dtype(routine: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

@@ -12,7 +12,7 @@ from jbs import checks, padding
 from jbs.backends.operand import Operand, joint_batch
 from jbs.checks import Pair, Shape
 from jbs.layout import Layout
-from jbs_kernels.specs import BatchMap, Matrix
+from jbs_kernels.specs import BatchMap, Matrix, Tiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,13 +80,15 @@ class Batches:
         )
 
 
-def tile_source(x: Operand, matrix: Matrix, tile: Pair, use_tma: bool, tf32: bool) -> tuple[Any, Matrix]:
-    """What a product's kernel reads tiles of `x` from: a TMA descriptor if one can serve, or the array."""
+def tile_source(x: Operand, matrix: Matrix, rows: int, tiles: Tiles, method: str) -> tuple[Any, Matrix]:
+    """What a product's kernel reads `rows` rows of `x` from: a TMA descriptor if one can serve, or the array."""
     height, width = x.data.shape[-2:]
     is_aligned = width * x.data.dtype.itemsize % 16 == 0
     # TMA would bring in the padding of a block, which must not join the sum over columns.
-    if not (use_tma and is_aligned) or (matrix.sparse and matrix.ragged_columns):
+    if not (tiles.tma and is_aligned) or (matrix.sparse and matrix.ragged_columns):
         return x.data, matrix
-    box = (1, *(tile[::-1] if x.transposed else tile))
-    descriptor = jax_triton.TensorDescriptor.from_array(x.data.reshape(-1, height, width), box, round_f32_to_tf32=tf32)
+    box = (1, tiles.depth, rows) if x.transposed else (1, rows, tiles.depth)
+    descriptor = jax_triton.TensorDescriptor.from_array(
+        x.data.reshape(-1, height, width), box, round_f32_to_tf32=method == "tf32"
+    )
     return descriptor, dataclasses.replace(matrix, tma=True)

@@ -27,6 +27,7 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
     """
     if programs > _MAX_PROGRAMS:
         raise ValueError(f"{kernel.__name__} would need {programs:,} programs, over {_MAX_PROGRAMS:,}: split the batch")
+    target = device.target()
     if programs == 0:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), out)
     args, constants = jax.tree.map(jnp.asarray, args), {"TILES": tiles, **constants}
@@ -42,6 +43,6 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
         grid=programs,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
-        compute_capability=(device.attached() or device.target()).capability,
+        compute_capability=(device.attached() or target).capability,
         **constants,
     )

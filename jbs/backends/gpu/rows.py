@@ -20,7 +20,7 @@ def softmax_gradient(y: Operand, g: Operand, out: Operand, causal: bool) -> jax.
 
 
 def _along_rows(kernel: Any, out: Operand, causal: bool, **inputs: Operand) -> jax.Array:
-    batches, tiles = Batches.of(*inputs.values(), out), tiling.for_rows(out, len(inputs))
+    batches, tiles = Batches.of(*inputs.values(), out), tiling.for_rows(out)
     return launch(
         kernel,
         *(x.data for x in inputs.values()),

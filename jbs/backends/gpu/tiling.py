@@ -1,40 +1,123 @@
-"""The choice of tiles: pure functions of shapes and of the GPU."""
+"""The choice of tiles: pure functions of shapes and of the GPU.
+
+Hopper's 16-bit tiles were measured. The others follow from the limits on registers and shared memory.
+"""
+
+import dataclasses
+import math
 
 import numpy as np
 
 from jbs.backends.device import Device
 from jbs.backends.gpu.describe import Batches
 from jbs.backends.operand import Operand
+from jbs.layout import grid_of
 from jbs_kernels.specs import Tiles
 
+# Shared memory that a product's kernel needs beside its pipeline, for barriers and layout changes.
+_RESERVED_BYTES = 2048
 
-def _cover(size: int, least: int, most: int) -> int:
+
+def _cover(size: float, least: int, most: int) -> int:
     """The smallest power of two that covers `size`, kept between `least` and `most`."""
-    return min(max(1 << max(size - 1, 0).bit_length(), least), most)
+    return min(max(1 << max(math.ceil(size) - 1, 0).bit_length(), least), most)
 
 
-def for_walk(a: Operand, b: Operand, out: Operand, method: str, device: Device) -> Tiles:
-    rows = min(a.block[0], 64)
-    columns = min(out.block[1] if out.is_sparse else b.block[0] if b.is_sparse else _cover(b.shape[0], 16, 128), 128)
-    return Tiles(rows, columns, min(a.block[1], 32), 4, 5, swap=rows < columns, tma=device.is_hopper, band=4)
+def _largest_tile(rows: int, x: Operand, method: str, device: Device) -> tuple[int, int]:
+    """The tallest tile within `rows`, and how wide it may then be."""
+    if x.data.dtype.itemsize == 4:  # Exact float32 runs on plain FMAs, which the compiler unrolls.
+        return (min(rows, 64), 64) if method == "ieee" else (min(rows, 128), 128)
+    rows = min(rows, 128)
+    if device.is_hopper:
+        return rows, 512 if rows <= 32 else 256
+    return rows, 128 if rows == 128 else 256
+
+
+def _product_tiles(rows: int, columns: int, depth: int, x: Operand, method: str, device: Device) -> Tiles:
+    """Completes a product's tile with a depth of at most `depth`, warps and stages."""
+    size, area = x.data.dtype.itemsize, rows * columns
+    is_exact = size == 4 and method == "ieee"
+    # A tile of eight warps has a multiprocessor to itself. Smaller ones must share it to keep it busy.
+    warps = _cover(area / 512, 1, 8) if is_exact else 8 if area > 128 * 128 else _cover(area / 1024, 1, 4)
+    budget = (device.shared_memory // (2 if device.is_hopper and warps < 8 else 1)) - _RESERVED_BYTES
+    depth = min(depth, 16 if is_exact else 128 // size)
+    while depth > 16 and 3 * (rows + columns) * depth * size > budget:
+        depth //= 2
+    stages = min(budget // ((rows + columns) * depth * size), 4 if size == 2 and area > 64 * 64 else 3)
+    swap = device.is_hopper and rows < 64 <= columns
+    return Tiles(rows, columns, depth, warps, stages, swap, tma=device.is_hopper)
+
+
+def for_walk(a: Operand, b: Operand, out: Operand, batches: Batches, method: str, device: Device) -> Tiles:
+    """Tiles for `a @ b.T` with a sparse `a`."""
+    rows, columns = _largest_tile(a.block[0], a, method, device)
+    if out.is_sparse or b.is_sparse:
+        columns = min(columns, 128, out.block[1] if out.is_sparse else b.block[0])
+        tiles = _product_tiles(rows, columns, a.block[1], a, method, device)
+        # Few blocks meet, so the setup counts, and more warps shorten it.
+        return dataclasses.replace(tiles, warps=8) if b.is_sparse and rows * columns == 128 * 128 else tiles
+
+    def programs(width: int) -> int:
+        return batches.matrices * math.prod(grid_of(out.shape, (rows, width)))
+
+    columns = _cover(out.shape[1], 16, columns)
+    while columns > 64 and programs(columns) < device.multiprocessors:
+        columns //= 2
+    tiles = _product_tiles(rows, columns, a.block[1], a, method, device)
+    is_plain = batches.summed == 1 and a.block[0] == rows and out.data.dtype.itemsize == 2
+    if device.is_hopper and (rows, columns) == (128, 256) and is_plain and a.pattern.is_static:
+        for repeats in (4, 2):
+            if out.shape[1] % (columns * repeats) == 0 and programs(columns * repeats) >= 3 * device.multiprocessors:
+                return dataclasses.replace(tiles, repeats=repeats, band=2)
+    return dataclasses.replace(tiles, band=2)
 
 
 def for_sample(a: Operand, b: Operand, out: Operand, batches: Batches, method: str, device: Device) -> Tiles:
-    rows = min(out.block[0], 64)
-    return Tiles(rows, 128, 32, 4, 3, swap=rows < 64, tma=device.is_hopper)
+    """Tiles for the stored blocks of `a @ b.T`, both dense."""
+    layout, length = out.pattern, batches.summed * a.shape[1]
+    rows, columns = _largest_tile(out.block[0], a, method, device)
+
+    def programs(width: int) -> int:
+        return batches.matrices * layout.capacity * math.prod(out.block) // (rows * width)
+
+    # A wide tile pays if k is long enough for reads to matter, and the rows have the blocks to fill it.
+    stored_width = layout.capacity * out.block[1] / layout.grid[0]
+    columns = min(columns, _cover(min(stored_width, 2 * length), out.block[1], columns))
+    most_splits = max(length // 1024, 1)
+    while columns > max(out.block[1], 64) and programs(columns) * most_splits < device.multiprocessors:
+        columns //= 2
+    tiles = _product_tiles(rows, columns, _cover(a.shape[1], 16, 64), a, method, device)
+    splits = min(max(device.multiprocessors // max(programs(columns), 1), 1), most_splits)
+    band = 2048 // out.block[0] if programs(columns) > 4 * device.multiprocessors * batches.matrices else 1
+    return dataclasses.replace(tiles, splits=splits, band=band)
 
 
 def for_blocks(source: Operand, out: Operand) -> Tiles:
-    rows, columns = min(out.block[0], 64), min(out.block[1], 64)
-    return Tiles(rows, columns, 4096 // (rows * columns))
+    """Tiles for a copy into blocks: 4 KiB of whole rows, or squares if they must be transposed."""
+    elements = 4096 // out.data.dtype.itemsize
+    if source.transposed:
+        rows, columns = min(out.block[0], 64), min(out.block[1], 64)
+    else:
+        rows, columns = min(out.block[0], elements // out.block[1]), out.block[1]
+    return Tiles(rows, columns, depth=max(elements // (rows * columns), 1))
 
 
 def for_dense(x: Operand) -> Tiles:
-    return Tiles(16, _cover(x.shape[1], 16, 256))
+    """Tiles for a copy out of blocks."""
+    columns = _cover(x.shape[1], 16, 256)
+    return Tiles(min(4096 // columns, x.block[0]), columns)
 
 
-def for_rows(out: Operand, inputs: int) -> Tiles:
+def for_rows(out: Operand) -> Tiles:
+    """Tiles along rows: chunks of eight entries a thread, and up to five of them held to cover most rows."""
     layout = out.pattern
-    blocks = int(np.diff(layout.tables.row_starts).max()) if layout.is_static else -(-layout.capacity // layout.grid[0])
-    columns = _cover(blocks * layout.block[1], layout.block[1], 4096)
-    return Tiles(min(4096 // columns, layout.block[0]), columns)
+    if layout.is_static:
+        lengths = np.diff(layout.tables.row_starts)
+        lengths = lengths[lengths > 0]
+        blocks = min(lengths.max(), lengths.mean() + lengths.std())
+    else:
+        blocks = min(layout.grid[1], layout.capacity / layout.grid[0])
+    length = math.ceil(blocks) * out.block[1]
+    columns = max(_cover(length, 16, 256), _cover(length / 5, 16, 2048), out.block[1])
+    rows = min(max(1024 // columns, 1), out.block[0])
+    return Tiles(rows, columns, depth=min(-(-length // columns), 5), warps=max(rows * columns // 256, 1))

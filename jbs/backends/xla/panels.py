@@ -55,6 +55,8 @@ def scatter(array: jax.Array, index: jax.Array, panels: jax.Array, combine: Any 
     """
     rank = index.ndim - 2
     merged = [axis for axis in range(rank) if array.shape[axis] == 1 != panels.shape[axis]]
+    if not merged and combine is jax.lax.scatter_add and index.size == index.shape[-1]:
+        return _add_one(array, index.ravel(), panels)
     if merged:
         index = jnp.broadcast_to(index, panels.shape[:-2] + index.shape[-1:])
         beside_n = range(rank - len(merged), rank)
@@ -69,3 +71,13 @@ def scatter(array: jax.Array, index: jax.Array, panels: jax.Array, combine: Any 
     )
     one = functools.partial(combine, dimension_numbers=numbers, mode="drop")
     return _over_batches(one, array.ndim - rank, 2, 3, result=array.ndim - rank)(array, index, panels)
+
+
+def _add_one(array: jax.Array, corner: jax.Array, panels: jax.Array) -> jax.Array:
+    """`scatter` for one corner that all matrices share. On a CPU this is vectorised, and a scatter is not."""
+    rank, zero = panels.ndim - 3, jnp.int32(0)
+    update = panels.reshape(panels.shape[:rank] + (1,) * (array.ndim - rank - 2) + panels.shape[-2:])
+    starts = [zero] * rank + list(corner) + [zero] * (array.ndim - rank - len(corner))
+    old = jax.lax.dynamic_slice(array, starts, update.shape, allow_negative_indices=False)
+    new = jnp.where(corner.min() >= 0, old + update, old)
+    return jax.lax.dynamic_update_slice(array, new, starts, allow_negative_indices=False)

@@ -22,7 +22,7 @@ from jbs.backends.xla import panels
 from jbs.checks import MAX_EXTENT, Pair
 
 # The elements in the panels of one chunk: small enough for a CPU's cache, large enough to hide the loop.
-_CHUNK_ELEMENTS = 2**20
+_CHUNK_ELEMENTS = 2**18
 
 # Where some items lie. An axis's name gives their block coordinate along it, and a matrix's axes
 # ("mk", say) give their slot in that matrix. A slot of -1 marks an item that is no work.
@@ -32,7 +32,9 @@ type Listing = tuple[Any, Callable[[jax.Array], Items]]
 
 def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Array:
     matrices = {"mk": a, "kn": b, "mn": out}
-    sparse = sorted((name for name, x in matrices.items() if x.is_sparse), key=lambda name: matrices[name].pattern.capacity)
+    sparse = sorted(
+        (name for name, x in matrices.items() if x.is_sparse), key=lambda name: matrices[name].pattern.capacity
+    )
     if not sparse:
         left, right = (x.data[..., None, :, :] for x in (a, b))
         return _multiply(left, right, a, b, out.data_batch, precision)[..., 0, :, :].astype(out.data.dtype)
@@ -53,7 +55,9 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
             return [items[name]]
         return [items[axis] * size[axis] if axis in items else jnp.zeros(1, jnp.int32) for axis in stored_axes(name)]
 
-    sources = {name: x.data if x.is_sparse else panels.padded(x.data, panel(name)) for name, x in (("mk", a), ("kn", b))}
+    sources = {
+        name: x.data if x.is_sparse else panels.padded(x.data, panel(name)) for name, x in (("mk", a), ("kn", b))
+    }
 
     def read(name: str, items: Items) -> jax.Array:
         shape = (1, *panel(name)) if name in sparse else panel(name)
@@ -80,7 +84,8 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
         return panels.scatter(total, target, _multiply(read("mk", items), read("kn", items), a, b, kept, precision))
 
     shape = out.data.shape if out.is_sparse else panels.padded_shape(out.data.shape, panel("mn"))
-    total = jnp.zeros(shape, jnp.float32)
+    # Without the barrier, XLA keeps one array of zeros for several products and copies it for each.
+    total = jnp.full(shape, jax.lax.optimization_barrier((jnp.float32(0), a.data, b.data))[0])
     for count, items_at in _listings({name: matrices[name] for name in sparse[:2]}, rank):
         steps = jnp.asarray((count + chunk - 1) // chunk, jnp.int32)
         total = jax.lax.fori_loop(jnp.int32(0), steps, functools.partial(step, items_at), total)
@@ -92,23 +97,30 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
 
 def _multiply(left: jax.Array, right: jax.Array, a: Operand, b: Operand, kept: Any, precision: Precision) -> jax.Array:
     """Multiplies `[..., chunk, :, :]` panels, summing over the batch axes where `kept` is 1."""
-    names = string.ascii_uppercase[: len(kept)]
+    rank, chunk = len(kept), left.shape[-3]
+    names = string.ascii_uppercase[:rank]
+    # Axes that all three have join the chunk: XLA miscompiles some products with several batch axes.
+    common = [axis for axis in range(rank) if 1 not in (left.shape[axis], right.shape[axis], kept[axis])]
+    others = [axis for axis in range(rank) if axis not in common]
 
-    def squeezed(x: jax.Array) -> tuple[jax.Array, str]:
-        ones = [axis for axis in range(len(kept)) if x.shape[axis] == 1]
-        return x.squeeze(ones), "".join(name for axis, name in enumerate(names) if axis not in ones)
+    def arranged(x: jax.Array) -> tuple[jax.Array, str]:
+        own = [axis for axis in others if x.shape[axis] != 1]
+        merged = math.prod(kept[axis] for axis in common) * chunk
+        shape = (*(x.shape[axis] for axis in own), merged, *x.shape[-2:])
+        return x.transpose(*others, *common, rank, rank + 1, rank + 2).reshape(shape), "".join(names[i] for i in own)
 
-    (left, left_axes), (right, right_axes) = squeezed(left), squeezed(right)
-    sizes = {name: size for name, size in zip(names, kept, strict=True) if size != 1 and name in left_axes + right_axes}
+    (left, left_axes), (right, right_axes) = arranged(left), arranged(right)
+    sizes = {axis: kept[axis] for axis in others if kept[axis] != 1 and names[axis] in left_axes + right_axes}
     formula = f"{left_axes}c{'km' if a.transposed else 'mk'},{right_axes}c{'nk' if b.transposed else 'kn'}"
-    formula += f"->{''.join(sizes)}cmn"
+    formula += f"->{''.join(names[axis] for axis in sizes)}cmn"
     multiply = functools.partial(jnp.einsum, formula, precision=precision, preferred_element_type=jnp.float32)
     # XLA's CPU runtime lacks some products of 16-bit floats into float32.
     product = jax.lax.platform_dependent(
         left, right, default=multiply, cpu=lambda x, y: multiply(x.astype(jnp.float32), y.astype(jnp.float32))
     )
-    product = product.reshape((*(sizes.get(name, 1) for name in names), *product.shape[-3:]))
-    return jnp.broadcast_to(product, (*kept, *product.shape[-3:]))
+    tail = (chunk, *product.shape[-2:])
+    product = product.reshape((*(sizes.get(axis, 1) for axis in others), *(kept[axis] for axis in common), *tail))
+    return jnp.broadcast_to(jnp.moveaxis(product, range(rank), others + common), (*kept, *tail))
 
 
 def _listings(leaders: dict[str, Operand], rank: int) -> Iterator[Listing]:

@@ -1,0 +1,25 @@
+VENV := .venv/bin
+PYTEST := $(VENV)/python -m pytest -q -n auto --maxprocesses 8
+
+.PHONY: demo test lint dev
+
+# make demo TEXT=book.txt trains on that file.
+unexport TEXT
+demo: export JBS_DEMO_TEXT := $(value TEXT)
+demo:
+	@tools/setup-venv
+	@$(VENV)/python -m jbs.demo $${JBS_DEMO_TEXT:+-- "$$JBS_DEMO_TEXT"}
+
+dev:
+	@tools/setup-venv dev
+
+test: dev
+	JAX_PLATFORMS=cpu JBS_BACKEND=xla $(PYTEST) -m "not compile and not gpu"
+	JAX_PLATFORMS=cpu JBS_BACKEND=interpret $(PYTEST) -m "not compile and not gpu and not once and not large"
+	JAX_PLATFORMS=cpu JBS_BACKEND=triton $(PYTEST) -m compile
+	if nvidia-smi -L >/dev/null 2>&1; then JBS_BACKEND=triton $(PYTEST) -m "not compile"; fi
+
+lint: dev
+	$(VENV)/ruff check .
+	$(VENV)/ruff format --check .
+	$(VENV)/mypy

@@ -1,0 +1,1 @@
+"""Times jbs beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,73 @@
+"""Times jbs on a GPU, in bfloat16."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+
+import jbs
+from benchmarks.common import BATCH, PATTERNS, PRODUCTS, SIZE, random_mask
+from benchmarks.jax_side import blocks_of, masked, normal, product_cases, record
+
+DTYPE = jnp.bfloat16
+
+
+def ceilings() -> None:
+    a, b = normal(0, (SIZE, SIZE), DTYPE), normal(1, (SIZE, SIZE), DTYPE)
+    expected = a.astype(jnp.float32) @ b.astype(jnp.float32)
+    record("jax", "dense product", jnp.matmul, (a, b), expected, amount=2 * SIZE**3)
+    source = normal(0, (BATCH, SIZE, SIZE), DTYPE)
+    record("jax", "device copy", jnp.copy, (source,), source, amount=2 * source.nbytes)
+
+
+@jax.jit
+def dense_softmax(scores: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    y = jax.nn.softmax(scores.astype(jnp.float32))
+    return y.astype(DTYPE), (y * (g - (y * g).sum(-1, keepdims=True))).astype(DTYPE)
+
+
+def memory_bound(block: int, density: float) -> None:
+    mask = random_mask(block, density)
+    layout, facts = jbs.Layout.from_mask(mask, block), {"block": block, "density": density}
+    dense, dense_g = (normal(seed, (BATCH, SIZE, SIZE), DTYPE) for seed in (0, 1))
+    x, g = (jbs.BlockSparse(blocks_of(array, mask), layout) for array in (dense, dense_g))
+    size = x.blocks.nbytes
+    y, dx = (blocks_of(array, mask) for array in dense_softmax(masked(dense, mask, -jnp.inf), dense_g))
+    record("jbs", "softmax", jbs.softmax, (x,), y, amount=2 * size, **facts)
+    pullback = jax.vjp(jbs.softmax, x)[1]
+    record("jbs", "softmax, gradient", lambda f, g: f(g), (pullback, g), dx, amount=3 * size, **facts)
+    record("jbs", "to_sparse", lambda array: jbs.to_sparse(array, layout), (dense,), x, amount=2 * size, **facts)
+    record("jbs", "to_dense", jbs.to_dense, (x,), masked(dense, mask), amount=size + dense.nbytes, **facts)
+    record("jbs", "transpose", jbs.transpose, (x,), blocks_of(dense.mT, mask.T), amount=2 * size, **facts)
+
+
+def rebuilt_layout(block: int = 128, density: float = 0.1) -> None:
+    work, multiply, (a, b), expected, operations = next(product_cases("sparse @ dense", block, density, SIZE, DTYPE))
+
+    def rebuild(mask: jax.Array, blocks: jax.Array, b: jax.Array) -> jax.Array:
+        return jbs.BlockSparse(blocks, jbs.Layout.from_mask(mask, block, capacity=len(blocks))) @ b
+
+    facts = {"amount": operations, "block": block, "density": density}
+    record("jbs", f"{work}, static layout", multiply, (a, b), expected, **facts)
+    record("jbs", f"{work}, rebuilt layout", rebuild, (jnp.asarray(a.layout.to_mask()), a.blocks, b), expected, **facts)
+
+
+def main() -> None:
+    if jbs.current_backend() != "triton":
+        raise SystemExit("the GPU benchmark needs a CUDA GPU and the triton backend; pass --only cpu to do without")
+    ceilings()
+    for block, density in PATTERNS:
+        for work in PRODUCTS:
+            for *case, operations in product_cases(work, block, density, SIZE, DTYPE):
+                record("jbs", *case, amount=operations, block=block, density=density)
+        memory_bound(block, density)
+    rebuilt_layout()
+
+    import triton  # only now, so that the first call above paid for it
+
+    versions = {"GPU": jax.devices()[0].device_kind, "JAX": jax.__version__, "Triton": triton.__version__}
+    print(json.dumps({"versions": versions}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Times cuBLAS, a device copy, PyTorch's BSR kernels and blksprs.
+
+Each peer gets its operands in its own format, with transposes and layout caches prepared beforehand.
+"""
+
+import functools
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import blksprs
+import torch
+from torch.sparse._triton_ops import bsr_dense_mm, sampled_addmm
+
+from benchmarks.common import PATTERNS, PRODUCTS, SIZE, Record, measure, product_masks
+
+Tensors = Sequence[torch.Tensor]
+
+
+def record(library: str, work: str, call: Callable[[], Tensors], expected: Tensors, **facts: Any) -> None:
+    results, seconds, first = measure(call, lambda _: torch.cuda.synchronize())
+    errors = [(x.float() - y).norm() / y.float().norm() for x, y in zip(results, expected, strict=True)]
+    Record(library, work, seconds, first, float(torch.stack(errors).max()), **facts).emit()
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def ceilings() -> None:
+    a, b = normal(SIZE, SIZE), normal(SIZE, SIZE)
+    record("torch", "dense product", lambda: [a @ b], [a.float() @ b.float()], amount=2 * SIZE**3)
+    source = normal(2**30)
+    target = torch.empty_like(source)
+    record("torch", "device copy", lambda: [target.copy_(source)], [source], amount=2 * source.nbytes)
+
+
+def products(work: str, block: int, density: float) -> None:
+    host_masks, operations = product_masks(work, block, density)
+    masks = [torch.as_tensor(mask, device="cuda") for mask in host_masks]
+    facts = {"block": block, "density": density}
+
+    def masked(dense: torch.Tensor, which: int) -> torch.Tensor:
+        return dense * masks[which].repeat_interleave(block, 0).repeat_interleave(block, 1)
+
+    def blocks(dense: torch.Tensor, which: int) -> torch.Tensor:
+        return dense.reshape(SIZE // block, block, -1, block).transpose(1, 2)[masks[which]].contiguous()
+
+    a, b, g = (masked(normal(SIZE, SIZE), which) for which in range(3))
+    expected = [masked(g @ b.T, 0), masked(a.T @ g, 1), masked(a @ b, 2)]  # da, db, the result
+
+    def both(library: str, forward: Any, backward: Any, wanted: Tensors) -> None:
+        record(library, work, forward, wanted[2:], amount=operations, **facts)
+        record(library, f"{work}, gradients", backward, wanted[:2], amount=2 * operations, **facts)
+
+    x, y = blocks(a, 0).requires_grad_(), blocks(b, 1).requires_grad_()
+    layouts, cotangent = [mask[None] for mask in masks], blocks(g, 2)
+    multiply = functools.partial(blksprs.ops.matmul, x, layouts[0], y, *layouts[1:], block, layout_cache={})
+    result = multiply()
+    both(
+        "blksprs",
+        torch.no_grad()(lambda: [multiply()]),
+        lambda: torch.autograd.grad(result, (x, y), cotangent, retain_graph=True),
+        [blocks(dense, which) for which, dense in enumerate(expected)],
+    )
+
+    if all(PRODUCTS[work]):  # PyTorch has no product of two BSR tensors.
+        return
+    which = PRODUCTS[work].index(True)
+    sparse, transposed = ([a, b, g][which].to_sparse_bsr(block), [a, b, g][which].T.contiguous().to_sparse_bsr(block))
+    expected[which] = blocks(expected[which], which)
+
+    def sampled(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return sampled_addmm(sparse, left, right, beta=0).values()
+
+    # These kernels have no autograd, so the gradients are written out with them.
+    forward, backward = [
+        (lambda: [bsr_dense_mm(sparse, b)], lambda: [sampled(g, b.T), bsr_dense_mm(transposed, g)]),
+        (lambda: [bsr_dense_mm(transposed, a.T).T], lambda: [bsr_dense_mm(sparse, g.T).T, sampled(a.T, g)]),
+        (lambda: [sampled(a, b)], lambda: [bsr_dense_mm(sparse, b.T), bsr_dense_mm(transposed, a).T]),
+    ][which]
+    both("PyTorch BSR", forward, backward, expected)
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    print(json.dumps({"versions": {"PyTorch": torch.__version__, "blksprs": blksprs.__version__}}), flush=True)
+    ceilings()
+    for block, density in PATTERNS:
+        for work in PRODUCTS:
+            products(work, block, density)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""A byte-level transformer with block-sparse attention and feed-forward weights, and its dense twin."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jbs
+
+type Params = dict[str, Any]
+
+VOCABULARY = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """The sizes of a model. With `dense` and `densified` parameters, it uses masked dense operations."""
+
+    layers: int
+    width: int
+    heads: int
+    context: int
+    block: int
+    look_back: int  # the blocks that attention sees before the diagonal
+    density: float  # of the feed-forward weights
+    dtype: Any
+    dense: bool = False
+
+    def init(self, key: jax.Array) -> Params:
+        keys = iter(jax.random.split(key, 2 + 6 * self.layers))
+
+        def matrix(rows: int, columns: int, gain: float = 1.0) -> jax.Array:
+            return jax.random.normal(next(keys), (rows, columns)) * gain / rows**0.5
+
+        def sparse(rows: int, columns: int, gain: float = 1.0) -> jbs.BlockSparse:
+            layout = jbs.layouts.random(next(keys), (rows, columns), self.block, self.density)
+            return jbs.to_sparse(matrix(rows, columns, gain / self.density**0.5), layout)
+
+        width = self.width
+        layers = [
+            {
+                "qkv": matrix(width, 3 * width),
+                "mix": matrix(width, width, 0.2),
+                "up": sparse(width, 4 * width),
+                "down": sparse(4 * width, width, 0.2),
+            }
+            for _ in range(self.layers)
+        ]
+        return {"embed": matrix(VOCABULARY, width, 8.0), "layers": layers, "read": matrix(width, VOCABULARY, 0.1)}
+
+    def loss(self, params: Params, text: jax.Array) -> jax.Array:
+        """The mean cross-entropy, in nats, of each byte of `[batch, context + 1]` given those before it."""
+        params = jax.tree.map(lambda weight: weight.astype(self.dtype), params)
+        x = jax.nn.one_hot(text[:, :-1], VOCABULARY, dtype=self.dtype) @ params["embed"]
+        for layer in params["layers"]:
+            x += self._attention(_normalised(x) @ layer["qkv"]) @ layer["mix"]
+            x += jax.nn.gelu(_normalised(x) @ layer["up"]) @ layer["down"]
+        log_probs = jax.nn.log_softmax((_normalised(x) @ params["read"]).astype(jnp.float32))
+        return -jnp.take_along_axis(log_probs, text[:, 1:, None].astype(jnp.int32), axis=-1).mean()
+
+    def _attention(self, qkv: jax.Array) -> jax.Array:
+        q, k, v = qkv.reshape((len(qkv), self.context, 3, self.heads, -1)).transpose(2, 0, 3, 1, 4)
+        q, k = _rotated(q) * q.shape[-1] ** -0.5, _rotated(k)
+        if self.dense:
+            rows, columns = jnp.indices((self.context, self.context))
+            visible = (columns <= rows) & (rows // self.block - columns // self.block <= self.look_back)
+            scores = jnp.where(visible[None, None], (q @ k.mT).astype(jnp.float32), -jnp.inf)
+            mixed = jax.nn.softmax(scores).astype(self.dtype) @ v
+        else:
+            band = jbs.layouts.banded((self.context, self.context), self.block, below=self.look_back, above=0)
+            mixed = jbs.softmax(jbs.matmul(q, k, transpose_b=True, out_layout=band), where=jbs.masks.causal()) @ v
+        return mixed.swapaxes(1, 2).reshape((len(qkv), self.context, self.width))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Masked:
+    """A dense weight that is multiplied by its layout's mask wherever it is used."""
+
+    weight: jax.Array
+    layout: jbs.Layout
+
+    def __rmatmul__(self, x: jax.Array) -> jax.Array:
+        rows, columns = self.layout.block
+        mask = jnp.asarray(self.layout.to_mask()).repeat(rows, 0).repeat(columns, 1)
+        return x @ jnp.where(mask, self.weight, 0)
+
+
+def densified(params: Params) -> Params:
+    """The parameters of the dense twin."""
+
+    def is_sparse(value: Any) -> bool:
+        return isinstance(value, jbs.BlockSparse)
+
+    return jax.tree.map(lambda x: Masked(jbs.to_dense(x), x.layout) if is_sparse(x) else x, params, is_leaf=is_sparse)
+
+
+def _normalised(x: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype)
+
+
+def _rotated(x: jax.Array) -> jax.Array:
+    """Rotary position embedding of `[batch, heads, context, size]`."""
+    speeds = np.geomspace(1, 1e-3, x.shape[-1] // 2, dtype=np.float32)
+    angles = jnp.outer(jnp.arange(x.shape[-2], dtype=jnp.float32), speeds)[None, None]
+    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)

@@ -1,0 +1,45 @@
+"""One suite for every backend: `JBS_BACKEND` says which one this run tests."""
+
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+import jbs
+from jbs.backends import device
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+hypothesis.settings.register_profile("quick", max_examples=12, derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and device.attached() is None:
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=[80, 90], ids=["ampere", "hopper"])
+def architecture(request):
+    """Takes that architecture's tiles, for a GPU so small that little problems get the largest ones."""
+    if request.param == 80 and jbs.current_backend() == "xla":
+        pytest.skip("the xla backend has no tiles")
+    with device.assume(device.Device(request.param, multiprocessors=1)):
+        yield
+
+
+@pytest.fixture(params=[False, True], ids=["static", "dynamic"])
+def dynamic(request):
+    return request.param

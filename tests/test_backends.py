@@ -1,0 +1,139 @@
+"""The choice of backend, and what happens when it cannot run."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jbs
+from jbs.backends import device
+
+pytestmark = pytest.mark.once
+
+X = "import jax, jbs; x = jbs.BlockSparse(jax.numpy.ones((1, 16, 16)), jbs.Layout.full((16, 16), 16))\n"
+FOR_CUDA = "jax.jit(jbs.to_dense).trace(x).lower(lowering_platforms=('cuda',))"
+
+
+def python(code, **variables):
+    kept = {name: value for name, value in os.environ.items() if name not in ("JBS_BACKEND", "TRITON_INTERPRET")}
+    environment = kept | {"JAX_PLATFORMS": "cpu"} | variables
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)], env=environment, capture_output=True, text=True
+    )
+    return done.stdout + done.stderr
+
+
+def operations(fn, *args):
+    return [e.params["operation"] for e in jax.make_jaxpr(fn)(*args).eqns if e.primitive.name == "jbs"]
+
+
+def test_a_cpu_uses_xla_and_never_imports_triton():
+    code = X + "jbs.to_dense(x); import sys; print(jbs.current_backend(), 'triton' in sys.modules)"
+    assert python(code).strip() == "xla False"
+
+
+def test_kernels_import_neither_jax_nor_jbs():
+    code = """
+        import importlib, pkgutil, sys, jbs_kernels
+        for module in pkgutil.iter_modules(jbs_kernels.__path__):
+            importlib.import_module(f"jbs_kernels.{module.name}")
+        print("triton" in sys.modules, "jax" in sys.modules, "jbs" in sys.modules)
+    """
+    assert python(code).strip() == "True False False"
+
+
+def test_the_backend_is_part_of_the_cache_key():
+    seen = []
+    step = jax.jit(lambda: seen.append(jbs.current_backend()))
+    for name in ("xla", "triton", "xla"):
+        with jbs.use_backend(name):
+            step.trace()
+    assert seen == ["xla", "triton"]
+
+
+def test_gradients_keep_the_backend_and_precision_of_the_call():
+    def loss(x):
+        with jbs.use_backend("triton"), jax.default_matmul_precision("bfloat16"):
+            return (x @ jnp.ones((16, 4))).sum()
+
+    with jbs.use_backend("xla"):
+        used = operations(jax.grad(loss), jbs.BlockSparse(jnp.ones((1, 16, 16)), jbs.Layout.full((16, 16), 16)))
+    assert [(op.backend, op.precision) for op in used] == [("triton", jax.lax.Precision.DEFAULT)] * 2
+
+
+@pytest.mark.parametrize(
+    ("given", "level"),
+    [
+        ("float32", "HIGHEST"),
+        ("tensorfloat32", "HIGH"),
+        (("default", "highest"), "HIGHEST"),
+        (jax.lax.DotAlgorithmPreset.TF32_TF32_F32, "DEFAULT"),
+        ("BF16_BF16_F32_X6", "HIGHEST"),
+    ],
+)
+def test_precision_is_read_as_jax_reads_it(given, level):
+    (product,) = operations(lambda x: jbs.matmul(x, x, precision=given), jnp.ones((4, 4)))
+    assert product.precision.name == level
+
+
+@pytest.mark.parametrize(("name", "message"), [("cuda", "'triton' or 'xla'"), ("interpret", "JBS_BACKEND=interpret")])
+def test_use_backend_refuses(name, message):
+    with pytest.raises(ValueError, match=message), jbs.use_backend(name):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("code", "variables", "message"),
+    [
+        ("jbs.to_dense(x)", {"JBS_BACKEND": "gpu"}, "JBS_BACKEND must be one of triton, xla, interpret"),
+        ("jbs.to_dense(x)", {"JBS_BACKEND": "triton"}, "the triton backend needs a CUDA GPU"),
+        ("import sys; sys.modules['triton'] = None;" + FOR_CUDA, {}, "need triton, which failed to import"),
+        ("import triton; triton.__version__ = '3.6.0';" + FOR_CUDA, {}, "need triton 3.8, found 3.6.0. On Linux, run"),
+        (FOR_CUDA, {"TRITON_INTERPRET": "1"}, "TRITON_INTERPRET is set"),
+        ("import triton; jbs.to_dense(x)", {"JBS_BACKEND": "interpret"}, "start Python with TRITON_INTERPRET=1"),
+    ],
+)
+def test_a_backend_that_cannot_run_says_why(code, variables, message):
+    assert message in python(X + code, **variables)
+
+
+def test_a_gpu_before_ampere_is_refused():
+    x = jbs.BlockSparse(jnp.ones((1, 16, 16)), jbs.Layout.full((16, 16), 16))
+    with (
+        device.assume(device.Device(75, 40)),
+        jbs.use_backend("triton"),
+        pytest.raises(RuntimeError, match=r"has 7\.5"),
+    ):
+        jax.jit(jbs.to_dense).trace(x).lower(lowering_platforms=("cuda",))
+
+
+def test_the_interpreter_shows_missed_writes_and_stray_reads(tmp_path):
+    (tmp_path / "faulty.py").write_text(
+        textwrap.dedent("""
+        import triton, triton.language as tl
+        @triton.jit
+        def kernel(x_ptr, out_ptr, TILES: tl.constexpr):
+            tl.store(out_ptr, tl.load(x_ptr + TILES.rows))
+        """)
+    )
+    code = f"""
+        import sys, jax; sys.path.append({str(tmp_path)!r})
+        from faulty import kernel
+        from jbs.backends.gpu.launch import Tiles, launch
+        x = jax.numpy.ones(2)
+        for offset in (1, 2):
+            print(launch(kernel, x, out=jax.ShapeDtypeStruct.like(x), programs=1, tiles=Tiles(offset, 1)))
+    """
+    output = python(code, JBS_BACKEND="interpret", TRITON_INTERPRET="1")
+    assert output.startswith("[ 1. nan]")
+    assert "outside its buffers" in output
+
+
+@pytest.mark.gpu
+def test_arrays_on_the_cpu_of_a_gpu_machine_use_xla():
+    code = X + "print(jbs.current_backend(), jbs.to_dense(jax.device_put(x, jax.devices('cpu')[0])).device.platform)"
+    assert "triton cpu" in python(code, JAX_PLATFORMS="")

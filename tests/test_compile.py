@@ -1,0 +1,102 @@
+"""Compiles every kernel for Ampere and Hopper, without a GPU, and checks that it could be launched."""
+
+import importlib
+import pkgutil
+import re
+import subprocess
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jbs
+from jbs.backends.device import AMPERE, HOPPER, assume
+
+pytestmark = [pytest.mark.compile, pytest.mark.parametrize("device", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])]
+
+
+@pytest.fixture
+def compile_all(device, tmp_path):
+    """Compiles a function and its gradient down to machine code. Returns the names of their kernels."""
+    import triton
+    from jax_triton import triton_lib
+
+    def run(fn, *args):
+        for name in pkgutil.iter_modules(importlib.import_module("jbs_kernels").__path__):
+            for value in vars(importlib.import_module(f"jbs_kernels.{name.name}")).values():
+                getattr(value, "_jT_kernel_cache", {}).clear()
+        # Stands in for JAX's CUDA plugin, which only packs what Triton has compiled.
+        plugin = mock.MagicMock()
+        plugin.TritonKernelCall().to_proto.return_value = b""
+        with mock.patch.object(triton_lib, "triton_kernel_call_lib", plugin), assume(device), jbs.use_backend("triton"):
+
+            def both(*args):
+                result, pullback = jax.vjp(fn, *args)
+                return result, pullback(result)
+
+            jax.jit(both).trace(*args).lower(lowering_platforms=("cuda",))
+        names = set()
+        for name, warps, _, shared, ptx, *_ in (call.args for call in plugin.TritonKernel.call_args_list):
+            assert shared <= device.shared_memory, name
+            assert f".reqntid {32 * warps}" in ptx, name
+            (tmp_path / "kernel.ptx").write_text(ptx)
+            architecture = re.search(r"\.target (\w+)", ptx)[1]
+            assert architecture.startswith(f"sm_{device.capability}")
+            command = [triton.knobs.nvidia.ptxas.path, f"-arch={architecture}", "kernel.ptx"]
+            subprocess.run(command, cwd=tmp_path, check=True)
+            names.add(name)
+        return names
+
+    return run
+
+
+def operands(block, dtype, size=8192, dynamic=False):
+    grid = (-(-size // block[0]), -(-size // block[1]))
+    mask = np.random.default_rng(0).random(grid) < 0.3
+    layout = jbs.Layout.from_mask(mask, block, shape=(size, size), capacity=int(mask.sum()) if dynamic else None)
+    blocks, dense = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((layout.capacity, *block), (size, size)))
+    return layout, blocks, dense
+
+
+VARIANTS = [
+    ((16, 16), "bfloat16", "default", 8192, False),
+    ((32, 32), "bfloat16", "default", 8192, False),
+    ((64, 64), "float16", "default", 8191, True),
+    ((128, 128), "bfloat16", "default", 8192, False),
+    ((256, 256), "float16", "default", 8200, True),
+    ((256, 16), "float32", "default", 8192, False),
+    ((128, 128), "float32", "default", 8192, True),
+    ((128, 128), "float32", "highest", 8192, False),
+]
+
+
+@pytest.mark.parametrize(("block", "dtype", "precision", "size", "dynamic"), VARIANTS, ids=map(str, VARIANTS))
+def test_products(compile_all, device, block, dtype, precision, size, dynamic):
+    layout, blocks, dense = operands(block, jnp.dtype(dtype), size, dynamic)
+
+    def with_dense(blocks, dense):
+        return jbs.matmul(jbs.BlockSparse(blocks, layout), dense, precision=precision)
+
+    def with_sparse(blocks, dense):
+        return jbs.matmul(jbs.BlockSparse(blocks, layout), dense, out_layout=layout, precision=precision).blocks
+
+    has_strips = device.is_hopper and (block, dtype) == ((128, 128), "bfloat16")
+    assert compile_all(with_dense, blocks, dense) == {"sample_kernel", "strip_kernel" if has_strips else "walk_kernel"}
+    assert compile_all(with_sparse, blocks, dense) == {"walk_kernel"}
+
+
+@pytest.mark.parametrize(("block", "dtype", "_", "size", "dynamic"), VARIANTS[1:6], ids=map(str, VARIANTS[1:6]))
+def test_copies_and_softmax(compile_all, block, dtype, _, size, dynamic):
+    layout, _, dense = operands(block, jnp.dtype(dtype), size, dynamic)
+
+    def chain(dense):
+        return jbs.to_dense(jbs.softmax(jbs.to_sparse(dense, layout), where=jbs.masks.causal() if dynamic else None).mT)
+
+    assert compile_all(chain, dense) == {
+        "to_blocks_kernel",
+        "to_dense_kernel",
+        "softmax_kernel",
+        "softmax_gradient_kernel",
+    }

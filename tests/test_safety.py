@@ -1,0 +1,65 @@
+"""Layouts that have overflowed give NaN, and tables of garbage stay inside their buffers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference import Pattern
+
+import jbs
+
+ONES = np.ones((2, 40, 40), np.float32)
+BAND = jbs.layouts.banded((40, 40), 16, 1, 0)
+
+OPERATIONS = {
+    "to_sparse": lambda x, dense: jbs.to_sparse(dense, x.layout),
+    "to_dense": lambda x, dense: jbs.to_dense(x),
+    "transpose": lambda x, dense: x.mT,
+    "softmax": lambda x, dense: jbs.softmax(x, where=jbs.masks.causal()),
+    "exp": lambda x, dense: jbs.exp(x),
+    "sparse @ dense": lambda x, dense: x @ dense,
+    "dense @ sparse": lambda x, dense: dense @ x,
+    "dense @ dense -> sparse": lambda x, dense: jbs.matmul(dense, dense, out_layout=x.layout),
+    "sparse @ dense -> sparse": lambda x, dense: jbs.matmul(x, dense, out_layout=BAND),
+    "sparse @ sparse": lambda x, dense: x @ jbs.to_sparse(dense, BAND),
+    "sparse + sparse": lambda x, dense: x + jbs.to_sparse(dense, BAND),
+    "sparse * sparse": lambda x, dense: x * jbs.to_sparse(dense, BAND),
+    "sparse * row": lambda x, dense: x * dense[:, :1],
+}
+
+
+def run(name, layout):
+    """The result, and the gradients of a sparse and a dense input."""
+
+    def fn(blocks, dense):
+        result = OPERATIONS[name](jbs.BlockSparse(blocks, layout), dense)
+        return getattr(result, "blocks", result)
+
+    result, pullback = jax.vjp(fn, jnp.ones((2, layout.capacity, 16, 16)), jnp.asarray(ONES))
+    return result, *pullback(jnp.ones_like(result))
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_overflow_gives_nan_in_that_matrix_alone(name):
+    masks = np.stack([np.ones((3, 3), bool), np.eye(3, dtype=bool)])
+    layout = jax.jit(lambda masks: jbs.Layout.from_mask(masks, 16, shape=(40, 40), capacity=4))(masks)
+    np.testing.assert_array_equal(layout.overflowed, [True, False])
+    result, d_blocks, d_dense = map(np.asarray, jax.jit(run, static_argnums=0)(name, layout))
+    assert np.isnan(result[0]).all()
+    assert all(np.isfinite(array[1]).all() for array in (result, d_blocks, d_dense))
+    if d_blocks[1].any():
+        assert np.isnan(d_blocks[0]).all()
+    if d_dense[1].any():
+        assert np.isnan(d_dense[0][d_dense[1] != 0]).all()
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_garbage_in_one_matrix_tables_harms_no_other(rng, name):
+    layout = Pattern.random(rng, (2, 40, 40), dynamic=True).layout
+    garbage = np.array([-(2**31), -7, -1, 0, 1, 2, 3, 5, 11, 1000, 2**31 - 1], np.int32)
+    step = jax.jit(run, static_argnums=0)
+    expected = step(name, layout)
+    for _ in range(3):
+        spoiled = jax.tree.map(lambda table: table.at[0].set(rng.choice(garbage, table.shape[1:])), layout)
+        for actual, wanted in zip(step(name, spoiled), expected, strict=True):
+            np.testing.assert_array_equal(actual[1], wanted[1])
