@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ import jbs  # The operators reach `jbs.ops`, which imports this module, only whe
 from jbs import checks
 from jbs.checks import Shape
 from jbs.layout import Layout
+
+if TYPE_CHECKING:
+    import jbs.ops.elementwise
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -3,6 +3,8 @@
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if os.environ.get("JAX_PLATFORMS") == "cpu":  # The suite's time goes into compiling small programs.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1")
 
 import hypothesis
 import jax

@@ -38,8 +38,7 @@ def mesh(kind=AxisType.Auto):
 
 
 def equations(jaxpr):
-    for equation in jaxpr.eqns:
-        yield equation
+    yield from jaxpr.eqns
     for inner in jax.extend.core.subjaxprs(jaxpr):
         yield from equations(inner)
 

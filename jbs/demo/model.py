@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jbs
 
@@ -104,7 +103,7 @@ def _normalised(x: jax.Array) -> jax.Array:
 
 def _rotated(x: jax.Array) -> jax.Array:
     """Rotary position embedding of `[batch, heads, context, size]`."""
-    speeds = np.geomspace(1, 1e-3, x.shape[-1] // 2, dtype=np.float32)
+    speeds = jnp.geomspace(1, 1e-3, x.shape[-1] // 2, dtype=jnp.float32)
     angles = jnp.outer(jnp.arange(x.shape[-2], dtype=jnp.float32), speeds)[None, None]
     cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
     first, second = jnp.split(x, 2, axis=-1)

@@ -149,10 +149,8 @@ class ToDense(Operation):
         return [blocks, fill]
 
 
-class Transpose(Operation):
+class Transpose(ToSparse):
     """The blocks of a sparse operand's transpose, whose layout a second operand holds."""
-
-    result = ToSparse.result
 
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
         return routines.transpose(operands[0], Operand(self.result(*operands), operands[1].layout))

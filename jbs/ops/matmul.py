@@ -121,7 +121,7 @@ class Product(Operation):
 
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
         a, b, out = *operands[:2], self._describe(*operands)
-        if a.data.size == 0 or b.data.size == 0 or 0 in joint_batch(*operands):
+        if 0 in (a.data.size, b.data.size, *a.shape, *b.shape, *joint_batch(*operands)):
             flags = padding.overflow(out.data_batch, a.layout, b.layout, out.layout)
             return padding.poison(jnp.zeros(out.data.shape, self.dtype), flags)
         if not (a.is_sparse or b.is_sparse or out.is_sparse):

@@ -94,7 +94,7 @@ def _with_batch_rank(operand: Operand, rank: int) -> Operand:
 
 def _bind(operation: Operation, tree: Any, leaves: Sequence[Any]) -> Any:
     results = _primitive.bind(*leaves, operation=operation, tree=tree)
-    return jax.tree.structure(operation.result(*tree.unflatten(leaves))).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(operation.result(*tree.unflatten(leaves))), results)
 
 
 def _abstract_eval(*avals: Any, operation: Operation, tree: Any) -> list[Any]:

@@ -28,14 +28,14 @@ def softmax_kernel(
     CHUNK: tl.constexpr = TILES.columns // OUT.block_columns
     batch, row, begin, end = _start(lines, overflow_ptr, out_ptr, OUT, TILES)
 
-    held = ()
+    held: tl.tuple = ()
     highest = tl.full((TILES.rows, TILES.columns), float("-inf"), tl.float32)
     for part in tl.static_range(HELD):
         visible = _visible(lines, batch, row, begin + part * CHUNK, end, OUT, TILES, CAUSAL)
         held = held + (_load(x_ptr, X, batch, row, begin + part * CHUNK, visible, float("-inf"), TILES),)
         highest = tl.maximum(highest, held[part])
     held_peak = tl.max(highest, 1, keep_dims=True)
-    weights = ()
+    weights: tl.tuple = ()
     sums = tl.zeros((TILES.rows, TILES.columns), tl.float32)
     for part in tl.static_range(HELD):
         weights = weights + (_weights(held[part], held_peak),)
@@ -79,7 +79,7 @@ def softmax_gradient_kernel(
     CHUNK: tl.constexpr = TILES.columns // OUT.block_columns
     batch, row, begin, end = _start(lines, overflow_ptr, out_ptr, OUT, TILES)
 
-    held = ()
+    held: tl.tuple = ()
     sums = tl.zeros((TILES.rows, TILES.columns), tl.float32)
     for part in tl.static_range(HELD):
         visible = _visible(lines, batch, row, begin + part * CHUNK, end, OUT, TILES, CAUSAL)

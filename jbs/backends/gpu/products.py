@@ -1,6 +1,5 @@
 """Launches the matrix products."""
 
-import dataclasses
 import functools
 import math
 
@@ -14,8 +13,8 @@ from jbs.backends.gpu import tiling
 from jbs.backends.gpu.describe import Batches, tile_source
 from jbs.backends.gpu.launch import launch
 from jbs.backends.operand import Operand
-from jbs.checks import MAX_EXTENT
-from jbs.layout import Layout, grid_of
+from jbs.checks import is_traced
+from jbs.layout import grid_of
 from jbs.tables import Table
 from jbs_kernels.sample import sample_kernel
 from jbs_kernels.walk import strip_kernel, walk_kernel
@@ -60,56 +59,57 @@ def _walk(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
 
 
 def _sample(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
-    batches, layout = Batches.of(a, b, out), out.pattern
+    if tiling.gathers_better_transposed(a, b, out):
+        a, b, out = b, a, out.T
+    batches = Batches.of(a, b, out)
     tiles = tiling.for_sample(a, b, out, batches, method, device.target())
-    members = max(tiles.columns // layout.block[1], 1)
-    groups = _groups(layout, members, tiles.band) if members > 1 else None
-    count = layout.capacity if groups is None else groups[0].shape[-1]
-    a_matrix = batches.describe(a, (layout.block[0], tiles.depth))
-    a_source, a_matrix = tile_source(a, a_matrix, tiles.rows, tiles, method)
-    b_matrix = batches.describe(b, (layout.block[1], tiles.depth))
-    b_source, b_matrix = (b.data, b_matrix) if members > 1 else tile_source(b, b_matrix, tiles.columns, tiles, method)
-    partials = jax.ShapeDtypeStruct(
-        (tiles.splits, *out.data.shape), out.data.dtype if tiles.splits == 1 else jnp.float32
-    )
+    starts, columns, *slots = out.lines
+    rows = tables.take(out.coordinates[0], slots[0]) if slots else out.coordinates[0]
+    members = tiles.columns // out.block[1]
+    groups = _groups(starts, rows, columns, members, tiles.band) if members > 1 else None
+    count = out.pattern.capacity if groups is None else groups[0].shape[-1]
+    per_group = math.prod(grid_of(out.block, (tiles.rows, tiles.columns)))
+
+    a_source, a_matrix = tile_source(a, batches.describe(a, (out.block[0], tiles.depth)), tiles.rows, tiles, method)
+    b_source, b_matrix = b.data, batches.describe(b, (out.block[1], tiles.depth))
+    if groups is None:
+        b_source, b_matrix = tile_source(b, b_matrix, tiles.columns, tiles, method)
+    dtype = out.data.dtype
+    shares = jax.ShapeDtypeStruct((tiles.splits, *out.data.shape), dtype if tiles.splits == 1 else jnp.float32)
     result = launch(
         sample_kernel,
         a_source,
         b_source,
-        out.coordinates,
+        (rows, columns, *slots),
         groups,
-        batches.overflow(out.data.dtype, layout),
-        out=partials,
-        programs=tiles.splits
-        * batches.matrices
-        * count
-        * math.prod(grid_of(layout.block, (tiles.rows, tiles.columns))),
+        batches.overflow(dtype, out.layout),
+        out=shares,
+        programs=tiles.splits * batches.matrices * count * per_group,
         tiles=tiles,
         A=a_matrix,
         B=b_matrix,
-        OUT=dataclasses.replace(batches.describe(out), wide=partials.size > MAX_EXTENT),
+        OUT=batches.describe(out),
         SUMMED=batches.summed,
         MATRICES=batches.matrices,
         GROUPS=count,
         PRECISION=method,
     )
-    return result[0] if tiles.splits == 1 else result.sum(0).astype(out.data.dtype)
+    return result[0] if tiles.splits == 1 else result.sum(0).astype(dtype)
 
 
-def _groups(layout: Layout, size: int, band: int) -> tuple[Table, Table]:
-    """The first and last slots of the runs of up to `size` blocks in each block row, then -1.
+def _groups(starts: Table, rows: Table, columns: Table, size: int, band: int) -> tuple[Table, Table]:
+    """The first and last places of the runs of up to `size` blocks in each block row, then -1.
 
     The unused slots count as one more row. Within a band of rows the runs are ordered by column, so
     that programs that run together read the same parts of both operands.
     """
-    rows, columns = layout.coordinates
-    xp, starts, height = tables.namespace(layout), layout.tables.row_starts, layout.grid[0]
-    slots = tables.arange_like(rows, layout.capacity)
+    xp, height, capacity = tables.namespace(rows), starts.shape[-1] - 1, rows.shape[-1]
+    places = tables.arange_like(rows, capacity)
     start = tables.take(starts, xp.where(rows < 0, height, rows))
-    end = xp.where(rows < 0, layout.capacity, tables.take(starts, rows + 1))
-    most = min(layout.capacity, (layout.capacity + (height + 1) * (size - 1)) // size)
-    firsts, _ = tables.select((slots - start) % size == 0, None if layout.is_static else most)
+    end = xp.where(rows < 0, capacity, tables.take(starts, rows + 1))
+    most = min(capacity, (capacity + (height + 1) * (size - 1)) // size)
+    firsts, _ = tables.select((places - start) % size == 0, most if is_traced(rows) else None)
     if band > 1:
         order = xp.lexsort((tables.take(columns, firsts), tables.take(rows, firsts) // band), axis=-1)
         firsts = tables.take(firsts, order)
-    return firsts, tables.take(xp.minimum(slots + size, end) - 1, firsts)
+    return firsts, tables.take(xp.minimum(places + size, end) - 1, firsts)

@@ -16,6 +16,7 @@ from jbs_kernels.specs import Tiles
 
 # Shared memory that a product's kernel needs beside its pipeline, for barriers and layout changes.
 _RESERVED_BYTES = 2048
+_CACHE_LINE = 128
 
 
 def _cover(size: float, least: int, most: int) -> int:
@@ -40,7 +41,7 @@ def _product_tiles(rows: int, columns: int, depth: int, x: Operand, method: str,
     # A tile of eight warps has a multiprocessor to itself. Smaller ones must share it to keep it busy.
     warps = _cover(area / 512, 1, 8) if is_exact else 8 if area > 128 * 128 else _cover(area / 1024, 1, 4)
     budget = (device.shared_memory // (2 if device.is_hopper and warps < 8 else 1)) - _RESERVED_BYTES
-    depth = min(depth, 16 if is_exact else 128 // size)
+    depth = min(depth, 16 if is_exact else _CACHE_LINE // size)
     while depth > 16 and 3 * (rows + columns) * depth * size > budget:
         depth //= 2
     stages = min(budget // ((rows + columns) * depth * size), 4 if size == 2 and area > 64 * 64 else 3)
@@ -72,24 +73,31 @@ def for_walk(a: Operand, b: Operand, out: Operand, batches: Batches, method: str
     return dataclasses.replace(tiles, band=2)
 
 
+def gathers_better_transposed(a: Operand, b: Operand, out: Operand) -> bool:
+    """Whether `a @ b.T` should be sampled as its transpose, so that gathers read whole cache lines."""
+    return b.transposed and not a.transposed and out.block[1] * b.data.dtype.itemsize < _CACHE_LINE
+
+
 def for_sample(a: Operand, b: Operand, out: Operand, batches: Batches, method: str, device: Device) -> Tiles:
     """Tiles for the stored blocks of `a @ b.T`, both dense."""
-    layout, length = out.pattern, batches.summed * a.shape[1]
+    capacity, length = out.pattern.capacity, batches.summed * a.shape[1]
     rows, columns = _largest_tile(out.block[0], a, method, device)
+    if not b.transposed:  # Gathered along k: spend the shared memory on whole cache lines, not on width.
+        columns = min(columns, 256)
 
     def programs(width: int) -> int:
-        return batches.matrices * layout.capacity * math.prod(out.block) // (rows * width)
+        return max(batches.matrices * capacity * math.prod(out.block) // (rows * width), 1)
 
     # A wide tile pays if k is long enough for reads to matter, and the rows have the blocks to fill it.
-    stored_width = layout.capacity * out.block[1] / layout.grid[0]
-    columns = min(columns, _cover(min(stored_width, 2 * length), out.block[1], columns))
+    stored_width = capacity * out.block[1] / grid_of(out.shape, out.block)[0]
+    columns = _cover(min(stored_width, 2 * length), out.block[1], columns)
     most_splits = max(length // 1024, 1)
     while columns > max(out.block[1], 64) and programs(columns) * most_splits < device.multiprocessors:
         columns //= 2
     tiles = _product_tiles(rows, columns, _cover(a.shape[1], 16, 64), a, method, device)
-    splits = min(max(device.multiprocessors // max(programs(columns), 1), 1), most_splits)
-    band = 2048 // out.block[0] if programs(columns) > 4 * device.multiprocessors * batches.matrices else 1
-    return dataclasses.replace(tiles, splits=splits, band=band)
+    splits = min(max(device.multiprocessors // programs(columns), 1), most_splits)
+    is_large = programs(columns) > (2 if rows <= 32 else 4) * device.multiprocessors * batches.matrices
+    return dataclasses.replace(tiles, splits=splits, band=(128 if rows <= 32 else 2048 // rows) if is_large else 1)
 
 
 def for_blocks(source: Operand, out: Operand) -> Tiles:

@@ -47,8 +47,8 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
         return name[::-1] if matrices[name].transposed else name
 
     def panel(name: str) -> Pair:
-        first, second = stored_axes(name)
-        return size[first], size[second]
+        axes = stored_axes(name)
+        return size[axes[0]], size[axes[1]]
 
     def locate(name: str, items: Items) -> list[jax.Array]:
         if name in sparse:

@@ -1,0 +1,52 @@
+"""Checks and times jbs and its peers, one process after another, and writes a table and JSON."""
+
+import argparse
+import dataclasses
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.common import Record
+from benchmarks.report import Report
+
+PARTS = {"gpu": "benchmarks.gpu", "peers": "benchmarks.torch_peers", "cpu": "benchmarks.cpu"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run")
+    parser.add_argument(
+        "--torch-python",
+        type=shlex.split,
+        help="the command that starts a Python with PyTorch and blksprs, which need their own Triton",
+    )
+    parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for the table and the JSON")
+    args = parser.parse_args()
+    if "peers" in args.only and not args.torch_python:
+        parser.error("the peers need --torch-python; to do without them, pass --only gpu cpu")
+    args.out.mkdir(parents=True, exist_ok=True)
+
+    records, versions = [], {}
+    for part in args.only:
+        command = [*(args.torch_python if part == "peers" else [sys.executable]), "-m", PARTS[part]]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            for line in process.stdout:
+                fields = json.loads(line)
+                if "versions" in fields:
+                    versions |= fields["versions"]
+                else:
+                    records.append(Record(**fields))
+                    print(f"\r{len(records)} timings", end="", file=sys.stderr)
+        results = {"versions": versions, "records": list(map(dataclasses.asdict, records))}
+        (args.out / "benchmark.json").write_text(json.dumps(results, indent=1))
+        if process.returncode:
+            sys.exit(f"\nthe {part} part failed; the timings before that are in {args.out / 'benchmark.json'}")
+    markdown = Report(records).markdown(versions)
+    (args.out / "benchmark.md").write_text(markdown)
+    print(f"\n{markdown}")
+
+
+if __name__ == "__main__":
+    main()
