@@ -80,4 +80,5 @@ def measure(call: Callable[[], Any], wait: Callable[[Any], Any]) -> tuple[Any, f
 
     result, first = batch(1)
     calls = max(2, min(200, round(0.03 / batch(2)[1])))
+    batch(calls)  # lets the memory pool grow to hold a batch's results
     return result, statistics.median(batch(calls)[1] for _ in range(7)), first

@@ -67,7 +67,7 @@ def for_walk(a: Operand, b: Operand, out: Operand, batches: Batches, method: str
     tiles = _product_tiles(rows, columns, a.block[1], a, method, device)
     is_plain = batches.summed == 1 and a.block[0] == rows and out.data.dtype.itemsize == 2
     if device.is_hopper and (rows, columns) == (128, 256) and is_plain and a.pattern.is_static:
-        for repeats in (4, 2):
+        for repeats in (2,) if out.transposed else (4, 2):
             if out.shape[1] % (columns * repeats) == 0 and programs(columns * repeats) >= 3 * device.multiprocessors:
                 return dataclasses.replace(tiles, repeats=repeats, band=2)
     return dataclasses.replace(tiles, band=2)
@@ -95,19 +95,21 @@ def for_sample(a: Operand, b: Operand, out: Operand, batches: Batches, method: s
     while columns > max(out.block[1], 64) and programs(columns) * most_splits < device.multiprocessors:
         columns //= 2
     tiles = _product_tiles(rows, columns, _cover(a.shape[1], 16, 64), a, method, device)
+    if device.is_hopper and (rows, columns, tiles.depth) == (64, 256, 32) and not b.transposed:
+        tiles = dataclasses.replace(tiles, depth=64, stages=2)
     splits = min(max(device.multiprocessors // programs(columns), 1), most_splits)
     is_large = programs(columns) > (2 if rows <= 32 else 4) * device.multiprocessors * batches.matrices
-    return dataclasses.replace(tiles, splits=splits, band=(128 if rows <= 32 else 2048 // rows) if is_large else 1)
+    return dataclasses.replace(tiles, splits=splits, band=(128 if columns == 512 else 2048 // rows) if is_large else 1)
 
 
 def for_blocks(source: Operand, out: Operand) -> Tiles:
-    """Tiles for a copy into blocks: 4 KiB of whole rows, or squares if they must be transposed."""
-    elements = 4096 // out.data.dtype.itemsize
+    """Tiles for a copy into blocks: 8 KiB of whole rows, or squares if they must be transposed."""
+    elements = 8192 // out.data.dtype.itemsize
     if source.transposed:
         rows, columns = min(out.block[0], 64), min(out.block[1], 64)
     else:
         rows, columns = min(out.block[0], elements // out.block[1]), out.block[1]
-    return Tiles(rows, columns, depth=max(elements // (rows * columns), 1))
+    return Tiles(rows, columns, depth=max(elements // (rows * columns), 1), warps=8)
 
 
 def for_dense(x: Operand) -> Tiles:

@@ -5,6 +5,7 @@ array. Its batch axes broadcast against those of the array.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -13,6 +14,9 @@ import jax.numpy as jnp
 from jbs.checks import Pair, Shape
 from jbs.padding import with_rank
 from jbs.tables import Table
+
+# From this many elements, a panel is worth a step of a loop to itself.
+_LARGE_PANEL = 2**14
 
 
 def _over_batches(fn: Any, *ranks: int, result: int) -> Any:
@@ -55,8 +59,9 @@ def scatter(array: jax.Array, index: jax.Array, panels: jax.Array, combine: Any 
     """
     rank = index.ndim - 2
     merged = [axis for axis in range(rank) if array.shape[axis] == 1 != panels.shape[axis]]
-    if not merged and combine is jax.lax.scatter_add and index.size == index.shape[-1]:
-        return _add_one(array, index.ravel(), panels)
+    is_few = math.prod(index.shape[:-2]) == 1 and 0 < index.shape[-2] * _LARGE_PANEL <= panels.size
+    if is_few and not merged and combine is jax.lax.scatter_add:
+        return _add_in_turn(array, index.reshape(index.shape[-2:]), panels)
     if merged:
         index = jnp.broadcast_to(index, panels.shape[:-2] + index.shape[-1:])
         beside_n = range(rank - len(merged), rank)
@@ -73,11 +78,16 @@ def scatter(array: jax.Array, index: jax.Array, panels: jax.Array, combine: Any 
     return _over_batches(one, array.ndim - rank, 2, 3, result=array.ndim - rank)(array, index, panels)
 
 
-def _add_one(array: jax.Array, corner: jax.Array, panels: jax.Array) -> jax.Array:
-    """`scatter` for one corner that all matrices share. On a CPU this is vectorised, and a scatter is not."""
+def _add_in_turn(array: jax.Array, corners: jax.Array, panels: jax.Array) -> jax.Array:
+    """`scatter` for `[n, k]` corners that all matrices share. On a CPU this is vectorised, and a scatter is not."""
     rank, zero = panels.ndim - 3, jnp.int32(0)
-    update = panels.reshape(panels.shape[:rank] + (1,) * (array.ndim - rank - 2) + panels.shape[-2:])
-    starts = [zero] * rank + list(corner) + [zero] * (array.ndim - rank - len(corner))
-    old = jax.lax.dynamic_slice(array, starts, update.shape, allow_negative_indices=False)
-    new = jnp.where(corner.min() >= 0, old + update, old)
-    return jax.lax.dynamic_update_slice(array, new, starts, allow_negative_indices=False)
+    shape = panels.shape[:rank] + (1,) * (array.ndim - rank - 2) + panels.shape[-2:]
+
+    def add(item: jax.Array, array: jax.Array) -> jax.Array:
+        starts = [zero] * rank + list(corners[item]) + [zero] * (array.ndim - rank - corners.shape[1])
+        old = jax.lax.dynamic_slice(array, starts, shape, allow_negative_indices=False)
+        panel = jax.lax.dynamic_index_in_dim(panels, item, rank).reshape(shape)
+        new = jnp.where(corners[item].min() >= 0, old + panel, old)
+        return jax.lax.dynamic_update_slice(array, new, starts, allow_negative_indices=False)
+
+    return jax.lax.fori_loop(0, len(corners), add, array)
