@@ -10,12 +10,12 @@ import triton.language as tl
 
 
 @triton.jit
-def zeros(TILES: tl.constexpr) -> tl.tensor:
+def zeros(TILES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """An empty sum for a tile. With `swap` it is held transposed until it is `finished`."""
     if TILES.swap:
-        total = tl.zeros((TILES.columns, TILES.rows), tl.float32)
+        total = tl.zeros((COLUMNS, TILES.rows), tl.float32)
     else:
-        total = tl.zeros((TILES.rows, TILES.columns), tl.float32)
+        total = tl.zeros((TILES.rows, COLUMNS), tl.float32)
     return total
 
 

@@ -30,7 +30,8 @@ def sample_kernel(
     their rows of A, and their rows of B are gathered side by side for one wide product. `out_order`
     lists the blocks row by row, as `(rows, columns[, slots])`, and `groups` holds the first and last
     place of each group in it. With `splits`, that many programs each sum a share of k into a result
-    of their own, so that few blocks with a long k still fill the GPU.
+    of their own, so that few blocks with a long k still fill the GPU. An empty place in a group costs
+    as much as a block, so with `halves` a short group takes a tile of half the width.
     """
     DOWN: tl.constexpr = OUT.block_rows // TILES.rows
     ACROSS: tl.constexpr = max(OUT.block_columns // TILES.columns, 1)
@@ -48,7 +49,35 @@ def sample_kernel(
     if (first < 0) | (first >= OUT.capacity):
         return
 
-    lanes = tl.arange(0, TILES.columns)
+    pointers = (a, b, out_order, overflow_ptr, out_ptr)
+    work = (result, first, last, top, left)
+    HALF: tl.constexpr = TILES.columns // 2
+    if TILES.halves:
+        if (last - first) * OUT.block_columns < HALF:
+            _sample(pointers, work, A, B, OUT, TILES, HALF, SUMMED, MATRICES, PRECISION)
+        else:
+            _sample(pointers, work, A, B, OUT, TILES, TILES.columns, SUMMED, MATRICES, PRECISION)
+    else:
+        _sample(pointers, work, A, B, OUT, TILES, TILES.columns, SUMMED, MATRICES, PRECISION)
+
+
+@triton.jit
+def _sample(
+    pointers: tl.tuple,
+    work: tl.tuple,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    OUT: tl.constexpr,
+    TILES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SUMMED: tl.constexpr,
+    MATRICES: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    a, b, out_order, overflow_ptr, out_ptr = pointers
+    result, first, last, top, left = work
+    origin = result % MATRICES * SUMMED
+    lanes = tl.arange(0, COLUMNS)
     places = first + lanes // OUT.block_columns
     is_member = places <= tl.minimum(last, OUT.capacity - 1)
     places = tl.minimum(places, OUT.capacity - 1)
@@ -60,7 +89,7 @@ def sample_kernel(
     STEPS: tl.constexpr = (A.columns + TILES.depth - 1) // TILES.depth
     SHARE: tl.constexpr = (SUMMED * STEPS + TILES.splits - 1) // TILES.splits
     begin = result // MATRICES * SHARE
-    total = zeros(TILES)
+    total = zeros(TILES, COLUMNS)
     for step in range(begin, tl.where(is_used, tl.minimum(begin + SHARE, SUMMED * STEPS), begin)):
         batch = origin
         k = step * TILES.depth
@@ -69,7 +98,7 @@ def sample_kernel(
             k = step % STEPS * TILES.depth
         x = load_tile(a, A, panel_index(A, batch, 0), row, k, TILES.rows, TILES.depth)
         if B.tma:
-            y = load_tile(b, B, panel_index(B, batch, 0), column + left, k, TILES.columns, TILES.depth)
+            y = load_tile(b, B, panel_index(B, batch, 0), column + left, k, COLUMNS, TILES.depth)
         else:
             ks = k + tl.arange(0, TILES.depth)[None, :]
             tile_ptr = b + offsets(B, panel_index(B, batch, 0), columns[:, None], ks)

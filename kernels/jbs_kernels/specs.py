@@ -65,3 +65,4 @@ class Tiles:
     band: int = 1  # how far neighbouring programs spread, in tiles or blocks
     repeats: int = 1  # tiles for each program
     splits: int = 1  # programs for each tile
+    halves: bool = False  # whether a tile that is at most half full is computed at half the width

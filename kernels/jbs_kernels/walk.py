@@ -58,7 +58,7 @@ def walk_kernel(
         slot = 0
         is_used = True
 
-    total = zeros(TILES)
+    total = zeros(TILES, TILES.columns)
     for term in range(SUMMED):
         batch = matrix * SUMMED + term
         begin, end = line_range(a_lines, A, batch, row // A.block_rows)
@@ -100,7 +100,7 @@ def strip_kernel(
     row = line * A.block_rows
     begin, end = line_range(a_lines, A, batch, line)
 
-    total = zeros(TILES)
+    total = zeros(TILES, TILES.columns)
     if end <= begin:
         for repeat in range(TILES.repeats):
             _store(total, overflow_ptr, out_ptr, batch, 0, row, column + repeat * TILES.columns, OUT, TILES)
@@ -118,7 +118,7 @@ def strip_kernel(
         step += 1
         if step == end * STEPS:
             _store(total, overflow_ptr, out_ptr, batch, 0, row, column, OUT, TILES)
-            total = zeros(TILES)
+            total = zeros(TILES, TILES.columns)
             step = begin * STEPS
             column += TILES.columns
 

@@ -17,6 +17,7 @@ from jbs.checks import is_traced
 from jbs.layout import grid_of
 from jbs.tables import Table
 from jbs_kernels.sample import sample_kernel
+from jbs_kernels.specs import Tiles
 from jbs_kernels.walk import strip_kernel, walk_kernel
 
 
@@ -66,7 +67,7 @@ def _sample(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
     starts, columns, *slots = out.lines
     rows = tables.take(out.coordinates[0], slots[0]) if slots else out.coordinates[0]
     members = tiles.columns // out.block[1]
-    groups = _groups(starts, rows, columns, members, tiles.band) if members > 1 else None
+    groups = _groups(starts, rows, columns, members, tiles) if members > 1 else None
     count = out.pattern.capacity if groups is None else groups[0].shape[-1]
     per_group = math.prod(grid_of(out.block, (tiles.rows, tiles.columns)))
 
@@ -97,11 +98,12 @@ def _sample(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
     return result[0] if tiles.splits == 1 else result.sum(0).astype(dtype)
 
 
-def _groups(starts: Table, rows: Table, columns: Table, size: int, band: int) -> tuple[Table, Table]:
+def _groups(starts: Table, rows: Table, columns: Table, size: int, tiles: Tiles) -> tuple[Table, Table]:
     """The first and last places of the runs of up to `size` blocks in each block row, then -1.
 
     The unused slots count as one more row. Within a band of rows the runs are ordered by column, so
-    that programs that run together read the same parts of both operands.
+    that programs that run together read the same parts of both operands. Runs that take half the
+    time come last, where they even out the end and do not pull the others out of step.
     """
     xp, height, capacity = tables.namespace(rows), starts.shape[-1] - 1, rows.shape[-1]
     places = tables.arange_like(rows, capacity)
@@ -109,7 +111,8 @@ def _groups(starts: Table, rows: Table, columns: Table, size: int, band: int) ->
     end = xp.where(rows < 0, capacity, tables.take(starts, rows + 1))
     most = min(capacity, (capacity + (height + 1) * (size - 1)) // size)
     firsts, _ = tables.select((places - start) % size == 0, most if is_traced(rows) else None)
-    if band > 1:
-        order = xp.lexsort((tables.take(columns, firsts), tables.take(rows, firsts) // band), axis=-1)
-        firsts = tables.take(firsts, order)
-    return firsts, tables.take(xp.minimum(places + size, end) - 1, firsts)
+    lengths = xp.minimum(size, end - places)
+    if tiles.band > 1:
+        keys = [columns, rows // tiles.band] + ([(lengths <= size // 2).astype(jnp.int32)] if tiles.halves else [])
+        firsts = tables.take(firsts, xp.lexsort([tables.take(key, firsts) for key in keys], axis=-1))
+    return firsts, tables.take(places + lengths - 1, firsts)

@@ -96,10 +96,12 @@ def for_sample(a: Operand, b: Operand, out: Operand, batches: Batches, method: s
         columns //= 2
     tiles = _product_tiles(rows, columns, _cover(a.shape[1], 16, 64), a, method, device)
     if device.is_hopper and (rows, columns, tiles.depth) == (64, 256, 32) and not b.transposed:
-        tiles = dataclasses.replace(tiles, depth=64, stages=2)
-    splits = min(max(device.multiprocessors // programs(columns), 1), most_splits)
-    is_large = programs(columns) > (2 if rows <= 32 else 4) * device.multiprocessors * batches.matrices
-    return dataclasses.replace(tiles, splits=splits, band=(128 if columns == 512 else 2048 // rows) if is_large else 1)
+        tiles = dataclasses.replace(tiles, depth=64, stages=2)  # Whole cache lines matter more than stages.
+    if programs(columns) <= (2 if rows <= 32 else 4) * device.multiprocessors * batches.matrices:
+        return dataclasses.replace(tiles, splits=min(max(device.multiprocessors // programs(columns), 1), most_splits))
+    # Each matrix takes several waves of programs, so their order matters.
+    halves = rows <= 32 and columns >= max(256, 4 * out.block[1])
+    return dataclasses.replace(tiles, band=128 if columns == 512 else 2048 // rows, halves=halves)
 
 
 def for_blocks(source: Operand, out: Operand) -> Tiles:

@@ -21,8 +21,8 @@ from jbs.backends.operand import Operand, joint_batch
 from jbs.backends.xla import panels
 from jbs.checks import MAX_EXTENT, Pair
 
-# The elements in the panels of one chunk: small enough for a CPU's cache, large enough to hide the loop.
-_CHUNK_ELEMENTS = 2**18
+# The elements in the panels of one chunk: enough to share among a CPU's threads.
+_CHUNK_ELEMENTS = 2**23
 
 # Where some items lie. An axis's name gives their block coordinate along it, and a matrix's axes
 # ("mk", say) give their slot in that matrix. A slot of -1 marks an item that is no work.
@@ -69,8 +69,8 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
         return values
 
     per_item = math.prod(batch) * sum(math.prod(panel(name)) for name in matrices)
-    most = math.prod(matrices[name].pattern.capacity for name in sparse[:2])
-    chunk = max(1, min(_CHUNK_ELEMENTS // per_item, most))
+    capacity = matrices[sparse[0]].pattern.capacity
+    chunk = math.ceil(capacity / math.ceil(capacity / max(_CHUNK_ELEMENTS // per_item, 1)))
 
     def step(items_at: Callable[[jax.Array], Items], index: jax.Array, total: jax.Array) -> jax.Array:
         items = items_at(padding.with_rank(index * chunk + jnp.arange(chunk, dtype=jnp.int32), rank + 1))
