@@ -40,7 +40,7 @@ class BlockSparse:
     """
 
     blocks: jax.Array
-    layout: Layout
+    _layout: Layout
     # A static layout has no leaves for `vmap` or `scan` to slice along with the blocks. If it has
     # batch axes, the rank of `blocks` is kept here, so that such a slice is noticed.
     _rank: int | None
@@ -51,12 +51,18 @@ class BlockSparse:
         blocks, layout = checks.dense_array("blocks", blocks), checked_layout("layout", layout)
         _check_fit("blocks", blocks.shape, layout)
         rank = blocks.ndim if layout.is_static and layout.batch_shape else None
-        vars(self).update(blocks=blocks, layout=layout.broadcast_to(blocks.shape[:-3]), _rank=rank)
+        vars(self).update(blocks=blocks, _layout=layout.broadcast_to(blocks.shape[:-3]), _rank=rank)
+
+    @property
+    def layout(self) -> Layout:
+        if self._rank is not None and getattr(self.blocks, "ndim", self._rank) < self._rank:
+            raise _mapped_error("this BlockSparse", self)  # It no longer says where these blocks lie.
+        return self._layout
 
     @property
     def shape(self) -> Shape:
         """`(..., M, N)`, the shape of the dense array."""
-        return (*self.blocks.shape[:-3], *self.layout.shape)
+        return (*self.blocks.shape[:-3], *self._layout.shape)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -120,7 +126,7 @@ class BlockSparse:
         raise TypeError("a BlockSparse does not turn dense by itself: call jbs.to_dense(x)")
 
     def __repr__(self) -> str:
-        layout = self.layout
+        layout = self._layout
         if not hasattr(self.blocks, "dtype"):  # a pytree of something other than arrays
             return f"BlockSparse({self.blocks!r}, {layout})"
         size = "nnz" if layout.is_static and not layout.batch_shape else "capacity"
@@ -131,13 +137,20 @@ class BlockSparse:
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int | None]:
         key = jax.tree_util.GetAttrKey
-        return [(key("blocks"), self.blocks), (key("layout"), self.layout)], self._rank
+        return [(key("blocks"), self.blocks), (key("layout"), self._layout)], self._rank
 
     @classmethod
     def tree_unflatten(cls, rank: int | None, children: Any) -> BlockSparse:
         x = object.__new__(cls)
-        vars(x).update(blocks=children[0], layout=children[1], _rank=rank)
+        vars(x).update(blocks=children[0], _layout=children[1], _rank=rank)
         return x
+
+
+def _mapped_error(name: str, x: BlockSparse) -> ValueError:
+    return ValueError(
+        f"{name} has gained or lost a batch axis, but its layout is static with batch shape {x._layout.batch_shape}, "
+        "which vmap and scan cannot slice or stack. Make the layout dynamic with layout.with_capacity(n)"
+    )
 
 
 def _check_fit(name: str, shape: Shape, layout: Layout) -> None:
@@ -173,10 +186,6 @@ def checked(name: str, x: Any) -> BlockSparse:
     if not isinstance(x, BlockSparse):
         raise TypeError(f"{name} must be a BlockSparse, got {type(x).__name__}; see jbs.to_sparse")
     if x._rank is not None and x.blocks.ndim != x._rank:
-        raise ValueError(
-            f"{name} was built with {x._rank - 3} batch axes and now has {x.blocks.ndim - 3}: its static layout "
-            f"has batch shape {x.layout.batch_shape}, which vmap and scan cannot slice or stack. "
-            "Make the layout dynamic with layout.with_capacity(n)"
-        )
+        raise _mapped_error(name, x)
     _check_fit(f"{name}.blocks", x.blocks.shape, checked_layout(f"{name}.layout", x.layout))
     return x

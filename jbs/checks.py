@@ -1,6 +1,8 @@
 """Argument checks that several functions share."""
 
+import contextlib
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -19,6 +21,16 @@ FLOATS = (jnp.dtype("float32"), jnp.dtype("bfloat16"), jnp.dtype("float16"))
 def is_traced(*values: Any) -> bool:
     """Whether any leaf of `values` is a tracer."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+@contextlib.contextmanager
+def keeping_concrete(*values: Any) -> Iterator[None]:
+    """If `values` are concrete, what JAX computes inside stays so, even under `jit` or `shard_map`."""
+    if is_traced(values):
+        yield
+    else:
+        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            yield
 
 
 def count(name: str, value: Any, limit: int = MAX_EXTENT) -> int:

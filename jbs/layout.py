@@ -164,8 +164,8 @@ class Layout:
             for table in built:
                 table.flags.writeable = False
         else:
-            with jax.ensure_compile_time_eval():
-                built = Tables(*(table if is_traced(table) else jnp.asarray(table) for table in built))
+            with checks.keeping_concrete(built):
+                built = Tables(*(map(jnp.asarray, built)))
         return cls(shape, block, is_static, built)
 
     @property
@@ -223,7 +223,7 @@ class Layout:
     def with_capacity(self, capacity: int | None) -> Layout:
         """The same pattern as a dynamic layout of that capacity, or for None as a static layout."""
         capacity = checked_capacity("the layout", self, capacity)
-        if capacity is None and np.any(self.tables.overflowed):
+        if capacity is None and np.asarray(self.tables.overflowed).any():
             raise ValueError("the layout has overflowed and lost blocks: build it again with a larger capacity")
         built = tables.from_entries(*self.coordinates, self.grid, capacity)
         return self._assemble(self.shape, self.block, capacity is None, built, self)

@@ -60,6 +60,8 @@ def random(
     """
     shape, block = checks.matrix_shape(shape), checks.block_shape(block)
     capacity = checked_capacity("key", key, capacity)
+    if not isinstance(batch_shape, tuple | list):
+        raise TypeError(f"batch_shape must be a tuple of ints, got {batch_shape!r}")
     batch_shape = tuple(checks.count("batch_shape", size) for size in batch_shape)
     if checks.is_traced(density):
         raise TypeError("density sets the number of blocks, so it must be a Python number, not a traced value")
@@ -67,7 +69,7 @@ def random(
         raise ValueError(f"density must be from 0 to 1, got {density}")
     grid = grid_of(shape, block)
     stored = checks.count("the number of stored blocks", round(float(density) * math.prod(grid)))
-    with jax.ensure_compile_time_eval():
+    with checks.keeping_concrete(key):
         rows, columns = _sample(key, grid, stored, batch_shape)
     return Layout.from_entries(rows, columns, shape, block, capacity)
 

@@ -60,11 +60,14 @@ def poison(values: jax.Array, flags: jax.Array | None) -> jax.Array:
     return jnp.where(flagged, values * jnp.where(flagged, jnp.nan, 1.0).astype(values.dtype), values)
 
 
-def clean(blocks: jax.Array, layout: Layout, filler: Any = None) -> jax.Array:
-    """`blocks` with zeros, or `filler`, in the padding, and all NaN where the layout has overflowed."""
-    if not has_padding(layout):
-        return blocks
+@jax.jit
+def _clean(blocks: jax.Array, layout: Layout, filler: Any) -> jax.Array:
     flags = overflow(blocks.shape[:-3], layout)
     filler = jnp.zeros((), blocks.dtype) if filler is None else filler
     # Poisoned on both sides of the `where`, so that padding is NaN in the gradient as in the result.
     return poison(jnp.where(is_stored(layout, blocks.ndim), poison(blocks, flags), filler), flags)
+
+
+def clean(blocks: jax.Array, layout: Layout, filler: Any = None) -> jax.Array:
+    """`blocks` with zeros, or `filler`, in the padding, and all NaN where the layout has overflowed."""
+    return _clean(blocks, layout, filler) if has_padding(layout) else blocks

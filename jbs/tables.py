@@ -162,13 +162,14 @@ def from_entries(rows: Table, columns: Table, grid: Pair, capacity: int | None) 
 
 def transpose(tables: Tables) -> Tables:
     """The tables of the transposed matrices."""
+    xp = namespace(tables)
     return Tables(
         row_starts=tables.column_starts,
         rows=take(tables.columns, tables.column_slots),
         columns=tables.column_rows,
         column_starts=tables.row_starts,
         column_rows=tables.columns,
-        column_slots=namespace(tables).argsort(tables.column_slots, axis=-1, stable=True).astype(np.int32),
+        column_slots=xp.argsort(xp.asarray(tables.column_slots), axis=-1, stable=True).astype(np.int32),
         overflowed=tables.overflowed,
     )
 

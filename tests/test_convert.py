@@ -101,3 +101,8 @@ def test_random_round_trips(shape, block, dynamic, seed):
         lambda x: (x * pattern.entries).mT,
         Input.random(rng, shape),
     )
+
+
+def test_a_fill_value_beyond_int32():
+    x = jbs.to_sparse(np.zeros((16, 32), np.uint32), jbs.Layout.from_mask([[1, 0]], 16))
+    assert np.asarray(jbs.to_dense(x, 2**32 - 1))[0, 15:17].tolist() == [0, 2**32 - 1]

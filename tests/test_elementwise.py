@@ -82,3 +82,29 @@ def test_a_factor_is_not_broadcast_to_the_dense_shape():
     x = jbs.BlockSparse(jnp.ones((4096, 16, 16)), jbs.layouts.banded((65536, 65536), 16, 0, 0))
     compiled = jax.jit(operator.mul).lower(x, jnp.ones(65536)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes <= 2 * x.blocks.nbytes
+
+
+@pytest.mark.once
+def test_a_divisor_of_zero_for_an_empty_matrix(rng, dynamic):
+    pattern = Pattern.random(rng, SHAPE, dynamic=dynamic)
+    pattern.mask[1] = False
+    divisors = Input(np.array([2, 0], np.float32).reshape(2, 1, 1))
+    x = Input.random(rng, SHAPE, pattern)
+    check(operator.truediv, lambda x, d: x / jnp.where(d == 0, 1, d), x, divisors, out=pattern)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_a_row_factor_in_a_dtype_that_products_lack(rng, dtype):
+    pattern = Pattern.random(rng, (40, 24), dynamic=True)
+    with jax.enable_x64():
+        x = jbs.to_sparse(np.ones((40, 24), dtype), pattern.layout)
+        gradient = jax.grad(lambda v: jbs.to_dense(x * v).sum().real)(jnp.ones(24, dtype))
+    np.testing.assert_array_equal(gradient, pattern.entries.sum(0))
+
+
+@pytest.mark.once
+def test_weak_operands_take_the_sparse_dtype():
+    x = jbs.from_dense(jnp.ones((16, 16), jnp.bfloat16), 16)
+    for result in (x * jnp.full(16, 2.0), x / jnp.full((16, 16), 2), x @ jnp.full((16, 16), 2.0)):
+        assert result.dtype == jnp.bfloat16

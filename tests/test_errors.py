@@ -83,6 +83,8 @@ CASES = [
     (lambda: sparse(32, 32) * ones(16), ValueError, r"against shape \(32, 32\), got \(16,\)"),
     (lambda: sparse(32, 32) / sparse(32, 32), TypeError, "must be a dense array"),
     (lambda: sparse(32, 32).map(jnp.sum), ValueError, "must be elementwise"),
+    (lambda: jax.vmap(lambda x: BlockSparse(*x))(batched()), ValueError, "lost a batch axis"),
+    (lambda: jbs.layouts.random(KEY, (16, 16), 16, 1, batch_shape=2), TypeError, "batch_shape must be a tuple"),
     (lambda: jax.vmap(jbs.to_dense)(batched()), ValueError, "with_capacity"),
     (lambda: jax.lax.scan(lambda _, x: (None, -x), None, batched()), ValueError, "with_capacity"),
     (lambda: jbs.exp(jax.vmap(lambda s: batched() * s)(ones(2))), ValueError, "with_capacity"),

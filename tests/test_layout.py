@@ -119,7 +119,8 @@ def test_with_capacity():
     static = Layout.from_mask(MASK, 16)
     assert_holds(static.with_capacity(7), MASK)
     assert_holds(jax.jit(lambda layout: layout.with_capacity(3))(static.with_capacity(7)), MASK)
-    assert static.with_capacity(7).with_capacity(None) == static
+    dynamic = static.with_capacity(7)
+    assert dynamic.with_capacity(None) == jax.jit(lambda: dynamic.T.with_capacity(None).T)() == static
 
 
 def test_overflow_raises_if_concrete_and_is_flagged_and_inherited_if_traced():

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from reference import Input, Pattern, assert_close, check
 
 import jbs
+from jbs.backends.operand import Operand
+from jbs.backends.xla.work import listings
 
 # Whether a, b and out_layout are sparse. Sparse @ sparse -> dense is the gradient of "dss" and "sds".
 MIXES = ["".join(mix) for mix in itertools.product("ds", repeat=3)]
@@ -223,3 +225,17 @@ def test_heads_moved_in_front_of_the_sequence(rng):
         return (weights @ v.swapaxes(1, 2)).swapaxes(1, 2)
 
     check(mix, mix, weights, v)
+
+
+@pytest.mark.once
+def test_xla_lists_no_more_pairs_than_meet(dynamic):
+    """A full row times a band: the row and the result are the sparsest, but make 64 * 64 pairs."""
+    row, band = jbs.Layout.full((16, 1024), 16), jbs.layouts.banded((1024, 1024), 16, 1, 1)
+    row = row.with_capacity(64) if dynamic else row
+
+    @jax.jit
+    def items(row):
+        sparse = {"mk": Operand(None, row), "mn": Operand(None, row), "kn": Operand(None, band)}
+        return sum(count for count, _ in listings(sparse, rank=0))
+
+    assert items(row) == band.nnz

@@ -213,3 +213,21 @@ def test_optax_trains_a_static_block_sparse(rng):
 def test_64_bit_mode(rng):
     with jax.enable_x64():
         check(layer, dense_layer, *inputs(rng, (2,), dynamic=True))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("transform", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_layouts_from_concrete_values_inside_shard_map(transform):
+    key, eye = jax.random.key(0), np.eye(32, dtype=np.float32)
+
+    def per_device(x):
+        own = jbs.layouts.random(jax.random.fold_in(key, jax.lax.axis_index("data")), (32, 32), 16, 0.25, capacity=1)
+        shared = [jbs.layouts.random(key, (32, 32), 16, 0.5, capacity=capacity) for capacity in (None, 3)]
+        layouts = (own, *shared, jbs.from_dense(eye, 16).layout)
+        return jnp.stack([jbs.to_dense(jbs.to_sparse(x > 0, layout)).sum((1, 2)) for layout in layouts], axis=1)
+
+    jax.clear_caches()
+    with jax.set_mesh(mesh()):
+        sharded = transform(jax.shard_map(per_device, in_specs=jax.P("data"), out_specs=jax.P("data")))
+        counts = sharded(jax.device_put(np.ones((2, 32, 32), np.float32), jax.P("data")))
+    np.testing.assert_array_equal(counts, [[256, 512, 512, 512]] * 2)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jbs import backends, checks, padding
@@ -39,14 +40,17 @@ def to_dense(x: BlockSparse, fill_value: ArrayLike = 0) -> jax.Array:
         >>> jbs.to_dense(x, -jnp.inf)[0, 15:17]
         Array([  1., -inf], dtype=float32)
     """
-    x, fill = checked("x", x), checks.dense_array("fill_value", fill_value)
+    x = checked("x", x)
+    if isinstance(fill_value, int | float | np.generic) and not jnp.issubdtype(x.dtype, jnp.inexact):
+        with np.errstate(invalid="ignore"):
+            exact = np.asarray(fill_value).astype(x.dtype)
+        if exact.item() != fill_value:
+            raise ValueError(f"fill_value must fit x's dtype {x.dtype}, got {fill_value}; use x.astype")
+        fill_value = exact
+    fill = checks.dense_array("fill_value", fill_value).astype(x.dtype)
     if fill.ndim:
         raise ValueError(f"fill_value must be a scalar, got shape {fill.shape}")
-    if not checks.is_traced(fill_value) and not jnp.issubdtype(x.dtype, jnp.inexact):
-        with jax.ensure_compile_time_eval():
-            if jnp.asarray(fill_value).astype(x.dtype).item() != fill_value:
-                raise ValueError(f"fill_value must fit x's dtype {x.dtype}, got {fill_value}; use x.astype")
-    return apply(ToDense(backends.choice()), Operand(x.blocks, x.layout), Operand(fill.astype(x.dtype).reshape(1, 1)))
+    return apply(ToDense(backends.choice()), Operand(x.blocks, x.layout), Operand(fill.reshape(1, 1)))
 
 
 def from_dense(dense: ArrayLike, block: Block, *, capacity: int | None = None) -> BlockSparse:
@@ -62,7 +66,7 @@ def from_dense(dense: ArrayLike, block: Block, *, capacity: int | None = None) -
         BlockSparse(float32[64, 64], block=(16, 16), nnz=4)
     """
     block = checks.block_shape(block)
-    with jax.ensure_compile_time_eval():
+    with checks.keeping_concrete(dense):
         array = checks.dense_array("dense", dense, min_ndim=2)
         mask = _nonzero_blocks(jax.lax.stop_gradient(array), block)
     capacity = checked_capacity("dense", mask, capacity)

@@ -1,5 +1,6 @@
 """Elementwise operations. They are plain JAX on the blocks, which XLA fuses with their neighbours."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,7 @@ from jbs.array import BlockSparse, checked
 from jbs.backends.operand import Operand
 from jbs.layout import Layout
 from jbs.ops.convert import to_sparse
-from jbs.ops.operation import apply
-from jbs.ops.spread import Spread
+from jbs.ops.spread import spread
 
 type Binary = Callable[[Any, Any], jax.Array]
 
@@ -40,6 +40,7 @@ def map_stored(x: BlockSparse, fn: Callable[[jax.Array], jax.Array]) -> BlockSpa
     return BlockSparse(padding.clean(result, layout), layout)
 
 
+@jax.jit
 def _stored_entry(blocks: jax.Array, layout: Layout) -> jax.Array:
     """An entry that each matrix really holds. An empty matrix borrows one, or takes 1 if all are empty."""
     first = blocks[..., :1, :1, :1]
@@ -73,6 +74,7 @@ def _check_alike(symbol: str, a: BlockSparse, b: BlockSparse) -> None:
     checks.broadcast_batches(left=a.shape[:-2], right=b.shape[:-2])
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def _combine(fn: Binary, a: BlockSparse, b: BlockSparse, layout: Layout) -> BlockSparse:
     rank = max(a.blocks.ndim, b.blocks.ndim)
     return BlockSparse(padding.clean(fn(_moved(a, layout, rank), _moved(b, layout, rank)), layout), layout)
@@ -94,6 +96,8 @@ def _moved(x: BlockSparse, layout: Layout, rank: int) -> jax.Array:
 def scale(fn: Binary, symbol: str, x: BlockSparse, factor: ArrayLike) -> BlockSparse:
     """`x * factor` or `x / factor`, for a scalar or a dense array that broadcasts against `x`."""
     x, dense = checked(f"the left side of {symbol}", x), checks.dense_array(f"the factor of {symbol}", factor)
+    if jax.typeof(dense).weak_type:
+        dense = dense.astype(jnp.result_type(x.dtype, dense))
     dense = padding.with_rank(dense, max(dense.ndim, x.ndim))
     if not checks.broadcasts_to(dense.shape[-2:], x.layout.shape):
         raise ValueError(f"the factor of {symbol} must broadcast against shape {x.shape}, got {jnp.shape(factor)}")
@@ -101,14 +105,12 @@ def scale(fn: Binary, symbol: str, x: BlockSparse, factor: ArrayLike) -> BlockSp
     layout, rank = x.layout, len(batch) + 3
 
     if dense.shape[-2:] == (1, 1):
-        factors = dense[..., None]
+        factors = jnp.broadcast_to(dense[..., None], (*batch, 1, 1, 1))
     elif dense.shape[-2:] == layout.shape:
         factors = to_sparse(dense, layout).blocks
     else:
         by_column = dense.shape[-2] == 1
-        values = Operand(dense.mT if by_column else dense)
-        factors = apply(Spread(backends.choice()), values, Operand(None, layout, by_column))
-    if padding.has_padding(layout) and dense.shape[-2:] != (1, 1):  # A divisor of 0 would spoil gradients.
-        factors = jnp.where(padding.is_stored(layout, rank), factors, jnp.ones_like(factors))
+        factors = spread(backends.choice(), dense.mT if by_column else dense, Operand(None, layout, by_column))
     blocks = padding.clean(padding.with_rank(x.blocks, rank), layout)
+    factors = padding.clean(factors, layout, jnp.ones((), factors.dtype))  # A divisor of 0 would spoil gradients.
     return BlockSparse(padding.clean(fn(blocks, factors), layout), layout)

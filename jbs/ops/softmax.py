@@ -11,7 +11,7 @@ from jbs import backends, checks, masks, padding
 from jbs.array import BlockSparse, checked
 from jbs.backends.operand import Operand, joint_batch, sparse_result
 from jbs.ops.operation import Operation, Wanted, apply
-from jbs.ops.spread import Spread, line_sums
+from jbs.ops.spread import line_sums, spread
 
 
 def softmax(x: BlockSparse, *, where: masks.Mask | None = None) -> BlockSparse:
@@ -76,7 +76,7 @@ class SoftmaxGradient(Softmax):
 
         def expectation(blocks: jax.Array) -> jax.Array:
             sums = line_sums(self.backend, Operand(y * blocks, layout))
-            return apply(Spread(self.backend), Operand(sums), Operand(None, layout))
+            return spread(self.backend, sums, Operand(None, layout))
 
         mean_h = expectation(h)
         gradients = (h * (g - expectation(g)) - g * mean_h, y * (h - mean_h))

@@ -1,6 +1,7 @@
 """Spreads a value for each row, or for each column, over the stored blocks; and its gradient, a sum."""
 
 import dataclasses
+import math
 from types import ModuleType
 from typing import Any
 
@@ -10,38 +11,50 @@ from jax.lax import Precision
 
 from jbs import backends, checks, padding
 from jbs.backends.operand import Operand, joint_batch, sparse_result
+from jbs.checks import Shape
 from jbs.ops.matmul import Product
 from jbs.ops.operation import Operation, Wanted, apply
+
+
+def spread(backend: backends.Choice, values: jax.Array, out: Operand) -> jax.Array:
+    """Blocks on the layout of `out` whose row `i` holds entry `i` of `[..., M, 1]` values.
+
+    If `out` is transposed, column `i` holds it.
+    """
+    operation, source = Spread(backend), Operand(values)
+    if values.dtype in checks.FLOATS:
+        return apply(operation, source, out)
+    shape = operation.result(source, out).shape  # No product takes this dtype, so the gradient is JAX's own.
+    return _gathered(Operand(padding.with_rank(values, len(shape) - 1)), out, shape)
+
+
+def _gathered(values: Operand, out: Operand, shape: Shape) -> jax.Array:
+    index = padding.positions(out.pattern, len(shape))[out.transposed]
+    flat = index.reshape((*index.shape[:-3], math.prod(index.shape[-3:])))
+    lines = values.data[..., 0] if out.shape[0] else jnp.zeros((*values.data_batch, 1), values.data.dtype)
+    taken = jnp.take_along_axis(lines, flat, axis=-1, mode="clip")
+    return padding.clean(jnp.broadcast_to(taken.reshape(taken.shape[:-1] + index.shape[-3:]), shape), out.pattern)
 
 
 def line_sums(backend: backends.Choice, x: Operand) -> jax.Array:
     """`[..., M, 1]` sums of the rows of `x`. As a product, they are added in one fixed order."""
     dtype = x.data.dtype
-    if dtype not in checks.FLOATS:
-        raise TypeError(f"the gradient of a row or column factor needs float32, bfloat16 or float16, got {dtype}")
     ones = Operand(jnp.ones((1, x.shape[1]), dtype)).T
     return apply(Product(backend, dtype, Precision.HIGHEST), x, ones, Operand(None))
 
 
 @dataclasses.dataclass(frozen=True)
 class Spread(Operation):
-    """Blocks on the second operand's layout whose row `i` holds entry `i` of a `[..., M, 1]` operand.
+    """`spread`, with a gradient that uses no atomics.
 
-    If the second operand is transposed, column `i` holds it. Plain JAX serves every backend, since
-    XLA fuses the gather into whatever reads it. Its own gradient would add with atomics on a GPU.
+    Plain JAX serves every backend, since XLA fuses the gather into whatever reads it.
     """
 
     def result(self, *operands: Operand) -> jax.ShapeDtypeStruct:
         return sparse_result(joint_batch(*operands), operands[1].pattern, operands[0].data.dtype).data
 
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
-        (values, out), result = operands, self.result(*operands)
-        index = padding.positions(out.pattern, result.ndim)[out.transposed]
-        flat = index.reshape((*index.shape[:-3], -1))
-        lines = values.data[..., 0] if out.shape[0] else jnp.zeros((*values.data_batch, 1), result.dtype)
-        taken = jnp.take_along_axis(lines, flat, axis=-1, mode="clip")
-        taken = taken.reshape(taken.shape[:-1] + index.shape[-3:])
-        return padding.clean(jnp.broadcast_to(taken, result.shape), out.pattern)
+        return _gathered(operands[0], operands[1], self.result(*operands).shape)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         return operands[1]

@@ -1,33 +1,28 @@
 """Matrix products in plain JAX, as a loop over bounded chunks of panel products.
 
 A product ties three matrices together over the axes m, k and n: `a[m, k]`, `b[k, n]`, `out[m, n]`.
-An item of work multiplies a panel of `a` by one of `b`, and adds it to one of `out`. With one sparse
-matrix there is an item for each of its blocks, and panels span the third axis. With more, there is
-an item for each pair of blocks that meet in the two sparsest.
+An item of work multiplies a panel of `a` by one of `b`, and adds it to one of `out`. Panels are blocks,
+except along an axis that no sparse matrix has, which they span.
 """
 
 import functools
 import math
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.lax import Precision
 
-from jbs import padding, tables
+from jbs import padding
 from jbs.backends.operand import Operand, joint_batch
 from jbs.backends.xla import panels
-from jbs.checks import MAX_EXTENT, Pair
+from jbs.backends.xla.work import Items, listings
+from jbs.checks import Pair
 
 # The elements in the panels of one chunk: enough to share among a CPU's threads.
 _CHUNK_ELEMENTS = 2**23
-
-# Where some items lie. An axis's name gives their block coordinate along it, and a matrix's axes
-# ("mk", say) give their slot in that matrix. A slot of -1 marks an item that is no work.
-type Items = dict[str, jax.Array]
-type Listing = tuple[Any, Callable[[jax.Array], Items]]
 
 
 def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Array:
@@ -74,9 +69,6 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
 
     def step(items_at: Callable[[jax.Array], Items], index: jax.Array, total: jax.Array) -> jax.Array:
         items = items_at(padding.with_rank(index * chunk + jnp.arange(chunk, dtype=jnp.int32), rank + 1))
-        if len(sparse) == 3:
-            third = sparse[2]
-            items[third] = tables.find(matrices[third].pattern.tables, *(items[x] for x in stored_axes(third)))
         is_work = functools.reduce(jnp.logical_and, (items[name] >= 0 for name in sparse))
         target = jnp.where(is_work[..., None], panels.corners(rank, *locate("mn", items)), -1)
         # Matrices whose panels land in one place are summed by the product itself.
@@ -86,7 +78,7 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
     shape = out.data.shape if out.is_sparse else panels.padded_shape(out.data.shape, panel("mn"))
     # Without the barrier, XLA keeps one array of zeros for several products and copies it for each.
     total = jnp.full(shape, jax.lax.optimization_barrier((jnp.float32(0), a.data, b.data))[0])
-    for count, items_at in _listings({name: matrices[name] for name in sparse[:2]}, rank):
+    for count, items_at in listings({name: matrices[name] for name in sparse}, rank):
         steps = jnp.asarray((count + chunk - 1) // chunk, jnp.int32)
         total = jax.lax.fori_loop(jnp.int32(0), steps, functools.partial(step, items_at), total)
 
@@ -121,41 +113,3 @@ def _multiply(left: jax.Array, right: jax.Array, a: Operand, b: Operand, kept: A
     tail = (chunk, *product.shape[-2:])
     product = product.reshape((*(sizes.get(axis, 1) for axis in others), *(kept[axis] for axis in common), *tail))
     return jnp.broadcast_to(jnp.moveaxis(product, range(rank), others + common), (*kept, *tail))
-
-
-def _listings(leaders: dict[str, Operand], rank: int) -> Iterator[Listing]:
-    """The work, as runs of items: how many there are, and a function from their numbers to the items."""
-    (name, first), *others = leaders.items()
-    capacity = first.pattern.capacity
-    coordinates = dict(zip(name, (padding.with_rank(table, rank + 1) for table in first.coordinates), strict=True))
-
-    def blocks_at(slots: jax.Array) -> Items:
-        items = {axis: tables.take(table, slots) for axis, table in coordinates.items()}
-        return items | {name: jnp.where(items[name[0]] >= 0, slots, -1)}
-
-    if not others:
-        yield jnp.minimum(jnp.max(first.pattern.nnz), capacity), blocks_at
-        return
-
-    other_name, other = others[0]
-    (shared,), (free,) = set(name) & set(other_name), set(other_name) - set(name)
-    starts, positions, *order = (other if other_name[0] == shared else other.T).lines
-    longest = min(other.pattern.capacity, max(other.pattern.grid))
-
-    def pairs(offset: int, lines: jax.Array) -> Listing:
-        begin, end = tables.take(starts, lines), tables.take(starts, lines + 1)
-        counts = jnp.where(lines >= 0, jnp.clip(end - begin, 0, longest), 0)
-        ends = jnp.cumsum(counts, axis=-1, dtype=jnp.int32)
-
-        def pairs_at(numbers: jax.Array) -> Items:
-            owner = tables.count_below(ends, numbers + 1)
-            place = numbers - tables.take(ends - counts, owner) + tables.take(begin, owner)
-            place = jnp.where(numbers < ends[..., -1:], place, -1)
-            slots = tables.take(order[0], place) if order else place
-            return blocks_at(offset + owner) | {free: tables.take(positions, place), other_name: slots}
-
-        return ends.max(), pairs_at
-
-    run = MAX_EXTENT // max(longest, 1)  # so that the number of a pair fits int32
-    for offset in range(0, capacity, run):
-        yield pairs(offset, coordinates[shared][..., offset : offset + run])
