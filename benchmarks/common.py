@@ -79,6 +79,6 @@ def measure(call: Callable[[], Any], wait: Callable[[Any], Any]) -> tuple[Any, f
         return result, (time.perf_counter() - start) / calls
 
     result, first = batch(1)
-    calls = max(2, min(200, round(0.03 / batch(2)[1])))
+    calls = max(2, min(200, round(0.03 / min(batch(2)[1] for _ in range(3)))))
     batch(calls)  # lets the memory pool grow to hold a batch's results
     return result, statistics.median(batch(calls)[1] for _ in range(7)), first

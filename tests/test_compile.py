@@ -52,9 +52,9 @@ def compile_all(device, tmp_path):
     return run
 
 
-def operands(block, dtype, size=8192, dynamic=False):
+def operands(block, dtype, size=8192, dynamic=False, density=0.3):
     grid = (-(-size // block[0]), -(-size // block[1]))
-    mask = np.random.default_rng(0).random(grid) < 0.3
+    mask = np.random.default_rng(0).random(grid) < density
     layout = jbs.Layout.from_mask(mask, block, shape=(size, size), capacity=int(mask.sum()) if dynamic else None)
     blocks, dense = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((layout.capacity, *block), (size, size)))
     return layout, blocks, dense
@@ -85,6 +85,16 @@ def test_products(compile_all, device, block, dtype, precision, size, dynamic):
     has_strips = device.is_hopper and (block, dtype) == ((128, 128), "bfloat16")
     assert compile_all(with_dense, blocks, dense) == {"sample_kernel", "strip_kernel" if has_strips else "walk_kernel"}
     assert compile_all(with_sparse, blocks, dense) == {"walk_kernel"}
+
+
+@pytest.mark.parametrize("block", [32, 64])
+def test_products_of_two_half_full_matrices(compile_all, device, block):
+    layout, blocks, _ = operands((block, block), jnp.bfloat16, dynamic=block == 32, density=0.5)
+
+    def product(a, b):
+        return jbs.matmul(jbs.BlockSparse(a, layout), jbs.BlockSparse(b, layout), out_layout=layout).blocks
+
+    assert compile_all(product, blocks, blocks) == {"twin_kernel" if device.is_hopper else "walk_kernel"}
 
 
 @pytest.mark.parametrize(("block", "dtype", "_", "size", "dynamic"), VARIANTS[1:6], ids=map(str, VARIANTS[1:6]))

@@ -10,6 +10,7 @@ from reference import Input, Pattern, assert_close, check
 
 import jbs
 from jbs.backends.operand import Operand
+from jbs.backends.xla import slabs
 from jbs.backends.xla.work import listings
 
 # Whether a, b and out_layout are sparse. Sparse @ sparse -> dense is the gradient of "dss" and "sds".
@@ -94,6 +95,37 @@ def test_strips_of_tiles_with_empty_and_uneven_rows(rng, architecture, mix):
 
 def test_groups_of_blocks_in_a_dynamic_layout(rng, architecture):
     check_product(rng, "dds", (64, 256, 800), (32, 32, 32), batches=((2,), (), (2,)), dynamic=True, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("architecture", [90], indirect=True)
+@pytest.mark.parametrize(
+    ("block", "grid"),
+    [(16, (1, 12, 3)), *(pytest.param(block, (19, 90, 5), marks=pytest.mark.large) for block in (16, 32, 64))],
+    ids=str,
+)
+def test_twin_blocks_with_odd_rows_and_unused_slots(rng, architecture, dynamic, block, grid):
+    sizes = (grid[0] * block - 3, grid[1] * block, grid[2] * block - 5)
+    check_product(
+        rng, "sss", sizes, (block,) * 3, transposed=(dynamic, dynamic), batches=((2,), (), (2,)), density=0.9,
+        dynamic=dynamic, dtype="bfloat16",
+    )  # fmt: skip
+
+
+@pytest.mark.gpu
+def test_result_blocks_taken_in_bands(rng, monkeypatch, dynamic):
+    monkeypatch.setattr("jbs.backends.gpu.tiling._HOPPER_CACHED_BYTES", 0)
+    check_product(rng, "sss", (40, 640, 1100), batches=((), (), (2,)), dynamic=dynamic)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("flip", [False, True])
+@pytest.mark.parametrize("mix", ["sdd", "dsd", "dds"])
+def test_slabs_with_a_short_last_one(rng, monkeypatch, mix, flip):
+    monkeypatch.setattr(slabs, "_SLAB_ELEMENTS", 0)
+    monkeypatch.setattr(slabs, "_LEAST_ROWS", 20)
+    check_product(
+        rng, mix, (59, 61, 55), transposed=(flip, flip), batches=((2, 1), (3,), ()), density=0.8, dynamic=flip
+    )
 
 
 def test_few_blocks_with_a_long_sum(rng):

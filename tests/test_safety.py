@@ -7,6 +7,7 @@ import pytest
 from reference import Pattern
 
 import jbs
+from jbs.backends.device import Device, assume
 
 ONES = np.ones((2, 40, 40), np.float32)
 BAND = jbs.layouts.banded((40, 40), 16, 1, 0)
@@ -53,13 +54,33 @@ def test_overflow_gives_nan_in_that_matrix_alone(name):
         assert np.isnan(d_dense[0][d_dense[1] != 0]).all()
 
 
+def check_garbage(rng, step, *layouts):
+    """Spoils the tables of the first of two matrices, and compares the second one's results."""
+    garbage = np.array([-(2**31), -7, -1, 0, 1, 2, 3, 5, 11, 1000, 2**31 - 1], np.int32)
+    expected = step(*layouts)
+    for _ in range(3):
+        spoiled = jax.tree.map(lambda table: table.at[0].set(rng.choice(garbage, table.shape[1:])), layouts)
+        for actual, wanted in zip(step(*spoiled), expected, strict=True):
+            np.testing.assert_array_equal(actual[1], wanted[1])
+
+
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_garbage_in_one_matrix_tables_harms_no_other(rng, name):
-    layout = Pattern.random(rng, (2, 40, 40), dynamic=True).layout
-    garbage = np.array([-(2**31), -7, -1, 0, 1, 2, 3, 5, 11, 1000, 2**31 - 1], np.int32)
-    step = jax.jit(run, static_argnums=0)
-    expected = step(name, layout)
-    for _ in range(3):
-        spoiled = jax.tree.map(lambda table: table.at[0].set(rng.choice(garbage, table.shape[1:])), layout)
-        for actual, wanted in zip(step(name, spoiled), expected, strict=True):
-            np.testing.assert_array_equal(actual[1], wanted[1])
+    check_garbage(rng, jax.jit(lambda layout: run(name, layout)), Pattern.random(rng, (2, 40, 40), dynamic=True).layout)
+
+
+@pytest.mark.parametrize(
+    ("block", "sizes"),
+    [(16, (16, 160, 48)), pytest.param(128, (384, 256, 1024), marks=pytest.mark.large)],
+    ids=["twins", "strips"],
+)
+def test_garbage_in_the_kernels_for_large_products(rng, block, sizes):
+    shapes = [(2, *sizes[:2]), (2, *sizes[1:]), (2, *sizes[::2])]
+
+    @jax.jit
+    def step(*layouts):
+        a, b = (jbs.BlockSparse(jnp.ones((2, x.capacity, block, block), jnp.bfloat16), x) for x in layouts[:2])
+        return [jbs.matmul(a, b, out_layout=layouts[2]).blocks if block == 16 else a @ jbs.to_dense(b)]
+
+    with assume(Device(90, multiprocessors=1)):
+        check_garbage(rng, step, *(Pattern.random(rng, shape, block, 0.9, dynamic=True).layout for shape in shapes))

@@ -8,6 +8,11 @@ summed axes fastest: matrix `n` of the result is the sum over the `SUMMED` batch
 import triton
 import triton.language as tl
 
+from jbs_kernels.access import inside, offsets, poisoned
+
+# The blocks of two lines are matched this many at a time, one for each bit of an integer.
+WINDOW = tl.constexpr(64)
+
 
 @triton.jit
 def zeros(TILES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
@@ -35,3 +40,35 @@ def finished(total: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
     if TILES.swap:
         total = total.T
     return total
+
+
+@triton.jit
+def store_tile(
+    total: tl.tensor,
+    overflow_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    matrix: tl.tensor,
+    slot: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    OUT: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    rows = row + tl.arange(0, TILES.rows)[:, None]
+    columns = column + tl.arange(0, TILES.columns)[None, :]
+    mask = inside(OUT, rows, columns)
+    if OUT.sparse:
+        tile_ptr = out_ptr + offsets(
+            OUT, matrix * OUT.capacity + slot, rows % OUT.block_rows, columns % OUT.block_columns
+        )
+        tl.store(tile_ptr, poisoned(tl.where(mask, finished(total, TILES), 0.0), overflow_ptr, matrix))
+    else:
+        tile_ptr = out_ptr + offsets(OUT, matrix, rows, columns)
+        tl.store(tile_ptr, poisoned(finished(total, TILES), overflow_ptr, matrix), mask=mask)
+
+
+@triton.jit
+def lowest_bit(bits: tl.tensor) -> tl.tensor:
+    """The position of the lowest set bit, or 0 if there is none: the exponent of that bit as a float."""
+    exponent = (bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255
+    return tl.maximum(exponent - 127, 0)

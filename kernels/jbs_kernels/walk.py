@@ -5,21 +5,15 @@ import triton.language as tl
 
 from jbs_kernels.access import (
     clamp,
-    inside,
     line_column,
     line_range,
     line_slot,
     load_tile,
-    offsets,
     panel_index,
-    poisoned,
     slot_corner,
     table_of,
 )
-from jbs_kernels.product import add_product, finished, zeros
-
-# The blocks of two lines are matched this many at a time, one for each bit of an integer.
-WINDOW = tl.constexpr(64)
+from jbs_kernels.product import WINDOW, add_product, lowest_bit, store_tile, zeros
 
 
 @triton.jit
@@ -29,6 +23,7 @@ def walk_kernel(
     b: tl.tensor,
     b_lines: tl.tuple,
     out_coordinates: tl.tuple,
+    order_ptr: tl.tensor,
     overflow_ptr: tl.tensor,
     out_ptr: tl.tensor,
     A: tl.constexpr,
@@ -42,6 +37,7 @@ def walk_kernel(
 
     It walks along one block row of A, `depth` columns at a time. The traffic from L2 sets the speed
     of small blocks, so against a dense B the tile is as wide as the registers allow.
+    The slots of a sparse result are taken in the given `order`, if there is one.
     """
     program = tl.program_id(0)
     if OUT.sparse:
@@ -49,6 +45,8 @@ def walk_kernel(
         ACROSS: tl.constexpr = OUT.block_columns // TILES.columns
         slot = program // (DOWN * ACROSS) % OUT.capacity
         matrix = program // (DOWN * ACROSS * OUT.capacity)
+        if order_ptr is not None:
+            slot = clamp(tl.load(table_of(order_ptr, OUT, matrix * SUMMED, OUT.capacity) + slot), OUT.capacity - 1)
         row, column, is_used = slot_corner(out_coordinates, OUT, matrix * SUMMED, slot)
         row += program // ACROSS % DOWN * TILES.rows
         column += program % ACROSS * TILES.columns
@@ -71,7 +69,7 @@ def walk_kernel(
             for step in range(begin * STEPS, end * STEPS):
                 total = _add_step(total, a, b, batch, a_slot, row, column, k, A, B, TILES, PRECISION)
                 k, a_slot = _locate(a_lines, A, batch, step + 1, TILES)
-    _store(total, overflow_ptr, out_ptr, matrix, slot, row, column, OUT, TILES)
+    store_tile(total, overflow_ptr, out_ptr, matrix, slot, row, column, OUT, TILES)
 
 
 @triton.jit
@@ -103,7 +101,7 @@ def strip_kernel(
     total = zeros(TILES, TILES.columns)
     if end <= begin:
         for repeat in range(TILES.repeats):
-            _store(total, overflow_ptr, out_ptr, batch, 0, row, column + repeat * TILES.columns, OUT, TILES)
+            store_tile(total, overflow_ptr, out_ptr, batch, 0, row, column + repeat * TILES.columns, OUT, TILES)
     # The pipeline runs the loads ahead of the stores, so each side keeps its own place.
     load_step = begin * STEPS
     load_column = column
@@ -117,7 +115,7 @@ def strip_kernel(
         k, a_slot = _locate(a_lines, A, batch, load_step, TILES)
         step += 1
         if step == end * STEPS:
-            _store(total, overflow_ptr, out_ptr, batch, 0, row, column, OUT, TILES)
+            store_tile(total, overflow_ptr, out_ptr, batch, 0, row, column, OUT, TILES)
             total = zeros(TILES, TILES.columns)
             step = begin * STEPS
             column += TILES.columns
@@ -173,31 +171,6 @@ def _add_step(
 
 
 @triton.jit
-def _store(
-    total: tl.tensor,
-    overflow_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    matrix: tl.tensor,
-    slot: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    OUT: tl.constexpr,
-    TILES: tl.constexpr,
-) -> None:
-    rows = row + tl.arange(0, TILES.rows)[:, None]
-    columns = column + tl.arange(0, TILES.columns)[None, :]
-    mask = inside(OUT, rows, columns)
-    if OUT.sparse:
-        tile_ptr = out_ptr + offsets(
-            OUT, matrix * OUT.capacity + slot, rows % OUT.block_rows, columns % OUT.block_columns
-        )
-        tl.store(tile_ptr, poisoned(tl.where(mask, finished(total, TILES), 0.0), overflow_ptr, matrix))
-    else:
-        tile_ptr = out_ptr + offsets(OUT, matrix, rows, columns)
-        tl.store(tile_ptr, poisoned(finished(total, TILES), overflow_ptr, matrix), mask=mask)
-
-
-@triton.jit
 def _add_meeting(
     total: tl.tensor,
     a: tl.tensor,
@@ -233,29 +206,22 @@ def _add_meeting(
         a_hits = tl.max(meet, 1)
         a_bits = tl.sum(a_hits.to(tl.int64) << lanes)
         b_bits = tl.sum(tl.max(meet, 0).to(tl.int64) << lanes)
-        a_slot = line_slot(a_lines, A, batch, a_place + _lowest_bit(a_bits))
-        b_slot = line_slot(b_lines, B, batch, b_place + _lowest_bit(b_bits))
+        a_slot = line_slot(a_lines, A, batch, a_place + lowest_bit(a_bits))
+        b_slot = line_slot(b_lines, B, batch, b_place + lowest_bit(b_bits))
         for step in range(tl.sum(a_hits) * STEPS):
             k = step % STEPS * TILES.depth
             if A.ragged_columns:
-                k += line_column(a_lines, A, batch, a_place + _lowest_bit(a_bits)) * A.block_columns
+                k += line_column(a_lines, A, batch, a_place + lowest_bit(a_bits)) * A.block_columns
             x = load_tile(a, A, panel_index(A, batch, a_slot), row, k, TILES.rows, TILES.depth)
             y = load_tile(b, B, panel_index(B, batch, b_slot), column, k, TILES.columns, TILES.depth)
             total = add_product(total, x, y, TILES, PRECISION)
             is_done = tl.where(step % STEPS == STEPS - 1, 1, 0)
             a_bits &= a_bits - is_done
             b_bits &= b_bits - is_done
-            a_slot = line_slot(a_lines, A, batch, a_place + _lowest_bit(a_bits))
-            b_slot = line_slot(b_lines, B, batch, b_place + _lowest_bit(b_bits))
+            a_slot = line_slot(a_lines, A, batch, a_place + lowest_bit(a_bits))
+            b_slot = line_slot(b_lines, B, batch, b_place + lowest_bit(b_bits))
         a_last = line_column(a_lines, A, batch, tl.minimum(a_place + WINDOW, a_end) - 1)
         b_last = line_column(b_lines, B, batch, tl.minimum(b_place + WINDOW, b_end) - 1)
         a_place += tl.where(a_last <= b_last, WINDOW, 0)
         b_place += tl.where(b_last <= a_last, WINDOW, 0)
     return total
-
-
-@triton.jit
-def _lowest_bit(bits: tl.tensor) -> tl.tensor:
-    """The position of the lowest set bit, or 0 if there is none: the exponent of that bit as a float."""
-    exponent = (bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255
-    return tl.maximum(exponent - 127, 0)

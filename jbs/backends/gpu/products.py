@@ -18,6 +18,7 @@ from jbs.layout import grid_of
 from jbs.tables import Table
 from jbs_kernels.sample import sample_kernel
 from jbs_kernels.specs import Tiles
+from jbs_kernels.twin import twin_kernel
 from jbs_kernels.walk import strip_kernel, walk_kernel
 
 
@@ -42,21 +43,24 @@ def _walk(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
     b_source, b_matrix = tile_source(b, b_matrix, tiles.columns, tiles, method)
     overflow = batches.overflow(out.data.dtype, a.layout, b.layout, out.layout)
     run = functools.partial(
-        launch,
-        out=out.data,
-        programs=batches.matrices * per_matrix,
-        tiles=tiles,
-        A=a_matrix,
-        B=b_matrix,
-        OUT=batches.describe(out, reach),
-        PRECISION=method,
+        launch, out=out.data, tiles=tiles, A=a_matrix, B=b_matrix, OUT=batches.describe(out, reach), PRECISION=method
     )
+    if tiles.repeats > 1 and b.is_sparse:
+        slots, groups = tables.slot_grid(b.pattern.tables), _groups(out.lines[0], *out.coordinates, 2, tiles)
+        count = groups[0].shape[-1]
+        args = a_source, a.lines, b_source, slots.mT if b.transposed else slots, out.coordinates, groups, overflow
+        return run(twin_kernel, *args, programs=batches.matrices * count, GROUPS=count)
+    run = functools.partial(run, programs=batches.matrices * per_matrix)
     if tiles.repeats > 1:
         starts = a.lines[0]
-        order = tables.namespace(starts).argsort(starts[..., :-1] - starts[..., 1:], axis=-1, stable=True)
-        return run(strip_kernel, a_source, a.lines, b_source, order.astype(jnp.int32), overflow)
+        return run(strip_kernel, a_source, a.lines, b_source, _order(starts[..., :-1] - starts[..., 1:]), overflow)
     b_lines, coordinates = b.lines if b.is_sparse else None, out.coordinates if out.is_sparse else None
-    return run(walk_kernel, a_source, a.lines, b_source, b_lines, coordinates, overflow, SUMMED=batches.summed)
+    order = _order(out.coordinates[1] // tiles.band) if out.is_sparse and tiles.band > 1 else None
+    return run(walk_kernel, a_source, a.lines, b_source, b_lines, coordinates, order, overflow, SUMMED=batches.summed)
+
+
+def _order(keys: Table) -> Table:
+    return tables.namespace(keys).argsort(keys, axis=-1, stable=True).astype(jnp.int32)
 
 
 def _sample(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:

@@ -17,6 +17,8 @@ from jbs_kernels.specs import Tiles
 # Shared memory that a product's kernel needs beside its pipeline, for barriers and layout changes.
 _RESERVED_BYTES = 2048
 _CACHE_LINE = 128
+# How much of one operand stays in L2 while the other streams past.
+_HOPPER_CACHED_BYTES = 2**25
 
 
 def _cover(size: float, least: int, most: int) -> int:
@@ -55,8 +57,7 @@ def for_walk(a: Operand, b: Operand, out: Operand, batches: Batches, method: str
     if out.is_sparse or b.is_sparse:
         columns = min(columns, 128, out.block[1] if out.is_sparse else b.block[0])
         tiles = _product_tiles(rows, columns, a.block[1], a, method, device)
-        # Few blocks meet, so the setup counts, and more warps shorten it.
-        return dataclasses.replace(tiles, warps=8) if b.is_sparse and rows * columns == 128 * 128 else tiles
+        return _for_meeting(tiles, a, b, out, batches, device) if b.is_sparse else tiles
 
     def programs(width: int) -> int:
         return batches.matrices * math.prod(grid_of(out.shape, (rows, width)))
@@ -66,11 +67,28 @@ def for_walk(a: Operand, b: Operand, out: Operand, batches: Batches, method: str
         columns //= 2
     tiles = _product_tiles(rows, columns, a.block[1], a, method, device)
     is_plain = batches.summed == 1 and a.block[0] == rows and out.data.dtype.itemsize == 2
-    if device.is_hopper and (rows, columns) == (128, 256) and is_plain and a.pattern.is_static:
+    if device.is_hopper and (rows, columns) == (128, 256) and is_plain:
         for repeats in (2,) if out.transposed else (4, 2):
             if out.shape[1] % (columns * repeats) == 0 and programs(columns * repeats) >= 3 * device.multiprocessors:
                 return dataclasses.replace(tiles, repeats=repeats, band=2)
     return dataclasses.replace(tiles, band=2)
+
+
+def _for_meeting(tiles: Tiles, a: Operand, b: Operand, out: Operand, batches: Batches, device: Device) -> Tiles:
+    """Adapts `tiles` to two sparse operands. Two `repeats` ask for the twin kernel."""
+    b_share = b.pattern.capacity / math.prod(b.pattern.grid)
+    meetings = b_share * a.pattern.capacity / grid_of(a.shape, a.block)[0]  # for each block of the result
+    if meetings < 8:  # The setup counts, and more warps shorten it.
+        return dataclasses.replace(tiles, warps=8) if tiles.rows * tiles.columns == 128 * 128 else tiles
+    if not (device.is_hopper and out.is_sparse):
+        return tiles
+    is_whole = a.block == b.block == (tiles.rows, tiles.depth) and a.shape[1] % tiles.depth == 0
+    is_busy = batches.summed == 1 and batches.matrices * out.pattern.capacity >= 6 * device.multiprocessors
+    if is_whole and is_busy and tiles.rows <= 64 and a.data.dtype.itemsize == 2 and b_share > 1 / 3:
+        return dataclasses.replace(tiles, repeats=2, band=16)
+    if math.prod(b.data.shape[-3:]) * b.data.dtype.itemsize > _HOPPER_CACHED_BYTES:
+        return dataclasses.replace(tiles, band=min(2048 // out.block[1], 32))
+    return tiles
 
 
 def gathers_better_transposed(a: Operand, b: Operand, out: Operand) -> bool:

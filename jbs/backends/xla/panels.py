@@ -41,6 +41,21 @@ def padded(dense: jax.Array, panel: Pair) -> jax.Array:
     return jnp.pad(dense, edges)
 
 
+def stack(dense: jax.Array, width: int) -> jax.Array:
+    """`[..., n, rows, width]`: the columns of `dense`, which is `n` panels wide."""
+    return dense.reshape((*dense.shape[:-1], -1, width)).swapaxes(-3, -2)
+
+
+def unstack(stacked: jax.Array) -> jax.Array:
+    """Undoes `stack`."""
+    return jax.lax.collapse(stacked.swapaxes(-3, -2), -2)
+
+
+def accumulator(shape: Shape, *inputs: jax.Array) -> jax.Array:
+    """float32 zeros for a sum over `inputs`. XLA would keep plain zeros for several sums, and copy them for each."""
+    return jnp.full(shape, jax.lax.optimization_barrier((jnp.float32(0), inputs))[0])
+
+
 def gather(array: jax.Array, index: jax.Array, panel: Shape) -> jax.Array:
     """`[..., n, *panel[-2:]]`. `panel` has the size along every trailing axis. Bad corners are clamped."""
     numbers = jax.lax.GatherDimensionNumbers(

@@ -17,7 +17,7 @@ from jax.lax import Precision
 
 from jbs import padding
 from jbs.backends.operand import Operand, joint_batch
-from jbs.backends.xla import panels
+from jbs.backends.xla import panels, slabs
 from jbs.backends.xla.work import Items, listings
 from jbs.checks import Pair
 
@@ -26,6 +26,10 @@ _CHUNK_ELEMENTS = 2**23
 
 
 def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Array:
+    return slabs.multiply(functools.partial(_by_panels, precision=precision), a, b, out)
+
+
+def _by_panels(a: Operand, b: Operand, out: Operand, stacked: set[str], precision: Precision) -> jax.Array:
     matrices = {"mk": a, "kn": b, "mn": out}
     sparse = sorted(
         (name for name, x in matrices.items() if x.is_sparse), key=lambda name: matrices[name].pattern.capacity
@@ -48,14 +52,18 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
     def locate(name: str, items: Items) -> list[jax.Array]:
         if name in sparse:
             return [items[name]]
+        if name in stacked:
+            return [items[stored_axes(name)[1]]]
         return [items[axis] * size[axis] if axis in items else jnp.zeros(1, jnp.int32) for axis in stored_axes(name)]
 
-    sources = {
-        name: x.data if x.is_sparse else panels.padded(x.data, panel(name)) for name, x in (("mk", a), ("kn", b))
-    }
+    def in_panels(name: str, data: jax.Array) -> jax.Array:
+        data = data if name in sparse else panels.padded(data, panel(name))
+        return panels.stack(data, panel(name)[1]) if name in stacked else data
+
+    sources = {"mk": in_panels("mk", a.data), "kn": in_panels("kn", b.data)}
 
     def read(name: str, items: Items) -> jax.Array:
-        shape = (1, *panel(name)) if name in sparse else panel(name)
+        shape = (1, *panel(name)) if name in sparse or name in stacked else panel(name)
         values = panels.gather(sources[name], panels.corners(rank, *locate(name, items)), shape)
         if name in sparse and a.shape[1] % size["k"]:  # Other padding reaches only the result's padding.
             lanes = padding.with_rank(jnp.arange(size["k"], dtype=jnp.int32), rank + 2)
@@ -75,14 +83,12 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
         kept = jnp.broadcast_shapes(out.data_batch, target.shape[:-2])
         return panels.scatter(total, target, _multiply(read("mk", items), read("kn", items), a, b, kept, precision))
 
-    shape = out.data.shape if out.is_sparse else panels.padded_shape(out.data.shape, panel("mn"))
-    # Without the barrier, XLA keeps one array of zeros for several products and copies it for each.
-    total = jnp.full(shape, jax.lax.optimization_barrier((jnp.float32(0), a.data, b.data))[0])
+    total = in_panels("mn", panels.accumulator(out.data.shape, a.data, b.data))
     for count, items_at in listings({name: matrices[name] for name in sparse}, rank):
         steps = jnp.asarray((count + chunk - 1) // chunk, jnp.int32)
         total = jax.lax.fori_loop(jnp.int32(0), steps, functools.partial(step, items_at), total)
 
-    total = total.astype(out.data.dtype)
+    total = (panels.unstack(total) if "mn" in stacked else total).astype(out.data.dtype)
     total = padding.clean(total, out.pattern) if out.is_sparse else total[..., : out.shape[0], : out.shape[1]]
     return padding.poison(total, padding.overflow(out.data_batch, a.layout, b.layout))
 

@@ -1,0 +1,128 @@
+"""Sparse @ sparse where many blocks meet. `jbs_kernels.product` has the conventions."""
+
+import triton
+import triton.language as tl
+
+from jbs_kernels.access import (
+    clamp,
+    line_column,
+    line_range,
+    line_slot,
+    load_tile,
+    panel_index,
+    slot_corner,
+    table_of,
+)
+from jbs_kernels.product import WINDOW, add_product, lowest_bit, store_tile, zeros
+
+
+@triton.jit
+def twin_kernel(
+    a: tl.tensor,
+    a_lines: tl.tuple,
+    b: tl.tensor,
+    b_slots_ptr: tl.tensor,
+    out_coordinates: tl.tuple,
+    groups: tl.tuple,
+    overflow_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    OUT: tl.constexpr,
+    TILES: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """One program computes two blocks in one row of the result, and reads each block of A once for both.
+
+    That saves traffic from L2, which sets the speed of small blocks. A tile is a whole block, and k is
+    not ragged. `b_slots` is B's grid of slots, and `groups` holds each program's two slots.
+    """
+    batch = tl.program_id(0) // GROUPS
+    group = tl.program_id(0) % GROUPS
+    first = tl.load(table_of(groups[0], OUT, batch, GROUPS) + group)
+    if (first < 0) | (first >= OUT.capacity):
+        return
+    second = clamp(tl.load(table_of(groups[1], OUT, batch, GROUPS) + group), OUT.capacity - 1)
+    row, first_column, is_used = slot_corner(out_coordinates, OUT, batch, first)
+    second_column = slot_corner(out_coordinates, OUT, batch, second)[1]
+    b_slots_ptr = table_of(b_slots_ptr, B, batch, B.grid_rows * B.grid_columns)
+    first_ptr = b_slots_ptr + first_column // B.block_rows * B.grid_columns
+    second_ptr = b_slots_ptr + second_column // B.block_rows * B.grid_columns
+
+    first_total = zeros(TILES, TILES.columns)
+    second_total = zeros(TILES, TILES.columns)
+    lanes = tl.arange(0, WINDOW)
+    begin, end = line_range(a_lines, A, batch, row // A.block_rows)
+    for start in range(begin, tl.where(is_used, end, begin), WINDOW):
+        ks = line_column(a_lines, A, batch, tl.minimum(start + lanes, end - 1))
+        candidates = (start + lanes < end).to(tl.int64) << lanes
+        first_bits = tl.sum(tl.where(tl.load(first_ptr + ks) >= 0, candidates, 0))
+        second_bits = tl.sum(tl.where((tl.load(second_ptr + ks) >= 0) & (second != first), candidates, 0))
+        # Loads behind a branch are not pipelined, so each of the three cases has a loop of its own.
+        window = (a, a_lines, b, batch, start)
+        both = first_bits & second_bits
+        first_bits ^= both
+        second_bits ^= both
+        first_total, second_total = _add_blocks(
+            first_total, second_total, first_ptr, second_ptr, both, window, A, B, TILES, PRECISION, True
+        )
+        first_total = _add_blocks(
+            first_total, first_total, first_ptr, first_ptr, first_bits, window, A, B, TILES, PRECISION, False
+        )[0]
+        second_total = _add_blocks(
+            second_total, second_total, second_ptr, second_ptr, second_bits, window, A, B, TILES, PRECISION, False
+        )[0]
+    store_tile(first_total, overflow_ptr, out_ptr, batch, first, row, first_column, OUT, TILES)
+    if second != first:
+        store_tile(second_total, overflow_ptr, out_ptr, batch, second, row, second_column, OUT, TILES)
+
+
+@triton.jit
+def _add_blocks(
+    total: tl.tensor,
+    other_total: tl.tensor,
+    slots_ptr: tl.tensor,
+    other_slots_ptr: tl.tensor,
+    bits: tl.tensor,
+    window: tl.tuple,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    TILES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BOTH: tl.constexpr,
+) -> tl.tuple:
+    """Adds the blocks of A that `bits` picks from a window, times those of one line of B, or of `BOTH`."""
+    a, a_lines, b, batch, start = window
+    a_slot, slot, other_slot = _next_slots(a_lines, A, batch, start + lowest_bit(bits), slots_ptr, other_slots_ptr)
+    for _ in range(_count(bits)):
+        x = load_tile(a, A, panel_index(A, batch, a_slot), 0, 0, TILES.rows, TILES.depth)
+        y = load_tile(b, B, panel_index(B, batch, slot), 0, 0, TILES.columns, TILES.depth)
+        total = add_product(total, x, y, TILES, PRECISION)
+        if BOTH:
+            y = load_tile(b, B, panel_index(B, batch, other_slot), 0, 0, TILES.columns, TILES.depth)
+            other_total = add_product(other_total, x, y, TILES, PRECISION)
+        bits &= bits - 1
+        a_slot, slot, other_slot = _next_slots(a_lines, A, batch, start + lowest_bit(bits), slots_ptr, other_slots_ptr)
+    return total, other_total
+
+
+@triton.jit
+def _next_slots(
+    a_lines: tl.tuple,
+    A: tl.constexpr,
+    batch: tl.tensor,
+    place: tl.tensor,
+    slots_ptr: tl.tensor,
+    other_slots_ptr: tl.tensor,
+) -> tl.tuple:
+    k = line_column(a_lines, A, batch, place)
+    return line_slot(a_lines, A, batch, place), tl.load(slots_ptr + k), tl.load(other_slots_ptr + k)
+
+
+@triton.jit
+def _count(bits: tl.tensor) -> tl.tensor:
+    """How many bits are set, by sums of ever wider fields."""
+    bits -= bits >> 1 & 0x5555555555555555
+    bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333)
+    return (((bits + (bits >> 4) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101) >> 56).to(tl.int32)
