@@ -39,8 +39,8 @@ def main() -> None:
                 else:
                     records.append(Record(**fields))
                     print(f"\r{len(records)} timings", end="", file=sys.stderr)
-        results = {"versions": versions, "records": list(map(dataclasses.asdict, records))}
-        (args.out / "benchmark.json").write_text(json.dumps(results, indent=1))
+                results = {"versions": versions, "records": list(map(dataclasses.asdict, records))}
+                (args.out / "benchmark.json").write_text(json.dumps(results, indent=1))
         if process.returncode:
             sys.exit(f"\nthe {part} part failed; the timings before that are in {args.out / 'benchmark.json'}")
     markdown = Report(records).markdown(versions)
