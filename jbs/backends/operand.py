@@ -54,16 +54,16 @@ class Operand:
 
     @property
     def shape(self) -> Pair:
-        return self._oriented(self.data.shape[-2:] if self.layout is None else self.layout.shape)
+        return self.oriented(self.data.shape[-2:] if self.layout is None else self.layout.shape)
 
     @property
     def block(self) -> Pair:
-        return self._oriented(self.pattern.block)
+        return self.oriented(self.pattern.block)
 
     @property
     def coordinates(self) -> tuple[Table, Table]:
         """Each slot's block row and block column."""
-        return self._oriented(self.pattern.coordinates)
+        return self.oriented(self.pattern.coordinates)
 
     @property
     def lines(self) -> tuple[Table, ...]:
@@ -73,7 +73,8 @@ class Operand:
             return tables.column_starts, tables.column_rows, tables.column_slots
         return tables.row_starts, tables.columns
 
-    def _oriented(self, pair: Any) -> Any:
+    def oriented(self, pair: Any) -> Any:
+        """Turns a pair for the axes as stored into one for the axes meant, or back."""
         return pair[::-1] if self.transposed else pair
 
 

@@ -43,7 +43,7 @@ def _by_panels(a: Operand, b: Operand, out: Operand, stacked: set[str], precisio
     rank, batch = len(out.data_batch), joint_batch(a, b, out)
 
     def stored_axes(name: str) -> str:
-        return name[::-1] if matrices[name].transposed else name
+        return matrices[name].oriented(name)
 
     def panel(name: str) -> Pair:
         axes = stored_axes(name)

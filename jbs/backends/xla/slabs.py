@@ -28,7 +28,7 @@ def multiply(product: Product, a: Operand, b: Operand, out: Operand) -> jax.Arra
         return product(a, b, out, set())
     (axis,) = set.intersection(*map(set, dense))
     (layout,) = (x.pattern for x in matrices.values() if x.is_sparse)
-    narrow = {name for name, x in dense.items() if name[x.transposed] == axis}
+    narrow = {name for name, x in dense.items() if x.oriented(name)[0] == axis}
     length = {"m": a.shape[0], "k": a.shape[1], "n": b.shape[1]}[axis]
     width = max(_SLAB_ELEMENTS // max(layout.shape), _LEAST_ROWS)
     # Stacking costs a pass over the dense matrices, which only panels used several times repay.

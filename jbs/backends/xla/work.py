@@ -36,7 +36,7 @@ def listings(sparse: dict[str, Operand], rank: int) -> Iterator[Listing]:
         return
 
     def completed(third: str, items_at: Callable[[jax.Array], Items], numbers: jax.Array) -> Items:
-        items, axes = items_at(numbers), third[::-1] if sparse[third].transposed else third
+        items, axes = items_at(numbers), sparse[third].oriented(third)
         return items | {third: tables.find(sparse[third].pattern.tables, items[axes[0]], items[axes[1]])}
 
     choices = [{name: sparse[name] for name in pair} for pair in itertools.combinations(sparse, 2)]
