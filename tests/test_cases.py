@@ -1,4 +1,4 @@
-"""Small inputs that have gone wrong in other sparse libraries, with answers worked out by hand."""
+"""Small inputs that have gone wrong in other sparse libraries, with answers in closed form."""
 
 import jax
 import jax.numpy as jnp
