@@ -106,3 +106,19 @@ def test_random_round_trips(shape, block, dynamic, seed):
 def test_a_fill_value_beyond_int32():
     x = jbs.to_sparse(np.zeros((16, 32), np.uint32), jbs.Layout.from_mask([[1, 0]], 16))
     assert np.asarray(jbs.to_dense(x, 2**32 - 1))[0, 15:17].tolist() == [0, 2**32 - 1]
+
+
+@pytest.mark.parametrize(
+    "form", [lambda value: value, np.float32, np.array, jnp.array], ids=["python", "scalar", "numpy", "jax"]
+)
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_a_concrete_fill_value_must_fit_an_integer_matrix(form, transform):
+    x = jbs.to_sparse(np.zeros((16, 32), np.uint8), jbs.Layout.from_mask([[1, 0]], 16))
+
+    def filled(fill):
+        return transform(lambda x: jbs.to_dense(x, fill))(x)
+
+    assert np.asarray(filled(form(255.0)))[0, 15:17].tolist() == [0, 255]
+    for value in (-np.inf, np.nan, 0.5, -1, 256, 1e30):
+        with pytest.raises(ValueError, match="fill_value must fit x's dtype uint8"):
+            filled(form(value))

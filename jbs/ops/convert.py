@@ -41,16 +41,25 @@ def to_dense(x: BlockSparse, fill_value: ArrayLike = 0) -> jax.Array:
         Array([  1., -inf], dtype=float32)
     """
     x = checked("x", x)
-    if isinstance(fill_value, int | float | np.generic) and not jnp.issubdtype(x.dtype, jnp.inexact):
-        with np.errstate(invalid="ignore"):
-            exact = np.asarray(fill_value).astype(x.dtype)
-        if exact.item() != fill_value:
-            raise ValueError(f"fill_value must fit x's dtype {x.dtype}, got {fill_value}; use x.astype")
-        fill_value = exact
-    fill = checks.dense_array("fill_value", fill_value).astype(x.dtype)
+    fill = _checked_fill(fill_value, x.dtype)
+    return apply(ToDense(backends.choice()), Operand(x.blocks, x.layout), Operand(fill.reshape(1, 1)))
+
+
+def _checked_fill(value: ArrayLike, dtype: np.dtype) -> jax.Array:
+    """The scalar `value` in `dtype`. If that is an integer or bool dtype, a concrete value must fit it exactly."""
+    is_concrete = isinstance(value, ArrayLike) and not checks.is_traced(value)
+    if is_concrete and np.ndim(value) == 0 and not jnp.issubdtype(dtype, jnp.inexact):
+        given = np.asarray(value).item()
+        try:
+            value = np.array(int(given.real), dtype)
+        except (OverflowError, ValueError):  # out of range, infinite or NaN
+            value = np.zeros((), dtype)
+        if value.item() != given:
+            raise ValueError(f"fill_value must fit x's dtype {dtype}, got {given}; use x.astype")
+    fill = checks.dense_array("fill_value", value).astype(dtype)
     if fill.ndim:
         raise ValueError(f"fill_value must be a scalar, got shape {fill.shape}")
-    return apply(ToDense(backends.choice()), Operand(x.blocks, x.layout), Operand(fill.reshape(1, 1)))
+    return fill
 
 
 def from_dense(dense: ArrayLike, block: Block, *, capacity: int | None = None) -> BlockSparse:
