@@ -64,5 +64,6 @@ class Tiles:
     tma: bool = False
     band: int = 1  # how far neighbouring programs spread, in tiles or blocks
     repeats: int = 1  # tiles for each program
+    twins: bool = False  # whether a program computes two blocks of a product of sparse matrices
     splits: int = 1  # programs for each tile
     halves: bool = False  # whether a tile that is at most half full is computed at half the width

@@ -59,7 +59,7 @@ def twin_kernel(
         candidates = (start + lanes < end).to(tl.int64) << lanes
         first_bits = tl.sum(tl.where(tl.load(first_ptr + ks) >= 0, candidates, 0))
         second_bits = tl.sum(tl.where((tl.load(second_ptr + ks) >= 0) & (second != first), candidates, 0))
-        # Loads behind a branch are not pipelined, so each of the three cases has a loop of its own.
+        # Loads behind a branch are not pipelined, so the blocks that both results need get a loop of their own.
         window = (a, a_lines, b, batch, start)
         both = first_bits & second_bits
         first_bits ^= both
@@ -67,15 +67,20 @@ def twin_kernel(
         first_total, second_total = _add_blocks(
             first_total, second_total, first_ptr, second_ptr, both, window, A, B, TILES, PRECISION, True
         )
-        first_total = _add_blocks(
-            first_total, first_total, first_ptr, first_ptr, first_bits, window, A, B, TILES, PRECISION, False
-        )[0]
-        second_total = _add_blocks(
-            second_total, second_total, second_ptr, second_ptr, second_bits, window, A, B, TILES, PRECISION, False
-        )[0]
-    store_tile(first_total, overflow_ptr, out_ptr, batch, first, row, first_column, OUT, TILES)
-    if second != first:
-        store_tile(second_total, overflow_ptr, out_ptr, batch, second, row, second_column, OUT, TILES)
+        # The two then change places in one more loop, which compiles faster than a loop for each.
+        for turn in range(2):
+            slots_ptr = first_ptr if turn == 0 else second_ptr
+            bits = first_bits if turn == 0 else second_bits
+            total = _add_blocks(
+                first_total, first_total, slots_ptr, slots_ptr, bits, window, A, B, TILES, PRECISION, False
+            )[0]
+            first_total = second_total
+            second_total = total
+    for _ in range(tl.where(second == first, 1, 2)):
+        store_tile(first_total, overflow_ptr, out_ptr, batch, first, row, first_column, OUT, TILES)
+        first_total = second_total
+        first = second
+        first_column = second_column
 
 
 @triton.jit

@@ -45,7 +45,7 @@ def _walk(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
     run = functools.partial(
         launch, out=out.data, tiles=tiles, A=a_matrix, B=b_matrix, OUT=batches.describe(out, reach), PRECISION=method
     )
-    if tiles.repeats > 1 and b.is_sparse:
+    if tiles.twins:
         slots, groups = tables.slot_grid(b.pattern.tables), _groups(out.lines[0], *out.coordinates, 2, tiles)
         count = groups[0].shape[-1]
         args = a_source, a.lines, b_source, slots.mT if b.transposed else slots, out.coordinates, groups, overflow

@@ -75,7 +75,7 @@ def for_walk(a: Operand, b: Operand, out: Operand, batches: Batches, method: str
 
 
 def _for_meeting(tiles: Tiles, a: Operand, b: Operand, out: Operand, batches: Batches, device: Device) -> Tiles:
-    """Adapts `tiles` to two sparse operands. Two `repeats` ask for the twin kernel."""
+    """Adapts `tiles` to two sparse operands."""
     b_share = b.pattern.capacity / math.prod(b.pattern.grid)
     meetings = b_share * a.pattern.capacity / grid_of(a.shape, a.block)[0]  # for each block of the result
     if meetings < 8:  # The setup counts, and more warps shorten it.
@@ -85,7 +85,7 @@ def _for_meeting(tiles: Tiles, a: Operand, b: Operand, out: Operand, batches: Ba
     is_whole = a.block == b.block == (tiles.rows, tiles.depth) and a.shape[1] % tiles.depth == 0
     is_busy = batches.summed == 1 and batches.matrices * out.pattern.capacity >= 6 * device.multiprocessors
     if is_whole and is_busy and tiles.rows <= 64 and a.data.dtype.itemsize == 2 and b_share > 1 / 3:
-        return dataclasses.replace(tiles, repeats=2, band=16)
+        return dataclasses.replace(tiles, twins=True, band=16)
     if math.prod(b.data.shape[-3:]) * b.data.dtype.itemsize > _HOPPER_CACHED_BYTES:
         return dataclasses.replace(tiles, band=min(2048 // out.block[1], 32))
     return tiles
