@@ -67,15 +67,16 @@ def twin_kernel(
         first_total, second_total = _add_blocks(
             first_total, second_total, first_ptr, second_ptr, both, window, A, B, TILES, PRECISION, True
         )
-        # The two then change places in one more loop, which compiles faster than a loop for each.
+        # The rest take turns in one more loop, which compiles faster than a loop for each.
         for turn in range(2):
             slots_ptr = first_ptr if turn == 0 else second_ptr
             bits = first_bits if turn == 0 else second_bits
-            total = _add_blocks(
-                first_total, first_total, slots_ptr, slots_ptr, bits, window, A, B, TILES, PRECISION, False
-            )[0]
-            first_total = second_total
-            second_total = total
+            total = zeros(TILES, TILES.columns)
+            total = _add_blocks(total, total, slots_ptr, slots_ptr, bits, window, A, B, TILES, PRECISION, False)[0]
+            if turn == 0:
+                first_total += total
+            else:
+                second_total += total
     for _ in range(tl.where(second == first, 1, 2)):
         store_tile(first_total, overflow_ptr, out_ptr, batch, first, row, first_column, OUT, TILES)
         first_total = second_total
