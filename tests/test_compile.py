@@ -69,6 +69,7 @@ VARIANTS = [
     ((256, 16), "float32", "default", 8192, False),
     ((128, 128), "float32", "default", 8192, True),
     ((128, 128), "float32", "highest", 8192, False),
+    ((64, 64), "bfloat16", "default", 8192, False),
 ]
 
 

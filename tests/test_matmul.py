@@ -97,6 +97,17 @@ def test_groups_of_blocks_in_a_dynamic_layout(rng, architecture):
     check_product(rng, "dds", (64, 256, 800), (32, 32, 32), batches=((2,), (), (2,)), dynamic=True, dtype="bfloat16")
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("architecture", [90], indirect=True)
+@pytest.mark.parametrize("ragged", [0, 8], ids=["whole", "ragged"])
+@pytest.mark.parametrize(
+    ("mix", "sizes"), [("sdd", (192, 1152, 2048)), ("dsd", (2048, 1152, 192)), ("dds", (192, 2112, 1280))], ids=str
+)
+def test_the_widest_tiles_for_blocks_of_64(rng, architecture, dynamic, mix, sizes, ragged):
+    sizes = tuple(size - ragged for size in sizes)
+    check_product(rng, mix, sizes, (64,) * 3, transposed=(dynamic,) * 2, density=0.9, dynamic=dynamic, dtype="bfloat16")
+
+
 @pytest.mark.parametrize("architecture", [90], indirect=True)
 @pytest.mark.parametrize(
     ("block", "grid"),

@@ -80,12 +80,16 @@ class Batches:
         )
 
 
+def is_aligned(x: Operand) -> bool:
+    """Whether each row in memory starts at a multiple of 16 bytes, as TMA and wide loads need."""
+    return x.data.shape[-1] * x.data.dtype.itemsize % 16 == 0
+
+
 def tile_source(x: Operand, matrix: Matrix, rows: int, tiles: Tiles, method: str) -> tuple[Any, Matrix]:
     """What a product's kernel reads `rows` rows of `x` from: a TMA descriptor if one can serve, or the array."""
     height, width = x.data.shape[-2:]
-    is_aligned = width * x.data.dtype.itemsize % 16 == 0
     # TMA would bring in the padding of a block, which must not join the sum over columns.
-    if not (tiles.tma and is_aligned) or (matrix.sparse and matrix.ragged_columns):
+    if not (tiles.tma and is_aligned(x)) or (matrix.sparse and matrix.ragged_columns):
         return x.data, matrix
     box = (1, tiles.depth, rows) if x.transposed else (1, rows, tiles.depth)
     descriptor = jax_triton.TensorDescriptor.from_array(

@@ -9,8 +9,9 @@ import math
 import numpy as np
 
 from jbs.backends.device import Device
-from jbs.backends.gpu.describe import Batches
+from jbs.backends.gpu.describe import Batches, is_aligned
 from jbs.backends.operand import Operand
+from jbs.checks import Pair
 from jbs.layout import grid_of
 from jbs_kernels.specs import Tiles
 
@@ -34,6 +35,15 @@ def _largest_tile(rows: int, x: Operand, method: str, device: Device) -> tuple[i
     if device.is_hopper:
         return rows, 512 if rows <= 32 else 256
     return rows, 128 if rows == 128 else 256
+
+
+def _may_widen(a: Operand, b: Operand, block: Pair, device: Device) -> bool:
+    """Whether a 64 x 512 tile can serve. It reads a tenth less from L2 than two tiles of half its width.
+
+    But it has a multiprocessor to itself, where nothing hides its start and end, so it needs a long sum,
+    and the aligned rows without which loads are not pipelined.
+    """
+    return device.is_hopper and a.data.dtype.itemsize == 2 and block == (64, 64) and is_aligned(a) and is_aligned(b)
 
 
 def _product_tiles(rows: int, columns: int, depth: int, x: Operand, method: str, device: Device) -> Tiles:
@@ -62,6 +72,10 @@ def for_walk(a: Operand, b: Operand, out: Operand, batches: Batches, method: str
     def programs(width: int) -> int:
         return batches.matrices * math.prod(grid_of(out.shape, (rows, width)))
 
+    stored_length = a.pattern.capacity * a.block[1] / grid_of(a.shape, a.block)[0]
+    is_filled = -out.shape[1] % 512 <= out.shape[1] // 16 and programs(512) >= 4 * device.multiprocessors
+    if _may_widen(a, b, a.block, device) and stored_length >= 768 and is_filled:
+        columns = 512
     columns = _cover(out.shape[1], 16, columns)
     while columns > 64 and programs(columns) < device.multiprocessors:
         columns //= 2
@@ -71,7 +85,7 @@ def for_walk(a: Operand, b: Operand, out: Operand, batches: Batches, method: str
         for repeats in (2,) if out.transposed else (4, 2):
             if out.shape[1] % (columns * repeats) == 0 and programs(columns * repeats) >= 3 * device.multiprocessors:
                 return dataclasses.replace(tiles, repeats=repeats, band=2)
-    return dataclasses.replace(tiles, band=2)
+    return dataclasses.replace(tiles, band=1 if columns == 512 else 2)
 
 
 def _for_meeting(tiles: Tiles, a: Operand, b: Operand, out: Operand, batches: Batches, device: Device) -> Tiles:
@@ -85,7 +99,7 @@ def _for_meeting(tiles: Tiles, a: Operand, b: Operand, out: Operand, batches: Ba
     is_whole = a.block == b.block == (tiles.rows, tiles.depth) and a.shape[1] % tiles.depth == 0
     is_busy = batches.summed == 1 and batches.matrices * out.pattern.capacity >= 6 * device.multiprocessors
     if is_whole and is_busy and tiles.rows <= 64 and a.data.dtype.itemsize == 2 and b_share > 1 / 3:
-        return dataclasses.replace(tiles, twins=True, band=16)
+        return dataclasses.replace(tiles, twins=True, band=32)
     if math.prod(b.data.shape[-3:]) * b.data.dtype.itemsize > _HOPPER_CACHED_BYTES:
         return dataclasses.replace(tiles, band=min(2048 // out.block[1], 32))
     return tiles
@@ -108,6 +122,9 @@ def for_sample(a: Operand, b: Operand, out: Operand, batches: Batches, method: s
 
     # A wide tile pays if k is long enough for reads to matter, and the rows have the blocks to fill it.
     stored_width = capacity * out.block[1] / grid_of(out.shape, out.block)[0]
+    is_filled = stored_width >= 768 and programs(512) >= 1.5 * device.multiprocessors
+    if _may_widen(a, b, out.block, device) and a.shape[1] >= 2048 and is_filled:
+        return dataclasses.replace(_product_tiles(rows, 512, 64, a, method, device), band=64, halves=True)
     columns = _cover(min(stored_width, 2 * length), out.block[1], columns)
     most_splits = max(length // 1024, 1)
     while columns > max(out.block[1], 64) and programs(columns) * most_splits < device.multiprocessors:
