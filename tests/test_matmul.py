@@ -97,7 +97,7 @@ def test_groups_of_blocks_in_a_dynamic_layout(rng, architecture):
     check_product(rng, "dds", (64, 256, 800), (32, 32, 32), batches=((2,), (), (2,)), dynamic=True, dtype="bfloat16")
 
 
-@pytest.mark.large
+@pytest.mark.gpu
 @pytest.mark.parametrize("architecture", [90], indirect=True)
 @pytest.mark.parametrize("ragged", [0, 8], ids=["whole", "ragged"])
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_the_widest_tiles_for_blocks_of_64(rng, architecture, dynamic, mix, size
 @pytest.mark.parametrize("architecture", [90], indirect=True)
 @pytest.mark.parametrize(
     ("block", "grid"),
-    [(16, (1, 12, 3)), *(pytest.param(block, (19, 90, 5), marks=pytest.mark.large) for block in (16, 32, 64))],
+    [(16, (1, 12, 3)), *(pytest.param(block, (19, 90, 5), marks=pytest.mark.gpu) for block in (16, 32, 64))],
     ids=str,
 )
 def test_twin_blocks_with_odd_rows_and_unused_slots(rng, architecture, dynamic, block, grid):
