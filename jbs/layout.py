@@ -236,6 +236,12 @@ class Layout:
         repeated = (jnp.broadcast_to(table, batch_shape + table.shape[rank:]) for table in self.tables)
         return dataclasses.replace(self, tables=Tables(*repeated))
 
+    def reshape_batch(self, batch_shape: Shape) -> Layout:
+        """The same matrices in the same order, on other batch axes."""
+        rank = len(self.batch_shape)
+        reshaped = (table.reshape(batch_shape + table.shape[rank:]) for table in self.tables)
+        return self if batch_shape == self.batch_shape else dataclasses.replace(self, tables=Tables(*reshaped))
+
     def _check_alike(self, symbol: str, other: Layout) -> None:
         if (self.shape, self.block) != (other.shape, other.block):
             raise ValueError(f"layouts joined by {symbol} need one shape and block, got {self} and {other}")

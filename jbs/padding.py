@@ -1,5 +1,7 @@
 """Padding and overflow, for code that works on blocks with plain JAX."""
 
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -41,12 +43,14 @@ def is_stored(layout: Layout, rank: int) -> jax.Array:
 
 def overflow(batch: Shape, *layouts: Layout | None) -> jax.Array | None:
     """For each matrix of a result, nonzero if a layout that it draws on has overflowed. None if none can."""
-    flags = [with_rank(x.tables.overflowed, len(batch)) for x in layouts if x is not None and not x.is_static]
+    return any_flag(batch, [x.tables.overflowed for x in layouts if x is not None and not x.is_static])
+
+
+def any_flag(batch: Shape, flags: list[jax.Array]) -> jax.Array | None:
+    """For each matrix of a result, the OR of the int32 flags of the matrices that it draws on. None if no flags."""
     if not flags:
         return None
-    joint = flags[0]
-    for flag in flags[1:]:
-        joint |= flag
+    joint = functools.reduce(operator.or_, (with_rank(flag, len(batch)) for flag in flags))
     summed = [axis for axis, size in enumerate(batch) if size == 1 != joint.shape[axis]]
     return joint.max(summed, keepdims=True, initial=0) if summed else joint
 

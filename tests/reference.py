@@ -78,10 +78,10 @@ class Input:
         return jnp.asarray(self.values) if self.pattern is None else self.pattern.sparse(self.values)
 
 
-def assert_close(actual, expected, tolerance=None):
+def assert_close(actual, expected, tolerance=None, floor=0):
     assert actual.shape == expected.shape
     tolerance = TOLERANCE[actual.dtype.name] if tolerance is None else tolerance
-    bound = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    bound = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=floor)
     np.testing.assert_allclose(np.asarray(actual).astype(np.float64), expected, rtol=0, atol=bound)
 
 
@@ -92,7 +92,7 @@ def _plain_float64():
         yield
 
 
-def check(fn, twin, *inputs, out=None, dtype=None, tolerance=None, transform=jax.jit):
+def check(fn, twin, *inputs, out=None, dtype=None, tolerance=None, floor=0, transform=jax.jit):
     """Requires `fn` to match `twin` in its result and in the gradient of every input.
 
     Padding holds NaN in the inputs and the cotangent, and must be zero in the result and the gradients.
@@ -104,6 +104,7 @@ def check(fn, twin, *inputs, out=None, dtype=None, tolerance=None, transform=jax
         out: The result's `Pattern`, if it is sparse. The twin's result is read only there.
         dtype: The result's dtype, by default the first input's.
         tolerance: By default, that of each array's dtype.
+        floor: The least size that the tolerance is a share of, for sums that can cancel to nothing.
         transform: Wraps the whole computation.
     """
     operands = [x.operand for x in inputs]
@@ -140,10 +141,10 @@ def check(fn, twin, *inputs, out=None, dtype=None, tolerance=None, transform=jax
     if out is not None:
         assert (layout.shape, layout.block) == (out.shape, out.block)
         np.testing.assert_array_equal(*np.broadcast_arrays(np.asarray(layout.to_mask()), out.mask))
-    assert_close(result, expected, tolerance)
+    assert_close(result, expected, tolerance, floor)
     for x, actual, gradient in zip(inputs, actual_gradients, gradients, strict=True):
         assert actual.dtype == x.values.dtype
-        assert_close(actual, x.pattern.pack(gradient, actual.shape[-3], 0) if x.pattern else gradient, tolerance)
+        assert_close(actual, x.pattern.pack(gradient, actual.shape[-3], 0) if x.pattern else gradient, tolerance, floor)
 
 
 def dense_softmax(x, visible):

@@ -76,7 +76,7 @@ CASES = [
     (lambda: jbs.matmul(sparse(32, 32), ones(32, 8), precision="best"), ValueError, "precision must be"),
     (lambda: jbs.matmul(sparse(32, 32), ones(32, 8), preferred_element_type=int), TypeError, "preferred_element_type"),
     (lambda: jbs.softmax(sparse(16, 16, dtype=np.int32)), TypeError, "x must be float32"),
-    (lambda: jbs.softmax(sparse(16, 16), where=ones(16, 16)), TypeError, "where must be a mask"),
+    (lambda: jbs.softmax(sparse(16, 16), where=ones(16, 16)), TypeError, "where must be boolean"),
     (lambda: sparse(16, 16) + 1, TypeError, "x.map"),
     (lambda: ones(16, 16) - sparse(16, 16), TypeError, "to_dense"),
     (lambda: sparse(32, 32) + sparse(32, 32, block=32), ValueError, "one matrix shape and block size"),

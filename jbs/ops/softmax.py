@@ -1,27 +1,32 @@
 """Softmax along the rows of a block-sparse matrix."""
 
 import dataclasses
+import functools
 from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jbs import backends, checks, masks, padding
+from jbs import backends, checks, padding
 from jbs.array import BlockSparse, checked
 from jbs.backends.operand import Operand, joint_batch, sparse_result
+from jbs.masks.kinds import Causal
+from jbs.masks.mask import MaskLike, as_mask, lower
+from jbs.masks.rule import Rule
 from jbs.ops.operation import Operation, Wanted, apply
 from jbs.ops.spread import line_sums, spread
 
 
-def softmax(x: BlockSparse, *, where: masks.Mask | None = None) -> BlockSparse:
+def softmax(x: BlockSparse, *, where: MaskLike | None = None) -> BlockSparse:
     """Softmax along each row, over its stored entries, computed in float32.
 
     A row with nothing to normalise (no stored entry, or only masked ones and -inf) gives zeros.
 
     Args:
         x: `[..., M, N]`, in float32, bfloat16 or float16.
-        where: A mask from `jbs.masks`. The entries that it excludes give 0, whatever they hold.
+        where: Any mask that `attention` takes, with the last batch axis of `x` as the heads. The entries
+            that it excludes give 0, whatever they hold.
 
     Example:
         >>> x = jbs.to_sparse(jnp.zeros((32, 32)), jbs.layouts.banded((32, 32), 16, 0, 0))
@@ -29,9 +34,25 @@ def softmax(x: BlockSparse, *, where: masks.Mask | None = None) -> BlockSparse:
         Array([0. , 0.5, 0.5, 0. ], dtype=float32)
     """
     checks.floating("x", checked("x", x).dtype)
-    if where is not None and not isinstance(where, masks.Causal):
-        raise TypeError(f"where must be a mask such as jbs.masks.causal(), or None, got {type(where).__name__}")
-    return BlockSparse(apply(Softmax(backends.choice(), where is not None), Operand(x.blocks, x.layout)), x.layout)
+    mask = None if where is None else as_mask("where", where)
+    if mask is None or isinstance(mask, Causal):
+        return BlockSparse(apply(Softmax(backends.choice(), mask is not None), Operand(x.blocks, x.layout)), x.layout)
+    rule = lower(mask, x.layout.shape)
+    checks.broadcast_batches(x=x.shape[:-2], where=rule.batch_shape)
+    return BlockSparse(_masked(Softmax(backends.choice(), False), x, rule), x.layout)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _masked(operation: "Softmax", x: BlockSparse, rule: Rule) -> jax.Array:
+    """Masked on both sides of the softmax, so that NaN at an excluded entry reaches neither it nor its gradient."""
+    if x.blocks.size == 0 or 0 in rule.shape:
+        return apply(operation, Operand(x.blocks, x.layout))
+    rank = max(x.blocks.ndim, len(rule.batch_shape) + 3)
+    (rows, columns), block = x.layout.coordinates, x.layout.block
+    visible = padding.with_rank(rule.visible(rows * block[0], columns * block[1], block), rank)
+    y = apply(operation, Operand(jnp.where(visible, padding.with_rank(x.blocks, rank), -jnp.inf), x.layout))
+    flags = padding.any_flag(y.shape[:-3], rule.overflow + ([] if x.layout.is_static else [x.layout.tables.overflowed]))
+    return padding.poison(jnp.where(visible, y, 0), flags)
 
 
 @dataclasses.dataclass(frozen=True)

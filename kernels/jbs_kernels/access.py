@@ -56,6 +56,19 @@ def line_slot(lines: tl.tuple, X: tl.constexpr, batch: tl.tensor, place: tl.tens
 
 
 @triton.jit
+def find_slot(lines: tl.tuple, X: tl.constexpr, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """The slot of the block that holds an entry, or -1. A binary search of its block row."""
+    place, end = line_range(lines, X, batch, row // X.block_rows)
+    wanted = column // X.block_columns
+    for step in tl.static_range(X.search_steps):
+        last = place + (1 << (X.search_steps - 1 - step)) - 1
+        is_before = (last < end) & (line_column(lines, X, batch, tl.minimum(last, X.capacity - 1)) < wanted)
+        place = tl.where(is_before, last + 1, place)
+    is_stored = (place < end) & (line_column(lines, X, batch, tl.minimum(place, X.capacity - 1)) == wanted)
+    return tl.where(is_stored, place, -1)
+
+
+@triton.jit
 def slot_corner(coordinates: tl.tuple, X: tl.constexpr, batch: tl.tensor, slot: tl.tensor) -> tl.tuple:
     """The first row and column of the block in a slot, and whether the slot is in use."""
     row = tl.load(table_of(coordinates[0], X, batch, X.capacity) + slot)

@@ -34,6 +34,11 @@ class Matrix:
         return -(-self.columns // self.block_columns)
 
     @property
+    def search_steps(self) -> int:
+        """The steps of a binary search along the longest possible block row."""
+        return min(self.capacity, self.grid_columns).bit_length()
+
+    @property
     def panel(self) -> tuple[int, int]:
         """The shape of what lies contiguous in memory: a block, or a whole dense matrix."""
         return (self.block_rows, self.block_columns) if self.sparse else (self.rows, self.columns)
@@ -67,3 +72,5 @@ class Tiles:
     twins: bool = False  # whether a program computes two blocks of a product of sparse matrices
     splits: int = 1  # programs for each tile
     halves: bool = False  # whether a tile that is at most half full is computed at half the width
+    registers: int | None = None  # the most for a thread, so that several programs fit a multiprocessor
+    heads: int = 1  # query heads that share the rows of one tile

@@ -1,7 +1,17 @@
 """The routines as Triton kernels, for the triton and interpret backends."""
 
+from jbs.backends.gpu.attention import attend, attention_gradients
 from jbs.backends.gpu.convert import to_dense, to_sparse, transpose
 from jbs.backends.gpu.products import matmul
 from jbs.backends.gpu.rows import softmax, softmax_gradient
 
-__all__ = ["matmul", "softmax", "softmax_gradient", "to_dense", "to_sparse", "transpose"]
+__all__ = [
+    "attend",
+    "attention_gradients",
+    "matmul",
+    "softmax",
+    "softmax_gradient",
+    "to_dense",
+    "to_sparse",
+    "transpose",
+]

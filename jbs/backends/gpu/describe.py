@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jax_triton
+from jax.lax import Precision
 
 from jbs import checks, padding
 from jbs.backends.operand import Operand, joint_batch
@@ -22,12 +23,13 @@ class Batches:
     joint: Shape
     result: Shape
 
+    def __post_init__(self) -> None:
+        checks.count("the number of matrices", math.prod(self.joint))
+
     @classmethod
     def of(cls, *operands: Operand) -> "Batches":
         """For operands of which the last is the result."""
-        batches = cls(joint_batch(*operands), operands[-1].data_batch)
-        checks.count("the number of matrices", math.prod(batches.joint))
-        return batches
+        return cls(joint_batch(*operands), operands[-1].data_batch)
 
     @property
     def matrices(self) -> int:
@@ -64,7 +66,7 @@ class Batches:
             *x.shape,
             transposed=x.transposed,
             data_map=self.map_to(x.data_batch),
-            wide=math.prod(x.data.shape) > checks.MAX_EXTENT,
+            wide=x.data is not None and math.prod(x.data.shape) > checks.MAX_EXTENT,
             ragged_rows=x.shape[0] % reach[0] != 0,
             ragged_columns=x.shape[1] % reach[1] != 0,
         )
@@ -78,6 +80,11 @@ class Batches:
             block_rows=x.block[0],
             block_columns=x.block[1],
         )
+
+
+def product_method(dtype: Any, precision: Precision) -> str:
+    """The `input_precision` of `tl.dot`."""
+    return "tf32" if dtype == jnp.float32 and precision != Precision.HIGHEST else "ieee"
 
 
 def is_aligned(x: Operand) -> bool:

@@ -43,6 +43,7 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
         grid=programs,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
+        backend_options={"maxnreg": tiles.registers},
         compute_capability=(device.attached() or target).capability,
         **constants,
     )

@@ -10,7 +10,7 @@ from jax.lax import Precision
 from jbs import tables
 from jbs.backends import device
 from jbs.backends.gpu import tiling
-from jbs.backends.gpu.describe import Batches, tile_source
+from jbs.backends.gpu.describe import Batches, product_method, tile_source
 from jbs.backends.gpu.launch import launch
 from jbs.backends.operand import Operand
 from jbs.checks import is_traced
@@ -23,7 +23,7 @@ from jbs_kernels.walk import strip_kernel, walk_kernel
 
 
 def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Array:
-    method = "tf32" if a.data.dtype == jnp.float32 and precision != Precision.HIGHEST else "ieee"
+    method = product_method(a.data.dtype, precision)
     # The kernels take the second operand transposed, so swapping the two transposes the result.
     if a.is_sparse:
         return _walk(a, b.T, out, method)

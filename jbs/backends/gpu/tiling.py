@@ -22,7 +22,7 @@ _CACHE_LINE = 128
 _HOPPER_CACHED_BYTES = 2**25
 
 
-def _cover(size: float, least: int, most: int) -> int:
+def cover(size: float, least: int, most: int) -> int:
     """The smallest power of two that covers `size`, kept between `least` and `most`."""
     return min(max(1 << max(math.ceil(size) - 1, 0).bit_length(), least), most)
 
@@ -51,7 +51,7 @@ def _product_tiles(rows: int, columns: int, depth: int, x: Operand, method: str,
     size, area = x.data.dtype.itemsize, rows * columns
     is_exact = size == 4 and method == "ieee"
     # A tile of eight warps has a multiprocessor to itself. Smaller ones must share it to keep it busy.
-    warps = _cover(area / 512, 1, 8) if is_exact else 8 if area > 128 * 128 else _cover(area / 1024, 1, 4)
+    warps = cover(area / 512, 1, 8) if is_exact else 8 if area > 128 * 128 else cover(area / 1024, 1, 4)
     budget = (device.shared_memory // (2 if device.is_hopper and warps < 8 else 1)) - _RESERVED_BYTES
     depth = min(depth, 16 if is_exact else _CACHE_LINE // size)
     while depth > 16 and 3 * (rows + columns) * depth * size > budget:
@@ -76,7 +76,7 @@ def for_walk(a: Operand, b: Operand, out: Operand, batches: Batches, method: str
     is_filled = -out.shape[1] % 512 <= out.shape[1] // 16 and programs(512) >= 4 * device.multiprocessors
     if _may_widen(a, b, a.block, device) and stored_length >= 768 and is_filled:
         columns = 512
-    columns = _cover(out.shape[1], 16, columns)
+    columns = cover(out.shape[1], 16, columns)
     while columns > 64 and programs(columns) < device.multiprocessors:
         columns //= 2
     tiles = _product_tiles(rows, columns, a.block[1], a, method, device)
@@ -125,11 +125,11 @@ def for_sample(a: Operand, b: Operand, out: Operand, batches: Batches, method: s
     is_filled = stored_width >= 768 and programs(512) >= 1.5 * device.multiprocessors
     if _may_widen(a, b, out.block, device) and a.shape[1] >= 2048 and is_filled:
         return dataclasses.replace(_product_tiles(rows, 512, 64, a, method, device), band=64, halves=True)
-    columns = _cover(min(stored_width, 2 * length), out.block[1], columns)
+    columns = cover(min(stored_width, 2 * length), out.block[1], columns)
     most_splits = max(length // 1024, 1)
     while columns > max(out.block[1], 64) and programs(columns) * most_splits < device.multiprocessors:
         columns //= 2
-    tiles = _product_tiles(rows, columns, _cover(a.shape[1], 16, 64), a, method, device)
+    tiles = _product_tiles(rows, columns, cover(a.shape[1], 16, 64), a, method, device)
     if device.is_hopper and (rows, columns, tiles.depth) == (64, 256, 32) and not b.transposed:
         tiles = dataclasses.replace(tiles, depth=64, stages=2)  # Whole cache lines matter more than stages.
     if programs(columns) <= (2 if rows <= 32 else 4) * device.multiprocessors * batches.matrices:
@@ -151,7 +151,7 @@ def for_blocks(source: Operand, out: Operand) -> Tiles:
 
 def for_dense(x: Operand) -> Tiles:
     """Tiles for a copy out of blocks."""
-    columns = _cover(x.shape[1], 16, 256)
+    columns = cover(x.shape[1], 16, 256)
     return Tiles(min(4096 // columns, x.block[0]), columns)
 
 
@@ -165,6 +165,6 @@ def for_rows(out: Operand) -> Tiles:
     else:
         blocks = min(layout.grid[1], layout.capacity / layout.grid[0])
     length = math.ceil(blocks) * out.block[1]
-    columns = max(_cover(length, 16, 256), _cover(length / 5, 16, 2048), out.block[1])
+    columns = max(cover(length, 16, 256), cover(length / 5, 16, 2048), out.block[1])
     rows = min(max(1024 // columns, 1), out.block[0])
     return Tiles(rows, columns, depth=min(-(-length // columns), 5), warps=max(rows * columns // 256, 1))

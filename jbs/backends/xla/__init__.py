@@ -1,7 +1,17 @@
 """The routines in plain JAX, for any platform. Time and memory follow the stored blocks."""
 
+from jbs.backends.xla.attention import attend, attention_gradients
 from jbs.backends.xla.convert import to_dense, to_sparse, transpose
 from jbs.backends.xla.products import matmul
 from jbs.backends.xla.rows import softmax, softmax_gradient
 
-__all__ = ["matmul", "softmax", "softmax_gradient", "to_dense", "to_sparse", "transpose"]
+__all__ = [
+    "attend",
+    "attention_gradients",
+    "matmul",
+    "softmax",
+    "softmax_gradient",
+    "to_dense",
+    "to_sparse",
+    "transpose",
+]

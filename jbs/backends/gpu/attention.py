@@ -1,0 +1,126 @@
+"""Launches attention and its gradients."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs.backends import device
+from jbs.backends.gpu import attention_tiling as tiling
+from jbs.backends.gpu.calls import Pass
+from jbs.backends.gpu.describe import Batches
+from jbs.backends.gpu.launch import launch
+from jbs.backends.operand import Operand
+from jbs.backends.problem import Problem, Statistics
+from jbs.checks import Shape
+from jbs.layout import grid_of
+from jbs_kernels.attention.backward import key_gradient_kernel, query_gradient_kernel
+from jbs_kernels.attention.forward import attention_kernel
+from jbs_kernels.attention.terms import SUMS, bias_gradient_kernel, line_sums_kernel
+
+type Shapes = dict[str, jax.ShapeDtypeStruct]
+type Cotangent = tuple[jax.Array, Statistics]
+
+
+def _walk(kernel: Any, work: Pass, out: Any, **constants: Any) -> Any:
+    inputs, call = work.arguments()
+    return launch(kernel, inputs, out=out, programs=work.programs, tiles=work.tiles, CALL=call, **constants)
+
+
+def attend(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The output and, for each query, the highest score and the sum of the weights relative to it."""
+    batches = Batches(problem.batch, problem.batch)
+    work = Pass(problem, batches, tiling.for_forward(problem, batches, device.target()))
+    shares, heads = work.result(problem.value_size, problem.q.dtype)
+    per_query = jax.ShapeDtypeStruct((work.tiles.splits, *problem.per_query.shape), jnp.float32)
+    outs, peaks, totals = _walk(
+        attention_kernel, work, (shares, per_query, per_query), OUT=heads, NUMBERS=batches.matrices
+    )
+    if work.tiles.splits == 1:
+        return outs.reshape(problem.output.shape), peaks[0], totals[0]
+    peak = peaks.max(0, keepdims=True)
+    weights = totals * jnp.exp(peaks - jnp.where(peak == -jnp.inf, 0, peak))
+    total = weights.sum(0, keepdims=True)
+    out = (outs * jnp.moveaxis(weights / jnp.where(total == 0, 1, total), -1, -4)).sum(0)
+    return out.reshape(problem.output.shape).astype(problem.q.dtype), peak[0], total[0]
+
+
+def attention_gradients(
+    problem: Problem, g: jax.Array, kept: Statistics, batch: Shape, wanted: Shapes
+) -> dict[str, jax.Array]:
+    cotangent = g, kept
+    gradients: dict[str, jax.Array] = {}
+    if "q" in wanted:
+        gradients |= _token_gradients(problem, cotangent, batch, {"q": wanted["q"]})
+    if keys := {name: wanted[name] for name in "kv" if name in wanted}:
+        gradients |= _token_gradients(problem, cotangent, batch, keys)
+    along_rows = {name: x for name, x in wanted.items() if name not in gradients}
+    if problem.bias is not None and "bias" in wanted:
+        rows, columns = problem.bias.shape
+        if problem.bias.is_sparse or min(rows, columns) > 1:
+            gradients["bias"] = _bias_gradient(problem, cotangent, batch, along_rows.pop("bias"))
+        elif columns > 1:
+            gradients |= _line_sums(problem, cotangent, batch, {"bias": along_rows.pop("bias")}, flipped=True)
+    if along_rows:
+        gradients |= _line_sums(problem, cotangent, batch, along_rows, flipped=False)
+    return gradients
+
+
+def _summed_to(values: jax.Array, shape: Shape) -> jax.Array:
+    axes = [axis for axis, size in enumerate(shape) if size != values.shape[axis]]
+    return values.sum(axes, keepdims=True) if axes else values
+
+
+def _token_gradients(problem: Problem, cotangent: Cotangent, batch: Shape, wanted: Shapes) -> dict[str, jax.Array]:
+    """The gradient of `q`, or those of `k` and `v`."""
+    flipped, dtype = "q" not in wanted, problem.q.dtype
+    # One program holds both keys and values, so it sums only along the axes that share both.
+    held = [*wanted.values(), *((problem.k, problem.v) if flipped else ())]
+    leading = np.broadcast_shapes(*(x.shape[:-4] for x in held))
+    batches = Batches(batch, (*leading, problem.heads[0], 1 if flipped else problem.heads[1]))
+    work = Pass(problem, batches, tiling.for_backward(problem, batches, flipped, device.target()), flipped, cotangent)
+    first, first_heads = work.result(problem.size, dtype)
+    if flipped:
+        second, second_heads = work.result(problem.value_size, dtype)
+        both = _walk(key_gradient_kernel, work, (first, second), DK=first_heads, DV=second_heads)
+        shares = dict(zip("kv", both, strict=True))
+    else:
+        shares = {"q": _walk(query_gradient_kernel, work, first, DQ=first_heads)}
+    return {
+        name: _summed_to(shares[name].reshape((-1, *leading, *x.shape[-4:])), (1, *x.shape))[0].astype(dtype)
+        for name, x in wanted.items()
+    }
+
+
+def _line_sums(
+    problem: Problem, cotangent: Cotangent, batch: Shape, wanted: Shapes, *, flipped: bool
+) -> dict[str, jax.Array]:
+    """The gradients that are sums along the rows of the scores or, if flipped, along the columns."""
+    work = Pass(problem, Batches(batch, batch), tiling.for_terms(problem, flipped, device.target()), flipped, cotangent)
+    sums = jax.ShapeDtypeStruct((*batch, len(SUMS), problem.shape[flipped]), jnp.float32)
+    logits = jax.ShapeDtypeStruct(batch + wanted["logits"].shape[-2:] if "logits" in wanted else (1,), jnp.float32)
+    matrix = work.matrix(Operand(logits)) if "logits" in wanted else None
+    sums, logits = _walk(line_sums_kernel, work, (sums, logits), LOGITS=matrix)
+    found = {name: jnp.expand_dims(sums[..., row, :], -1 - flipped) for row, name in enumerate(SUMS)}
+    return {name: _summed_to(found.get(name, logits), x.shape).astype(x.dtype) for name, x in wanted.items()}
+
+
+def _bias_gradient(problem: Problem, cotangent: Cotangent, batch: Shape, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+    assert problem.bias is not None
+    out = Operand(wanted, problem.bias.layout)
+    work = Pass(
+        problem, Batches(batch, out.data_batch), tiling.for_terms(problem, False, device.target()), False, cotangent
+    )
+    inputs, call = work.arguments(walks=False)
+    return launch(
+        bias_gradient_kernel,
+        inputs,
+        out.coordinates if out.is_sparse else (),
+        out=wanted,
+        programs=math.prod(wanted.shape[:-2] + grid_of(wanted.shape[-2:], work.tile)),
+        tiles=work.tiles,
+        CALL=call,
+        OUT=work.matrix(out),
+    )

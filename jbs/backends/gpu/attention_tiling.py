@@ -1,0 +1,139 @@
+"""The choice of tiles for attention. Hopper's plain 16-bit tiles were measured; the rest follow from limits.
+
+A tile never spans two blocks of a layout, so that an absent block is never read.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jbs.backends.device import Device
+from jbs.backends.gpu.describe import Batches, product_method
+from jbs.backends.gpu.tiling import cover
+from jbs.backends.problem import Problem
+from jbs.masks.rule import Term
+from jbs_kernels.specs import Tiles
+
+_RESERVED_BYTES = 2048
+# How much of the tokens that lines stream past stays in L2.
+_CACHED_BYTES = 2**24
+
+
+def _width(problem: Problem) -> int:
+    """The wider of the two padded head sizes."""
+    return cover(max(problem.size, problem.value_size), 16, 256)
+
+
+def _limits(problem: Problem, flipped: bool) -> list[int]:
+    """The most rows and columns that a tile can use."""
+    limits = [
+        min([cover(length, 16, 256), *(layout.block[axis] for layout in problem.layouts)])
+        for axis, length in enumerate(problem.shape)
+    ]
+    return limits[::-1] if flipped else limits
+
+
+def _is_light(problem: Problem) -> bool:
+    """Whether a tile of scores needs little beside the two products."""
+    extras = (problem.bias, problem.logits, problem.seeds, problem.softcap)
+    return all(x is None for x in extras) and not any(term.bitmaps for term in problem.rule.terms)
+
+
+def _is_local(term: Term) -> bool:
+    """Whether a query is likely to see few keys, and those near each other, as in a window or a document."""
+    return bool(term.ids) or term.low is not None
+
+
+def _suits_large_tiles(problem: Problem) -> bool:
+    """Whether lines are long and mostly unmasked. If not, two small programs hide each other's starts."""
+    terms = problem.rule.terms
+    has_flags = any(term.row_flags is not None or term.column_flags is not None for term in terms)
+    return _is_light(problem) and not has_flags and not any(map(_is_local, terms)) and min(problem.shape) >= 2048
+
+
+def _preferred(problem: Problem, result: str, device: Device) -> Tiles:
+    """The best tiles for "out", "dq" or "dk", where nothing limits them."""
+    width = _width(problem)
+    if problem.q.dtype.itemsize == 4:  # Exact float32 runs on plain FMAs, which the compiler unrolls.
+        is_exact = product_method(problem.q.dtype, problem.precision) == "ieee"
+        return Tiles(32 if is_exact else 64, 32, warps=8 if width == 256 else 4, stages=2)
+    if width == 256:
+        rows, columns = {"out": (128, 64), "dq": (128, 32), "dk": (64, 64)}[result]
+        return Tiles(rows, columns, warps=8, stages=3)
+    if width == 128 and _suits_large_tiles(problem):
+        return Tiles(128, 128 if result == "out" and device.is_hopper else 64, warps=8, stages=3)
+    if width == 128:
+        return Tiles(64, 64, stages=3 if result == "out" and _is_light(problem) else 2)
+    if result == "dk" or not _is_light(problem):
+        return Tiles(64, 64, stages=3)
+    # Scattered blocks wait on L2, which a fourth program hides better than a third stage.
+    return Tiles(64, 64, stages=2 if problem.layouts else 3, registers=168)
+
+
+def _fitted(problem: Problem, tiles: Tiles, limits: Sequence[int], held: int, device: Device) -> Tiles:
+    """Shrinks tiles to `limits`, and until shared memory takes their stages and `held` tiles of their own side."""
+    size, width = problem.q.dtype.itemsize, _width(problem)
+    rows, columns = min(tiles.rows, limits[0]), min(tiles.columns, limits[1])
+
+    def stages() -> int:
+        bias = 0 if problem.bias is None else rows * columns * problem.bias.data.dtype.itemsize
+        # Scores change layout through shared memory, and float32 tokens are transposed there.
+        scratch = 0 if _is_light(problem) and size == 2 else 4 * rows * columns
+        room = device.shared_memory - held * rows * width * size - scratch - _RESERVED_BYTES
+        return room // (2 * columns * width * size + bias) - (size == 4)
+
+    while stages() < 2 and max(rows, columns) > 16:
+        rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
+    warps = 2 if rows * max(width, columns) <= 1024 else tiles.warps if rows == tiles.rows else 4
+    depth = 1 if problem.distances else min(max(stages(), 1), tiles.stages)
+    tma = device.is_hopper and size == 2
+    return dataclasses.replace(tiles, rows=rows, columns=columns, warps=warps, stages=depth, tma=tma)
+
+
+def _spread(tiles: Tiles, problem: Problem, matrices: int, steps: int, flipped: bool, device: Device) -> Tiles:
+    """Orders the programs, and splits lines of up to `steps` steps if there are too few to fill the GPU."""
+    lines = -(-problem.shape[flipped] * tiles.heads // tiles.rows)
+    splits = 1
+    if matrices * lines < 2 * device.multiprocessors:
+        splits = max(min(4 * device.multiprocessors // (matrices * lines), steps // 4), 1)
+    reach = problem.shape[not flipped]
+    if all(map(_is_local, problem.rule.terms)):
+        reach = min(reach, 2048)
+    cached = max(_CACHED_BYTES // (2 * reach * _width(problem) * problem.q.dtype.itemsize), 1)
+    return dataclasses.replace(tiles, splits=splits, band=matrices if lines == 1 else min(cached, matrices))
+
+
+def _packed_heads(problem: Problem, most_rows: int) -> int:
+    """How many query heads share a tile. They must have one mask, and all their queries must fit."""
+    varying = [problem.rule.batch_shape, *(layout.batch_shape for layout in problem.layouts)]
+    if any(batch and batch[-1] > 1 for batch in varying) or problem.shape[0] > _limits(problem, False)[0]:
+        return 1
+    return min(cover(problem.heads[1], 1, most_rows), max(most_rows // cover(problem.shape[0], 1, most_rows), 1))
+
+
+def for_forward(problem: Problem, batches: Batches, device: Device) -> Tiles:
+    tiles, limits = _preferred(problem, "out", device), _limits(problem, False)
+    heads = _packed_heads(problem, _fitted(problem, tiles, (64, limits[1]), 1, device).rows)
+    if heads > 1:
+        limits[0] = cover(problem.shape[0] * heads, 16, 64)
+    if limits[0] == 16 and problem.q.dtype.itemsize == 2 and _width(problem) <= 128:  # Decoding waits on memory.
+        tiles = Tiles(16, 128, stages=3)
+    tiles = dataclasses.replace(_fitted(problem, tiles, limits, 1, device), heads=heads)
+    matrices = batches.matrices // problem.heads[1] * -(-problem.heads[1] // heads)
+    return _spread(tiles, problem, matrices, -(-problem.shape[1] // tiles.columns), False, device)
+
+
+def for_backward(problem: Problem, batches: Batches, flipped: bool, device: Device) -> Tiles:
+    """Tiles for the gradient of the queries or, if flipped, for those of the keys and values."""
+    tiles = _fitted(
+        problem, _preferred(problem, "dk" if flipped else "dq", device), _limits(problem, flipped), 2, device
+    )
+    steps = batches.summed * -(-problem.shape[not flipped] // tiles.columns)
+    return _spread(tiles, problem, batches.matrices, steps, flipped, device)
+
+
+def for_terms(problem: Problem, flipped: bool, device: Device) -> Tiles:
+    """Tiles for the gradients of a bias and the like."""
+    tiles = _fitted(
+        problem, _preferred(problem, "dk", device), [min(64, x) for x in _limits(problem, flipped)], 2, device
+    )
+    return dataclasses.replace(tiles, stages=1, tma=False)

@@ -1,0 +1,220 @@
+"""Turns an attention problem into the arguments that its kernels share."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax_triton
+import numpy as np
+
+from jbs import checks
+from jbs.backends.gpu.describe import Batches, product_method
+from jbs.backends.operand import Operand
+from jbs.backends.problem import Problem, Statistics
+from jbs.checks import Pair, Shape
+from jbs.layout import Layout, grid_of
+from jbs.masks import plan as plans
+from jbs.masks.rule import Rule, Term
+from jbs_kernels.attention import specs
+from jbs_kernels.specs import BatchMap, Matrix, Tiles
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One launch over a problem.
+
+    Attributes:
+        batches: Its `result` says what a program sums over.
+        flipped: Whether lines are tiles of keys.
+        cotangent: For a backward pass, the output's cotangent and the statistics.
+    """
+
+    problem: Problem
+    batches: Batches
+    tiles: Tiles
+    flipped: bool = False
+    cotangent: tuple[jax.Array, Statistics] | None = None
+
+    @property
+    def tile(self) -> Pair:
+        """The queries and the keys of a tile."""
+        return (self.tiles.columns, self.tiles.rows) if self.flipped else (self.tiles.rows, self.tiles.columns)
+
+    @property
+    def ragged(self) -> tuple[bool, bool]:
+        (queries, keys), tile = self.problem.shape, self.tile
+        return queries % tile[0] != 0 or self.tiles.heads > 1, keys % tile[1] != 0
+
+    @property
+    def matrices(self) -> int:
+        group = self.problem.heads[1]
+        packs = -(-group // self.tiles.heads)
+        return self.batches.matrices if self.tiles.heads == 1 else self.batches.matrices // group * packs
+
+    @property
+    def lines(self) -> int:
+        return 1 if self.tiles.heads > 1 else grid_of(self.problem.shape, self.tile)[self.flipped]
+
+    @property
+    def programs(self) -> int:
+        return self.matrices * self.lines * self.tiles.splits
+
+    def arguments(self, *, walks: bool = True) -> tuple[tuple[Any, ...], specs.Call]:
+        """For a kernel that walks along lines, or for one that looks at tiles of its own choice."""
+        problem, (cotangent, kept) = self.problem, self.cotangent or (None, ())
+        statistics = tuple(x for x in kept if x is not None)
+        (q, q_spec), (k, k_spec), (v, v_spec) = map(self._tokens, (problem.q, problem.k, problem.v), (0, 1, 1))
+        g, g_spec = ((), None) if cotangent is None else self._tokens(cotangent, 0)
+        small = {name: getattr(problem, name) for name in ("scale", "softcap", "slopes", "sinks", "offset", "seeds")}
+        arrays = {name: x if isinstance(x, jax.Array) else None for name, x in small.items()}
+        # A plan visits only the stored blocks of a lone term, so that its layouts need no search.
+        terms = [self._term(term, not walks or len(problem.rule.terms) > 1) for term in problem.rule.terms]
+        records, order, schedule = self._schedule(walks)
+        bias = problem.bias if problem.bias is not None and problem.bias.data.size else None
+        flags = problem.overflow(self.batches.result)
+        firsts = itertools.accumulate((one.high - one.low + 1 for one in problem.distances), initial=0)
+        inputs = specs.Inputs(
+            q,
+            k,
+            v,
+            g,
+            **{name: _or_absent(x) for name, x in arrays.items()},
+            statistics=statistics,
+            records=records,
+            order=order,
+            terms=tuple(tuple(given) for given, _ in terms),
+            bias=() if bias is None else bias.data,
+            bias_lines=bias.lines if bias is not None and bias.is_sparse else (),
+            logits=_or_absent(problem.logits),
+            distances=tuple((one.rows, one.columns) for one in problem.distances),
+            overflow=() if flags is None else jnp.broadcast_to(flags, self.batches.result),
+        )
+        call = specs.Call(
+            q_spec,
+            k_spec,
+            v_spec,
+            g_spec,
+            **{name: self._optional_map(x) for name, x in arrays.items()},
+            group=problem.heads[1],
+            statistics=tuple(map(self._map, statistics)),
+            schedule=schedule,
+            terms=tuple(spec for _, spec in terms),
+            fixed_scale=problem.scale if isinstance(problem.scale, float) else None,
+            fixed_softcap=problem.softcap if isinstance(problem.softcap, float) else None,
+            bias=None if bias is None else self.matrix(bias),
+            logits=None if problem.logits is None else self.matrix(Operand(problem.logits)),
+            distances=tuple(
+                specs.Distances(self._map(one.rows), self._map(one.columns), one.low, one.high, first)
+                for one, first in zip(problem.distances, firsts, strict=False)
+            ),
+            dropout_threshold=problem.dropout_threshold,
+            dropout_gain=1 / (1 - problem.dropout_rate),
+            may_overflow=flags is not None,
+            precision=product_method(problem.q.dtype, problem.precision),
+        )
+        return tuple(inputs), call
+
+    def matrix(self, x: Operand) -> Matrix:
+        """Describes a matrix that is read in tiles of scores."""
+        rows, columns = self.ragged
+        return dataclasses.replace(self.batches.describe(x, self.tile), ragged_rows=rows, ragged_columns=columns)
+
+    def result(self, size: int, dtype: Any) -> tuple[jax.ShapeDtypeStruct, specs.Heads]:
+        """A result of the line's own side, with a share for each split. It is numbered by split and matrix."""
+        *batch, key_heads, group = self.batches.result
+        splits, length = self.tiles.splits, self.problem.shape[self.flipped]
+        shape = (splits, *batch, length, key_heads, group, size)
+        numbering = Batches((splits, *self.batches.result), (splits, *self.batches.result))
+        heads = _heads(numbering, (splits, *batch), length, (key_heads, group), size, self.ragged[self.flipped])
+        return jax.ShapeDtypeStruct(shape, dtype if splits == 1 else jnp.float32), heads
+
+    def _map(self, x: Any) -> BatchMap:
+        return self.batches.map_to(x.shape[:-2])
+
+    def _optional_map(self, x: Any) -> BatchMap | None:
+        return None if x is None else self._map(x)
+
+    def _tokens(self, x: jax.Array, side: int) -> tuple[Any, specs.Heads]:
+        """What the kernel reads an array of the queries (side 0) or keys (1) from, and its description."""
+        heads = (self.problem.heads[0], 1) if side else self.problem.heads
+        size, length = x.shape[-1] // math.prod(heads), x.shape[-2]
+        spec = _heads(self.batches, x.shape[:-4], length, heads, size, self.ragged[side])
+        # The line's own tokens are read once, and sooner without TMA's barriers.
+        if not self.tiles.tma or size * x.dtype.itemsize % 16 or side == self.flipped:
+            return x, spec
+        shape = (math.prod(x.shape[:-2]), spec.heads, length, size)
+        strides = (length * x.shape[-1], size, x.shape[-1], 1)
+        descriptor = jax_triton.TensorDescriptor(x, shape, strides, (1, 1, self.tile[side], spec.padded))
+        return descriptor, dataclasses.replace(spec, tma=True)
+
+    def _term(self, term: Term, searches: bool) -> tuple[specs.TermInputs, specs.Term]:
+        bounds = [0 if x is None else x for x in term.bounds]
+        xp = jnp if any(isinstance(x, jax.Array) for x in bounds) else np
+        stacked = xp.stack(xp.broadcast_arrays(*(xp.asarray(x, np.int32) for x in bounds)), axis=-1)
+        flags = [None if x is None else x.astype(jnp.int32) for x in (term.row_flags, term.column_flags)]
+        layouts = [Operand(None, _with_a_slot(layout)) for layout in term.layouts if searches]
+        given = specs.TermInputs(
+            bounds=stacked,
+            flags=tuple(map(_or_absent, flags)),
+            ids=term.ids,
+            layouts=tuple(x.lines for x in layouts),
+            bitmaps=tuple((bitmap.slots, bitmap.words) for bitmap in term.bitmaps),
+        )
+        return given, specs.Term(
+            bounded=tuple(x is not None for x in term.bounds),
+            bounds=self.batches.map_to(stacked.shape[:-3]),
+            row_flags=self._optional_map(flags[0]),
+            column_flags=self._optional_map(flags[1]),
+            ids=tuple((self._map(rows), self._map(columns)) for rows, columns in term.ids),
+            layouts=tuple(map(self.batches.describe, layouts)),
+            bitmaps=tuple((self._map(x.slots), self._map(x.words), x.words.shape[-2]) for x in term.bitmaps),
+        )
+
+    def _schedule(self, walks: bool) -> tuple[Any, Any, specs.Schedule]:
+        rule, tiles, batches = self.problem.rule, self.tiles, self.batches
+        schedule = specs.Schedule(
+            self.flipped, self.matrices, self.lines, batches.summed, False, (), 0, 0, None, 0, False
+        )
+        if not walks:
+            return (), (), schedule
+        plan = plans.build(rule, (max(tiles.rows // tiles.heads, 16), tiles.columns), self.flipped)
+        xp = jnp if isinstance(plan.ends, jax.Array) else np
+        records, order = xp.concatenate([plan.ends, plan.shifts], axis=-2).mT, plan.order
+        varies = np.broadcast_shapes(records.shape[:-2], () if order is None else order.shape[:-1], batches.result)
+        schedule = dataclasses.replace(
+            schedule,
+            shared=varies == batches.result,
+            records=self._map(records),
+            spans=plan.ends.shape[-2],
+            masked=plan.masked,
+            guarded=plan.masked > 0 and _may_hide_nan(rule),
+            order=None if order is None else batches.map_to(order.shape[:-1]),
+            places=0 if order is None else order.shape[-1],
+        )
+        return records, _or_absent(order), schedule
+
+
+def _may_hide_nan(rule: Rule) -> bool:
+    """False if a masked tile's tokens are all in use, as when a fixed band covers the diagonal of a square."""
+    (term, *others), (queries, keys) = rule.terms, rule.shape
+    rest = dataclasses.replace(term, low=None, high=None, layouts=())
+    is_band = all(x is None or isinstance(x, int) for x in term.bounds) and not jax.tree.leaves(rest)
+    return bool(others) or not is_band or (queries != keys and (term.low, term.high) != (None, None))
+
+
+def _with_a_slot(layout: Layout) -> Layout:
+    """The layout, or one whose tables are not empty and can be passed to a kernel."""
+    return layout if layout.capacity else layout.with_capacity(1)
+
+
+def _or_absent(x: Any) -> Any:
+    return () if x is None else x
+
+
+def _heads(batches: Batches, batch: Shape, length: int, heads: Pair, size: int, ragged: bool) -> specs.Heads:
+    wide = math.prod((*batch, length, *heads, size)) > checks.MAX_EXTENT
+    maps = batches.map_to((*batch, 1, 1)), batches.map_to(heads)
+    return specs.Heads(length, math.prod(heads), size, *maps, wide, ragged)

@@ -1,0 +1,155 @@
+"""Bitmap: an arbitrary mask, as one bit an entry in the 16 x 16 cells that are neither empty nor full."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs import checks
+from jbs.checks import Pair, Shape
+from jbs.layout import grid_of
+
+CELL = 16
+EMPTY, FULL = 0, 1  # the first two slots
+_ALL_BITS = np.uint16(0xFFFF)
+# About how many entries of a function are worked out at once.
+_STRIP = 2**23
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bitmap:
+    """Past the matrix's edges, a cell repeats its last row and column."""
+
+    slots: jax.Array  # int32 [..., cell rows, cell columns]
+    words: jax.Array  # uint16 [..., slots, 16]: bit c of word r is the entry at (r, c)
+
+
+@jax.jit
+def from_array(mask: jax.Array) -> Bitmap:
+    """For a boolean `[..., T, S]` array that is not empty."""
+    edges = [(0, 0)] * (mask.ndim - 2) + [(0, -size % CELL) for size in mask.shape[-2:]]
+    return _uncompacted(_packed(jnp.pad(mask, edges, mode="edge")))
+
+
+def from_function(
+    fn: Callable[..., Any], arrays: tuple[Any, ...], shape: Pair, offset: Any, capacity: int | None
+) -> tuple[Bitmap, jax.Array | None]:
+    """The bitmap of `fn(i, j, *arrays)`, and `[...]` flags for where it may have had too many partial cells."""
+    checks.count("the number of 16 x 16 tiles in a from_fn mask", math.prod(grid_of(shape, (CELL, CELL))))
+    index = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+    closed_over = jax.make_jaxpr(lambda i, j: fn(i, j, *arrays))(index, index).consts
+    if checks.is_traced(arrays, offset, closed_over):
+        bitmap, count = _build(fn, shape, capacity, offset, arrays)
+        return bitmap, None if capacity is None else count > capacity
+    with checks.keeping_concrete():
+        needed = int(_build(fn, shape, 0, offset, arrays)[1].max(initial=0))
+        if capacity is not None and needed > capacity:
+            raise ValueError(
+                f"the mask has {needed} partial 16 x 16 tiles, more than capacity={capacity}; "
+                f"pass a capacity of at least {needed}"
+            )
+        return _build(fn, shape, needed, offset, arrays)[0], None
+
+
+def _packed(mask: jax.Array) -> jax.Array:
+    """`[..., cell rows, cell columns, 16]` words."""
+    *batch, height, width = mask.shape
+    bits = mask.reshape((*batch, height // CELL, CELL, width // CELL, CELL)).astype(jnp.uint16)
+    return (bits << jax.lax.broadcasted_iota(jnp.uint16, bits.shape, bits.ndim - 1)).sum(-1, dtype=jnp.uint16).mT
+
+
+def _classified(words: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Which cells are partial, and the slot of those that are not."""
+    is_full = (words == _ALL_BITS).all(-1)
+    return (words != 0).any(-1) & ~is_full, jnp.where(is_full, FULL, EMPTY).astype(jnp.int32)
+
+
+def _with_fixed_slots(words: jax.Array) -> jax.Array:
+    checks.count("the number of 16-bit words in a mask", (words.shape[-2] + 2) * CELL)
+    fixed = jnp.broadcast_to(np.array([[0], [_ALL_BITS]], np.uint16), (*words.shape[:-2], 2, CELL))
+    return jnp.concatenate([fixed, words], axis=-2)
+
+
+def _uncompacted(words: jax.Array) -> Bitmap:
+    """A bitmap with a slot for every cell."""
+    is_partial, fixed = _classified(words)
+    own = 2 + jnp.arange(math.prod(fixed.shape[-2:]), dtype=jnp.int32).reshape(fixed.shape[-2:])
+    slots = jnp.where(is_partial, jnp.broadcast_to(own, fixed.shape), fixed)
+    return Bitmap(slots, _with_fixed_slots(jax.lax.collapse(words, -3, -1)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _build(
+    fn: Callable[..., Any], shape: Pair, capacity: int | None, offset: Any, arrays: tuple[Any, ...]
+) -> tuple[Bitmap, Any]:
+    """Works through strips of rows. Also returns the number of partial cells, unless `capacity` is None."""
+    height, width = grid_of(shape, (CELL, CELL))
+    columns = jnp.minimum(jnp.arange(width * CELL, dtype=jnp.int32), shape[1] - 1)[None, :]
+
+    def strip(first: Any, cells: int) -> jax.Array:
+        rows = jnp.minimum(first * CELL + jnp.arange(cells * CELL, dtype=jnp.int32), shape[0] - 1)[:, None]
+        return _packed(_evaluated(fn, rows, columns, jnp.asarray(offset, jnp.int32), arrays))
+
+    sample = strip(0, 1)  # Only its type is used.
+    batch = sample.shape[:-3]
+    strips = -(-height // max(_STRIP // max(sample.size * CELL, 1), 1))
+    cells = -(-height // strips)
+    firsts = cells * jnp.arange(strips, dtype=jnp.int32)
+
+    def joined(stacked: jax.Array) -> jax.Array:
+        rows = jax.lax.collapse(jnp.moveaxis(stacked, 0, len(batch)), len(batch), len(batch) + 2)
+        return jax.lax.slice_in_dim(rows, 0, height, axis=len(batch))
+
+    if capacity is None:
+        return _uncompacted(joined(jax.lax.map(lambda first: strip(first, cells), firsts))), None
+
+    @functools.partial(jnp.vectorize, signature="(k,w),(),(r,c,w),(r)->(k,w),(),(r,c)")
+    def append(kept: jax.Array, count: jax.Array, words: jax.Array, is_row: jax.Array) -> tuple[jax.Array, ...]:
+        is_partial, fixed = _classified(words)
+        is_partial &= is_row[:, None]
+        places = count - 1 + is_partial.cumsum(dtype=jnp.int32).reshape(fixed.shape)
+        if capacity:
+            kept = kept.at[jnp.where(is_partial, places, capacity)].set(words, mode="drop")
+        slots = jnp.where(is_partial & (places < capacity), places + 2, fixed)
+        return kept, count + is_partial.sum(dtype=jnp.int32), slots
+
+    def step(state: tuple[jax.Array, jax.Array], first: jax.Array) -> tuple[Any, jax.Array]:
+        is_row = jnp.broadcast_to(first + jnp.arange(cells, dtype=jnp.int32) < height, (*batch, cells))
+        kept, count, slots = append(*state, strip(first, cells), is_row)
+        return (kept, count), slots
+
+    blank = jnp.zeros_like(sample, shape=(*batch, capacity, CELL)), jnp.zeros_like(sample, jnp.int32, shape=batch)
+    (kept, count), slots = jax.lax.scan(step, blank, firsts)
+    return Bitmap(joined(slots), _with_fixed_slots(kept)), count
+
+
+def _evaluated(
+    fn: Callable[..., Any], rows: jax.Array, columns: jax.Array, offset: jax.Array, arrays: tuple[Any, ...]
+) -> jax.Array:
+    """`fn` over a strip. It sees one offset at a time, so that `i` always has two axes."""
+    tile = (rows.size, columns.size)
+
+    def at(shift: jax.Array) -> jax.Array:
+        result = jnp.asarray(fn(rows + shift, columns, *arrays))
+        if result.dtype != bool:
+            raise TypeError(f"the function of from_fn must return booleans, got {result.dtype}")
+        if not checks.broadcasts_to(result.shape[-2:], tile):
+            raise ValueError(
+                f"the function of from_fn must return an array that ends in the shape of i and j "
+                f"broadcast together, {tile}, got shape {result.shape}"
+            )
+        return jnp.broadcast_to(result, result.shape[:-2] + tile)
+
+    if offset.ndim == 0:
+        return at(offset)
+    own: Shape = jax.eval_shape(at, jax.ShapeDtypeStruct((), jnp.int32)).shape[:-2]
+    batch = checks.broadcast_batches(**{"q_offset": offset.shape, "the result of from_fn": own})
+    matrices = np.broadcast_to(np.arange(math.prod(own)).reshape(own), batch).ravel()
+    picked = jax.vmap(lambda shift, matrix: at(shift).reshape((-1, *tile))[matrix])
+    return picked(jnp.broadcast_to(offset, batch).ravel(), matrices).reshape(batch + tile)

@@ -1,0 +1,77 @@
+"""Finds the blocks in which a rule holds anywhere, in time that follows their number."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs import checks, tables
+from jbs.checks import Pair
+from jbs.layout import Layout, checked_capacity
+from jbs.masks import plan as plans
+from jbs.masks.rule import Rule
+
+# About how many entries, or how many full blocks, are looked at in one step.
+_ENTRIES, _BLOCKS = 2**22, 2**16
+
+
+def to_layout(rule: Rule, block: Pair, capacity: int | None) -> Layout:
+    capacity, batch = checked_capacity("the mask or q_offset", rule, capacity), rule.batch_shape
+    with checks.keeping_concrete(rule), jax.numpy_rank_promotion("allow"):
+        if 0 in rule.shape + batch:
+            rows = columns = np.zeros((*batch, 0), np.int32)
+        elif capacity is not None and checks.is_traced(rule):
+            rows, columns = _blocks(rule, block, capacity + 1)  # One more shows an overflow.
+        else:
+            most = checks.count("the number of blocks that the mask reaches", int(_most_blocks(rule, block)))
+            rows, columns = _blocks(rule, block, most + 1)
+        layout = Layout.from_entries(rows, columns, rule.shape, block, capacity)
+        flags = functools.reduce(jnp.maximum, rule.overflow, layout.tables.overflowed)
+        if capacity is not None:
+            return dataclasses.replace(layout, tables=layout.tables._replace(overflowed=flags))
+        if flags.any():
+            raise ValueError("a layout in the mask has overflowed: build it again with a larger capacity")
+        return layout
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _most_blocks(rule: Rule, block: Pair) -> jax.Array:
+    """A bound on the blocks of one matrix. In float32, which cannot wrap round, with room for its rounding."""
+    return jnp.asarray(plans.build(rule, block).ends[..., -1, :], jnp.float32).sum(-1).max() * 1.001
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _blocks(rule: Rule, block: Pair, room: int) -> tuple[jax.Array, jax.Array]:
+    """The rows and columns of the first `room` blocks, in any order, and then -1."""
+    plan, batch = plans.build(rule, block), rule.batch_shape
+    masked, total = (jnp.asarray(plan.steps(spans)) for spans in (plan.masked, plan.ends.shape[-2]))
+
+    @functools.partial(jnp.vectorize, signature="(r,t),(),(n),(n,t)->(r,t),()")
+    def append(found: jax.Array, count: jax.Array, keep: jax.Array, new: jax.Array) -> tuple[jax.Array, jax.Array]:
+        places = jnp.where(keep, count - 1 + keep.cumsum(dtype=jnp.int32), room)
+        return found.at[places].set(new, mode="drop"), count + keep.sum(dtype=jnp.int32)
+
+    def gather(state: Any, first: jax.Array, last: jax.Array, is_masked: bool) -> Any:
+        ends = jnp.cumsum(last - first, axis=-1, dtype=jnp.int32)
+        chunk = min(max((_ENTRIES // math.prod(block) if is_masked else _BLOCKS) // math.prod(batch), 1), room)
+
+        def step(number: jax.Array, state: Any) -> Any:
+            items = number * chunk + jnp.arange(chunk, dtype=jnp.int32)
+            rows = tables.count_below(ends, items + 1)
+            columns = plan.tiles(rows, items + tables.take(last - ends, rows))
+            keep = columns >= 0
+            if is_masked:
+                keep = rule.visible(rows * block[0], columns * block[1], block).any((-2, -1))
+            return append(*state, keep, jnp.stack(jnp.broadcast_arrays(rows, columns), axis=-1))
+
+        return jax.lax.fori_loop(0, -(-ends.max() // chunk), step, state)
+
+    # Under `shard_map`, the state must vary over the devices as the rule does.
+    like = sum((jnp.zeros_like(leaf, jnp.int32, shape=()) for leaf in jax.tree.leaves(rule)), jnp.int32(0))
+    state = jnp.full_like(like, -1, shape=(*batch, room, 2)), jnp.zeros_like(like, shape=batch)
+    found, _ = gather(gather(state, 0 * masked, masked, True), masked, total, False)
+    return found[..., 0], found[..., 1]

@@ -1,0 +1,202 @@
+"""Mask: the base class, its combinations, and the masks made of a layout or of a boolean array."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jbs import checks
+from jbs.array import checked_layout
+from jbs.checks import Pair
+from jbs.layout import Block, Layout
+from jbs.masks import bitmaps, coarsen
+from jbs.masks.rule import MAX_POSITION, Rule, Term
+
+type MaskLike = Mask | Layout | ArrayLike
+type Offset = int | jax.Array  # 0, or int32 `[...]`
+
+
+class Mask(abc.ABC):
+    """Says which keys each query sees. Masks are pytrees, so new data does not recompile.
+
+    `a & b` and `a | b` combine masks with each other, with layouts and with boolean arrays.
+    """
+
+    __array_ufunc__ = None
+
+    @abc.abstractmethod
+    def rule(self, shape: Pair, offset: Offset) -> Rule:
+        """For the library: checks the mask against `(T, S)`, and brings it to the form that backends read."""
+
+    def __and__(self, other: MaskLike) -> Mask:
+        return Both(self, as_mask("the other side of &", other))
+
+    def __or__(self, other: MaskLike) -> Mask:
+        return Either(self, as_mask("the other side of |", other))
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __bool__(self) -> bool:
+        raise TypeError("a mask has no truth value: combine masks with & and |, and test for one with `is None`")
+
+    def to_dense(self, shape: Pair, *, q_offset: ArrayLike = 0) -> jax.Array:
+        """The boolean `[T, S]` array or, for batched data, `[..., 1, T, S]`.
+
+        It is all False for a matrix whose layout or `from_fn` has overflowed.
+
+        Example:
+            >>> jbs.masks.window(1).to_dense((2, 4), q_offset=1).astype(int)
+            Array([[1, 1, 0, 0],
+                   [0, 1, 1, 0]], dtype=int32)
+        """
+        with checks.keeping_concrete(self, q_offset):
+            rule = lower(self, shape, q_offset)
+            return _dense(rule) if all(rule.shape) else jnp.zeros(rule.batch_shape + rule.shape, bool)
+
+    def to_layout(self, shape: Pair, block: Block, *, q_offset: ArrayLike = 0, capacity: int | None = None) -> Layout:
+        """The blocks in which a query sees a key, with the batch axes of `to_dense`. Traced data needs `capacity`.
+
+        Example:
+            >>> jbs.masks.causal().to_layout((64, 64), 16)
+            Layout(shape=(64, 64), block=(16, 16), nnz=10)
+        """
+        with checks.keeping_concrete(self, q_offset):
+            return coarsen.to_layout(lower(self, shape, q_offset), checks.block_shape(block), capacity)
+
+
+@jax.jit
+def _dense(rule: Rule) -> jax.Array:
+    corner = jnp.zeros(1, jnp.int32)
+    dense = jnp.broadcast_to(rule.visible(corner, corner, rule.shape)[..., 0, :, :], rule.batch_shape + rule.shape)
+    for flags in rule.overflow:
+        dense &= jnp.broadcast_to(flags[..., None, None] == 0, dense.shape)
+    return dense
+
+
+def lower(mask: Mask | None, shape: Any, q_offset: ArrayLike = 0) -> Rule:
+    """The rule of a mask, or for None the rule that always holds."""
+    shape = checks.matrix_shape(shape)
+    for name, size in zip(("queries", "keys"), shape, strict=True):
+        checks.count(f"the number of {name}", size, MAX_POSITION)
+    return Rule(shape) if mask is None else mask.rule(shape, checked_offset(q_offset))
+
+
+def checked_offset(q_offset: Any) -> Offset:
+    if isinstance(q_offset, int) and q_offset == 0:
+        return 0
+    offset = integers("q_offset", q_offset)
+    if not checks.is_traced(offset) and (np.abs(np.asarray(offset, np.int64)) > MAX_POSITION).any():
+        raise ValueError(f"q_offset must be within {MAX_POSITION:,} of 0, got {q_offset}")
+    with checks.keeping_concrete(offset):
+        return saturated(offset, MAX_POSITION)
+
+
+def integers(name: str, value: Any, min_ndim: int = 0) -> jax.Array:
+    """An integer array. Concrete values stay concrete, and must fit int32."""
+    array = as_array(name, value, min_ndim)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, got {array.dtype}")
+    if not checks.is_traced(array) and not np.can_cast(array.dtype, np.int32):
+        host = np.asarray(array)
+        if (wrong := host[host != host.astype(np.int32)]).size:
+            raise ValueError(f"{name} must fit int32, but holds {wrong[0]}")
+    with checks.keeping_concrete(array):
+        return jnp.asarray(array)
+
+
+def as_array(name: str, value: Any, min_ndim: int = 0) -> Any:
+    """A JAX or NumPy array, from one of those, a number or a list."""
+    array = (
+        value if isinstance(value, jax.Array) else jnp.asarray(value) if checks.is_traced(value) else np.asarray(value)
+    )
+    if array.ndim < min_ndim:
+        raise ValueError(f"{name} must have at least {min_ndim} axis, got shape {array.shape}")
+    return array
+
+
+def saturated(values: Any, limit: int) -> jax.Array:
+    """Integers of any dtype as int32, clipped to `limit` on either side of 0."""
+    values = jnp.asarray(values)
+    info = jnp.iinfo(values.dtype)
+    return jnp.clip(values, max(-limit, info.min), min(limit, info.max)).astype(jnp.int32)
+
+
+def shared_by_heads(data: jax.Array) -> jax.Array:
+    """Gives `[..., rows, columns]` data a head axis of 1, if it has batch axes."""
+    return data[..., None, :, :] if data.ndim > 2 else data
+
+
+def as_mask(name: str, value: Any) -> Mask:
+    """A mask from a mask, a layout or a boolean array."""
+    if isinstance(value, Mask):
+        return value
+    if isinstance(value, Layout):
+        return Blocks(value)
+    if not isinstance(value, jax.Array | np.ndarray | np.bool_ | bool):
+        raise TypeError(
+            f"{name} must be a mask from jbs.masks, a Layout or a boolean array, got {type(value).__name__}"
+        )
+    if jnp.result_type(value) != np.bool_:
+        raise TypeError(
+            f"{name} must be boolean, with True where a query attends, got {jnp.result_type(value)}; "
+            "pass a comparison such as mask != 0, or numbers to add to the scores as bias="
+        )
+    return Entries(value)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Both(Mask):
+    left: Mask
+    right: Mask
+
+    def rule(self, shape: Pair, offset: Offset) -> Rule:
+        return self.left.rule(shape, offset) & self.right.rule(shape, offset)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Either(Mask):
+    left: Mask
+    right: Mask
+
+    def rule(self, shape: Pair, offset: Offset) -> Rule:
+        return self.left.rule(shape, offset) | self.right.rule(shape, offset)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Blocks(Mask):
+    layout: Layout
+
+    def rule(self, shape: Pair, offset: Offset) -> Rule:
+        if checked_layout("the mask's layout", self.layout).shape != shape:
+            raise ValueError(
+                f"the mask's layout must have the shape (queries, keys), {shape}, but was built for {self.layout.shape}"
+            )
+        return Rule(shape, (Term(layouts=(self.layout,)),))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entries(Mask):
+    array: Any
+
+    def rule(self, shape: Pair, offset: Offset) -> Rule:
+        array = jnp.atleast_2d(self.array)
+        if not checks.broadcasts_to(array.shape[-2:], shape):
+            raise ValueError(
+                f"a boolean mask must broadcast to [..., heads, queries, keys], ending in {shape}, "
+                f"got shape {jnp.shape(self.array)}"
+            )
+        if array.shape[-2] == 1 or array.size == 0:
+            term = Term(column_flags=jnp.broadcast_to(array.any(-2, keepdims=True), (*array.shape[:-2], 1, shape[1])))
+        else:
+            term = Term(row_flags=array) if array.shape[-1] == 1 else Term(bitmaps=(bitmaps.from_array(array),))
+        return Rule(shape, (term,))

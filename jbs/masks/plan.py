@@ -1,0 +1,300 @@
+"""Plan: the tiles that each line of tiles must visit under a rule, and which of them need masking.
+
+A line's tiles are a few spans, so a plan takes no room for the tiles of a causal mask or a document.
+Only the tiles of layouts, bitmaps and flagged columns are listed one by one. A plan may name a tile
+that turns out to be empty, but names none twice. It is built in NumPy if the rule holds no array.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs import checks, tables
+from jbs.checks import Pair
+from jbs.layout import Layout, grid_of
+from jbs.masks.bitmaps import CELL, EMPTY, FULL, Bitmap
+from jbs.masks.rule import Rule, Term
+from jbs.tables import Table, take
+
+type Span = tuple[Table, Table]  # for each line, a first place and a count
+
+
+class Plan(NamedTuple):
+    """A line's steps are numbered through its spans. Those of tiles that need masking come first."""
+
+    ends: Table  # [..., spans, lines]: the step after each span's last
+    shifts: Table  # [..., spans, lines]: what turns a step of the span into a place
+    masked: int  # how many of the spans need masking
+    order: Table | None  # [..., places]: the tile at each place. Without it, a place is a tile.
+
+    def steps(self, spans: int) -> Table:
+        """`[..., lines]`: the number of steps in the first so many spans."""
+        return self.ends[..., spans - 1, :] if spans else 0 * self.ends[..., 0, :]
+
+    def tiles(self, lines: jax.Array, steps: jax.Array) -> jax.Array:
+        """The tile of each of `[..., n]` steps along `[..., n]` lines, or -1 past a line's last."""
+        places = jnp.int32(-1)
+        with jax.numpy_rank_promotion("allow"):
+            for span in reversed(range(self.ends.shape[-2])):
+                end, shift = take(self.ends[..., span, :], lines), take(self.shifts[..., span, :], lines)
+                places = jnp.where(steps < end, steps + shift, places)
+        return places if self.order is None else take(self.order, places)
+
+
+@dataclasses.dataclass
+class _Reach:
+    """What a term's conditions, other than its layouts and bitmaps, leave of each line."""
+
+    some: tuple[Table, Table]  # the range of tiles outside which it holds nowhere
+    whole: tuple[Table, Table]  # a range within that, in which it holds everywhere
+    flagged: Table | None  # [..., tiles]: which tiles have a flagged column
+
+
+def build(rule: Rule, tile: Pair, transposed: bool = False) -> Plan:
+    """The plan of a rule that is not empty, or of its transpose, for tiles of 16 x 16 or more."""
+    shape = rule.shape[::-1] if transposed else rule.shape
+    terms = [_transposed(term) if transposed else term for term in rule.terms]
+    xp = jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(rule.terms)) else np
+    grid = grid_of(shape, tile)
+    with jax.numpy_rank_promotion("allow"):
+        reaches = [_reach(xp, term, shape, tile) for term in terms]
+        plain = [reach for term, reach in zip(terms, reaches, strict=True) if not (term.layouts or term.bitmaps)]
+        tabled = [(term, reach) for term, reach in zip(terms, reaches, strict=True) if term.layouts or term.bitmaps]
+        flagged = _any(reach.flagged for reach in plain if reach.flagged is not None)
+        partial, full, lists = _ranges(xp, plain, flagged, grid[1])
+        if tabled:
+            order, starts = _listed(xp, tabled, plain, flagged, grid, tile)
+            first, counts = starts[..., :-1] + grid[1] * len(lists), xp.diff(starts)
+            full.append((first[..., 1::2], counts[..., 1::2]))
+            if not _is_whole_blocks(terms, shape, tile):
+                partial.append((first[..., ::2], counts[..., ::2]))
+            lists.append(order)
+        if xp is np:
+            partial = [span for span in partial if span[1].any()]
+            full = [span for span in full if span[1].any()] or ([] if partial else full[:1])
+        firsts, counts = xp.split(xp.stack(xp.broadcast_arrays(*_columns_of(partial + full)), axis=-2), 2, axis=-2)
+        ends = xp.stack([sum(counts[..., span, :] for span in range(end + 1)) for end in range(counts.shape[-2])], -2)
+    batch = np.broadcast_shapes(*(table.shape[:-1] for table in lists))
+    lists = [xp.broadcast_to(table, batch + table.shape[-1:]) for table in lists]
+    order = xp.concatenate(lists, axis=-1).astype(np.int32) if tabled or flagged is not False else None
+    return Plan(ends.astype(np.int32), (firsts - ends + counts).astype(np.int32), len(partial), order)
+
+
+def _columns_of(spans: list[Span]) -> list[Table]:
+    return [first for first, _ in spans] + [count for _, count in spans]
+
+
+def _any(conditions: Iterable[Any]) -> Any:
+    return functools.reduce(operator.or_, conditions, False)
+
+
+def _within(tiles: Table, limits: Iterable[Table]) -> Table:
+    begin, end = limits
+    return (begin <= tiles) & (tiles < end)
+
+
+def _is_whole_blocks(terms: list[Term], shape: Pair, tile: Pair) -> bool:
+    """Whether the terms are layouts alone, with no tile across the edge of a block or of the matrix."""
+    if shape[1] % tile[1] or any(jax.tree.leaves(dataclasses.replace(term, layouts=())) for term in terms):
+        return False
+    return all(_holds_tiles(layout, tile) for term in terms for layout in term.layouts)
+
+
+def _holds_tiles(layout: Layout, tile: Pair) -> bool:
+    return layout.block[0] >= tile[0] and layout.block[1] >= tile[1]
+
+
+def _transposed(term: Term) -> Term:
+    """Enough of the term's transpose for a plan, which does not read a bitmap's words."""
+    return Term(
+        low=None if term.high is None else -term.high,
+        high=None if term.low is None else -term.low,
+        rows=term.columns,
+        columns=term.rows,
+        row_flags=None if term.column_flags is None else term.column_flags.mT,
+        column_flags=None if term.row_flags is None else term.row_flags.mT,
+        ids=tuple((columns.mT, rows.mT) for rows, columns in term.ids),
+        layouts=tuple(layout.T for layout in term.layouts),
+        bitmaps=tuple(Bitmap(bitmap.slots.mT, bitmap.words) for bitmap in term.bitmaps),
+    )
+
+
+def _in_groups(values: Table, size: int, axis: int = -1) -> Table:
+    """Splits an axis into groups of `size`. The last group repeats its last entry."""
+    xp, axis = jnp if isinstance(values, jax.Array) else np, axis % values.ndim
+    edges = [(0, -length % size if number == axis else 0) for number, length in enumerate(values.shape)]
+    padded = xp.pad(values, edges, mode="edge")
+    return padded.reshape((*padded.shape[:axis], padded.shape[axis] // size, size, *padded.shape[axis + 1 :]))
+
+
+def _reach(xp: Any, term: Term, shape: Pair, tile: Pair) -> _Reach:
+    """Finds each row's first and last column, and whether it sees all between. Then sums that up by line."""
+    low, high, row_end, column_end = (x[..., 0] if isinstance(x, jax.Array) and x.ndim else x for x in term.bounds)
+    rows = xp.arange(shape[0], dtype=np.int32)
+    first = 0 * rows if low is None else xp.maximum(rows + low, 0)
+    end = 0 * rows + shape[1] if high is None else xp.minimum(rows + high + 1, shape[1])
+    end = end if column_end is None else xp.minimum(end, column_end)
+    end = end if row_end is None else xp.where(rows < row_end, end, 0)
+    end = end if term.row_flags is None else xp.where(term.row_flags[..., 0], end, 0)
+    runs, flagged = [_id_runs(a[..., 0], b[..., 0, :]) for a, b in term.ids], None
+    is_solid: Table = True
+    if term.column_flags is not None:
+        flags = term.column_flags[..., 0, :]
+        runs.append(_flag_run(flags))
+        flagged = _in_groups(flags, tile[1]).any(-1)
+    for run_first, run_end, is_one_run in runs:
+        first, end, is_solid = xp.maximum(first, run_first), xp.minimum(end, run_end), is_solid & is_one_run
+
+    def by_line(values: Table, reduce: Any) -> Table:
+        return reduce(_in_groups(values, tile[0]), axis=-1)
+
+    is_alive, width = first < end, tile[1]
+    stop = -(-by_line(xp.where(is_alive, end, 0), xp.max) // width)
+    start = xp.minimum(by_line(xp.where(is_alive, first, shape[1]), xp.min) // width, stop)
+    whole_start = xp.clip(-(-by_line(first, xp.max) // width), start, stop)
+    whole_stop = xp.clip(by_line(xp.where(is_alive & is_solid, end, 0), xp.min) // width, whole_start, stop)
+    return _Reach((start, stop), (whole_start, whole_stop), flagged)
+
+
+def _flag_run(flags: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The range of columns that holds the flagged ones, and whether it holds no other."""
+    size = flags.shape[-1]
+    columns = jnp.arange(size, dtype=jnp.int32)
+    first = jnp.where(flags, columns, size).min(-1, keepdims=True)
+    end = jnp.where(flags, columns + 1, 0).max(-1, keepdims=True)
+    return first, end, flags.sum(-1, keepdims=True, dtype=jnp.int32) == end - first
+
+
+def _id_runs(row_ids: jax.Array, column_ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each row, a range of columns that holds those with its id, and whether it holds no other.
+
+    The ends of each run of equal ids go into a hash table, which takes linear time and no sort. Two ids
+    in one bucket only widen each other's range.
+    """
+    size = column_ids.shape[-1]
+    buckets, columns = size | 1, jnp.arange(size, dtype=jnp.int32)
+
+    @functools.partial(jnp.vectorize, signature="(s)->(f,b)")
+    def summary(ids: jax.Array) -> jax.Array:
+        is_first = (columns == 0) | (ids != jnp.roll(ids, 1))
+        is_last = (columns == size - 1) | (ids != jnp.roll(ids, -1))
+        facts = jnp.stack([jnp.where(is_first, size - columns, 0), jnp.where(is_first, columns, 0), columns + 1])
+        bucket = jnp.where((ids >= 0) & (is_first | is_last), ids % buckets, buckets)
+        return jnp.zeros((3, buckets), jnp.int32).at[:, bucket].max(facts, mode="drop")
+
+    found = take(summary(column_ids), jnp.where(row_ids >= 0, row_ids % buckets, -1)[..., None, :])
+    first, last_run, end = size - found[..., 0, :], found[..., 1, :], found[..., 2, :]
+    return first, end, (first == last_run) & (take(column_ids, first) == row_ids)
+
+
+def _ranges(xp: Any, reaches: list[_Reach], flagged: Any, width: int) -> tuple[list[Span], list[Span], list[Table]]:
+    """The partial and the full spans of the terms that have no table, and the lists that their places are in."""
+    if not reaches:
+        return [], [], []
+    edges = [edge for reach in reaches for edge in (reach.some[0], *reach.whole, reach.some[1])]
+    if len(reaches) > 1:
+        edges = xp.unstack(xp.sort(xp.stack(xp.broadcast_arrays(*edges)), axis=0))
+    lists = [xp.arange(width, dtype=np.int32)]
+    if flagged is not False:
+        lists.append(xp.argsort(~flagged, axis=-1, stable=True))
+        before = xp.cumulative_sum(flagged.astype(np.int32), axis=-1, dtype=np.int32, include_initial=True)
+    partial, full = [], []
+    for number, (begin, end) in enumerate(itertools.pairwise(edges)):
+        is_full = _any(_within(begin, reach.whole) for reach in reaches)
+        is_plain = _any(_within(begin, reach.some) for reach in reaches if reach.flagged is None)
+        first, count = begin, xp.where(is_plain, end - begin, 0)
+        if flagged is not False:
+            is_sparse = _any(_within(begin, reach.some) for reach in reaches) & xp.logical_not(is_plain)
+            first = xp.where(is_sparse, width + take(before, begin), first)
+            count = xp.where(is_sparse, take(before, end) - take(before, begin), count)
+        if len(reaches) > 1 or number != 1:
+            partial.append((first, xp.where(is_full, 0, count)))
+        if len(reaches) > 1 or number == 1:
+            full.append((begin, xp.where(is_full, end - begin, 0)))
+    return partial, full, lists
+
+
+def _listed(
+    xp: Any, tabled: list[tuple[Term, _Reach]], plain: list[_Reach], flagged: Any, grid: Pair, tile: Pair
+) -> tuple[Table, Table]:
+    """The tiles that only terms with tables reach, and where each line's partial and then full ones start."""
+    keys, listed = [], []
+    for number, (term, _) in enumerate(tabled):
+        rows, columns, leader = _candidates(xp, term, grid, tile)
+        verdicts = [_verdict(xp, *other, rows, columns, tile, leader) for other in tabled]
+        taken = [some for some, _ in verdicts[:number]]
+        for reach in plain:
+            is_visited = True if reach.flagged is None else take(flagged.astype(np.int32), columns) > 0
+            taken.append(is_visited & _within(columns, (take(limit, rows) for limit in reach.some)))
+        is_kept = verdicts[number][0] & xp.logical_not(_any(taken))
+        key = xp.where(is_kept, 2 * rows + _any(whole for _, whole in verdicts).astype(np.int32), 2 * grid[0])
+        keys.append(key)
+        listed.append(columns)
+    batch = np.broadcast_shapes(*(key.shape[:-1] for key in keys))
+
+    def joined(parts: list[Table], filler: int) -> Table:  # The filler keeps the list from being empty.
+        parts = [*parts, np.array([filler], np.int32)]
+        return xp.concatenate([xp.broadcast_to(part, batch + part.shape[-1:]) for part in parts], axis=-1)
+
+    key, tiles = joined(keys, 2 * grid[0]), joined(listed, 0)
+    order = xp.argsort(key, axis=-1, stable=True).astype(np.int32)
+    starts = tables.count_below(take(key, order), xp.arange(2 * grid[0] + 1, dtype=np.int32))
+    return xp.clip(take(tiles, order), 0, grid[1] - 1), starts
+
+
+def _on_tiles(layout: Layout, tile: Pair) -> Layout:
+    """The layout with its blocks merged until each holds whole tiles."""
+    if _holds_tiles(layout, tile):
+        return layout
+    block = max(layout.block[0], tile[0]), max(layout.block[1], tile[1])
+    rows, columns = map(operator.floordiv, layout.coordinates, grid_of(block, layout.block))
+    return Layout.from_entries(rows, columns, layout.shape, block, None if layout.is_static else layout.capacity)
+
+
+def _candidates(xp: Any, term: Term, grid: Pair, tile: Pair) -> tuple[Table, Table, Layout | None]:
+    """The lines and tiles in the term's smallest layout, and that layout; or, if it has none, the whole grid."""
+    if not term.layouts:
+        rows, columns = xp.divmod(xp.arange(math.prod(grid), dtype=np.int32), grid[1])
+        return rows, columns, None
+    leader = min(term.layouts, key=lambda layout: layout.capacity * math.prod(layout.block))
+    layout = _on_tiles(leader, tile)
+    down, across = grid_of(layout.block, tile)
+    size = checks.count("the number of tiles in a mask's layout", layout.capacity * down * across)
+    rows, columns = (
+        (xp.asarray(index)[..., None] * factor + within).reshape((*layout.batch_shape, size))
+        for index, factor, within in zip(
+            layout.coordinates, (down, across), np.divmod(np.arange(down * across, dtype=np.int32), across), strict=True
+        )
+    )
+    return rows, columns, leader
+
+
+def _verdict(
+    xp: Any, term: Term, reach: _Reach, rows: Table, columns: Table, tile: Pair, leader: Layout | None
+) -> tuple[Table, Table]:
+    """Whether a term may hold somewhere in each of some tiles of `leader`, and whether it surely holds everywhere."""
+    some, whole = (_within(columns, (take(limit, rows) for limit in limits)) for limits in (reach.some, reach.whole))
+    if reach.flagged is not None:
+        some = some & (take(reach.flagged.astype(np.int32), columns) > 0)
+    for layout in term.layouts:
+        whole = whole & _holds_tiles(layout, tile)
+        if layout is not leader:
+            coarse = _on_tiles(layout, tile)
+            down, across = grid_of(coarse.block, tile)
+            some = some & (tables.find(coarse.tables, rows // down, columns // across) >= 0)
+    for bitmap in term.bitmaps:
+        cells = _in_groups(_in_groups(bitmap.slots, tile[1] // CELL), tile[0] // CELL, -3)
+        least, most = (
+            take(jax.lax.collapse(reduce(cells, axis=(-3, -1)), -2), rows * cells.shape[-2] + columns)
+            for reduce in (jnp.min, jnp.max)
+        )
+        some, whole = some & (most > EMPTY), whole & (least == FULL) & (most == FULL)
+    return some, xp.asarray(some & whole)

@@ -1,0 +1,177 @@
+"""Rule: the one form that every mask is brought to, once its shape and `q_offset` are known.
+
+A rule is an OR of terms, and a term an AND of simple conditions. Each array in it has two axes after
+its batch axes, and the last batch axis is that of the heads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jbs import checks, tables
+from jbs.checks import Pair, Shape
+from jbs.layout import Layout, grid_of
+from jbs.masks.bitmaps import CELL, Bitmap
+from jbs.tables import Table
+
+type Bound = int | jax.Array | None  # an array is int32 `[..., 1, 1]`
+
+# Lengths and offsets stay below this, so that a position plus a window's reach fits int32.
+MAX_POSITION = 2**29
+MAX_TERMS = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """Conditions that must all hold for a row to see a column. None and () hold everywhere."""
+
+    low: Bound = None  # low <= column - row
+    high: Bound = None  # column - row <= high
+    rows: Bound = None  # row < rows
+    columns: Bound = None  # column < columns
+    row_flags: jax.Array | None = None  # boolean [..., T, 1]
+    column_flags: jax.Array | None = None  # boolean [..., 1, S]
+    ids: tuple[tuple[jax.Array, jax.Array], ...] = ()  # int32 [..., T, 1] and [..., 1, S]: equal, and not negative
+    layouts: tuple[Layout, ...] = ()
+    bitmaps: tuple[Bitmap, ...] = ()
+
+    @property
+    def bounds(self) -> tuple[Bound, Bound, Bound, Bound]:
+        return self.low, self.high, self.rows, self.columns
+
+    def __and__(self, other: Term) -> Term:
+        def both(name: str, on_ints: Callable[..., Any], on_arrays: Callable[..., Any]) -> Any:
+            a, b = getattr(self, name), getattr(other, name)
+            if a is None or b is None:
+                return b if a is None else a
+            if isinstance(a, int) and isinstance(b, int):
+                return on_ints(a, b)
+            checks.broadcast_batches(**{"one mask": jnp.shape(a)[:-2], "another": jnp.shape(b)[:-2]})
+            with jax.numpy_rank_promotion("allow"):
+                return on_arrays(a, b)
+
+        return Term(
+            both("low", max, jnp.maximum),
+            both("high", min, jnp.minimum),
+            both("rows", min, jnp.minimum),
+            both("columns", min, jnp.minimum),
+            both("row_flags", min, jnp.logical_and),
+            both("column_flags", min, jnp.logical_and),
+            self.ids + other.ids,
+            self.layouts + other.layouts,
+            self.bitmaps + other.bitmaps,
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """A mask of one shape.
+
+    Attributes:
+        shape: `(T, S)`.
+        terms: A row sees a column if any of them holds.
+        lost: int32 `[..., 1, 1]` flags, set where some of the mask's data did not fit.
+    """
+
+    shape: Pair = dataclasses.field(metadata={"static": True})
+    terms: tuple[Term, ...] = (Term(),)
+    lost: tuple[jax.Array, ...] = ()
+
+    def __and__(self, other: Rule) -> Rule:
+        return self._with([a & b for a in self.terms for b in other.terms], other)
+
+    def __or__(self, other: Rule) -> Rule:
+        return self._with([*self.terms, *other.terms], other)
+
+    def _with(self, terms: list[Term], other: Rule) -> Rule:
+        if len(terms) > MAX_TERMS:
+            raise ValueError(
+                f"the mask has over {MAX_TERMS} terms when it is multiplied out as an OR of ANDs; "
+                "write it with jbs.masks.from_fn"
+            )
+        return Rule(self.shape, tuple(terms), self.lost + other.lost)
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [layout for term in self.terms for layout in term.layouts]
+
+    @property
+    def batch_shape(self) -> Shape:
+        parts = jax.tree.leaves(self, is_leaf=lambda part: isinstance(part, Layout))
+        batches = {part.batch_shape if isinstance(part, Layout) else jnp.shape(part)[:-2] for part in parts}
+        return checks.broadcast_batches(**{f"part {n} of the mask": batch for n, batch in enumerate(batches, 1)})
+
+    @property
+    def overflow(self) -> list[jax.Array]:
+        """Flags over the batch axes, set where the rule is not the mask that was meant."""
+        of_layouts = [layout.tables.overflowed for layout in self.layouts if not layout.is_static]
+        return of_layouts + [flags[..., 0, 0] for flags in self.lost]
+
+    def visible(self, tops: Table, lefts: Table, tile: Pair) -> jax.Array:
+        """`[..., n, *tile]`: the entries of `n` tiles that hold, and lie inside the matrix.
+
+        `tops` and `lefts` are `[..., n]`. Each is a multiple of the tile's size, which is then a power
+        of two, or is 0. A tile with a negative corner holds nowhere.
+        """
+        with jax.numpy_rank_promotion("allow"):
+            rows, columns = positions(tops, lefts, tile)
+            inside = (rows >= 0) & (rows < self.shape[0]) & (columns >= 0) & (columns < self.shape[1])
+            return inside & functools.reduce(operator.or_, (_holds(term, rows, columns) for term in self.terms))
+
+
+def positions(tops: Table, lefts: Table, tile: Pair) -> tuple[jax.Array, jax.Array]:
+    """The rows, `[..., n, height, 1]`, and columns, `[..., n, 1, width]`, of the tiles at some corners."""
+    rows, columns = (
+        jnp.asarray(corner)[..., None] + tables.arange_like(corner[..., None], size)
+        for corner, size in ((tops, tile[0]), (lefts, tile[1]))
+    )
+    return rows[..., :, None], columns[..., None, :]
+
+
+def look_up(table: Table, index: jax.Array) -> jax.Array:
+    """Entries of a table whose last two axes count as one, at a `[..., n, height, width]` index. -1 outside."""
+    found = tables.take(jax.lax.collapse(jnp.asarray(table), -2), jax.lax.collapse(index, -3))
+    return jnp.asarray(found).reshape(found.shape[:-1] + index.shape[-3:])
+
+
+def block_slots(layout: Layout, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """The slot of the block under each entry of some tiles, or -1. Axes along which it is constant have size 1."""
+    (bm, bn), tile = layout.block, (rows.shape[-2], columns.shape[-1])
+    cells = jnp.broadcast_arrays(rows[..., ::bm, :] // bm, columns[..., ::bn] // bn)
+    slots = jnp.asarray(tables.find(layout.tables, *(jax.lax.collapse(index, -3) for index in cells)))
+    slots = slots.reshape(slots.shape[:-1] + cells[0].shape[-3:])
+    for axis, size, block, count in zip((-2, -1), tile, layout.block, grid_of(tile, layout.block), strict=True):
+        if count > 1:
+            slots = jax.lax.slice_in_dim(slots.repeat(block, axis), 0, size, axis=axis)
+    return slots
+
+
+def _holds(term: Term, rows: jax.Array, columns: jax.Array) -> Any:
+    low, high, row_end, column_end = (x[..., None] if isinstance(x, jax.Array) else x for x in term.bounds)
+    conditions = [
+        True if low is None else columns >= rows + low,
+        True if high is None else columns <= rows + high,
+        True if row_end is None else rows < row_end,
+        True if column_end is None else columns < column_end,
+    ]
+    for flags, index in ((term.row_flags, rows), (term.column_flags, columns)):
+        if flags is not None:
+            conditions.append(look_up(flags.astype(jnp.int32), index) > 0)
+    for row_ids, column_ids in term.ids:
+        own = look_up(row_ids, rows)
+        conditions.append((own >= 0) & (own == look_up(column_ids, columns)))
+    conditions += [block_slots(layout, rows, columns) >= 0 for layout in term.layouts]
+    for bitmap in term.bitmaps:
+        slots = look_up(bitmap.slots, rows // CELL * bitmap.slots.shape[-1] + columns[..., ::CELL] // CELL)
+        words = look_up(bitmap.words.astype(jnp.int32), slots * CELL + rows % CELL)
+        conditions.append((words.repeat(CELL, -1)[..., : columns.shape[-1]] >> columns % CELL) & 1 == 1)
+    return functools.reduce(operator.and_, conditions)

@@ -1,0 +1,199 @@
+"""Fused attention under a sparse mask."""
+
+import dataclasses
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jbs import backends, padding
+from jbs.array import BlockSparse
+from jbs.backends.operand import Operand
+from jbs.backends.problem import DIFFERENTIABLE, Parts, Problem, Statistics
+from jbs.masks.mask import MaskLike
+from jbs.ops.attention_arguments import Arguments
+from jbs.ops.operation import Operation, Wanted, after_summing, apply, summed_axes
+from jbs.ops.precision import resolve_precision
+from jbs.relative import Relative
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    mask: MaskLike | None = None,
+    *,
+    is_causal: bool = False,
+    q_offset: ArrayLike = 0,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | BlockSparse | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    softcap: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    relative: Relative | Sequence[Relative] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    precision: Any = None,
+    reproducible: bool = True,
+    return_lse: bool = False,
+) -> Any:
+    """Softmax attention that skips what the mask excludes and never stores the scores.
+
+    A score is `scale * q . k`, then soft-capped, then plus the bias, ALiBi and relative terms, then
+    masked. A query that sees no key gives 0. Every floating argument has a gradient.
+
+    Args:
+        q: `[..., T, N, H]`, in float32, bfloat16 or float16. Head sizes run from 1 to 256.
+        k: `[..., S, K, H]`, where `K` divides `N`.
+        v: `[..., S, K, Hv]`.
+        mask: A mask from `jbs.masks`; a `(T, S)` Layout whose batch shape broadcasts against `[..., N]` or
+            `[..., K]`; or a boolean array that broadcasts to `[..., N, T, S]`, where True attends.
+        is_causal: ANDs `masks.causal()` into the mask.
+        q_offset: The position of the first query among the keys, a scalar or `[...]`. It may be traced.
+        scale: A scalar, by default `1 / sqrt(H)`.
+        bias: Floats that broadcast to `[..., N, T, S]`, or a BlockSparse, whose absent blocks add 0.
+        alibi_slopes: `[N]` or `[..., N]`. Adds `-slope * |i - j|`.
+        softcap: A positive scalar. The scaled product `x` becomes `softcap * tanh(x / softcap)`.
+        sinks: `[N]` or `[..., N]` logits that join only the denominator.
+        relative: One `Relative` or several.
+        dropout_rate: The share of the weights to drop, a Python float below 1.
+        dropout_key: A PRNG key, needed for dropout. It gives the same pattern on every backend.
+        precision: For float32, as in `jnp.matmul`.
+        reproducible: False allows a backward pass that adds in any order. No present kernel does.
+        return_lse: Also returns the float32 `[..., T, N]` log-sum-exp of the scores and sinks.
+
+    Returns:
+        `[..., T, N, Hv]` in the dtype of `q`, or that and the log-sum-exp.
+
+    Example:
+        >>> q, v = jnp.zeros((4, 1, 8)), jnp.arange(4.0).reshape(4, 1, 1)
+        >>> jbs.attention(q, q, v, jbs.masks.window(1)).ravel()
+        Array([0. , 0.5, 1.5, 2.5], dtype=float32)
+    """
+    given = Arguments(q, k, v, resolve_precision(precision))
+    logits, distances = given.relative(relative)
+    problem = Problem(
+        q=_folded(given.q),
+        k=_folded(given.k),
+        v=_folded(given.v),
+        rule=given.rule(mask, is_causal, q_offset),
+        scale=given.scale(scale),
+        softcap=given.softcap(softcap),
+        slopes=given.per_head("alibi_slopes", alibi_slopes),
+        sinks=given.per_head("sinks", sinks),
+        offset=given.offset(q_offset, is_needed=alibi_slopes is not None),
+        bias=given.bias(bias),
+        logits=logits,
+        distances=distances,
+        seeds=given.seeds(dropout_rate, dropout_key),  # last, when the batch shape is known
+        heads=given.heads,
+        dropout_rate=float(dropout_rate),
+        precision=given.precision,
+    )
+    parts, operands = Parts.of(problem)
+    out, lse, _ = apply(Attention(backends.choice(), parts), *operands)
+    per_query = (*given.batch, given.query_heads, given.shape[0])
+    out = out.reshape((*given.batch, given.shape[0], given.query_heads, problem.value_size))
+    return (out, lse.reshape(per_query).mT) if return_lse else out
+
+
+def _folded(x: jax.Array) -> jax.Array:
+    return jnp.expand_dims(jax.lax.collapse(x, -2), (-4, -3))
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention(Operation):
+    """A `Problem`'s output, its log-sum-exp, and what rounding took from that."""
+
+    parts: Parts
+
+    def result(self, *operands: Operand) -> Any:
+        problem = self.parts.join(operands)
+        return problem.output, problem.per_query, problem.per_query
+
+    def forward(self, routines: ModuleType, *operands: Operand) -> Any:
+        problem = _opaque(self.parts.join(operands))
+        if problem.shape[1]:
+            out, peak, total = routines.attend(problem)
+        else:
+            out = jnp.zeros(problem.output.shape, problem.output.dtype)
+            total = jnp.ones(problem.per_query.shape, jnp.float32)
+            peak = total * (-jnp.inf if problem.sinks is None else problem.sinks)
+        lse = peak + jnp.log(total)
+        residue = jnp.where(jnp.isfinite(lse), (peak - jax.lax.optimization_barrier(lse)) + jnp.log(total), 0)
+        return out, padding.poison(lse, problem.overflow(problem.batch)), residue
+
+    def residuals(self, result: Any, *operands: Operand) -> Any:
+        return operands, result
+
+    def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
+        operands, (out, lse, residue) = residuals
+        problem, places = self.parts.join(operands), self.parts.join(map(Operand, range(len(operands))))
+        place_of = {name: places.data(name) for name in DIFFERENTIABLE if isinstance(problem.data(name), jax.Array)}
+        batches = {name: batch for name, place in place_of.items() if (batch := wanted[place]) is not None}
+
+        by_head = (*out.shape[:-4], problem.shape[0], *problem.heads, problem.value_size)
+        mean = (out.astype(jnp.float32) * cotangent[0].astype(jnp.float32)).reshape(by_head).sum(-1)
+        is_empty = lse == -jnp.inf
+        mean = jnp.where(is_empty, 0, jnp.moveaxis(mean, -3, -1)[..., None, :] - cotangent[1])
+        kept = Statistics(jnp.where(is_empty, jnp.inf, lse), mean, None if problem.bias is None else residue)
+
+        gradients = {}
+        if batches.pop("sinks", None) is not None:
+            gradients["sinks"] = -(jnp.exp(problem.sinks - kept.lse - residue) * mean).sum(-1, keepdims=True)
+        if batches:
+            summed = tuple((name, summed_axes(batch, problem.batch)) for name, batch in batches.items())
+            parts, inputs = Parts.of((problem, cotangent[0], kept))
+            gradients |= apply(AttentionGradients(self.backend, parts, summed), *inputs)
+        by_place = {place_of[name]: gradient for name, gradient in gradients.items()}
+        return [by_place.get(place) for place in range(len(operands))]
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionGradients(Operation):
+    """The gradients of some fields of a `Problem`, given the output's cotangent and the `Statistics`."""
+
+    parts: Parts
+    summed: tuple[tuple[str, tuple[int, ...]], ...]  # each field, and the batch axes that its gradient is summed over
+
+    def result(self, *operands: Operand) -> dict[str, jax.ShapeDtypeStruct]:
+        problem = self.parts.join(operands)[0]
+        joint = _joint(problem, operands)
+
+        def like(data: Any, axes: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(after_summing(joint, axes) + data.shape[len(joint) :], data.dtype)
+
+        return {name: like(problem.data(name), axes) for name, axes in self.summed}
+
+    def forward(self, routines: ModuleType, *operands: Operand) -> dict[str, jax.Array]:
+        problem, g, kept = self.parts.join(operands)
+        wanted, joint = self.result(*operands), _joint(problem, operands)
+        gradients = {name: jnp.zeros(x.shape, x.dtype) for name, x in wanted.items()}
+        if 0 not in joint + problem.shape:
+            wanted = {name: x for name, x in wanted.items() if x.size}
+            gradients |= routines.attention_gradients(_opaque(problem), g, kept, joint, wanted)
+        for name in wanted.keys() - {"q", "k", "v"}:  # The routines see to those three, which are large.
+            gradients[name] = padding.poison(gradients[name], problem.overflow(wanted[name].shape[: len(joint)]))
+        return gradients
+
+    def residuals(self, result: Any, *operands: Operand) -> None:
+        return None
+
+    def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
+        raise NotImplementedError(
+            "jbs.attention has no second derivative: for one, write attention with jbs.matmul and jbs.softmax"
+        )
+
+
+def _joint(problem: Problem, operands: Sequence[Operand]) -> tuple[int, ...]:
+    """The batch shape of a backward pass, in which `vmap` may have mapped the cotangent alone."""
+    return jnp.broadcast_shapes(problem.batch, *(operand.data_batch for operand in operands))
+
+
+def _opaque(problem: Problem) -> Problem:
+    """Hides a constant mask's arrays from XLA, which would take seconds to work out its plan while compiling."""
+    hidden = jax.tree.map(lambda x: jax.lax.optimization_barrier(x) if isinstance(x, jax.Array) else x, problem.rule)
+    return dataclasses.replace(problem, rule=hidden)

@@ -1,0 +1,170 @@
+"""The gradients of the queries, and of the keys and values. Each is summed by one program, with no atomics.
+
+The two kernels mirror each other. A program holds `rows` tokens of its own side, queries with their
+cotangents or keys with their values, and meets tiles of `columns` tokens of the other side. Its own side
+always runs down the tile, so no product needs a transposed tile of scores.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from jbs_kernels.access import poisoned
+from jbs_kernels.attention.scores import cap_ratio, dropped, scores_of, setting, tanh
+from jbs_kernels.attention.specs import Inputs
+from jbs_kernels.attention.tiles import Place, load_tokens, matrix_of, per_token, place_at, store_tokens
+from jbs_kernels.attention.visibility import if_seen, visible
+from jbs_kernels.attention.walk import Line, own_line, walk
+from jbs_kernels.softmax import LOG2_E
+
+
+class Recomputed(NamedTuple):
+    products: tl.tensor
+    weights: tl.tensor  # before dropout
+    to_scores: tl.tensor  # the gradient of the scores
+    other: tl.tuple  # the other side's two tiles of tokens
+
+
+@triton.jit
+def query_gradient_kernel(
+    given: tl.tuple, dq_ptr: tl.tensor, CALL: tl.constexpr, DQ: tl.constexpr, TILES: tl.constexpr
+) -> None:
+    inputs = Inputs(*given)
+    line = own_line(inputs, CALL, TILES)
+    held = own_side(inputs, place_at(line.number, line.start, line.start * 0, CALL, TILES), CALL)
+    blank = (tl.zeros((TILES.rows, DQ.padded), tl.float32),)
+    sums = walk(_step, blank, held, inputs, line, CALL, TILES, False)
+    _store(dq_ptr, DQ, sums[0] * (CALL.fixed_scale if CALL.plain else 1.0), inputs, line, CALL, TILES)
+
+
+@triton.jit
+def key_gradient_kernel(
+    given: tl.tuple,
+    dk_ptr: tl.tensor,
+    dv_ptr: tl.tensor,
+    CALL: tl.constexpr,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    inputs = Inputs(*given)
+    line = own_line(inputs, CALL, TILES)
+    held = own_side(inputs, place_at(line.number, line.start, line.start * 0, CALL, TILES), CALL)
+    blank = (tl.zeros((TILES.rows, DK.padded), tl.float32), tl.zeros((TILES.rows, DV.padded), tl.float32))
+    sums = walk(_step, blank, held, inputs, line, CALL, TILES, False)
+    _store(dk_ptr, DK, sums[0] * (CALL.fixed_scale if CALL.plain else 1.0), inputs, line, CALL, TILES)
+    _store(dv_ptr, DV, sums[1] * CALL.dropout_gain, inputs, line, CALL, TILES)
+
+
+@triton.jit
+def _store(
+    out_ptr: tl.tensor,
+    OUT: tl.constexpr,
+    values: tl.tensor,
+    inputs: Inputs,
+    line: Line,
+    CALL: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    if CALL.may_overflow:
+        values = poisoned(values, inputs.overflow, line.matrix)
+    tokens = line.start + tl.arange(0, TILES.rows)[:, None]
+    store_tokens(out_ptr, OUT, line.split * CALL.schedule.matrices + line.matrix, tokens, values)
+
+
+@triton.jit
+def _queries(inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tuple:
+    """The queries, their cotangents, and then their statistics."""
+    side: tl.tuple = (
+        load_tokens(inputs.q, CALL.q, place.number, place.top, place.rows.numel),
+        load_tokens(inputs.g, CALL.g, place.number, place.top, place.rows.numel),
+    )
+    for index in tl.static_range(len(CALL.statistics)):
+        values_ptr = matrix_of(inputs.statistics[index], CALL.statistics[index], place.number, CALL.q.length)
+        side = side + (per_token(values_ptr, CALL.q, place.top + tl.arange(0, place.rows.numel)),)
+    return side
+
+
+@triton.jit
+def _keys(inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tuple:
+    k = load_tokens(inputs.k, CALL.k, place.number, place.left, place.columns.numel)
+    return k, load_tokens(inputs.v, CALL.v, place.number, place.left, place.columns.numel)
+
+
+@triton.jit
+def own_side(inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tuple:
+    if CALL.schedule.flipped:
+        side = _keys(inputs, place, CALL)
+    else:
+        side = _queries(inputs, place, CALL)
+    return side
+
+
+@triton.jit
+def recompute(
+    own: tl.tuple, inputs: Inputs, place: Place, masked: tl.tensor, CALL: tl.constexpr, CAREFUL: tl.constexpr
+) -> Recomputed:
+    if CALL.schedule.flipped:
+        other = _queries(inputs, place, CALL)
+        queries = other
+    else:
+        other = _keys(inputs, place, CALL)
+        queries = own
+    ACROSS: tl.constexpr = 0 if CALL.schedule.flipped else 1
+    lse = tl.expand_dims(queries[2], ACROSS)
+    first, second = other[0], other[1]
+    products = tl.dot(own[0], first.T, input_precision=CALL.precision)
+    scores = scores_of(products, inputs, place, CALL)
+    if masked:
+        scores = tl.where(visible(inputs, place, CALL), scores, float("-inf"))
+    if CALL.plain:
+        weights = tl.exp2(scores * (CALL.fixed_scale * LOG2_E) - lse * LOG2_E)
+    elif len(CALL.statistics) > 2:
+        weights = tl.exp2((scores - lse - tl.expand_dims(queries[4], ACROSS)) * LOG2_E)
+    else:
+        weights = tl.exp2((scores - lse) * LOG2_E)
+    to_weights = dropped(tl.dot(own[1], second.T, input_precision=CALL.precision), inputs, place, CALL)
+    to_scores = weights * (to_weights * CALL.dropout_gain - tl.expand_dims(queries[3], ACROSS))
+    if CAREFUL:
+        seen = visible(inputs, place, CALL)
+        products = tl.where(seen, products, 0.0)
+        weights = tl.where(seen, weights, 0.0)
+        to_scores = tl.where(seen, to_scores, 0.0)
+        first = if_seen(first, seen, 0)
+        second = if_seen(second, seen, 0)
+    return Recomputed(products, weights, to_scores, (first, second))
+
+
+@triton.jit
+def through_cap(tile: Recomputed, inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tensor:
+    """The gradient of the scaled products."""
+    gradient = tile.to_scores
+    if CALL.capped:
+        squashed = tanh(cap_ratio(tile.products, inputs, place, CALL))
+        gradient *= 1.0 - squashed * squashed
+    return gradient
+
+
+@triton.jit
+def _step(
+    sums: tl.tuple,
+    held: tl.tuple,
+    inputs: Inputs,
+    place: Place,
+    masked: tl.tensor,
+    CALL: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> tl.tuple:
+    if CALL.schedule.members > 1 and not CALL.schedule.flipped:  # Shared queries have a cotangent for each member.
+        held = _queries(inputs, place, CALL)
+    tile = recompute(held, inputs, place, masked, CALL, CAREFUL)
+    first, second = tile.other
+    gradient = through_cap(tile, inputs, place, CALL)
+    if not CALL.plain:
+        gradient *= setting(inputs.scale, CALL.scale, CALL.fixed_scale, place)
+    to_values: tl.tuple = ()
+    if CALL.schedule.flipped:
+        kept = dropped(tile.weights, inputs, place, CALL).to(second.dtype)
+        to_values = (tl.dot(kept, second, sums[1], input_precision=CALL.precision),)
+    return (tl.dot(gradient.to(first.dtype), first, sums[0], input_precision=CALL.precision),) + to_values

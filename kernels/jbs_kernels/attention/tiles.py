@@ -1,0 +1,90 @@
+"""Where a tile of scores lies, and how tiles of tokens and per-token values are read and written."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from jbs_kernels.access import batch_index, widen
+
+
+class Place(NamedTuple):
+    """A tile of scores. Rows are queries and columns are keys, whichever axis of the tile they run along."""
+
+    number: tl.tensor
+    numbers: tl.tensor  # each row's number if heads are packed, or else `number`
+    top: tl.tensor
+    left: tl.tensor
+    rows: tl.tensor  # two axes, one of size 1
+    columns: tl.tensor
+
+
+@triton.jit
+def place_at(number: tl.tensor, own: tl.tensor, other: tl.tensor, CALL: tl.constexpr, TILES: tl.constexpr) -> Place:
+    """The tile at position `other` of the line that starts at `own`, both in tokens.
+
+    With packed heads, neighbouring rows are one query under the heads that follow `number`.
+    """
+    down = tl.arange(0, TILES.rows)[:, None]
+    across = other + tl.arange(0, TILES.columns)[None, :]
+    if CALL.schedule.flipped:
+        place = Place(number, number, other, own, across, own + down)
+    elif TILES.heads > 1:
+        is_head = number % CALL.group + down % TILES.heads < CALL.group
+        numbers = tl.where(is_head, number + down % TILES.heads, number)
+        place = Place(number, numbers, own, other, tl.where(is_head, down // TILES.heads, CALL.q.length), across)
+    else:
+        place = Place(number, number, own, other, own + down, across)
+    return place
+
+
+@triton.jit
+def _tile_offsets(X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+    """Where `[n, 1]` tokens' features lie, and which of them exist."""
+    features = tl.arange(0, X.padded)[None, :]
+    first = widen(batch_index(numbers, X.batch_map), X) * X.length * X.heads + batch_index(numbers, X.head_map)
+    exists = tl.full(tokens.shape, 1, tl.int1) & tl.full(features.shape, 1, tl.int1)
+    if X.ragged:
+        exists &= tokens < X.length
+    if X.size < X.padded:
+        exists &= features < X.size
+    return (first + widen(tokens, X) * X.heads) * X.size + features, exists
+
+
+@triton.jit
+def load_tokens(source: tl.tensor, X: tl.constexpr, number: tl.tensor, start: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """`[N, padded size]`: one head of the tokens from `start`, with zeros beyond the array's edges."""
+    if X.tma:
+        corner = [batch_index(number, X.batch_map), batch_index(number, X.head_map), start, 0]
+        tile = source.load(corner).reshape(N, X.padded)
+    else:
+        tile = gather_tokens(source, X, number, start + tl.arange(0, N)[:, None])
+    return tile
+
+
+@triton.jit
+def gather_tokens(source_ptr: tl.tensor, X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    offsets, exists = _tile_offsets(X, numbers, tokens)
+    return tl.load(source_ptr + offsets, mask=exists, other=0.0)
+
+
+@triton.jit
+def store_tokens(out_ptr: tl.tensor, X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor, values: tl.tensor) -> None:
+    offsets, exists = _tile_offsets(X, numbers, tokens)
+    tl.store(out_ptr + offsets, values.to(out_ptr.dtype.element_ty), mask=exists)
+
+
+@triton.jit
+def matrix_of(array_ptr: tl.tensor, MAP: tl.constexpr, numbers: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The start of a number's matrix, where each has `SIZE` entries."""
+    return array_ptr + batch_index(numbers, MAP).to(tl.int64) * SIZE
+
+
+@triton.jit
+def per_token(values_ptr: tl.tensor, X: tl.constexpr, tokens: tl.tensor) -> tl.tensor:
+    """A value for each of some tokens of `X`, and 0 past the last."""
+    if X.ragged:
+        values = tl.load(values_ptr + tokens, mask=tokens < X.length, other=0)
+    else:
+        values = tl.load(values_ptr + tokens)
+    return values
