@@ -11,7 +11,13 @@ from pathlib import Path
 from benchmarks.common import Record
 from benchmarks.report import Report
 
-PARTS = {"gpu": "benchmarks.gpu", "peers": "benchmarks.torch_peers", "cpu": "benchmarks.cpu"}
+PARTS = {
+    "gpu": "benchmarks.gpu",
+    "peers": "benchmarks.torch_peers",
+    "attention": "benchmarks.attention.gpu",
+    "attention-peers": "benchmarks.attention.peers",
+    "cpu": "benchmarks.cpu",
+}
 
 
 def main() -> None:
@@ -24,13 +30,13 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for the table and the JSON")
     args = parser.parse_args()
-    if "peers" in args.only and not args.torch_python:
-        parser.error("the peers need --torch-python; to do without them, pass --only gpu cpu")
+    if any(part.endswith("peers") for part in args.only) and not args.torch_python:
+        parser.error("the peers need --torch-python; to do without them, pass --only gpu attention cpu")
     args.out.mkdir(parents=True, exist_ok=True)
 
     records, versions = [], {}
     for part in args.only:
-        command = [*(args.torch_python if part == "peers" else [sys.executable]), "-m", PARTS[part]]
+        command = [*(args.torch_python if part.endswith("peers") else [sys.executable]), "-m", PARTS[part]]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             for line in process.stdout:
                 fields = json.loads(line)
@@ -43,7 +49,7 @@ def main() -> None:
                 (args.out / "benchmark.json").write_text(json.dumps(results, indent=1))
         if process.returncode:
             sys.exit(f"\nthe {part} part failed; the timings before that are in {args.out / 'benchmark.json'}")
-    markdown = Report(records).markdown(versions)
+    markdown = Report(records).markdown(args.only, versions)
     (args.out / "benchmark.md").write_text(markdown)
     print(f"\n{markdown}")
 

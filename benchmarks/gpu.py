@@ -1,13 +1,11 @@
 """Times jbs on a GPU, in bfloat16."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 
 import jbs
 from benchmarks.common import BATCH, PATTERNS, PRODUCTS, SIZE, random_mask
-from benchmarks.jax_side import blocks_of, masked, normal, product_cases, record
+from benchmarks.jax_side import blocks_of, device_copy, masked, normal, on_a_gpu, product_cases, record
 
 DTYPE = jnp.bfloat16
 
@@ -16,8 +14,7 @@ def ceilings() -> None:
     a, b = normal(0, (SIZE, SIZE), DTYPE), normal(1, (SIZE, SIZE), DTYPE)
     expected = a.astype(jnp.float32) @ b.astype(jnp.float32)
     record("jax", "dense product", jnp.matmul, (a, b), expected, amount=2 * SIZE**3)
-    source = normal(0, (BATCH, SIZE, SIZE), DTYPE)
-    record("jax", "device copy", jnp.copy, (source,), source, amount=2 * source.nbytes)
+    device_copy()
 
 
 @jax.jit
@@ -53,20 +50,14 @@ def rebuilt_layout(block: int = 128, density: float = 0.1) -> None:
 
 
 def main() -> None:
-    if jbs.current_backend() != "triton":
-        raise SystemExit("the GPU benchmark needs a CUDA GPU and the triton backend; pass --only cpu to do without")
-    ceilings()
-    for block, density in PATTERNS:
-        for work in PRODUCTS:
-            for *case, operations in product_cases(work, block, density, SIZE, DTYPE):
-                record("jbs", *case, amount=operations, block=block, density=density)
-        memory_bound(block, density)
-    rebuilt_layout()
-
-    import triton  # only now, so that the first call above paid for it
-
-    versions = {"GPU": jax.devices()[0].device_kind, "JAX": jax.__version__, "Triton": triton.__version__}
-    print(json.dumps({"versions": versions}), flush=True)
+    with on_a_gpu():
+        ceilings()
+        for block, density in PATTERNS:
+            for work in PRODUCTS:
+                for *case, operations in product_cases(work, block, density, SIZE, DTYPE):
+                    record("jbs", *case, amount=operations, block=block, density=density)
+            memory_bound(block, density)
+        rebuilt_layout()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """What the GPU and CPU benchmarks of jbs share: a checked timing, and the products with their gradients."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,23 +11,48 @@ import jax.numpy as jnp
 import numpy as np
 
 import jbs
-from benchmarks.common import PRODUCTS, Record, measure, product_masks
+from benchmarks.common import BATCH, PRODUCTS, SIZE, Record, measure, product_masks
+
+
+@contextlib.contextmanager
+def on_a_gpu() -> Iterator[None]:
+    """Requires the triton backend, and reports the versions at the end."""
+    if jbs.current_backend() != "triton":
+        raise SystemExit("the GPU benchmark needs a CUDA GPU and the triton backend; pass --only cpu to do without")
+    yield
+    import triton  # only now, so that the first call paid for it
+
+    versions = {"GPU": jax.devices()[0].device_kind, "JAX": jax.__version__, "Triton": triton.__version__}
+    print(json.dumps({"versions": versions}), flush=True)
 
 
 @jax.jit
-def relative_error(result: jax.Array, expected: jax.Array) -> jax.Array:
+def _relative_error(result: jax.Array, expected: jax.Array) -> jax.Array:
     result, expected = result.astype(jnp.float32), expected.astype(jnp.float32)
     return jnp.sqrt(jnp.square(result - expected).sum() / jnp.square(expected).sum())
 
 
-def record(library: str, work: str, fn: Callable[..., Any], args: Sequence[Any], expected: Any, **facts: Any) -> None:
-    """Times `jax.jit(fn)`, and compares the leaves of its result with `expected`."""
+def relative_error(result: Any, expected: Any) -> float:
+    """The largest among the leaves."""
+    pairs = zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True)
+    return float(np.max([_relative_error(*pair) for pair in pairs]))
+
+
+def record(
+    library: str, work: str, fn: Any, args: Sequence[Any], expected: Any, part: Any = lambda x: x, **facts: Any
+) -> None:
+    """Times `jax.jit(fn)`, and compares that `part` of its result with `expected`."""
     jitted, args = jax.jit(fn), jax.block_until_ready((args, expected))[0]
     result, seconds, first = measure(lambda: jitted(*args), jax.block_until_ready)
-    pairs = zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True)
-    error = np.max([relative_error(*pair) for pair in pairs])
     temporaries = jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes
-    Record(library, work, seconds, first, float(error), temporaries=temporaries, **facts).emit()
+    Record(
+        library, work, seconds, first, relative_error(part(result), expected), temporaries=temporaries, **facts
+    ).emit()
+
+
+def device_copy() -> None:
+    source = normal(0, (BATCH, SIZE, SIZE), jnp.bfloat16)
+    record("jax", "device copy", jnp.copy, (source,), source, amount=2 * source.nbytes)
 
 
 @functools.cache

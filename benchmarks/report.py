@@ -1,22 +1,14 @@
-"""Turns records into Markdown tables. A figure that misses its target is set in bold."""
+"""Turns records into Markdown tables."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
+from benchmarks.attention.report import AttentionReport
 from benchmarks.common import PATTERNS, PRODUCTS, Record
+from benchmarks.markdown import judged, speedup, table
 
 SHARE_OF_CUBLAS = {128: 0.75, 64: 0.55, 32: 0.33}
 MEMORY_BOUND = ("softmax", "softmax, gradient", "to_sparse", "to_dense", "transpose")
 PRODUCT_ROWS = [f"{work}{suffix}" for work in PRODUCTS for suffix in ("", ", gradients")]
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-
-
-def judged(text: str, is_met: bool) -> str:
-    return text if is_met else f"**{text}**"
 
 
 class Report:
@@ -29,10 +21,7 @@ class Report:
         return max(r.rate for r in self.records if r.work == work and r.library in ("jax", "torch"))
 
     def speedup(self, ours: Record, peer: str, target: float) -> str:
-        theirs = self.by_case.get((peer, ours.work, ours.block, ours.density))
-        if theirs is None:
-            return "-"
-        return judged(f"{theirs.seconds / ours.seconds:.2f}x", theirs.seconds >= target * ours.seconds)
+        return speedup(ours, self.by_case.get((peer, ours.work, ours.block, ours.density)), target)
 
     def products(self) -> str:
         cublas, rows = self.ceiling("dense product"), []
@@ -61,7 +50,7 @@ class Report:
             self.by_case["jbs", f"sparse @ dense, {kind} layout", 128, 0.1] for kind in ("static", "rebuilt")
         )
         added = rebuilt.seconds / static.seconds - 1
-        slowest = max((r for r in self.records if r.library == "jbs"), key=lambda r: r.first_call)
+        slowest = max((r for r in self.records if r.library == "jbs" and r.block), key=lambda r: r.first_call)
         rows = [
             [
                 "Layout rebuilt from a mask in each call, sparse @ dense, block 128, 10%",
@@ -77,19 +66,25 @@ class Report:
 
     def cpu(self) -> str:
         dense, rows = self.by_case["jax cpu", "dense product", 0, 0].seconds, []
-        for r in (r for r in self.records if r.library == "jbs cpu"):
+        for r in (r for r in self.records if r.library == "jbs cpu" and r.block):
             ratio = dense * (2 if r.work.endswith("gradients") else 1) / r.seconds
             temporaries = judged(f"{r.temporaries / 2**20:.1f}", r.temporaries < 64 * 2**20)
             rows.append([r.work, f"{r.seconds * 1e3:.0f}", judged(f"{ratio:.2f}x", ratio >= 2), temporaries])
         header = ["Work", "ms", "Against `jnp.matmul`", "Temporaries, MiB"]
         intro = f"`jnp.matmul`: {dense * 1e3:.0f} ms, counted twice for gradients. The dense matrix is 64 MiB."
-        return f"### The xla backend on a CPU\n\n{intro}\n\n{table(header, rows)}"
+        ours, theirs = (self.by_case[library, "attention", 0, 0] for library in ("jbs cpu", "jax cpu"))
+        attention = (
+            f"Attention, window 256 over 8,192 tokens: {ours.seconds * 1e3:.0f} ms, "
+            f"{speedup(ours, theirs, 5)} masked `jax.nn.dot_product_attention`."
+        )
+        return f"### The xla backend on a CPU\n\n{intro}\n\n{table(header, rows)}\n\n{attention}"
 
-    def markdown(self, versions: dict[str, Any]) -> str:
-        libraries = {r.library for r in self.records}
+    def markdown(self, parts: list[str], versions: dict[str, Any]) -> str:
         sections = [", ".join(f"{name}: {version}" for name, version in versions.items()) + "."]
-        if "jbs" in libraries:
+        if "attention" in parts:
+            sections.append(AttentionReport(self.records, self.ceiling("device copy")).markdown())
+        if "gpu" in parts:
             sections += [self.products(), self.memory_bound(), self.overheads()]
-        if "jbs cpu" in libraries:
+        if "cpu" in parts:
             sections.append(self.cpu())
         return "\n\n".join(sections) + "\n"

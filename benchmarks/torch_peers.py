@@ -4,28 +4,14 @@ Each peer gets its operands in its own format, with transposes and layout caches
 """
 
 import functools
-import json
-import warnings
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import blksprs
 import torch
 from torch.sparse._triton_ops import bsr_dense_mm, sampled_addmm
 
-from benchmarks.common import PATTERNS, PRODUCTS, SIZE, Record, measure, product_masks
-
-Tensors = Sequence[torch.Tensor]
-
-
-def record(library: str, work: str, call: Callable[[], Tensors], expected: Tensors, **facts: Any) -> None:
-    results, seconds, first = measure(call, lambda _: torch.cuda.synchronize())
-    errors = [(x.float() - y).norm() / y.float().norm() for x, y in zip(results, expected, strict=True)]
-    Record(library, work, seconds, first, float(torch.stack(errors).max()), **facts).emit()
-
-
-def normal(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+from benchmarks.common import PATTERNS, PRODUCTS, SIZE, product_masks
+from benchmarks.torch_side import Tensors, normal, record, start
 
 
 def ceilings() -> None:
@@ -84,9 +70,7 @@ def products(work: str, block: int, density: float) -> None:
 
 
 def main() -> None:
-    warnings.simplefilter("ignore")
-    torch.manual_seed(0)
-    print(json.dumps({"versions": {"PyTorch": torch.__version__, "blksprs": blksprs.__version__}}), flush=True)
+    start()
     ceilings()
     for block, density in PATTERNS:
         for work in PRODUCTS:

@@ -1,0 +1,1 @@
+"""Times attention beside FlexAttention, cuDNN and blksprs."""
