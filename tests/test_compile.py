@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from mask_twins import Twins
 
 import jbs
 from jbs.backends.device import AMPERE, HOPPER, assume
@@ -24,8 +25,8 @@ def compile_all(device, tmp_path):
     from jax_triton import triton_lib
 
     def run(fn, *args):
-        for name in pkgutil.iter_modules(importlib.import_module("jbs_kernels").__path__):
-            for value in vars(importlib.import_module(f"jbs_kernels.{name.name}")).values():
+        for module in pkgutil.walk_packages(importlib.import_module("jbs_kernels").__path__, "jbs_kernels."):
+            for value in vars(importlib.import_module(module.name)).values():
                 getattr(value, "_jT_kernel_cache", {}).clear()
         # Stands in for JAX's CUDA plugin, which only packs what Triton has compiled.
         plugin = mock.MagicMock()
@@ -111,3 +112,35 @@ def test_copies_and_softmax(compile_all, block, dtype, _, size, dynamic):
         "softmax_kernel",
         "softmax_gradient_kernel",
     }
+
+
+ATTENTION_KERNELS = {"attention_kernel", "query_gradient_kernel", "key_gradient_kernel"}
+ATTENTION = [
+    ("causal", 8192, 128, "bfloat16", "default"),
+    (("causal", "&", "documents"), 8191, 64, "float16", "default"),
+    ("lengths", 1, 256, "bfloat16", "default"),
+    ("causal", 2048, 256, "bfloat16", "default"),
+    ("dynamic_blocks", 2048, 100, "float32", "default"),
+    ("window", 2048, 256, "float32", "highest"),
+]
+
+
+@pytest.mark.parametrize(("recipe", "queries", "size", "dtype", "precision"), ATTENTION, ids=map(str, ATTENTION))
+def test_attention(compile_all, rng, recipe, queries, size, dtype, precision):
+    shape = (queries, max(queries, 2048))
+    mask, _ = Twins(rng, shape)(recipe)
+    q, k = (jax.ShapeDtypeStruct((length, heads, size), dtype) for length, heads in zip(shape, (8, 2), strict=True))
+    assert compile_all(lambda *qkv: jbs.attention(*qkv, mask, precision=precision), q, k, k) == ATTENTION_KERNELS
+
+
+def test_attention_with_every_feature(compile_all, rng):
+    q = jax.ShapeDtypeStruct((512, 2, 128), jnp.bfloat16)
+    bias, table = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 512), (2, 9, 128)))
+
+    def attend(q, bias, table):
+        per_head, places = table[:, 0, 0], np.arange(512)
+        options = {"scale": per_head[0], "softcap": per_head[1], "sinks": per_head, "alibi_slopes": per_head}
+        options |= {"relative": jbs.Relative(table, places, places, -4, 4), "dropout_key": jax.random.key(0)}
+        return jbs.attention(q, q, q, bias > 0, bias=bias, dropout_rate=0.1, **options)
+
+    assert compile_all(attend, q, bias, table) == ATTENTION_KERNELS | {"line_sums_kernel", "bias_gradient_kernel"}

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mask_twins import Twins, name_of
 from reference import Input, Pattern, assert_close, check, dense_softmax
 
 import jbs
@@ -26,6 +27,19 @@ def test_softmax(rng, dynamic, causal, dtype):
 @pytest.mark.parametrize("block", [32, (16, 256), (256, 16), (64, 128)], ids=str)
 def test_block_sizes(rng, block):
     check_softmax(rng, Pattern.random(rng, (70, 300), block, 0.8), causal=block == 32)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    ["array", ("causal", "&", "documents"), (("window", "|", "tokens"), "|", ("function", "&", "head_blocks"))],
+    ids=name_of,
+)
+def test_any_mask(rng, dynamic, recipe):
+    pattern = Pattern.random(rng, (2, 3, 56, 70), (32, 16), dynamic=dynamic)
+    mask, dense = Twins(rng, pattern.shape, (2,), 3)(recipe)
+    x, visible = Input.random(rng, (2, 3, 56, 70), pattern), pattern.entries & dense
+    x.values[~visible] = np.nan
+    check(lambda x: jbs.softmax(x, where=mask), lambda x: dense_softmax(x, visible), x, out=pattern)
 
 
 def test_one_row_far_longer_than_the_rest(rng, dynamic):

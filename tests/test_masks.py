@@ -1,0 +1,108 @@
+"""Masks on their own: as arrays, as layouts, and as the plans that backends follow."""
+
+import functools
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from mask_twins import COMBINED, KINDS, Twins, name_of, recipes
+
+from jbs import masks
+from jbs.masks import plan as plans
+from jbs.masks.mask import as_mask, lower
+
+pytestmark = pytest.mark.once
+
+
+def by_block(dense, block, reduce, outside):
+    edges = [(0, 0)] * (dense.ndim - 2) + [
+        (0, -size % step) for size, step in zip(dense.shape[-2:], block, strict=True)
+    ]
+    padded = np.pad(dense, edges, constant_values=outside)
+    return reduce(padded.reshape((*dense.shape[:-2], -1, block[0], padded.shape[-1] // block[1], block[1])), (-3, -1))
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(*np.broadcast_arrays(np.asarray(actual), expected))
+
+
+@pytest.mark.parametrize("recipe", KINDS + COMBINED[-2:], ids=name_of)
+def test_to_dense_and_to_layout(rng, recipe):
+    shape, offset = (70, 150), np.array([50, -9], np.int32)
+    mask, dense = Twins(rng, shape, (2,), 3, offset)(recipe)
+    mask = as_mask("mask", mask)
+    assert_same(mask.to_dense(shape, q_offset=offset), dense)
+    layout = mask.to_layout(shape, (16, 32), q_offset=offset)
+    assert layout.is_static
+    assert_same(layout.to_mask(), by_block(dense, (16, 32), np.any, False))
+
+
+def test_only_batched_data_gets_a_head_axis():
+    for ids, batch in ((np.arange(20), ()), (np.ones((3, 20), int), (3, 1))):
+        assert masks.segments(ids).to_dense((20, 20)).shape == (*batch, 20, 20)
+        assert masks.segments(ids).to_layout((20, 20), 16).batch_shape == batch
+
+
+def test_to_layout_under_jit():
+    build = jax.jit(lambda n: masks.prefix(n).to_layout((32, 64), 16, capacity=4))
+    layout = build(np.array([17, 33], np.int32))
+    assert_same(layout.overflowed[:, 0], [False, True])
+    assert_same(layout.to_mask()[0], np.arange(4) < 2)
+
+
+def test_to_layout_of_a_million_tokens():
+    assert masks.window(127).to_layout((2**20, 2**20), 128).nnz == 2 * 2**13 - 1
+
+
+def test_a_function_of_more_than_one_strip():
+    layout = masks.from_fn(lambda i, j: jnp.abs(i - j) < 16).to_layout((4096, 4100), 16)
+    assert_same(layout.to_mask(), np.abs(np.arange(256)[:, None] - np.arange(257)) <= 1)
+
+
+def test_too_many_terms_are_refused():
+    with pytest.raises(ValueError, match="over 64 terms"):
+        functools.reduce(operator.and_, [masks.causal() | masks.prefix(1)] * 40).to_dense((4, 4))
+
+
+def walked(mask, shape, tile, transposed=False, q_offset=0):
+    """How often the plan visits each tile, and which it takes to be full."""
+    lines, width = (-(-size // step) for size, step in zip(shape[:: -1 if transposed else 1], tile, strict=True))
+
+    @jax.jit
+    def steps(mask):
+        plan = plans.build(lower(mask, shape, q_offset), tile, transposed)
+        tiles = plan.tiles(*jnp.divmod(jnp.arange(lines * (width + 1)), width + 1))
+        return tiles.reshape((*tiles.shape[:-1], lines, -1)), plan.steps(plan.masked)
+
+    tiles, masked = map(np.asarray, steps(as_mask("mask", mask)))
+    hits = tiles[..., None] == np.arange(width)
+    return hits.sum(-2), (hits & (np.arange(width + 1) >= masked[..., None])[..., None]).any(-2)
+
+
+@pytest.mark.parametrize("recipe", ["causal", "window", "lengths", "blocks", ("causal", "&", "documents")], ids=name_of)
+def test_empty_tiles_are_skipped_and_full_ones_are_not_masked(rng, recipe):
+    mask, dense = Twins(rng, (256, 256))(recipe)
+    visits, is_full = walked(mask, (256, 256), (16, 16))
+    assert_same(visits, by_block(dense, (16, 16), np.any, False))
+    assert_same(is_full, by_block(dense, (16, 16), np.all, True))
+
+
+@given(
+    shape=st.tuples(*[st.integers(1, 200)] * 2),
+    tile=st.tuples(*[st.sampled_from([16, 32, 64])] * 2),
+    recipe=recipes(4),
+    transposed=st.booleans(),
+    q_offset=st.integers(-20, 100),
+    seed=st.integers(0, 99),
+)
+def test_a_plan_visits_what_is_visible_once(shape, tile, recipe, transposed, q_offset, seed):
+    mask, dense = Twins(np.random.default_rng(seed), shape, (2,), 2, q_offset)(recipe)
+    dense = dense.mT if transposed else dense
+    visits, is_full = walked(mask, shape, tile, transposed, q_offset)
+    assert (visits <= 1).all()
+    assert (visits >= by_block(dense, tile, np.any, False)).all()
+    assert (is_full <= by_block(dense, tile, np.all, True)).all()
