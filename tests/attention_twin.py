@@ -75,4 +75,4 @@ def probe(length, keys=None, mask=None, **options):
     """The mean index of the keys that each query sees."""
     keys = length if keys is None else keys
     v = jnp.arange(keys, dtype=jnp.float32).reshape(keys, 1, 1)
-    return np.asarray(jbs.attention(jnp.zeros((length, 1, 1)), jnp.ones_like(v), v, mask, **options)).ravel()
+    return np.asarray(jbs.attention(jnp.zeros((length, 1, 1), "f"), jnp.ones_like(v), v, mask, **options)).ravel()

@@ -158,7 +158,7 @@ CASES = [
     (lambda: masks.segments(np.array([2**40])), ValueError, "must fit int32"),
     (lambda: masks.tokens(np.arange(4)), TypeError, "q must be boolean"),
     (lambda: masks.causal() and masks.window(1), TypeError, r"combine masks with & and \|"),
-    (lambda: jax.jit(lambda n: masks.prefix(n).to_layout((32, 32), 16))(3), ValueError, "capacity"),
+    (lambda: jax.jit(lambda n: masks.prefix(n).to_layout((32, 32), 16))(3), TypeError, "capacity"),
     (
         lambda: jax.grad(lambda x: jax.grad(lambda x: jbs.attention(x, x, x).sum())(x).sum())(jnp.ones((2, 1, 2))),
         NotImplementedError,

@@ -130,6 +130,7 @@ def test_everything_at_once(rng, architecture, shape, size, dtype):
         lambda q, k, v, *values: dense_attention(q, k, v, visible, **options(values), kept=kept)[0],
         *tokens(rng, shape, sizes=(size, size), dtype=dtype),
         *learned,
+        looseness=4,  # The scale's gradient is one sum over all scores, and most of it cancels.
     )
 
 

@@ -15,13 +15,13 @@ from jbs.demo.model import Model, densified
 from jbs.demo.training import Recipe, evaluate, train
 
 SMALL = Recipe(
-    Model(layers=2, width=128, heads=2, context=128, block=32, look_back=1, density=0.5, dtype=jnp.float32),
+    Model(layers=2, width=128, heads=2, context=128, block=32, look_back=48, density=0.5, dtype=jnp.float32),
     batch=8,
     steps=300,
     learning_rate=4e-3,
 )
 LARGE = Recipe(
-    Model(layers=4, width=1024, heads=8, context=2048, block=128, look_back=1, density=0.25, dtype=jnp.bfloat16),
+    Model(layers=4, width=1024, heads=8, context=2048, block=128, look_back=192, density=0.25, dtype=jnp.bfloat16),
     batch=8,
     steps=200,
     learning_rate=1e-3,
@@ -78,7 +78,7 @@ def run(text: np.ndarray, steps: int | None) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m jbs.demo",
-        description="Trains a byte-level language model with block-sparse attention and feed-forward weights.",
+        description="Trains a byte-level language model with windowed attention and block-sparse weights.",
     )
     parser.add_argument(
         "text_file", metavar="TEXT_FILE", nargs="?", type=Path, help="UTF-8 text (default: Python's help topics)"

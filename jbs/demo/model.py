@@ -1,4 +1,4 @@
-"""A byte-level transformer with block-sparse attention and feed-forward weights, and its dense twin."""
+"""A byte-level transformer with windowed attention and block-sparse feed-forward weights, and its dense twin."""
 
 import dataclasses
 from typing import Any
@@ -22,7 +22,7 @@ class Model:
     heads: int
     context: int
     block: int
-    look_back: int  # the blocks that attention sees before the diagonal
+    look_back: int  # the tokens that a query sees before its own
     density: float  # of the feed-forward weights
     dtype: Any
     dense: bool = False
@@ -60,17 +60,13 @@ class Model:
         return -jnp.take_along_axis(log_probs, text[:, 1:, None].astype(jnp.int32), axis=-1).mean()
 
     def _attention(self, qkv: jax.Array) -> jax.Array:
-        q, k, v = qkv.reshape((len(qkv), self.context, 3, self.heads, -1)).transpose(2, 0, 3, 1, 4)
-        q, k = _rotated(q) * q.shape[-1] ** -0.5, _rotated(k)
+        q, k, v = jnp.unstack(qkv.reshape((len(qkv), self.context, 3, self.heads, -1)), axis=2)
+        q, k = _rotated(q), _rotated(k)
         if self.dense:
-            rows, columns = jnp.indices((self.context, self.context))
-            visible = (columns <= rows) & (rows // self.block - columns // self.block <= self.look_back)
-            scores = jnp.where(visible[None, None], (q @ k.mT).astype(jnp.float32), -jnp.inf)
-            mixed = jax.nn.softmax(scores).astype(self.dtype) @ v
+            mixed = jax.nn.dot_product_attention(q, k, v, local_window_size=(self.look_back, 0))
         else:
-            band = jbs.layouts.banded((self.context, self.context), self.block, below=self.look_back, above=0)
-            mixed = jbs.softmax(jbs.matmul(q, k, transpose_b=True, out_layout=band), where=jbs.masks.causal()) @ v
-        return mixed.swapaxes(1, 2).reshape((len(qkv), self.context, self.width))
+            mixed = jbs.attention(q, k, v, jbs.masks.window(self.look_back))
+        return jax.lax.collapse(mixed, 2)
 
 
 @jax.tree_util.register_dataclass
@@ -102,9 +98,9 @@ def _normalised(x: jax.Array) -> jax.Array:
 
 
 def _rotated(x: jax.Array) -> jax.Array:
-    """Rotary position embedding of `[batch, heads, context, size]`."""
+    """Rotary position embedding of `[batch, context, heads, size]`."""
     speeds = jnp.geomspace(1, 1e-3, x.shape[-1] // 2, dtype=jnp.float32)
-    angles = jnp.outer(jnp.arange(x.shape[-2], dtype=jnp.float32), speeds)[None, None]
+    angles = jnp.outer(jnp.arange(x.shape[1], dtype=jnp.float32), speeds)[None, :, None]
     cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
