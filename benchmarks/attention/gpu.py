@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -130,6 +131,7 @@ def errors(length: int = 4096) -> None:
 
 
 def main() -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # Several 12 GiB results are in flight.
     with on_a_gpu():
         for work in WORKLOADS:
             workload(work)
