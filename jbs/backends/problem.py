@@ -8,6 +8,7 @@ last axis, so that they are read where they lie.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -99,6 +100,11 @@ class Problem:
         return self.rule.layouts + ([self.bias.pattern] if self.bias is not None and self.bias.is_sparse else [])
 
     @property
+    def first_logits(self) -> list[int]:
+        """The column at which the logits of each of the `distances` start."""
+        return list(itertools.accumulate((one.high - one.low + 1 for one in self.distances), initial=0))[:-1]
+
+    @property
     def dropout_threshold(self) -> int:
         """A weight is kept if its 32 random bits, as an integer, are at least this."""
         return min(round(self.dropout_rate * 2**32), 2**32 - 1)
@@ -110,8 +116,10 @@ class Problem:
 
     def overflow(self, batch: Shape) -> jax.Array | None:
         """For each matrix of a result, nonzero if it draws on a mask or bias that has overflowed. None if none can."""
-        flags = [x.tables.overflowed for x in self.layouts if not x.is_static] + [x[..., 0, 0] for x in self.rule.lost]
-        return padding.any_flag(batch, flags)
+        is_dynamic = self.bias is not None and self.bias.is_sparse and not self.bias.pattern.is_static
+        return padding.any_flag(
+            batch, self.rule.overflow + ([self.layouts[-1].tables.overflowed] if is_dynamic else [])
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbs import checks, tables
+from jbs import checks
 from jbs.checks import Pair
 from jbs.layout import Layout, checked_capacity
 from jbs.masks import plan as plans
@@ -48,30 +48,29 @@ def _most_blocks(rule: Rule, block: Pair) -> jax.Array:
 def _blocks(rule: Rule, block: Pair, room: int) -> tuple[jax.Array, jax.Array]:
     """The rows and columns of the first `room` blocks, in any order, and then -1."""
     plan, batch = plans.build(rule, block), rule.batch_shape
-    masked, total = (jnp.asarray(plan.steps(spans)) for spans in (plan.masked, plan.ends.shape[-2]))
 
     @functools.partial(jnp.vectorize, signature="(r,t),(),(n),(n,t)->(r,t),()")
     def append(found: jax.Array, count: jax.Array, keep: jax.Array, new: jax.Array) -> tuple[jax.Array, jax.Array]:
         places = jnp.where(keep, count - 1 + keep.cumsum(dtype=jnp.int32), room)
         return found.at[places].set(new, mode="drop"), count + keep.sum(dtype=jnp.int32)
 
-    def gather(state: Any, first: jax.Array, last: jax.Array, is_masked: bool) -> Any:
-        ends = jnp.cumsum(last - first, axis=-1, dtype=jnp.int32)
-        chunk = min(max((_ENTRIES // math.prod(block) if is_masked else _BLOCKS) // math.prod(batch), 1), room)
+    def gather(state: Any, spans: slice, is_masked: bool) -> Any:
+        if not plan.ends[..., spans, :].size:
+            return state
+        visits = plan.visits(spans)
+        size = min(max((_ENTRIES // math.prod(block) if is_masked else _BLOCKS) // math.prod(batch), 1), room)
 
         def step(number: jax.Array, state: Any) -> Any:
-            items = number * chunk + jnp.arange(chunk, dtype=jnp.int32)
-            rows = tables.count_below(ends, items + 1)
-            columns = plan.tiles(rows, items + tables.take(last - ends, rows))
+            rows, columns = visits.chunk(number, size)
             keep = columns >= 0
             if is_masked:
                 keep = rule.visible(rows * block[0], columns * block[1], block).any((-2, -1))
             return append(*state, keep, jnp.stack(jnp.broadcast_arrays(rows, columns), axis=-1))
 
-        return jax.lax.fori_loop(0, -(-ends.max() // chunk), step, state)
+        return jax.lax.fori_loop(0, visits.chunks(size), step, state)
 
     # Under `shard_map`, the state must vary over the devices as the rule does.
     like = sum((jnp.zeros_like(leaf, jnp.int32, shape=()) for leaf in jax.tree.leaves(rule)), jnp.int32(0))
     state = jnp.full_like(like, -1, shape=(*batch, room, 2)), jnp.zeros_like(like, shape=batch)
-    found, _ = gather(gather(state, 0 * masked, masked, True), masked, total, False)
+    found, _ = gather(gather(state, slice(plan.masked), True), slice(plan.masked, None), False)
     return found[..., 0], found[..., 1]

@@ -7,7 +7,6 @@ that turns out to be empty, but names none twice. It is built in NumPy if the ru
 
 import dataclasses
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Iterable
@@ -24,7 +23,10 @@ from jbs.masks.bitmaps import CELL, EMPTY, FULL, Bitmap
 from jbs.masks.rule import Rule, Term
 from jbs.tables import Table, take
 
-type Span = tuple[Table, Table]  # for each line, a first place and a count
+type Spans = tuple[Table, Table]  # `[..., spans, lines]`: the first places, and the counts
+
+# Each multiplies ids for one hash table. The first keeps consecutive ids apart, and the rest are odd and arbitrary.
+_HASHES = np.array([[1], [0x9E3779B1], [0x85EBCA6B], [0xC2B2AE35]], np.uint32)
 
 
 class Plan(NamedTuple):
@@ -35,18 +37,33 @@ class Plan(NamedTuple):
     masked: int  # how many of the spans need masking
     order: Table | None  # [..., places]: the tile at each place. Without it, a place is a tile.
 
-    def steps(self, spans: int) -> Table:
-        """`[..., lines]`: the number of steps in the first so many spans."""
-        return self.ends[..., spans - 1, :] if spans else 0 * self.ends[..., 0, :]
+    def visits(self, spans: slice = slice(None)) -> "Visits":
+        """The tiles of some of the spans, of which there must be one."""
+        counts = jnp.diff(self.ends, axis=-2, prepend=0)
+        counts, lasts = (jax.lax.collapse(x[..., spans, :], -2) for x in (counts, jnp.add(self.ends, self.shifts)))
+        ends = jnp.cumsum(counts, axis=-1, dtype=jnp.int32)
+        return Visits(ends, lasts - ends, self.ends.shape[-1], self.order)
 
-    def tiles(self, lines: jax.Array, steps: jax.Array) -> jax.Array:
-        """The tile of each of `[..., n]` steps along `[..., n]` lines, or -1 past a line's last."""
-        places = jnp.int32(-1)
-        with jax.numpy_rank_promotion("allow"):
-            for span in reversed(range(self.ends.shape[-2])):
-                end, shift = take(self.ends[..., span, :], lines), take(self.shifts[..., span, :], lines)
-                places = jnp.where(steps < end, steps + shift, places)
-        return places if self.order is None else take(self.order, places)
+
+class Visits(NamedTuple):
+    """The tiles of all the lines in one list, so that a long line holds up no other."""
+
+    ends: jax.Array  # [..., spans * lines]
+    shifts: jax.Array
+    lines: int
+    order: Table | None
+
+    def chunks(self, size: int) -> jax.Array:
+        """How many chunks of that size the longest list takes."""
+        return -(-self.ends.max() // size)
+
+    def chunk(self, number: jax.Array, size: int) -> tuple[Table, Table]:
+        """`[..., size]` lines and tiles, both -1 past the end of a list."""
+        items = number * size + tables.arange_like(self.ends, size)
+        spans = tables.count_below(self.ends, items + 1)
+        is_listed = spans < self.ends.shape[-1]
+        places = jnp.where(is_listed, items + take(self.shifts, spans), -1)
+        return jnp.where(is_listed, spans % self.lines, -1), places if self.order is None else take(self.order, places)
 
 
 @dataclasses.dataclass
@@ -73,23 +90,25 @@ def build(rule: Rule, tile: Pair, transposed: bool = False) -> Plan:
         if tabled:
             order, starts = _listed(xp, tabled, plain, flagged, grid, tile)
             first, counts = starts[..., :-1] + grid[1] * len(lists), xp.diff(starts)
-            full.append((first[..., 1::2], counts[..., 1::2]))
+            full.append((first[..., None, 1::2], counts[..., None, 1::2]))
             if not _is_whole_blocks(terms, shape, tile):
-                partial.append((first[..., ::2], counts[..., ::2]))
+                partial.append((first[..., None, ::2], counts[..., None, ::2]))
             lists.append(order)
-        if xp is np:
-            partial = [span for span in partial if span[1].any()]
-            full = [span for span in full if span[1].any()] or ([] if partial else full[:1])
-        firsts, counts = xp.split(xp.stack(xp.broadcast_arrays(*_columns_of(partial + full)), axis=-2), 2, axis=-2)
-        ends = xp.stack([sum(counts[..., span, :] for span in range(end + 1)) for end in range(counts.shape[-2])], -2)
-    batch = np.broadcast_shapes(*(table.shape[:-1] for table in lists))
-    lists = [xp.broadcast_to(table, batch + table.shape[-1:]) for table in lists]
-    order = xp.concatenate(lists, axis=-1).astype(np.int32) if tabled or flagged is not False else None
-    return Plan(ends.astype(np.int32), (firsts - ends + counts).astype(np.int32), len(partial), order)
+    masked = sum(counts.shape[-2] for _, counts in partial)
+    firsts, counts = xp.split(_joined(xp, [x for side in zip(*partial, *full, strict=True) for x in side], 2), 2, -2)
+    if xp is np:
+        is_used = counts.any((*range(counts.ndim - 2), -1))
+        is_used[-1] |= not is_used.any()
+        firsts, counts, masked = firsts[..., is_used, :], counts[..., is_used, :], int(is_used[:masked].sum())
+    ends = xp.cumsum(counts, axis=-2, dtype=np.int32)
+    order = _joined(xp, lists).astype(np.int32) if tabled or flagged is not False else None
+    return Plan(ends, (firsts - ends + counts).astype(np.int32), masked, order)
 
 
-def _columns_of(spans: list[Span]) -> list[Table]:
-    return [first for first, _ in spans] + [count for _, count in spans]
+def _joined(xp: Any, parts: list[Table], axes: int = 1) -> Table:
+    """Concatenates along the first of the last `axes`, and broadcasts the batch axes before it."""
+    batch = np.broadcast_shapes(*(part.shape[:-axes] for part in parts))
+    return xp.concatenate([xp.broadcast_to(part, batch + part.shape[-axes:]) for part in parts], axis=-axes)
 
 
 def _any(conditions: Iterable[Any]) -> Any:
@@ -176,50 +195,53 @@ def _flag_run(flags: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 def _id_runs(row_ids: jax.Array, column_ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For each row, a range of columns that holds those with its id, and whether it holds no other.
 
-    The ends of each run of equal ids go into a hash table, which takes linear time and no sort. Two ids
-    in one bucket only widen each other's range.
+    The ends of each run of equal ids go into hash tables, which takes linear time and no sort. Two ids in
+    one bucket only widen each other's range, and the narrowest range among the tables counts.
     """
     size = column_ids.shape[-1]
     buckets, columns = size | 1, jnp.arange(size, dtype=jnp.int32)
 
-    @functools.partial(jnp.vectorize, signature="(s)->(f,b)")
+    def hashed(ids: jax.Array, is_wanted: jax.Array) -> jax.Array:
+        places = (ids.astype(jnp.uint32) * _HASHES % np.uint32(buckets)).astype(jnp.int32)
+        return jnp.where(is_wanted & (ids >= 0), places, buckets)
+
+    @functools.partial(jnp.vectorize, signature="(s)->(h,f,b)")
     def summary(ids: jax.Array) -> jax.Array:
         is_first = (columns == 0) | (ids != jnp.roll(ids, 1))
         is_last = (columns == size - 1) | (ids != jnp.roll(ids, -1))
         facts = jnp.stack([jnp.where(is_first, size - columns, 0), jnp.where(is_first, columns, 0), columns + 1])
-        bucket = jnp.where((ids >= 0) & (is_first | is_last), ids % buckets, buckets)
-        return jnp.zeros((3, buckets), jnp.int32).at[:, bucket].max(facts, mode="drop")
+        blank = jnp.zeros((3, buckets), jnp.int32)
+        return jax.vmap(lambda places: blank.at[:, places].max(facts, mode="drop"))(hashed(ids, is_first | is_last))
 
-    found = take(summary(column_ids), jnp.where(row_ids >= 0, row_ids % buckets, -1)[..., None, :])
+    found = take(summary(column_ids), hashed(row_ids[..., None, :], jnp.array(True))[..., None, :]).min(-3)
     first, last_run, end = size - found[..., 0, :], found[..., 1, :], found[..., 2, :]
     return first, end, (first == last_run) & (take(column_ids, first) == row_ids)
 
 
-def _ranges(xp: Any, reaches: list[_Reach], flagged: Any, width: int) -> tuple[list[Span], list[Span], list[Table]]:
+def _ranges(xp: Any, reaches: list[_Reach], flagged: Any, width: int) -> tuple[list[Spans], list[Spans], list[Table]]:
     """The partial and the full spans of the terms that have no table, and the lists that their places are in."""
     if not reaches:
         return [], [], []
-    edges = [edge for reach in reaches for edge in (reach.some[0], *reach.whole, reach.some[1])]
-    if len(reaches) > 1:
-        edges = xp.unstack(xp.sort(xp.stack(xp.broadcast_arrays(*edges)), axis=0))
-    lists = [xp.arange(width, dtype=np.int32)]
+    edges = _joined(xp, [edge[..., None, :] for x in reaches for edge in (x.some[0], *x.whole, x.some[1])], 2)
+    edges = xp.sort(edges, axis=-2) if len(reaches) > 1 else edges
+    begin, end = edges[..., :-1, :], edges[..., 1:, :]
+
+    def is_in(ranges: Iterable[tuple[Table, Table]]) -> Any:
+        return _any(_within(begin, (limit[..., None, :] for limit in limits)) for limits in ranges)
+
+    is_full, is_plain = is_in(x.whole for x in reaches), is_in(x.some for x in reaches if x.flagged is None)
+    first, count, lists = begin, xp.where(is_plain, end - begin, 0), [xp.arange(width, dtype=np.int32)]
     if flagged is not False:
-        lists.append(xp.argsort(~flagged, axis=-1, stable=True))
+        lists.append(xp.argsort(~flagged, axis=-1, stable=True).astype(np.int32))
         before = xp.cumulative_sum(flagged.astype(np.int32), axis=-1, dtype=np.int32, include_initial=True)
-    partial, full = [], []
-    for number, (begin, end) in enumerate(itertools.pairwise(edges)):
-        is_full = _any(_within(begin, reach.whole) for reach in reaches)
-        is_plain = _any(_within(begin, reach.some) for reach in reaches if reach.flagged is None)
-        first, count = begin, xp.where(is_plain, end - begin, 0)
-        if flagged is not False:
-            is_sparse = _any(_within(begin, reach.some) for reach in reaches) & xp.logical_not(is_plain)
-            first = xp.where(is_sparse, width + take(before, begin), first)
-            count = xp.where(is_sparse, take(before, end) - take(before, begin), count)
-        if len(reaches) > 1 or number != 1:
-            partial.append((first, xp.where(is_full, 0, count)))
-        if len(reaches) > 1 or number == 1:
-            full.append((begin, xp.where(is_full, end - begin, 0)))
-    return partial, full, lists
+        before = take(before[..., None, :], edges)
+        is_sparse = is_in(x.some for x in reaches) & xp.logical_not(is_plain)
+        first = xp.where(is_sparse, width + before[..., :-1, :], first)
+        count = xp.where(is_sparse, xp.diff(before, axis=-2), count)
+    partial, full = (first, xp.where(is_full, 0, count)), (begin, xp.where(is_full, end - begin, 0))
+    if len(reaches) == 1:  # Its full span lies between its two partial ones.
+        partial, full = (first[..., ::2, :], partial[1][..., ::2, :]), (begin[..., 1:2, :], full[1][..., 1:2, :])
+    return [partial], [full], lists
 
 
 def _listed(
@@ -238,13 +260,9 @@ def _listed(
         key = xp.where(is_kept, 2 * rows + _any(whole for _, whole in verdicts).astype(np.int32), 2 * grid[0])
         keys.append(key)
         listed.append(columns)
-    batch = np.broadcast_shapes(*(key.shape[:-1] for key in keys))
-
-    def joined(parts: list[Table], filler: int) -> Table:  # The filler keeps the list from being empty.
-        parts = [*parts, np.array([filler], np.int32)]
-        return xp.concatenate([xp.broadcast_to(part, batch + part.shape[-1:]) for part in parts], axis=-1)
-
-    key, tiles = joined(keys, 2 * grid[0]), joined(listed, 0)
+    # A filler keeps the list from being empty.
+    key = _joined(xp, [*keys, np.array([2 * grid[0]], np.int32)])
+    tiles = _joined(xp, [*listed, np.zeros(1, np.int32)])
     order = xp.argsort(key, axis=-1, stable=True).astype(np.int32)
     starts = tables.count_below(take(key, order), xp.arange(2 * grid[0] + 1, dtype=np.int32))
     return xp.clip(take(tiles, order), 0, grid[1] - 1), starts

@@ -1,7 +1,6 @@
 """Turns an attention problem into the arguments that its kernels share."""
 
 import dataclasses
-import itertools
 import math
 from typing import Any
 
@@ -75,7 +74,6 @@ class Pass:
         records, order, schedule = self._schedule(walks)
         bias = problem.bias if problem.bias is not None and problem.bias.data.size else None
         flags = problem.overflow(self.batches.result)
-        firsts = itertools.accumulate((one.high - one.low + 1 for one in problem.distances), initial=0)
         inputs = specs.Inputs(
             q,
             k,
@@ -108,7 +106,7 @@ class Pass:
             logits=None if problem.logits is None else self.matrix(Operand(problem.logits)),
             distances=tuple(
                 specs.Distances(self._map(one.rows), self._map(one.columns), one.low, one.high, first)
-                for one, first in zip(problem.distances, firsts, strict=False)
+                for one, first in zip(problem.distances, problem.first_logits, strict=True)
             ),
             dropout_threshold=problem.dropout_threshold,
             dropout_gain=1 / (1 - problem.dropout_rate),

@@ -1,6 +1,6 @@
-"""Attention in plain JAX: a loop over chunks of lines, and within it over the steps of their plan.
+"""Attention in plain JAX: a loop over the tiles of a plan, a chunk at a time.
 
-All batches and heads advance together. An array of a step is `[..., K, G, lines, height, width]`.
+All batches and heads advance together. An array of a step is `[..., K, G, tiles, height, width]`.
 """
 
 import math
@@ -14,72 +14,65 @@ from jbs import padding
 from jbs.backends.problem import Problem, Statistics
 from jbs.backends.xla import panels, scores
 from jbs.backends.xla.scores import Step
-from jbs.checks import Shape
+from jbs.checks import Pair, Shape
 from jbs.layout import grid_of
 from jbs.masks import plan as plans
 from jbs.masks.rule import positions
 
-_TILE = 128
 # About how many scores a step holds, so that they stay in a CPU's cache.
 _SCORES = 2**18
 
 
-class _Walk:
-    def __init__(self, problem: Problem, batch: Shape) -> None:
-        self.problem = problem
-        blocks = [layout.block for layout in problem.layouts]
-        self.tile = min([_TILE, *(bm for bm, _ in blocks)]), min([_TILE, *(bn for _, bn in blocks)])
-        self.plan = plans.build(problem.rule, self.tile)
-        self.extent = min(self.tile[0], problem.shape[0]), min(self.tile[1], problem.shape[1])
-        lines = grid_of(problem.shape, self.tile)[0]
-        self.chunks = -(-lines // max(_SCORES // math.prod(batch + self.extent), 1))
-        self.lines = -(-lines // self.chunks)  # in a chunk
+def _tile(problem: Problem, batch: Shape) -> Pair:
+    """Smaller for a large batch, since a step holds a tile of every matrix. No tile spans two blocks."""
+    side = next((side for side in (128, 64) if math.prod(batch) * side**2 <= 8 * _SCORES), 32)
+    blocks = [layout.block for layout in problem.layouts]
+    return min([side, *(bm for bm, _ in blocks)]), min([side, *(bn for _, bn in blocks)])
 
-    def fold(self, chunk: jax.Array, update: Callable[[Step, Any], Any], state: Any) -> Any:
-        """Updates `state` with each step of a chunk's lines."""
-        lines = chunk * self.lines + jnp.arange(self.lines, dtype=jnp.int32)
 
-        def step(number: jax.Array, state: Any) -> Any:
-            corners = lines * self.tile[0], self.plan.tiles(lines, number) * self.tile[1]
-            arrays = (*positions(*corners, self.extent), self.problem.rule.visible(*corners, self.extent))
-            return update(Step(*(padding.with_rank(x, self.problem.q.ndim + 1) for x in arrays)), state)
+def _fold(problem: Problem, batch: Shape, update: Callable[[Step, Any], Any], state: Any) -> Any:
+    """Updates `state` with each chunk of the tiles that the mask reaches."""
+    tile = _tile(problem, batch)
+    extent = min(tile[0], problem.shape[0]), min(tile[1], problem.shape[1])
+    visits = plans.build(problem.rule, tile).visits()
+    per_tile = math.prod(batch) * max(extent[0], problem.size) * extent[1]
+    size = min(max(_SCORES // per_tile, 1), math.prod(grid_of(problem.shape, tile)))
 
-        longest = jnp.take(self.plan.ends[..., -1, :], lines, axis=-1, mode="clip").max()
-        return jax.lax.fori_loop(jnp.int32(0), longest, step, state)
+    def step(number: jax.Array, state: Any) -> Any:
+        lines, tiles = visits.chunk(number, size)
+        corners = lines * tile[0], tiles * tile[1]
+        arrays = (*positions(*corners, extent), problem.rule.visible(*corners, extent))
+        return update(Step(*(padding.with_rank(x, problem.q.ndim + 1) for x in arrays)), state)
+
+    return jax.lax.fori_loop(jnp.int32(0), visits.chunks(size), step, state)
 
 
 @jax.numpy_rank_promotion("allow")
 def attend(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
-    batch, (length, _) = problem.batch, problem.shape
-    walk = _Walk(problem, batch)
+    batch, length = problem.batch, problem.shape[0]
 
     def update(step: Step, state: Any) -> Any:
-        mixed, peak, total = state
-        parts = scores.parts_of(problem, step)
-        tile = scores.masked_scores(problem, step, parts)
-        higher = jnp.maximum(peak, tile.max(-1, keepdims=True))
-        weights, shrink = _exp_below(tile, higher), _exp_below(peak, higher)
-        kept = scores.dropped(problem, step, weights)
-        mixed = mixed * shrink + scores.product(problem, kept, scores.if_seen(parts["v"], step, -2))
-        return mixed, higher, total * shrink + weights.sum(-1, keepdims=True)
+        """Several tiles of a step may share their queries. `sums` holds the weighted values, then the weights."""
+        sums, peaks = state
+        parts, queries = scores.parts_of(problem, step), scores.rows_in(batch, step)
+        tile, before = scores.masked_scores(problem, step, parts), scores.read(peaks, queries)
+        peaks = peaks.at[queries].max(tile.max(-1, keepdims=True), **scores.INSIDE)
+        peak = scores.read(peaks, queries)
+        sums = sums.at[queries].set(scores.read(sums, queries) * _exp_below(before, peak), **scores.INSIDE)
+        weights = _exp_below(tile, peak)
+        mixed = scores.product(problem, scores.dropped(problem, step, weights), scores.if_seen(parts["v"], step, -2))
+        return scores.add(sums, queries, jnp.concatenate([mixed, weights.sum(-1, keepdims=True)], axis=-1)), peaks
 
-    def chunk_results(chunk: jax.Array) -> Any:
-        zeros = jnp.zeros((*batch, walk.lines, walk.extent[0], 1), jnp.float32)
-        mixed, peak, total = walk.fold(chunk, update, (zeros.repeat(problem.value_size, -1), zeros - jnp.inf, zeros))
-        mixed = jnp.where(total == 0, 0, mixed)
-        if problem.sinks is not None:
-            sinks = problem.sinks[..., None]
-            higher = jnp.maximum(peak, sinks)
-            shrink = _exp_below(peak, higher)
-            mixed, peak, total = mixed * shrink, higher, total * shrink + _exp_below(sinks, higher)
-        out = padding.poison(mixed / jnp.where(total == 0, 1, total), problem.overflow(batch))
-        results = out.astype(problem.q.dtype), peak, total
-        return [jnp.moveaxis(jax.lax.collapse(x, -3, -1), -2, 0) for x in results]
-
-    stacked = jax.lax.map(chunk_results, jnp.arange(walk.chunks, dtype=jnp.int32))
-    out, peak, total = (jax.lax.collapse(x, 0, 2)[:length] for x in stacked)  # [T, ..., K, G, size]
-    out = jnp.moveaxis(out, 0, -4).reshape(problem.output.shape)
-    return out, jnp.moveaxis(peak, 0, -1), jnp.moveaxis(total, 0, -1)
+    zeros = panels.accumulator((*batch, length, 1), problem.q)
+    sums, peak = _fold(problem, batch, update, (zeros.repeat(problem.value_size + 1, -1), zeros - jnp.inf))
+    total = sums[..., -1:]
+    mixed = jnp.where(total == 0, 0, sums[..., :-1])
+    if problem.sinks is not None:
+        higher = jnp.maximum(peak, problem.sinks)
+        shrink = _exp_below(peak, higher)
+        mixed, peak, total = mixed * shrink, higher, total * shrink + _exp_below(problem.sinks, higher)
+    out = padding.poison(mixed / jnp.where(total == 0, 1, total), problem.overflow(batch))
+    return jnp.moveaxis(out, -2, -4).reshape(problem.output.shape).astype(problem.q.dtype), peak.mT, total.mT
 
 
 def _exp_below(values: jax.Array, peak: jax.Array) -> jax.Array:
@@ -91,8 +84,6 @@ def _exp_below(values: jax.Array, peak: jax.Array) -> jax.Array:
 def attention_gradients(
     problem: Problem, g: jax.Array, kept: Statistics, batch: Shape, wanted: dict[str, jax.ShapeDtypeStruct]
 ) -> dict[str, jax.Array]:
-    walk = _Walk(problem, batch)
-
     def update(step: Step, sums: dict[str, jax.Array]) -> dict[str, jax.Array]:
         cotangent = scores.read(scores.as_indexed(problem, "q", g), scores.index(problem, step, "q", g.shape))
         cotangent, parts = scores.if_seen(cotangent, step, -1), scores.parts_of(problem, step)
@@ -115,7 +106,7 @@ def attention_gradients(
         return {name: scores.add(sums[name], places[name], gradients[name]) for name in sums}
 
     sums = {name: scores.as_indexed(problem, name, panels.accumulator(x.shape, g)) for name, x in wanted.items()}
-    sums = jax.lax.fori_loop(0, walk.chunks, lambda chunk, sums: walk.fold(jnp.int32(chunk), update, sums), sums)
+    sums = _fold(problem, batch, update, sums)
     for name in wanted.keys() & {"q", "k", "v"}:
         flags = problem.overflow(wanted[name].shape[:-4] + sums[name].shape[-3:-1])
         if flags is not None:

@@ -3,7 +3,6 @@
 Each input is read through an index, and its gradient is added through the same one.
 """
 
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,13 +15,16 @@ from jbs.masks.rule import block_slots, look_up
 
 type Index = tuple[Any, ...]
 
+# Makes a scatter leave out what lies outside the array.
+INSIDE: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+
 
 class Step(NamedTuple):
-    """One tile of each line of a chunk. A line that has ended has negative columns."""
+    """A chunk of tiles. Those past the end of a plan have negative rows and columns."""
 
-    rows: jax.Array  # [..., lines, height, 1]
-    columns: jax.Array  # [..., lines, 1, width]
-    visible: jax.Array  # [..., lines, height, width]
+    rows: jax.Array  # [..., tiles, height, 1]
+    columns: jax.Array  # [..., tiles, 1, width]
+    visible: jax.Array  # [..., tiles, height, width]
 
 
 def heads_apart(x: jax.Array, heads: Pair) -> jax.Array:
@@ -55,13 +57,18 @@ def _grid(batch: Shape, trailing: int) -> list[Any]:
 
 
 def rows_of(shape: Shape, heads: Pair, tokens: jax.Array) -> Index:
-    """The index of `[..., lines, n]` tokens in `heads_apart(x, heads)`, where `x` has that shape."""
+    """The index of `[..., tiles, n]` tokens in `heads_apart(x, heads)`, where `x` has that shape."""
     *batch, key_head, member = _grid(shape[:-4] + heads, 2)
     return *batch, tokens, key_head, member
 
 
+def rows_in(batch: Shape, step: Step) -> Index:
+    """The index of a step's queries in a `[*batch, T, size]` array."""
+    return *_grid(batch, 2), step.rows[..., 0]
+
+
 def entries_of(shape: Shape, *places: Any) -> Index:
-    """The index of `[..., lines, height, width]` entries, whose places along the last axes broadcast."""
+    """The index of `[..., tiles, height, width]` entries, whose places along the last axes broadcast."""
     return *_grid(shape[: -len(places)], 3), *places
 
 
@@ -81,10 +88,9 @@ def index(problem: Problem, step: Step, name: str, shape: Shape) -> Index:
 
 
 def _logit_columns(problem: Problem, step: Step) -> jax.Array:
-    """`[relatives, ..., lines, height, width]`, with -1 where a term is not added."""
-    firsts = itertools.accumulate((one.high - one.low + 1 for one in problem.distances), initial=0)
+    """`[relatives, ..., tiles, height, width]`, with -1 where a term is not added."""
     columns = []
-    for first, (queries, keys, low, high) in zip(firsts, problem.distances, strict=False):
+    for first, (queries, keys, low, high) in zip(problem.first_logits, problem.distances, strict=True):
         own, other = (
             [look_up(side[..., [n], :], at) for n in (0, 1)] for side, at in zip((queries, keys), step[:2], strict=True)
         )
@@ -102,7 +108,7 @@ def add(array: jax.Array, index: Index, values: jax.Array) -> jax.Array:
     """Adds to what `read` reads. `values` are summed along the axes where the index broadcasts."""
     shape = read_shape(array, index)
     axes = [axis for axis, size in enumerate(shape) if size != values.shape[axis]]
-    return array.at[index].add(values.sum(axes, keepdims=True), mode="drop", wrap_negative_indices=False)
+    return array.at[index].add(values.sum(axes, keepdims=True), **INSIDE)
 
 
 def read_shape(array: jax.Array, index: Index) -> Shape:
