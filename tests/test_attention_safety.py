@@ -13,21 +13,24 @@ import jbs
 from jbs import masks
 
 
-def check_with_nan(qkv, mask, visible, *learned, **options):
-    """Puts NaN in the keys and values that no query sees, and in the queries that see no key."""
+def check_with_nan(qkv, mask, visible, *learned, named=dict, **options):
+    """Puts NaN in the keys and values that no query sees, and in the queries that see no key.
+
+    `named` makes keyword arguments of the `learned` values.
+    """
     is_used = [visible.any((-3, axis))[..., None, None] for axis in (-1, -2, -2)]
     assert not is_used[1].all()
     for x, used in zip(qkv, is_used, strict=True):
         x.values[np.broadcast_to(~used, x.values.shape)] = np.nan
 
-    def named(values):
-        return dict(zip(("bias", "scale"), values, strict=False), **options)
+    def ours(q, k, v, *values):
+        return jbs.attention(q, k, v, mask, **named(*values), **options)
 
     def twin(q, k, v, *values):
         cleared = (jnp.where(used, x, 0) for x, used in zip((q, k, v), is_used, strict=True))
-        return dense_attention(*cleared, visible, **named(values))[0]
+        return dense_attention(*cleared, visible, **named(*values), **options)[0]
 
-    check_rounded(lambda q, k, v, *values: jbs.attention(q, k, v, mask, **named(values)), twin, *qkv, *learned)
+    check_rounded(ours, twin, *qkv, *learned)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +57,12 @@ def test_nan_in_skipped_blocks(rng, dynamic, block):
 
 def test_nan_in_unused_tokens_with_learned_terms(rng):
     mask, visible = masks.lengths(30, 21), np.outer(np.arange(40) < 30, np.arange(50) < 21)[None]
-    learned = Input.random(rng, (2, 40, 50)), Input(np.array(0.3, "f"))
-    check_with_nan(tokens(rng, (40, 50)), mask, visible, *learned, softcap=5.0)
+    learned = Input.random(rng, (2, 40, 50)), Input(np.array(0.3, "f")), Input.random(rng, (2, 3, 16))
+
+    def named(bias, scale, table):
+        return {"bias": bias, "scale": scale, "relative": [jbs.Relative(table / 8, np.arange(40), np.arange(50), 0, 2)]}
+
+    check_with_nan(tokens(rng, (40, 50)), mask, visible, *learned, named=named, softcap=5.0)
 
 
 def test_nan_in_a_key_that_is_seen_is_not_hidden():
@@ -142,6 +149,9 @@ CASES = [
     (attend(q=(32, 8)), ValueError, r"\[..., tokens, heads, head size\]"),
     (attend(dtype="bfloat16"), TypeError, "one dtype, got float32, bfloat16 and float32"),
     (attend(dropout_rate=0.1), ValueError, "needs a dropout_key"),
+    (attend(dropout_rate=0.1, dropout_key=0), TypeError, "dropout_key must be one PRNG key"),
+    (attend(dropout_rate=0.1, dropout_key=np.ones((3, 2), np.uint32)), TypeError, "must be one PRNG key"),
+    (attend(masks.causal(), q=(2, 32, 4, 8), q_offset=[1, 2, 3]), ValueError, r"has \(2,\), q_offset has \(3,\)"),
     (attend(dropout_rate=1.0), ValueError, "at least 0 and below 1"),
     (attend(q_offset=0.5), TypeError, "q_offset must be integers"),
     (attend(q_offset=2**30), ValueError, "q_offset must be within"),

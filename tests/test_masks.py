@@ -1,5 +1,6 @@
 """Masks on their own: as arrays, as layouts, and as the plans that backends follow."""
 
+import dataclasses
 import functools
 import operator
 
@@ -63,6 +64,27 @@ def test_a_function_of_more_than_one_strip():
     assert_same(layout.to_mask(), np.abs(np.arange(256)[:, None] - np.arange(257)) <= 1)
 
 
+@dataclasses.dataclass
+class Band:
+    """A callable that changes, and has no hash."""
+
+    reach: int
+
+    def __call__(self, i, j):
+        return jnp.abs(i - j) <= self.reach
+
+
+@pytest.mark.parametrize("size", [40, 4096])
+def test_a_function_is_asked_afresh(size):
+    band = Band(0)
+
+    def count(reach):
+        band.reach = reach
+        return (masks.from_fn(band) | masks.prefix(1)).to_dense((size, size))[0].sum()
+
+    assert [count(1), count(2), jax.jit(count)(3), jax.jit(lambda n: count(n + 1))(3)] == [2, 3, 4, 5]
+
+
 def test_too_many_terms_are_refused():
     with pytest.raises(ValueError, match="over 64 terms"):
         functools.reduce(operator.and_, [masks.causal() | masks.prefix(1)] * 40).to_dense((4, 4))
@@ -73,14 +95,23 @@ def walked(mask, shape, tile, transposed=False, q_offset=0):
     lines, width = (-(-size // step) for size, step in zip(shape[:: -1 if transposed else 1], tile, strict=True))
 
     @jax.jit
-    def steps(mask):
+    def counted(mask):
         plan = plans.build(lower(mask, shape, q_offset), tile, transposed)
-        tiles = plan.tiles(*jnp.divmod(jnp.arange(lines * (width + 1)), width + 1))
-        return tiles.reshape((*tiles.shape[:-1], lines, -1)), plan.steps(plan.masked)
 
-    tiles, masked = map(np.asarray, steps(as_mask("mask", mask)))
-    hits = tiles[..., None] == np.arange(width)
-    return hits.sum(-2), (hits & (np.arange(width + 1) >= masked[..., None])[..., None]).any(-2)
+        def hits(spans):
+            if not plan.ends[..., spans, :].size:
+                return np.zeros((lines, width), int)
+            rows, columns = plan.visits(spans).chunk(0, lines * width + 1)
+            return jnp.einsum("...nr,...nc->...rc", jax.nn.one_hot(rows, lines), jax.nn.one_hot(columns, width))
+
+        return hits(slice(None)), hits(slice(plan.masked, None)) > 0
+
+    return map(np.asarray, counted(as_mask("mask", mask)))
+
+
+def test_arbitrary_ids_skip_as_much_as_consecutive_ones(rng):
+    ids = rng.integers(2**31, size=2048, dtype=np.int32).repeat(16)
+    assert plans.build(lower(masks.segments(ids), (len(ids),) * 2), (16, 16)).ends[-1].sum() == 2048
 
 
 @pytest.mark.parametrize("recipe", ["causal", "window", "lengths", "blocks", ("causal", "&", "documents")], ids=name_of)

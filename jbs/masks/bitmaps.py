@@ -37,14 +37,18 @@ def from_array(mask: jax.Array) -> Bitmap:
     return _uncompacted(_packed(jnp.pad(mask, edges, mode="edge")))
 
 
+def sources_of(fn: Callable[..., Any], arrays: tuple[Any, ...]) -> Any:
+    """The arrays, and those that `fn` closes over."""
+    index = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+    return arrays, jax.make_jaxpr(lambda i, j: fn(i, j, *arrays))(index, index).consts
+
+
 def from_function(
     fn: Callable[..., Any], arrays: tuple[Any, ...], shape: Pair, offset: Any, capacity: int | None
 ) -> tuple[Bitmap, jax.Array | None]:
     """The bitmap of `fn(i, j, *arrays)`, and `[...]` flags for where it may have had too many partial cells."""
     checks.count("the number of 16 x 16 tiles in a from_fn mask", math.prod(grid_of(shape, (CELL, CELL))))
-    index = jax.ShapeDtypeStruct((1, 1), jnp.int32)
-    closed_over = jax.make_jaxpr(lambda i, j: fn(i, j, *arrays))(index, index).consts
-    if checks.is_traced(arrays, offset, closed_over):
+    if checks.is_traced(offset, sources_of(fn, arrays)):
         bitmap, count = _build(fn, shape, capacity, offset, arrays)
         return bitmap, None if capacity is None else count > capacity
     with checks.keeping_concrete():
@@ -54,9 +58,11 @@ def from_function(
                 f"the mask has {needed} partial 16 x 16 tiles, more than capacity={capacity}; "
                 f"pass a capacity of at least {needed}"
             )
-        return _build(fn, shape, needed, offset, arrays)[0], None
+        # Few sizes, so that few kernels are compiled.
+        return _build(fn, shape, 1 << max(needed - 1, 0).bit_length(), offset, arrays)[0], None
 
 
+@jax.jit
 def _packed(mask: jax.Array) -> jax.Array:
     """`[..., cell rows, cell columns, 16]` words."""
     *batch, height, width = mask.shape
@@ -76,6 +82,7 @@ def _with_fixed_slots(words: jax.Array) -> jax.Array:
     return jnp.concatenate([fixed, words], axis=-2)
 
 
+@jax.jit
 def _uncompacted(words: jax.Array) -> Bitmap:
     """A bitmap with a slot for every cell."""
     is_partial, fixed = _classified(words)
@@ -84,11 +91,26 @@ def _uncompacted(words: jax.Array) -> Bitmap:
     return Bitmap(slots, _with_fixed_slots(jax.lax.collapse(words, -3, -1)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@jax.jit
+@functools.partial(jnp.vectorize, signature="(k,w),(),(r,c,w),(r)->(k,w),(),(r,c)")
+def _append(kept: jax.Array, count: jax.Array, words: jax.Array, is_row: jax.Array) -> tuple[jax.Array, ...]:
+    """Adds a strip's partial cells to the `count` that were found before. Also returns the strip's slots."""
+    (is_partial, fixed), capacity = _classified(words), len(kept)
+    is_partial &= is_row[:, None]
+    places = count - 1 + is_partial.cumsum(dtype=jnp.int32).reshape(fixed.shape)
+    if capacity:
+        kept = kept.at[jnp.where(is_partial, places, capacity)].set(words, mode="drop")
+    slots = jnp.where(is_partial & (places < capacity), places + 2, fixed)
+    return kept, count + is_partial.sum(dtype=jnp.int32), slots
+
+
 def _build(
     fn: Callable[..., Any], shape: Pair, capacity: int | None, offset: Any, arrays: tuple[Any, ...]
 ) -> tuple[Bitmap, Any]:
-    """Works through strips of rows. Also returns the number of partial cells, unless `capacity` is None."""
+    """Works through strips of rows. Also returns the number of partial cells, unless `capacity` is None.
+
+    It is not jitted, since a cache keyed on `fn` would keep the old values of what `fn` closes over.
+    """
     height, width = grid_of(shape, (CELL, CELL))
     columns = jnp.minimum(jnp.arange(width * CELL, dtype=jnp.int32), shape[1] - 1)[None, :]
 
@@ -100,33 +122,25 @@ def _build(
     batch = sample.shape[:-3]
     strips = -(-height // max(_STRIP // max(sample.size * CELL, 1), 1))
     cells = -(-height // strips)
-    firsts = cells * jnp.arange(strips, dtype=jnp.int32)
 
-    def joined(stacked: jax.Array) -> jax.Array:
+    def over_strips(step: Callable[..., Any], state: Any) -> tuple[Any, jax.Array]:
+        if strips == 1:  # Outside `jit`, a loop would be compiled for each call.
+            return step(state, 0)
+        state, stacked = jax.lax.scan(step, state, cells * jnp.arange(strips, dtype=jnp.int32))
         rows = jax.lax.collapse(jnp.moveaxis(stacked, 0, len(batch)), len(batch), len(batch) + 2)
-        return jax.lax.slice_in_dim(rows, 0, height, axis=len(batch))
+        return state, jax.lax.slice_in_dim(rows, 0, height, axis=len(batch))
 
     if capacity is None:
-        return _uncompacted(joined(jax.lax.map(lambda first: strip(first, cells), firsts))), None
+        return _uncompacted(over_strips(lambda _, first: (None, strip(first, cells)), None)[1]), None
 
-    @functools.partial(jnp.vectorize, signature="(k,w),(),(r,c,w),(r)->(k,w),(),(r,c)")
-    def append(kept: jax.Array, count: jax.Array, words: jax.Array, is_row: jax.Array) -> tuple[jax.Array, ...]:
-        is_partial, fixed = _classified(words)
-        is_partial &= is_row[:, None]
-        places = count - 1 + is_partial.cumsum(dtype=jnp.int32).reshape(fixed.shape)
-        if capacity:
-            kept = kept.at[jnp.where(is_partial, places, capacity)].set(words, mode="drop")
-        slots = jnp.where(is_partial & (places < capacity), places + 2, fixed)
-        return kept, count + is_partial.sum(dtype=jnp.int32), slots
-
-    def step(state: tuple[jax.Array, jax.Array], first: jax.Array) -> tuple[Any, jax.Array]:
+    def step(state: tuple[jax.Array, jax.Array], first: Any) -> tuple[Any, jax.Array]:
         is_row = jnp.broadcast_to(first + jnp.arange(cells, dtype=jnp.int32) < height, (*batch, cells))
-        kept, count, slots = append(*state, strip(first, cells), is_row)
+        kept, count, slots = _append(*state, strip(first, cells), is_row)
         return (kept, count), slots
 
     blank = jnp.zeros_like(sample, shape=(*batch, capacity, CELL)), jnp.zeros_like(sample, jnp.int32, shape=batch)
-    (kept, count), slots = jax.lax.scan(step, blank, firsts)
-    return Bitmap(joined(slots), _with_fixed_slots(kept)), count
+    (kept, count), slots = over_strips(step, blank)
+    return Bitmap(slots, _with_fixed_slots(kept)), count
 
 
 def _evaluated(

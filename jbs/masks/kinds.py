@@ -208,6 +208,9 @@ class Function(Mask):
         flags = () if lost is None else (_bound(lost.astype(jnp.int32)),)
         return Rule(shape, (Term(bitmaps=(jax.tree.map(shared_by_heads, bitmap),)),), flags)
 
+    def sources(self) -> Any:
+        return bitmaps.sources_of(self.fn, self.arrays)
+
 
 def from_fn(fn: Callable[..., Any], *arrays: Any, capacity: int | None = None) -> Mask:
     """Any mask, as a function. It is worked out for every entry, in strips, so it takes `T x S` time.

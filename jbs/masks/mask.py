@@ -34,11 +34,15 @@ class Mask(abc.ABC):
     def rule(self, shape: Pair, offset: Offset) -> Rule:
         """For the library: checks the mask against `(T, S)`, and brings it to the form that backends read."""
 
+    def sources(self) -> Any:
+        """For the library: a pytree of all that the mask is made from, to tell whether any of it is traced."""
+        return self
+
     def __and__(self, other: MaskLike) -> Mask:
-        return Both(self, as_mask("the other side of &", other))
+        return Combined(self, "&", as_mask("the other side of &", other))
 
     def __or__(self, other: MaskLike) -> Mask:
-        return Either(self, as_mask("the other side of |", other))
+        return Combined(self, "|", as_mask("the other side of |", other))
 
     __rand__, __ror__ = __and__, __or__
 
@@ -55,7 +59,7 @@ class Mask(abc.ABC):
             Array([[1, 1, 0, 0],
                    [0, 1, 1, 0]], dtype=int32)
         """
-        with checks.keeping_concrete(self, q_offset):
+        with checks.keeping_concrete(self.sources(), q_offset):
             rule = lower(self, shape, q_offset)
             return _dense(rule) if all(rule.shape) else jnp.zeros(rule.batch_shape + rule.shape, bool)
 
@@ -66,7 +70,7 @@ class Mask(abc.ABC):
             >>> jbs.masks.causal().to_layout((64, 64), 16)
             Layout(shape=(64, 64), block=(16, 16), nnz=10)
         """
-        with checks.keeping_concrete(self, q_offset):
+        with checks.keeping_concrete(self.sources(), q_offset):
             return coarsen.to_layout(lower(self, shape, q_offset), checks.block_shape(block), capacity)
 
 
@@ -152,22 +156,17 @@ def as_mask(name: str, value: Any) -> Mask:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Both(Mask):
+class Combined(Mask):
     left: Mask
+    symbol: str = dataclasses.field(metadata={"static": True})
     right: Mask
 
     def rule(self, shape: Pair, offset: Offset) -> Rule:
-        return self.left.rule(shape, offset) & self.right.rule(shape, offset)
+        left, right = self.left.rule(shape, offset), self.right.rule(shape, offset)
+        return left & right if self.symbol == "&" else left | right
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Either(Mask):
-    left: Mask
-    right: Mask
-
-    def rule(self, shape: Pair, offset: Offset) -> Rule:
-        return self.left.rule(shape, offset) | self.right.rule(shape, offset)
+    def sources(self) -> Any:
+        return self.left.sources(), self.right.sources()
 
 
 @jax.tree_util.register_dataclass

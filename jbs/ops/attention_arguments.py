@@ -75,6 +75,7 @@ class Arguments:
         return x.reshape(self._split(name, x.shape[:-trailing]) + x.shape[-trailing:])
 
     def rule(self, mask: Any, is_causal: bool, q_offset: Any) -> Rule:
+        checks.broadcast_batches(**{"q, k and v": self.batch, "q_offset": jnp.shape(checked_offset(q_offset))})
         mask = None if mask is None else as_mask("mask", mask)
         if is_causal:
             mask = masks.causal() if mask is None else masks.causal() & mask
@@ -87,7 +88,6 @@ class Arguments:
     def offset(self, q_offset: Any, *, is_needed: bool) -> jax.Array | None:
         offset = checked_offset(q_offset)
         if isinstance(offset, int) or not is_needed:
-            checks.broadcast_batches(**{"q, k and v": self.batch, "q_offset": jnp.shape(offset)})
             return None
         return self._with_heads("q_offset", offset[..., None, None, None])
 
@@ -137,7 +137,9 @@ class Arguments:
         if not given:
             return None, ()
         tables = jnp.concatenate([self._table(one) for one in given], axis=1)
-        logits = jnp.einsum("...tnh,nrh->...ntr", self.q.astype(jnp.float32), tables, precision=self.precision)
+        # NaN in an unused query must not reach the tables' gradient. In a used one, `q . k` shows it.
+        q = jnp.where(jnp.isfinite(self.q), self.q, 0).astype(jnp.float32)
+        logits = jnp.einsum("...tnh,nrh->...ntr", q, tables, precision=self.precision)
         return self._with_heads("q", logits), distances
 
     def _table(self, relative: Relative) -> jax.Array:
@@ -186,7 +188,10 @@ class Arguments:
             return None
         if key is None:
             raise ValueError(f"dropout_rate={rate} needs a dropout_key, such as jax.random.key(0)")
-        return jax.random.bits(key, (*self.batch, *self.heads, 1, 2), jnp.uint32)
+        try:
+            return jax.random.bits(key, (*self.batch, *self.heads, 1, 2), jnp.uint32)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"dropout_key must be one PRNG key, such as jax.random.key(0): {error}") from error
 
 
 def _floats(name: str, array: Any) -> jax.Array:
