@@ -119,7 +119,7 @@ def test_everything_at_once(rng, architecture, shape, size, dtype):
     mask, visible = Twins(rng, shape, q_offset=200)("causal")
     names = "scale", "softcap", "alibi_slopes", "sinks", "bias"
     sizes = (), (), (2,), (2,), (2, *shape), (2, 9, size), (2, 2, size)
-    gains = 0.1, 3, 0.01, 1, 1, 0.05, 0.05
+    gains = 0.1, 1, 0.01, 1, 1, 0.05, 0.05
     learned = [Input(np.float32(gain * rng.uniform(0.5, 1.5, each))) for gain, each in zip(gains, sizes, strict=True)]
 
     def options(values):
@@ -130,7 +130,7 @@ def test_everything_at_once(rng, architecture, shape, size, dtype):
         lambda q, k, v, *values: dense_attention(q, k, v, visible, **options(values), kept=kept)[0],
         *tokens(rng, shape, sizes=(size, size), dtype=dtype),
         *learned,
-        looseness=4,  # The scale's gradient is one sum over all scores, and most of it cancels.
+        looseness=4,  # A scalar's gradient is one sum over all scores, and most of it cancels.
     )
 
 
