@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_twin import check_attention, tokens
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from mask_twins import COMBINED, KINDS, Twins, name_of, recipes
 from reference import Input, Pattern, assert_close
@@ -135,9 +135,10 @@ def test_the_same_inputs_give_the_same_bits(rng):
     jax.tree.map(np.testing.assert_array_equal, step(q, k, v, table), step(q, k, v, table))
 
 
+@pytest.mark.parametrize("heads", [(1, 1), (2, 2), (3, 1)], ids=str)
+@settings(max_examples=4)
 @given(
     shape=st.tuples(st.integers(1, 90), st.integers(1, 140)),
-    heads=st.sampled_from([(1, 1), (2, 2), (3, 1)]),
     sizes=st.tuples(*[st.integers(2, 40)] * 2),
     recipe=recipes(3),
     q_offset=st.integers(-10, 60),

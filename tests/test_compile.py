@@ -144,3 +144,14 @@ def test_attention_with_every_feature(compile_all, rng):
         return jbs.attention(q, q, q, bias > 0, bias=bias, dropout_rate=0.1, **options)
 
     assert compile_all(attend, q, bias, table) == ATTENTION_KERNELS | {"line_sums_kernel", "bias_gradient_kernel"}
+
+
+def test_attention_that_searches_layouts(compile_all, rng):
+    q = jax.ShapeDtypeStruct((512, 2, 64), jnp.bfloat16)
+    mask, _ = Twins(rng, (512, 512), heads=2)((("dynamic_blocks", "|", "tokens"), "&", "head_blocks"))
+    layout, blocks, _ = operands((32, 32), jnp.float32, 512, dynamic=True)
+
+    def attend(q, blocks):
+        return jbs.attention(q, q, q, mask, bias=jbs.BlockSparse(blocks, layout))
+
+    assert compile_all(attend, q, blocks) == ATTENTION_KERNELS | {"bias_gradient_kernel"}

@@ -58,10 +58,11 @@ def line_slot(lines: tl.tuple, X: tl.constexpr, batch: tl.tensor, place: tl.tens
 @triton.jit
 def find_slot(lines: tl.tuple, X: tl.constexpr, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The slot of the block that holds an entry, or -1. A binary search of its block row."""
+    STEPS: tl.constexpr = X.search_steps
     place, end = line_range(lines, X, batch, row // X.block_rows)
     wanted = column // X.block_columns
-    for step in tl.static_range(X.search_steps):
-        last = place + (1 << (X.search_steps - 1 - step)) - 1
+    for step in tl.static_range(STEPS):
+        last = place + (1 << (STEPS - 1 - step)) - 1
         is_before = (last < end) & (line_column(lines, X, batch, tl.minimum(last, X.capacity - 1)) < wanted)
         place = tl.where(is_before, last + 1, place)
     is_stored = (place < end) & (line_column(lines, X, batch, tl.minimum(place, X.capacity - 1)) == wanted)
