@@ -43,7 +43,12 @@ def is_stored(layout: Layout, rank: int) -> jax.Array:
 
 def overflow(batch: Shape, *layouts: Layout | None) -> jax.Array | None:
     """For each matrix of a result, nonzero if a layout that it draws on has overflowed. None if none can."""
-    return any_flag(batch, [x.tables.overflowed for x in layouts if x is not None and not x.is_static])
+    return any_flag(batch, overflow_flags(*layouts))
+
+
+def overflow_flags(*layouts: Layout | None) -> list[jax.Array]:
+    """The int32 flags, over their own batch axes, of the layouts that can overflow."""
+    return [x.tables.overflowed for x in layouts if x is not None and not x.is_static]
 
 
 def any_flag(batch: Shape, flags: list[jax.Array]) -> jax.Array | None:

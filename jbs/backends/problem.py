@@ -116,10 +116,8 @@ class Problem:
 
     def overflow(self, batch: Shape) -> jax.Array | None:
         """For each matrix of a result, nonzero if it draws on a mask or bias that has overflowed. None if none can."""
-        is_dynamic = self.bias is not None and self.bias.is_sparse and not self.bias.pattern.is_static
-        return padding.any_flag(
-            batch, self.rule.overflow + ([self.layouts[-1].tables.overflowed] if is_dynamic else [])
-        )
+        of_bias = [] if self.bias is None else padding.overflow_flags(self.bias.layout)
+        return padding.any_flag(batch, self.rule.overflow + of_bias)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jbs import checks, tables
+from jbs import checks, padding, tables
 from jbs.checks import Pair, Shape
 from jbs.layout import Layout, grid_of
 from jbs.masks.bitmaps import CELL, Bitmap
@@ -113,8 +113,7 @@ class Rule:
     @property
     def overflow(self) -> list[jax.Array]:
         """Flags over the batch axes, set where the rule is not the mask that was meant."""
-        of_layouts = [layout.tables.overflowed for layout in self.layouts if not layout.is_static]
-        return of_layouts + [flags[..., 0, 0] for flags in self.lost]
+        return padding.overflow_flags(*self.layouts) + [flags[..., 0, 0] for flags in self.lost]
 
     def visible(self, tops: Table, lefts: Table, tile: Pair) -> jax.Array:
         """`[..., n, *tile]`: the entries of `n` tiles that hold, and lie inside the matrix.

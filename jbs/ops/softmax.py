@@ -51,7 +51,7 @@ def _masked(operation: "Softmax", x: BlockSparse, rule: Rule) -> jax.Array:
     (rows, columns), block = x.layout.coordinates, x.layout.block
     visible = padding.with_rank(rule.visible(rows * block[0], columns * block[1], block), rank)
     y = apply(operation, Operand(jnp.where(visible, padding.with_rank(x.blocks, rank), -jnp.inf), x.layout))
-    flags = padding.any_flag(y.shape[:-3], rule.overflow + ([] if x.layout.is_static else [x.layout.tables.overflowed]))
+    flags = padding.any_flag(y.shape[:-3], rule.overflow + padding.overflow_flags(x.layout))
     return padding.poison(jnp.where(visible, y, 0), flags)
 
 
