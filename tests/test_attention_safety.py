@@ -65,6 +65,21 @@ def test_nan_in_unused_tokens_with_learned_terms(rng):
     check_with_nan(tokens(rng, (40, 50)), mask, visible, *learned, named=named, softcap=5.0)
 
 
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_nan_in_the_cotangent_of_a_query_that_sees_nothing(rng, has_sinks):
+    """The gradient of a norm puts it there."""
+    mask, visible = masks.lengths(30), np.broadcast_to(np.arange(40)[:, None] < 30, (1, 40, 50))
+    learned = [Input.random(rng, (2,))] * has_sinks
+
+    def ours(q, k, v, sinks=None):
+        return jnp.linalg.norm(jbs.attention(q, k, v, mask, sinks=sinks), axis=-1)[:30]
+
+    def twin(q, k, v, sinks=None):
+        return jnp.linalg.norm(dense_attention(q, k, v, visible, sinks=sinks)[0][:30], axis=-1)
+
+    check_rounded(ours, twin, *tokens(rng, (40, 50)), *learned)
+
+
 def test_nan_in_a_key_that_is_seen_is_not_hidden():
     k = jnp.zeros((40, 2, 8)).at[20, 0].set(jnp.nan)
     out = jbs.attention(jnp.ones_like(k), k, jnp.ones_like(k), masks.lengths(kv=39), is_causal=True)

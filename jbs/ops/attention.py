@@ -136,7 +136,9 @@ class Attention(Operation):
         batches = {name: batch for name, place in place_of.items() if (batch := wanted[place]) is not None}
 
         by_head = (*out.shape[:-4], problem.shape[0], *problem.heads, problem.value_size)
-        mean = (out.astype(jnp.float32) * cotangent[0].astype(jnp.float32)).reshape(by_head).sum(-1)
+        # With sinks, only its output of 0 shows that a query sees nothing, and its cotangent may be NaN.
+        weighted = jnp.where(out == 0, 0, out.astype(jnp.float32) * cotangent[0].astype(jnp.float32))
+        mean = weighted.reshape(by_head).sum(-1)
         is_empty = lse == -jnp.inf
         mean = jnp.where(is_empty, 0, jnp.moveaxis(mean, -3, -1)[..., None, :] - cotangent[1])
         kept = Statistics(jnp.where(is_empty, jnp.inf, lse), mean, None if problem.bias is None else residue)
