@@ -47,6 +47,13 @@ def test_a_value_for_each_head(rng, name):
     check_attention(tokens(rng, SHAPE, (4, 2), batch=(2,)), mask, visible, q_offset=offset, learned={name: values})
 
 
+def test_slopes_far_from_the_keys(rng):
+    """The scores, near -5e6, are exact in float32. Their log-sum-exp is not."""
+    q, k, v = tokens(rng, SHAPE)
+    q.values[:] = 0
+    check_attention((q, k, v), q_offset=10**7, alibi_slopes=np.full(2, 0.5, "f"))
+
+
 def relatives(rng, shape, batch):
     """Makes two embeddings from their tables: one over the tokens' places, and one over data with gaps."""
     places = [np.arange(size, dtype=np.int32) for size in shape]

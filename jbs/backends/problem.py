@@ -43,7 +43,7 @@ class Statistics(NamedTuple):
 
     lse: jax.Array  # +inf if the query sees no key
     mean: jax.Array
-    residue: jax.Array | None  # what rounding took from `lse`; kept only with a bias, which may be huge
+    residue: jax.Array  # what rounding took from `lse`, which a bias or a distance can make huge
 
 
 @jax.tree_util.register_dataclass

@@ -64,7 +64,8 @@ class Pass:
     def arguments(self, *, walks: bool = True) -> tuple[tuple[Any, ...], specs.Call]:
         """For a kernel that walks along lines, or for one that looks at tiles of its own choice."""
         problem, (cotangent, kept) = self.problem, self.cotangent or (None, ())
-        statistics = tuple(x for x in kept if x is not None)
+        plain = _is_plain(problem)
+        statistics = tuple(kept)[: 2 if plain else 3]  # A plain score is no more exact than its log-sum-exp.
         (q, q_spec), (k, k_spec), (v, v_spec) = map(self._tokens, (problem.q, problem.k, problem.v), (0, 1, 1))
         g, g_spec = ((), None) if cotangent is None else self._tokens(cotangent, 0)
         small = {name: getattr(problem, name) for name in ("scale", "softcap", "slopes", "sinks", "offset", "seeds")}
@@ -99,6 +100,7 @@ class Pass:
             group=problem.heads[1],
             statistics=tuple(map(self._map, statistics)),
             schedule=schedule,
+            plain=plain,
             terms=tuple(spec for _, spec in terms),
             fixed_scale=problem.scale if isinstance(problem.scale, float) else None,
             fixed_softcap=problem.softcap if isinstance(problem.softcap, float) else None,
@@ -193,6 +195,11 @@ class Pass:
             places=0 if order is None else order.shape[-1],
         )
         return records, _or_absent(order), schedule
+
+
+def _is_plain(problem: Problem) -> bool:
+    others = (problem.softcap, problem.slopes, problem.bias, problem.logits)
+    return isinstance(problem.scale, float) and problem.scale > 0 and all(x is None for x in others)
 
 
 def _may_hide_nan(rule: Rule) -> bool:

@@ -120,10 +120,8 @@ def recompute(
         scores = tl.where(visible(inputs, place, CALL), scores, float("-inf"))
     if CALL.plain:
         weights = tl.exp2(scores * (CALL.fixed_scale * LOG2_E) - lse * LOG2_E)
-    elif len(CALL.statistics) > 2:
-        weights = tl.exp2((scores - lse - tl.expand_dims(queries[4], ACROSS)) * LOG2_E)
     else:
-        weights = tl.exp2((scores - lse) * LOG2_E)
+        weights = tl.exp2((scores - lse - tl.expand_dims(queries[4], ACROSS)) * LOG2_E)
     to_weights = dropped(tl.dot(own[1], second.T, input_precision=CALL.precision), inputs, place, CALL)
     to_scores = weights * (to_weights * CALL.dropout_gain - tl.expand_dims(queries[3], ACROSS))
     if CAREFUL:

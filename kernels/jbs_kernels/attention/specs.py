@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
     k: Any
     v: Any
     g: Any  # the output's cotangent
-    statistics: Any  # float32 [T] each: the log-sum-exp, the mean of the weights' gradient, and maybe a residue
+    statistics: Any  # float32 [T] each: the log-sum-exp, the mean of the weights' gradient, a residue unless plain
     records: Any  # int32 [lines, 2, spans]: the ends and the shifts of a line's spans
     order: Any
     terms: Any
@@ -114,6 +114,7 @@ class Call:
     statistics: tuple[BatchMap, ...]
     schedule: Schedule
     terms: tuple[Term, ...]
+    plain: bool  # whether a score is only a product times a positive constant, which then joins the exponential's
     fixed_scale: float | None
     scale: BatchMap | None
     fixed_softcap: float | None
@@ -133,9 +134,3 @@ class Call:
     @property
     def capped(self) -> bool:
         return self.fixed_softcap is not None or self.softcap is not None
-
-    @property
-    def plain(self) -> bool:
-        """Whether a score is only a product times a positive constant, which then joins the exponential's."""
-        others = (self.slopes, self.bias, self.logits)
-        return (self.fixed_scale or 0) > 0 and not self.capped and others == (None, None, None)
