@@ -14,7 +14,7 @@ from jbs.array import checked_layout
 from jbs.checks import Pair
 from jbs.layout import Layout
 from jbs.masks import bitmaps
-from jbs.masks.mask import Blocks, Mask, Offset, as_array, integers, saturated, shared_by_heads
+from jbs.masks.mask import Blocks, Mask, Offset, as_array, check_fits, integers, saturated, shared_by_heads
 from jbs.masks.rule import MAX_POSITION, Bound, Rule, Term
 
 _FARTHEST = 2 * MAX_POSITION  # No key is farther from a query.
@@ -75,7 +75,7 @@ class Window(Mask):
 
 
 def window(left: ArrayLike | None, right: ArrayLike | None = 0) -> Mask:
-    """`i - left <= j <= i + right`. None leaves a side open, and a side may be traced.
+    """`i - left <= j <= i + right`. None leaves a side open. A side may be traced, or a `[...]` array.
 
     Example:
         >>> jbs.masks.window(1, 1).to_dense((3, 4)).sum(-1)
@@ -83,6 +83,11 @@ def window(left: ArrayLike | None, right: ArrayLike | None = 0) -> Mask:
     """
     fixed, arrays = [], []
     for name, side in (("left", left), ("right", right)):
+        if isinstance(side, tuple | list):
+            raise TypeError(
+                f"{name} must be one side of the window, got {side}; "
+                "for a pair write window(*pair), and for a side that varies by example pass an array"
+            )
         is_int = isinstance(side, int | np.integer) and not isinstance(side, bool)
         array = None if side is None or is_int else integers(name, side)
         if side is not None and not checks.is_traced(side) and (np.asarray(side) < 0).any():
@@ -229,6 +234,14 @@ def from_fn(fn: Callable[..., Any], *arrays: Any, capacity: int | None = None) -
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of (i, j, *arrays), got {type(fn).__name__}")
+
+    def on_device(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        if jnp.issubdtype(leaf.dtype, jnp.integer):
+            check_fits("the function's data", leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+        return jnp.asarray(leaf)
+
     with checks.keeping_concrete(arrays):
-        arrays = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, arrays)
+        arrays = jax.tree.map(on_device, arrays)
     return Function(fn, arrays, None if capacity is None else checks.count("capacity", capacity))

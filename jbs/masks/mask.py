@@ -106,12 +106,17 @@ def integers(name: str, value: Any, min_ndim: int = 0) -> jax.Array:
     array = as_array(name, value, min_ndim)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must be integers, got {array.dtype}")
-    if not checks.is_traced(array) and not np.can_cast(array.dtype, np.int32):
-        host = np.asarray(array)
-        if (wrong := host[host != host.astype(np.int32)]).size:
-            raise ValueError(f"{name} must fit int32, but holds {wrong[0]}")
+    check_fits(name, array, np.dtype(np.int32))
     with checks.keeping_concrete(array):
         return jnp.asarray(array)
+
+
+def check_fits(name: str, array: Any, dtype: np.dtype) -> None:
+    """Refuses concrete integers that would wrap around in `dtype`."""
+    if not checks.is_traced(array) and not np.can_cast(array.dtype, dtype):
+        host = np.asarray(array)
+        if (wrong := host[host != host.astype(dtype)]).size:
+            raise ValueError(f"{name} must fit {dtype}, but holds {wrong[0]}")
 
 
 def as_array(name: str, value: Any, min_ndim: int = 0) -> Any:

@@ -114,7 +114,12 @@ class Arguments:
     def per_head(self, name: str, values: Any) -> jax.Array | None:
         if values is None:
             return None
-        return self._with_heads(name, _floats(name, as_array(name, values)).astype(jnp.float32)[..., None, None])
+        array = _floats(name, as_array(name, values))
+        if array.ndim and array.shape[-1] != self.query_heads:
+            raise ValueError(
+                f"{name} must be [..., {self.query_heads}], with the heads of q last, got shape {array.shape}"
+            )
+        return self._with_heads(name, array.astype(jnp.float32)[..., None, None])
 
     def bias(self, bias: Any) -> Operand | None:
         if bias is None:
