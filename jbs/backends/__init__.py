@@ -16,7 +16,7 @@ import jax
 # None means the default, which is settled by the platform that an operation is compiled for.
 type Choice = str | None
 
-_NAMES = ("triton", "xla", "interpret")
+_NAMES = ("triton", "portable", "xla", "interpret")
 _override = jax.make_user_context(None)
 
 
@@ -52,7 +52,7 @@ def use_backend(name: str) -> Iterator[None]:
         'xla'
     """
     if name not in _NAMES:
-        raise ValueError(f"the backend must be 'triton' or 'xla', got {name!r}")
+        raise ValueError(f"the backend must be 'triton', 'portable' or 'xla', got {name!r}")
     if name != "xla" and (name == "interpret") != (process_choice() == "interpret"):
         raise ValueError(
             "Triton either interprets or compiles for a whole process: "
@@ -65,12 +65,12 @@ def use_backend(name: str) -> Iterator[None]:
 def routines(chosen: Choice, *, on_cuda: bool) -> ModuleType:
     """The routines for code that is being compiled for a CUDA GPU, or for another platform."""
     name = chosen or ("triton" if on_cuda else "xla")
-    if name == "triton" and not on_cuda:
+    if name in ("triton", "portable") and not on_cuda:
         raise RuntimeError(
-            "the triton backend needs a CUDA GPU, and this computation is not on one. Install JAX's CUDA "
+            f"the {name} backend needs a CUDA GPU, and this computation is not on one. Install JAX's CUDA "
             "wheels (the cuda13 or cuda12 extra of jbs) and check jax.devices(), or use the xla backend"
         )
     if name == "xla":
         return importlib.import_module("jbs.backends.xla")
     importlib.import_module("jbs.backends.toolchain").load(interpret=name == "interpret")
-    return importlib.import_module("jbs.backends.gpu")
+    return importlib.import_module("jbs.backends.hopper" if name == "triton" else "jbs.backends.gpu")

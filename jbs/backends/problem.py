@@ -67,6 +67,7 @@ class Problem:
     heads: Pair = dataclasses.field(metadata={"static": True})
     dropout_rate: float = dataclasses.field(metadata={"static": True})
     precision: Precision = dataclasses.field(metadata={"static": True})
+    reproducible: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def shape(self) -> Pair:
@@ -98,6 +99,12 @@ class Problem:
     def layouts(self) -> list[Layout]:
         """Those of the mask and of the bias."""
         return self.rule.layouts + ([self.bias.pattern] if self.bias is not None and self.bias.is_sparse else [])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a score is only a product times a positive constant."""
+        others = (self.softcap, self.slopes, self.bias, self.logits)
+        return isinstance(self.scale, float) and self.scale > 0 and all(x is None for x in others)
 
     @property
     def first_logits(self) -> list[int]:

@@ -92,6 +92,7 @@ def attention(
         heads=given.heads,
         dropout_rate=float(dropout_rate),
         precision=given.precision,
+        reproducible=bool(reproducible),
     )
     parts, operands = Parts.of(problem)
     out, lse, _ = apply(Attention(backends.choice(), parts), *operands)

@@ -142,6 +142,6 @@ def load_tile(
 def poisoned(values: tl.tensor, overflow_ptr: tl.tensor, matrix: tl.tensor) -> tl.tensor:
     """NaN in place of `values` if a layout behind this matrix of the result has overflowed."""
     if overflow_ptr is not None:
-        nan = tl.full(values.shape, float("nan"), tl.float32).to(values.dtype)
+        nan = tl.cast(float("nan"), tl.float32).to(values.dtype)
         values = tl.where(tl.load(overflow_ptr + matrix) != 0, nan, values)
     return values

@@ -73,4 +73,18 @@ class Tiles:
     splits: int = 1  # programs for each tile
     halves: bool = False  # whether a tile that is at most half full is computed at half the width
     registers: int | None = None  # the most for a thread, so that several programs fit a multiprocessor
+    options: tuple = ()  # EXPERIMENT
     heads: int = 1  # query heads that share the rows of one tile
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`out = a @ b.T`, for Hopper's kernels."""
+
+    a: Matrix
+    b: Matrix
+    out: Matrix
+    summed: int  # the batch numbers that are summed into one matrix
+    jobs: int
+    groups: int  # of blocks, in each matrix of a sparse result
+    piece: int  # the rows of B that one load brings

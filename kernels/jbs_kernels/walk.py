@@ -51,7 +51,7 @@ def walk_kernel(
         row += program // ACROSS % DOWN * TILES.rows
         column += program % ACROSS * TILES.columns
     else:
-        matrix, row, column = _banded_tile(program, OUT, TILES)
+        matrix, row, column = banded_tile(program, OUT, TILES)
         row *= TILES.rows
         slot = 0
         is_used = True
@@ -65,10 +65,10 @@ def walk_kernel(
             total = _add_meeting(total, a, a_lines, b, b_lines, batch, row, column, begin, end, A, B, TILES, PRECISION)
         else:
             STEPS: tl.constexpr = A.block_columns // TILES.depth
-            k, a_slot = _locate(a_lines, A, batch, begin * STEPS, TILES)
+            k, a_slot = locate(a_lines, A, batch, begin * STEPS, TILES)
             for step in range(begin * STEPS, end * STEPS):
                 total = _add_step(total, a, b, batch, a_slot, row, column, k, A, B, TILES, PRECISION)
-                k, a_slot = _locate(a_lines, A, batch, step + 1, TILES)
+                k, a_slot = locate(a_lines, A, batch, step + 1, TILES)
     store_tile(total, overflow_ptr, out_ptr, matrix, slot, row, column, OUT, TILES)
 
 
@@ -93,7 +93,7 @@ def strip_kernel(
     then few and uneven, so they take the block rows in an `order` that puts the longest first.
     """
     STEPS: tl.constexpr = A.block_columns // TILES.depth
-    batch, turn, column = _banded_tile(tl.program_id(0), OUT, TILES)
+    batch, turn, column = banded_tile(tl.program_id(0), OUT, TILES)
     line = clamp(tl.load(table_of(order_ptr, A, batch, A.grid_rows) + turn), A.grid_rows - 1)
     row = line * A.block_rows
     begin, end = line_range(a_lines, A, batch, line)
@@ -106,13 +106,13 @@ def strip_kernel(
     load_step = begin * STEPS
     load_column = column
     step = load_step
-    k, a_slot = _locate(a_lines, A, batch, load_step, TILES)
+    k, a_slot = locate(a_lines, A, batch, load_step, TILES)
     for _ in range((end - begin) * STEPS * TILES.repeats):
         total = _add_step(total, a, b, batch, a_slot, row, load_column, k, A, B, TILES, PRECISION)
         is_last = load_step == end * STEPS - 1
         load_step = tl.where(is_last, begin * STEPS, load_step + 1)
         load_column += tl.where(is_last, TILES.columns, 0)
-        k, a_slot = _locate(a_lines, A, batch, load_step, TILES)
+        k, a_slot = locate(a_lines, A, batch, load_step, TILES)
         step += 1
         if step == end * STEPS:
             store_tile(total, overflow_ptr, out_ptr, batch, 0, row, column, OUT, TILES)
@@ -122,7 +122,7 @@ def strip_kernel(
 
 
 @triton.jit
-def _banded_tile(program: tl.tensor, OUT: tl.constexpr, TILES: tl.constexpr) -> tl.tuple:
+def banded_tile(program: tl.tensor, OUT: tl.constexpr, TILES: tl.constexpr) -> tl.tuple:
     """A program's matrix, row of tiles and first column in a dense result.
 
     Programs that run together cover `band` columns of tiles, whose part of B then stays in L2.
@@ -138,7 +138,7 @@ def _banded_tile(program: tl.tensor, OUT: tl.constexpr, TILES: tl.constexpr) -> 
 
 
 @triton.jit
-def _locate(a_lines: tl.tuple, A: tl.constexpr, batch: tl.tensor, step: tl.tensor, TILES: tl.constexpr) -> tl.tuple:
+def locate(a_lines: tl.tuple, A: tl.constexpr, batch: tl.tensor, step: tl.tensor, TILES: tl.constexpr) -> tl.tuple:
     """The column and slot of A at a step of the walk.
 
     Loops call this a step early. Triton gives half its stages to a table read that a tile's load

@@ -35,9 +35,7 @@ def attend(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
     work = Pass(problem, batches, tiling.for_forward(problem, batches, device.target()))
     shares, heads = work.result(problem.value_size, problem.q.dtype)
     per_query = jax.ShapeDtypeStruct((work.tiles.splits, *problem.per_query.shape), jnp.float32)
-    outs, peaks, totals = _walk(
-        attention_kernel, work, (shares, per_query, per_query), OUT=heads, NUMBERS=batches.matrices
-    )
+    outs, peaks, totals = _walk(attention_kernel, work, (shares, per_query, per_query), OUT=heads)
     if work.tiles.splits == 1:
         return outs.reshape(problem.output.shape), peaks[0], totals[0]
     peak = peaks.max(0, keepdims=True)
@@ -52,10 +50,8 @@ def attention_gradients(
 ) -> dict[str, jax.Array]:
     cotangent = g, kept
     gradients: dict[str, jax.Array] = {}
-    if "q" in wanted:
-        gradients |= _token_gradients(problem, cotangent, batch, {"q": wanted["q"]})
-    if keys := {name: wanted[name] for name in "kv" if name in wanted}:
-        gradients |= _token_gradients(problem, cotangent, batch, keys)
+    for side in sides(wanted):
+        gradients |= _token_gradients(problem, cotangent, batch, side)
     along_rows = {name: x for name, x in wanted.items() if name not in gradients}
     if problem.bias is not None and "bias" in wanted:
         rows, columns = problem.bias.shape
@@ -73,13 +69,29 @@ def _summed_to(values: jax.Array, shape: Shape) -> jax.Array:
     return values.sum(axes, keepdims=True) if axes else values
 
 
-def _token_gradients(problem: Problem, cotangent: Cotangent, batch: Shape, wanted: Shapes) -> dict[str, jax.Array]:
-    """The gradient of `q`, or those of `k` and `v`."""
-    flipped, dtype = "q" not in wanted, problem.q.dtype
-    # One program holds both keys and values, so it sums only along the axes that share both.
-    held = [*wanted.values(), *((problem.k, problem.v) if flipped else ())]
+def sides(wanted: Shapes) -> list[Shapes]:
+    """Of the wanted gradients, that of `q`, and those of `k` and `v`. Each side has a kernel."""
+    return [side for names in ("q", "kv") if (side := {name: wanted[name] for name in names if name in wanted})]
+
+
+def side_batches(problem: Problem, batch: Shape, side: Shapes) -> Batches:
+    """One program holds both keys and values, so it sums only along the axes that share both."""
+    held = [*side.values(), *(() if "q" in side else (problem.k, problem.v))]
     leading = np.broadcast_shapes(*(x.shape[:-4] for x in held))
-    batches = Batches(batch, (*leading, problem.heads[0], 1 if flipped else problem.heads[1]))
+    return Batches(batch, (*leading, problem.heads[0], problem.heads[1] if "q" in side else 1))
+
+
+def from_shares(shares: dict[str, jax.Array], batches: Batches, side: Shapes) -> dict[str, jax.Array]:
+    """Sums what a side's kernel wrote over its splits, and over the batch axes that it could not."""
+    leading = batches.result[:-2]
+    return {
+        name: _summed_to(shares[name].reshape((-1, *leading, *x.shape[-4:])), (1, *x.shape))[0].astype(x.dtype)
+        for name, x in side.items()
+    }
+
+
+def _token_gradients(problem: Problem, cotangent: Cotangent, batch: Shape, side: Shapes) -> dict[str, jax.Array]:
+    flipped, dtype, batches = "q" not in side, problem.q.dtype, side_batches(problem, batch, side)
     work = Pass(problem, batches, tiling.for_backward(problem, batches, flipped, device.target()), flipped, cotangent)
     first, first_heads = work.result(problem.size, dtype)
     if flipped:
@@ -88,10 +100,7 @@ def _token_gradients(problem: Problem, cotangent: Cotangent, batch: Shape, wante
         shares = dict(zip("kv", both, strict=True))
     else:
         shares = {"q": _walk(query_gradient_kernel, work, first, DQ=first_heads)}
-    return {
-        name: _summed_to(shares[name].reshape((-1, *leading, *x.shape[-4:])), (1, *x.shape))[0].astype(dtype)
-        for name, x in wanted.items()
-    }
+    return from_shares(shares, batches, side)
 
 
 def _line_sums(

@@ -95,11 +95,16 @@ def _spread(tiles: Tiles, problem: Problem, matrices: int, steps: int, flipped: 
     splits = 1
     if matrices * lines < 2 * device.multiprocessors:
         splits = max(min(4 * device.multiprocessors // (matrices * lines), steps // 4), 1)
+    band = matrices if lines == 1 else min(cached_heads(problem, flipped), matrices)
+    return dataclasses.replace(tiles, splits=splits, band=band)
+
+
+def cached_heads(problem: Problem, flipped: bool) -> int:
+    """For how many heads the tokens that neighbouring lines stream past stay in L2."""
     reach = problem.shape[not flipped]
     if all(map(_is_local, problem.rule.terms)):
         reach = min(reach, 2048)
-    cached = max(_CACHED_BYTES // (2 * reach * _width(problem) * problem.q.dtype.itemsize), 1)
-    return dataclasses.replace(tiles, splits=splits, band=matrices if lines == 1 else min(cached, matrices))
+    return max(_CACHED_BYTES // (2 * reach * _width(problem) * problem.q.dtype.itemsize), 1)
 
 
 def _packed_heads(problem: Problem, most_rows: int) -> int:

@@ -64,7 +64,7 @@ class Pass:
     def arguments(self, *, walks: bool = True) -> tuple[tuple[Any, ...], specs.Call]:
         """For a kernel that walks along lines, or for one that looks at tiles of its own choice."""
         problem, (cotangent, kept) = self.problem, self.cotangent or (None, ())
-        plain = _is_plain(problem)
+        plain = problem.is_plain
         statistics = tuple(kept)[: 2 if plain else 3]  # A plain score is no more exact than its log-sum-exp.
         (q, q_spec), (k, k_spec), (v, v_spec) = map(self._tokens, (problem.q, problem.k, problem.v), (0, 1, 1))
         g, g_spec = ((), None) if cotangent is None else self._tokens(cotangent, 0)
@@ -98,6 +98,7 @@ class Pass:
             g_spec,
             **{name: self._optional_map(x) for name, x in arrays.items()},
             group=problem.heads[1],
+            numbers=math.prod(self.batches.joint),
             statistics=tuple(map(self._map, statistics)),
             schedule=schedule,
             plain=plain,
@@ -195,11 +196,6 @@ class Pass:
             places=0 if order is None else order.shape[-1],
         )
         return records, _or_absent(order), schedule
-
-
-def _is_plain(problem: Problem) -> bool:
-    others = (problem.softcap, problem.slopes, problem.bias, problem.logits)
-    return isinstance(problem.scale, float) and problem.scale > 0 and all(x is None for x in others)
 
 
 def _may_hide_nan(rule: Rule) -> bool:

@@ -30,7 +30,8 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
     target = device.target()
     if programs == 0:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), out)
-    args, constants = jax.tree.map(jnp.asarray, args), {"TILES": tiles, **constants}
+    args = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Ref) else jnp.asarray(leaf), args)
+    constants = {"TILES": tiles, **constants}
     if backends.process_choice() == "interpret":
         from jbs.backends import interpreter
 

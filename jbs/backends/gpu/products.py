@@ -46,20 +46,20 @@ def _walk(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
         launch, out=out.data, tiles=tiles, A=a_matrix, B=b_matrix, OUT=batches.describe(out, reach), PRECISION=method
     )
     if tiles.twins:
-        slots, groups = tables.slot_grid(b.pattern.tables), _groups(out.lines[0], *out.coordinates, 2, tiles)
+        slots, groups = tables.slot_grid(b.pattern.tables), groups_of(out.lines[0], *out.coordinates, 2, tiles)
         count = groups[0].shape[-1]
         args = a_source, a.lines, b_source, slots.mT if b.transposed else slots, out.coordinates, groups, overflow
         return run(twin_kernel, *args, programs=batches.matrices * count, GROUPS=count)
     run = functools.partial(run, programs=batches.matrices * per_matrix)
     if tiles.repeats > 1:
         starts = a.lines[0]
-        return run(strip_kernel, a_source, a.lines, b_source, _order(starts[..., :-1] - starts[..., 1:]), overflow)
+        return run(strip_kernel, a_source, a.lines, b_source, order_of(starts[..., :-1] - starts[..., 1:]), overflow)
     b_lines, coordinates = b.lines if b.is_sparse else None, out.coordinates if out.is_sparse else None
-    order = _order(out.coordinates[1] // tiles.band) if out.is_sparse and tiles.band > 1 else None
+    order = order_of(out.coordinates[1] // tiles.band) if out.is_sparse and tiles.band > 1 else None
     return run(walk_kernel, a_source, a.lines, b_source, b_lines, coordinates, order, overflow, SUMMED=batches.summed)
 
 
-def _order(keys: Table) -> Table:
+def order_of(keys: Table) -> Table:
     return tables.namespace(keys).argsort(keys, axis=-1, stable=True).astype(jnp.int32)
 
 
@@ -71,7 +71,7 @@ def _sample(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
     starts, columns, *slots = out.lines
     rows = tables.take(out.coordinates[0], slots[0]) if slots else out.coordinates[0]
     members = tiles.columns // out.block[1]
-    groups = _groups(starts, rows, columns, members, tiles) if members > 1 else None
+    groups = groups_of(starts, rows, columns, members, tiles) if members > 1 else None
     count = out.pattern.capacity if groups is None else groups[0].shape[-1]
     per_group = math.prod(grid_of(out.block, (tiles.rows, tiles.columns)))
 
@@ -102,7 +102,7 @@ def _sample(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
     return result[0] if tiles.splits == 1 else result.sum(0).astype(dtype)
 
 
-def _groups(starts: Table, rows: Table, columns: Table, size: int, tiles: Tiles) -> tuple[Table, Table]:
+def groups_of(starts: Table, rows: Table, columns: Table, size: int, tiles: Tiles) -> tuple[Table, Table]:
     """The first and last places of the runs of up to `size` blocks in each block row, then -1.
 
     The unused slots count as one more row. Within a band of rows the runs are ordered by column, so

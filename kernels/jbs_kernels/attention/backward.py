@@ -15,7 +15,7 @@ from jbs_kernels.attention.scores import cap_ratio, dropped, scores_of, setting,
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import Place, load_tokens, matrix_of, per_token, place_at, store_tokens
 from jbs_kernels.attention.visibility import if_seen, visible
-from jbs_kernels.attention.walk import Line, own_line, walk
+from jbs_kernels.attention.walk import line_of, walk
 from jbs_kernels.softmax import LOG2_E
 
 
@@ -30,12 +30,7 @@ class Recomputed(NamedTuple):
 def query_gradient_kernel(
     given: tl.tuple, dq_ptr: tl.tensor, CALL: tl.constexpr, DQ: tl.constexpr, TILES: tl.constexpr
 ) -> None:
-    inputs = Inputs(*given)
-    line = own_line(inputs, CALL, TILES)
-    held = own_side(inputs, place_at(line.number, line.start, line.start * 0, CALL, TILES), CALL)
-    blank = (tl.zeros((TILES.rows, DQ.padded), tl.float32),)
-    sums = walk(_step, blank, held, inputs, line, CALL, TILES, False)
-    _store(dq_ptr, DQ, sums[0] * (CALL.fixed_scale if CALL.plain else 1.0), inputs, line, CALL, TILES)
+    sum_line(tl.program_id(0), Inputs(*given), (dq_ptr,), CALL, (DQ,), TILES, False)
 
 
 @triton.jit
@@ -48,29 +43,39 @@ def key_gradient_kernel(
     DV: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    inputs = Inputs(*given)
-    line = own_line(inputs, CALL, TILES)
-    held = own_side(inputs, place_at(line.number, line.start, line.start * 0, CALL, TILES), CALL)
-    blank = (tl.zeros((TILES.rows, DK.padded), tl.float32), tl.zeros((TILES.rows, DV.padded), tl.float32))
-    sums = walk(_step, blank, held, inputs, line, CALL, TILES, False)
-    _store(dk_ptr, DK, sums[0] * (CALL.fixed_scale if CALL.plain else 1.0), inputs, line, CALL, TILES)
-    _store(dv_ptr, DV, sums[1] * CALL.dropout_gain, inputs, line, CALL, TILES)
+    sum_line(tl.program_id(0), Inputs(*given), (dk_ptr, dv_ptr), CALL, (DK, DV), TILES, False)
 
 
 @triton.jit
-def _store(
-    out_ptr: tl.tensor,
-    OUT: tl.constexpr,
-    values: tl.tensor,
+def sum_line(
+    program: tl.tensor,
     inputs: Inputs,
-    line: Line,
+    results: tl.tuple,
     CALL: tl.constexpr,
+    OUTS: tl.constexpr,
     TILES: tl.constexpr,
+    CAREFUL: tl.constexpr,
 ) -> None:
-    if CALL.may_overflow:
-        values = poisoned(values, inputs.overflow, line.matrix)
+    """Writes one line of the queries' gradient, or of the keys' and the values'."""
+    line = line_of(program, inputs, CALL, TILES)
+    held = own_side(inputs, place_at(line.number, line.start, line.start * 0, CALL, TILES), CALL)
+    blank: tl.tuple = (tl.zeros((TILES.rows, CALL.k.padded), tl.float32),)
+    if CALL.schedule.flipped:
+        blank = blank + (tl.zeros((TILES.rows, CALL.v.padded), tl.float32),)
+    sums = walk(_step, blank, held, inputs, line, CALL, TILES, CAREFUL)
+    matrix = line.split * CALL.schedule.matrices + line.matrix
     tokens = line.start + tl.arange(0, TILES.rows)[:, None]
-    store_tokens(out_ptr, OUT, line.split * CALL.schedule.matrices + line.matrix, tokens, values)
+    for index in tl.static_range(len(sums)):
+        store_tokens(results[index], OUTS[index], matrix, tokens, scaled(sums, index, inputs, line.matrix, CALL))
+
+
+@triton.jit
+def scaled(sums: tl.tuple, INDEX: tl.constexpr, inputs: Inputs, matrix: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
+    """One of a line's sums, times the constant that its steps left out."""
+    values = sums[INDEX] * (CALL.dropout_gain if INDEX == 1 else CALL.fixed_scale if CALL.plain else 1.0)
+    if CALL.may_overflow:
+        values = poisoned(values, inputs.overflow, matrix)
+    return values
 
 
 @triton.jit

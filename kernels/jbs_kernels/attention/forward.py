@@ -12,7 +12,7 @@ from jbs_kernels.attention.scores import dropped, per_head, scores_of
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import Place, gather_tokens, load_tokens, place_at, store_tokens
 from jbs_kernels.attention.visibility import if_seen, visible
-from jbs_kernels.attention.walk import own_line, walk
+from jbs_kernels.attention.walk import line_of, walk
 from jbs_kernels.softmax import LOG2_E
 
 
@@ -24,25 +24,49 @@ def attention_kernel(
     total_ptr: tl.tensor,
     CALL: tl.constexpr,
     OUT: tl.constexpr,
-    NUMBERS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    inputs = Inputs(*given)
-    line = own_line(inputs, CALL, TILES)
+    attend_line(tl.program_id(0), Inputs(*given), (out_ptr, peak_ptr, total_ptr), CALL, (OUT,), TILES, False)
+
+
+@triton.jit
+def attend_line(
+    program: tl.tensor,
+    inputs: Inputs,
+    results: tl.tuple,
+    CALL: tl.constexpr,
+    OUTS: tl.constexpr,
+    TILES: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> None:
+    line = line_of(program, inputs, CALL, TILES)
     place = place_at(line.number, line.start, line.start * 0, CALL, TILES)
     q = gather_tokens(inputs.q, CALL.q, place.numbers, place.rows)
     zeros = tl.zeros((TILES.rows,), tl.float32)
-    blank = (tl.zeros((TILES.rows, OUT.padded), tl.float32), zeros - float("inf"), zeros)
-    mixed, peak, total = walk(_step, blank, (q,), inputs, line, CALL, TILES, False)
+    blank = (tl.zeros((TILES.rows, CALL.v.padded), tl.float32), zeros - float("inf"), zeros)
+    state = walk(_step, blank, (q,), inputs, line, CALL, TILES, CAREFUL)
+    out, peak, total = finish(state, inputs, place, line.split, CALL)
+    numbers = line.split * CALL.numbers + place.numbers
+    store_tokens(results[0], OUTS[0], numbers, place.rows, out)
+    store_per_query(results[1], numbers, place.rows, peak, CALL)
+    store_per_query(results[2], numbers, place.rows, total, CALL)
 
-    peak = peak[:, None]
-    total = total[:, None]
+
+@triton.jit
+def store_per_query(out_ptr: tl.tensor, numbers: tl.tensor, rows: tl.tensor, values: tl.tensor, CALL: tl.constexpr) -> None:
+    tl.store(out_ptr + numbers.to(tl.int64) * CALL.q.length + rows, values, mask=rows < CALL.q.length)
+
+
+@triton.jit
+def finish(state: tl.tuple, inputs: Inputs, place: Place, split: tl.tensor, CALL: tl.constexpr) -> tl.tuple:
+    """The queries' outputs, peaks and totals, with the sinks."""
+    mixed, peak, total = state[0], state[1][:, None], state[2][:, None]
     if CALL.plain:
         peak *= 1 / LOG2_E
     is_empty = total == 0.0
-    gain = tl.full(total.shape, CALL.dropout_gain, tl.float32)
+    gain = CALL.dropout_gain
     if CALL.sinks is not None:
-        sinks = tl.where(line.split == 0, per_head(inputs.sinks, CALL.sinks, place), float("-inf"))
+        sinks = tl.where(split == 0, per_head(inputs.sinks, CALL.sinks, place), float("-inf"))
         higher = tl.maximum(peak, sinks)
         shrink = tl.exp(peak - _finite(higher))
         gain *= shrink
@@ -50,18 +74,31 @@ def attention_kernel(
         peak = higher
     out = tl.where(is_empty, 0.0, mixed * (gain / total))
     if CALL.may_overflow:
-        out = poisoned(out, inputs.overflow, line.number)
-
-    numbers = line.split * NUMBERS + place.numbers
-    store_tokens(out_ptr, OUT, numbers, place.rows, out)
-    at = numbers.to(tl.int64) * OUT.length + place.rows
-    tl.store(peak_ptr + at, peak, mask=place.rows < OUT.length)
-    tl.store(total_ptr + at, total, mask=place.rows < OUT.length)
+        out = poisoned(out, inputs.overflow, place.number)
+    return out, peak, total
 
 
 @triton.jit
 def _finite(peak: tl.tensor) -> tl.tensor:
     return tl.where(peak == float("-inf"), 0.0, peak)
+
+
+@triton.jit
+def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, CALL: tl.constexpr) -> tl.tuple:
+    """One step of the running softmax: a tile's weights, the factor for earlier sums, and the new peak and total.
+
+    In a plain call the peak is in base 2, so that a weight takes one multiply-add and one exponential.
+    """
+    if CALL.plain:
+        GAIN: tl.constexpr = CALL.fixed_scale * LOG2_E
+        higher = tl.maximum(peak, tl.max(scores, 1) * GAIN)
+        weights = tl.exp2(scores * GAIN - _finite(higher)[:, None])
+        shrink = tl.exp2(peak - _finite(higher))
+    else:
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2((scores - _finite(higher)[:, None]) * LOG2_E)
+        shrink = tl.exp2((peak - _finite(higher)) * LOG2_E)
+    return weights, shrink, higher, total * shrink + tl.sum(weights, 1)
 
 
 @triton.jit
@@ -74,24 +111,14 @@ def _step(
     CALL: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> tl.tuple:
-    """In a plain call the peak is in base 2, so that a weight takes one multiply-add and one exponential."""
     mixed, peak, total = state
     k = load_tokens(inputs.k, CALL.k, place.number, place.left, place.columns.numel)
     scores = scores_of(tl.dot(held[0], k.T, input_precision=CALL.precision), inputs, place, CALL)
     if masked:
         scores = tl.where(visible(inputs, place, CALL), scores, float("-inf"))
-    if CALL.plain:
-        GAIN: tl.constexpr = CALL.fixed_scale * LOG2_E
-        higher = tl.maximum(peak, tl.max(scores, 1) * GAIN)
-        weights = tl.exp2(scores * GAIN - _finite(higher)[:, None])
-        shrink = tl.exp2(peak - _finite(higher))
-    else:
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2((scores - _finite(higher)[:, None]) * LOG2_E)
-        shrink = tl.exp2((peak - _finite(higher)) * LOG2_E)
-    total = total * shrink + tl.sum(weights, 1)
+    weights, shrink, peak, total = weigh(scores, peak, total, CALL)
     v = load_tokens(inputs.v, CALL.v, place.number, place.left, place.columns.numel)
     if CAREFUL:
         v = if_seen(v, visible(inputs, place, CALL), 0)
     kept = dropped(weights, inputs, place, CALL).to(v.dtype)
-    return tl.dot(kept, v, mixed * shrink[:, None], input_precision=CALL.precision), higher, total
+    return tl.dot(kept, v, mixed * shrink[:, None], input_precision=CALL.precision), peak, total

@@ -111,6 +111,7 @@ class Call:
     v: Heads
     g: Heads | None
     group: int  # query heads for each key head
+    numbers: int
     statistics: tuple[BatchMap, ...]
     schedule: Schedule
     terms: tuple[Term, ...]
@@ -134,3 +135,13 @@ class Call:
     @property
     def capped(self) -> bool:
         return self.fixed_softcap is not None or self.softcap is not None
+
+    @property
+    def own(self) -> tuple[Heads | None, Heads | None]:
+        """The tokens that a line holds."""
+        return (self.k, self.v) if self.schedule.flipped else (self.q, self.g)
+
+    @property
+    def other(self) -> tuple[Heads | None, Heads | None]:
+        """The tokens that a line meets."""
+        return (self.q, self.g) if self.schedule.flipped else (self.k, self.v)

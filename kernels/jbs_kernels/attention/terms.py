@@ -9,7 +9,7 @@ from jbs_kernels.attention.scores import cap_ratio, logit_columns, separation, t
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import Place, place_at
 from jbs_kernels.attention.visibility import visible
-from jbs_kernels.attention.walk import own_line, walk
+from jbs_kernels.attention.walk import line_of, walk
 
 # What `line_sums_kernel` writes for each token, in this order.
 SUMS = ("bias", "scale", "softcap", "slopes")
@@ -27,7 +27,7 @@ def line_sums_kernel(
     """For each token of a line, its share of the gradients in `SUMS`; and, with `LOGITS`, that of its logits."""
     LENGTH: tl.constexpr = CALL.k.length if CALL.schedule.flipped else CALL.q.length
     inputs = Inputs(*given)
-    line = own_line(inputs, CALL, TILES)
+    line = line_of(tl.program_id(0), inputs, CALL, TILES)
     held = own_side(inputs, place_at(line.number, line.start, line.start * 0, CALL, TILES), CALL)
     tokens = line.start + tl.arange(0, TILES.rows)
     bins: tl.tuple = ()

@@ -26,7 +26,7 @@ def visible(inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tensor:
 def _holds(given: tl.tuple, place: Place, TERM: tl.constexpr, CALL: tl.constexpr) -> tl.tensor:
     term = TermInputs(*given)
     number, rows, columns = place.number, place.rows, place.columns
-    holds = tl.full(rows.shape, 1, tl.int1) & tl.full(columns.shape, 1, tl.int1)
+    holds = (rows == rows) & (columns == columns)  # True, in the layout of the tile
     bounds_ptr = matrix_of(term.bounds, TERM.bounds, number, 4)
     if TERM.bounded[0]:
         holds &= columns >= rows + tl.load(bounds_ptr)
@@ -43,7 +43,8 @@ def _holds(given: tl.tuple, place: Place, TERM: tl.constexpr, CALL: tl.constexpr
     for index in tl.static_range(len(TERM.ids)):
         row_ids = _read(term.ids[index][0], TERM.ids[index][0], CALL.q, number, rows)
         column_ids = _read(term.ids[index][1], TERM.ids[index][1], CALL.k, number, columns)
-        holds &= tl.maximum(row_ids, -1) == tl.where(column_ids < 0, -2, column_ids)
+        # Padding is told from the side of which a thread holds fewer ids.
+        holds &= (row_ids == column_ids) & ((column_ids if CALL.schedule.flipped else row_ids) >= 0)
     for index in tl.static_range(len(TERM.layouts)):
         holds &= find_slot(term.layouts[index], TERM.layouts[index], number, place.top, place.left) >= 0
     for index in tl.static_range(len(TERM.bitmaps)):

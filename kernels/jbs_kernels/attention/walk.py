@@ -25,11 +25,11 @@ class Line(NamedTuple):
 
 
 @triton.jit
-def own_line(inputs: Inputs, CALL: tl.constexpr, TILES: tl.constexpr) -> Line:
+def line_of(program: tl.tensor, inputs: Inputs, CALL: tl.constexpr, TILES: tl.constexpr) -> Line:
     """Programs run through a band of matrices together, which then stays in L2, starting at the causal long end."""
     PER_BAND: tl.constexpr = TILES.band * CALL.schedule.lines * TILES.splits
-    first = tl.program_id(0) // PER_BAND * TILES.band
-    within = tl.program_id(0) % PER_BAND
+    first = program // PER_BAND * TILES.band
+    within = program % PER_BAND
     size = tl.minimum(CALL.schedule.matrices - first, TILES.band)
     matrix = first + within % size
     index = within // size // TILES.splits
@@ -40,12 +40,12 @@ def own_line(inputs: Inputs, CALL: tl.constexpr, TILES: tl.constexpr) -> Line:
     if TILES.heads > 1:
         number = matrix // PACKS * CALL.group + matrix % PACKS * TILES.heads
     split = within // size % TILES.splits
-    route = _route(inputs, number, index, split, CALL.schedule, TILES)
+    route = route_of(inputs, number, index, split, CALL.schedule, TILES)
     return Line(matrix, number, index, index * TILES.rows, split, route)
 
 
 @triton.jit
-def _route(
+def route_of(
     inputs: Inputs, number: tl.tensor, index: tl.tensor, split: tl.tensor, PLAN: tl.constexpr, TILES: tl.constexpr
 ) -> tl.tuple:
     """A line's spans, the range of turns that one split takes, and the first tile in that."""
@@ -58,7 +58,7 @@ def _route(
     if TILES.splits > 1:
         share = tl.cdiv(end, TILES.splits)
         begin, end = share * split, tl.minimum(end, share * (split + 1))
-    return spans, begin, end, _tile(inputs, spans, number, begin // PLAN.turns, PLAN)
+    return spans, begin, end, tile_at(inputs, spans, number, begin // PLAN.turns, PLAN)
 
 
 @triton.jit
@@ -105,14 +105,14 @@ def _sweep(
         if PLAN.shared:
             spans, begin, end, tile = line.route
         else:
-            spans, begin, end, tile = _route(inputs, number, line.index, line.split, PLAN, TILES)
+            spans, begin, end, tile = route_of(inputs, number, line.index, line.split, PLAN, TILES)
         if begin < end:  # Without this, ptxas sees zeros written to sums in flight, and serialises the products.
             for turn in tl.range(begin, end, num_stages=1 if CAREFUL else None):
                 if PLAN.order is None:
-                    tile = _tile(inputs, spans, number, turn // TURNS, PLAN)
+                    tile = tile_at(inputs, spans, number, turn // TURNS, PLAN)
                 place = place_at(number + turn % TURNS, line.start, tile * TILES.columns, CALL, TILES)
                 if PLAN.order is not None:  # A step early, or the lookup would take a stage of the pipeline.
-                    tile = _tile(inputs, spans, number, (turn + 1) // TURNS, PLAN)
+                    tile = tile_at(inputs, spans, number, (turn + 1) // TURNS, PLAN)
                 if CAREFUL or PLAN.masked == 0 or PLAN.masked == PLAN.spans:
                     state = STEP(state, held, inputs, place, PLAN.masked > 0, CALL, CAREFUL)
                 else:
@@ -121,7 +121,7 @@ def _sweep(
 
 
 @triton.jit
-def _tile(inputs: Inputs, spans: tl.tuple, number: tl.tensor, step: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def tile_at(inputs: Inputs, spans: tl.tuple, number: tl.tensor, step: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     place = step + spans[0][1]
     for span in tl.static_range(1, len(spans)):
         place = tl.where(step >= spans[span - 1][0], step + spans[span][1], place)

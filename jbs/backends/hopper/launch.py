@@ -1,0 +1,39 @@
+"""What launching any of Hopper's kernels takes: buffers to write to, TMA descriptors, and a resident grid."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax_triton
+from triton.experimental.gluon import language as gl
+
+from jbs.backends import device
+from jbs.backends.gpu.launch import launch
+from jbs.backends.hopper import compiler
+from jbs.checks import Pair, Shape
+from jbs_kernels.blank import blank_kernel
+from jbs_kernels.specs import Tiles
+
+# Two warpgroups that multiply, and one that holds the warps that load.
+WARPS = 12
+
+
+def blanks(anchors: Sequence[jax.Array], tickets: int, *shapes: jax.ShapeDtypeStruct) -> list[jax.Ref]:
+    """A buffer of that many int32 zeros, then one or two buffers that hold anything."""
+    counters, tiles = jax.ShapeDtypeStruct((tickets,), jnp.int32), Tiles(1, 1024)
+    out, programs = (counters, *shapes, counters)[:3], -(-tickets // tiles.columns)
+    buffers = launch(blank_kernel, tuple(anchors), out=out, programs=programs, tiles=tiles, LENGTH=tickets)
+    return [jax.new_ref(buffer) for buffer in buffers[: 1 + len(shapes)]]
+
+
+def descriptor(x: Any, shape: Shape, strides: Shape, tile: Pair, swizzle: int = 128) -> Any:
+    """Describes `x`, an array or a Ref, as an array of `shape` that is moved in tiles of its last two axes."""
+    layout = gl.NVMMASharedLayout(swizzle, 8 * x.dtype.itemsize, len(shape))
+    return jax_triton.TensorDescriptor(x, shape, strides, (*(1,) * (len(shape) - 2), *tile), layout)
+
+
+def launch_resident(kernel: Any, *args: Any, out: Any = (), jobs: int, tiles: Tiles, **constants: Any) -> Any:
+    """Runs a program on each multiprocessor, or one for each job if they are fewer."""
+    compiler.install()
+    return launch(kernel, *args, out=out, programs=min(jobs, device.target().multiprocessors), tiles=tiles, **constants)

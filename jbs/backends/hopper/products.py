@@ -1,0 +1,74 @@
+"""Launches Hopper's kernels for products with one sparse matrix, or hands the work to the portable ones."""
+
+import math
+from typing import Any
+
+import jax
+import jax_triton
+from jax.lax import Precision
+
+from jbs import tables
+from jbs.backends import device
+from jbs.backends.gpu import products as portable
+from jbs.backends.gpu.describe import Batches
+from jbs.backends.hopper import tiling
+from jbs.backends.hopper.launch import blanks, descriptor, launch_resident
+from jbs.backends.operand import Operand
+from jbs.checks import Pair
+from jbs.layout import grid_of
+from jbs_kernels.hopper.products import WIDTH, hopper_sample_kernel, hopper_walk_kernel
+from jbs_kernels.hopper.tensor_cores import HEIGHT
+from jbs_kernels.specs import Matrix, Product, Tiles
+
+
+def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Array:
+    # The kernels take the second operand transposed, so swapping the two transposes the result.
+    operands = (b.T, a, out.T) if b.is_sparse else (a, b.T, out)
+    batches = Batches.of(*operands)
+    tiles = tiling.choose(*operands, batches, device.target())
+    if tiles is None:
+        return portable.matmul(a, b, out, precision)
+    return (_sample if out.is_sparse else _walk)(*operands, batches, tiles)
+
+
+def _walk(a: Operand, b: Operand, out: Operand, batches: Batches, tiles: Tiles) -> jax.Array:
+    starts = a.lines[0]
+    # The longest rows go first, where sorting them is free.
+    is_sorted = a.pattern.is_static and batches.summed == 1 and a.block[0] == tiles.rows and "unsorted" not in tiles.options
+    order = (portable.order_of(starts[..., :-1] - starts[..., 1:]),) if is_sorted else ()
+    jobs = batches.matrices * math.prod(grid_of(out.shape, (tiles.rows, tiles.columns)))
+    spec = Product(*_described(a, b, out, batches), batches.summed, jobs, 0, WIDTH.value)
+    return _run(hopper_walk_kernel, (a, b, out), (a.lines, order), batches, spec, tiles)
+
+
+def _sample(a: Operand, b: Operand, out: Operand, batches: Batches, tiles: Tiles) -> jax.Array:
+    starts, columns, *slots = out.lines
+    rows = tables.take(out.coordinates[0], slots[0]) if slots else out.coordinates[0]
+    groups = portable.groups_of(starts, rows, columns, tiles.columns // out.block[1], tiles)
+    count = groups[0].shape[-1]
+    jobs = batches.matrices * count * (out.block[0] // tiles.rows)
+    spec = Product(*_described(a, b, out, batches), batches.summed, jobs, count, out.block[1])
+    return _run(hopper_sample_kernel, (a, b, out), ((rows, columns, *slots), groups), batches, spec, tiles)
+
+
+def _run(
+    kernel: Any, operands: tuple[Operand, ...], lookups: tuple[Any, ...], batches: Batches, spec: Product, tiles: Tiles
+) -> jax.Array:
+    a, b, out = operands
+    flags = batches.overflow(out.data.dtype, a.layout, out.layout)
+    tickets, result = blanks([a.data, b.data], 1, out.data)
+    sources = _panels(a.data, a.oriented((HEIGHT.value, tiles.depth))), _panels(b.data, b.oriented((spec.piece, tiles.depth)))
+    written = tickets, _panels(result, (HEIGHT.value, HEIGHT.value))
+    lookups += (() if flags is None else (flags,),)
+    launch_resident(kernel, sources, lookups, written, jobs=spec.jobs, tiles=tiles, SPEC=spec)
+    return jax.freeze(result)
+
+
+def _panels(x: Any, tile: Pair) -> jax_triton.TensorDescriptor:
+    height, width = x.shape[-2:]
+    return descriptor(x, (x.size // (height * width), height, width), (height * width, width, 1), tile)
+
+
+def _described(a: Operand, b: Operand, out: Operand, batches: Batches) -> tuple[Matrix, Matrix, Matrix]:
+    """TMA sees to the edges, so no matrix counts as ragged."""
+    return batches.describe(a, (1, 1)), batches.describe(b, (1, 1)), batches.describe(out, (1, 1))

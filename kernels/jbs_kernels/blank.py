@@ -1,0 +1,21 @@
+"""Provides the buffers that a Hopper kernel writes through TMA descriptors, which can only wrap existing arrays."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def blank_kernel(
+    anchors: tl.tuple,
+    tickets_ptr: tl.tensor,
+    first_ptr: tl.tensor,
+    second_ptr: tl.tensor,
+    LENGTH: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """Clears the tickets and writes nothing else.
+
+    It takes the `anchors`, the kernel's inputs, so that XLA neither merges two calls nor makes this one early.
+    """
+    places = tl.program_id(0) * TILES.columns + tl.arange(0, TILES.columns)
+    tl.store(tickets_ptr + places, 0, mask=places < LENGTH)

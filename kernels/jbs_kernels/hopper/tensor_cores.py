@@ -1,0 +1,78 @@
+"""The layouts that a warpgroup's products need, and moves of their tiles."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
+
+# The rows of one warpgroup's product.
+HEIGHT = gl.constexpr(64)
+
+
+@gluon.constexpr_function
+def sum_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(columns: int) -> gl.DotOperandLayout:
+    """For the left side of a product whose result has that many columns."""
+    return gl.DotOperandLayout(0, sum_layout(columns), 2)
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([HEIGHT, COLUMNS], gl.float32, sum_layout(COLUMNS))
+
+
+@gluon.jit
+def new_tiles(COUNT: gl.constexpr, descriptor: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
+    """Room for that many of a descriptor's tiles, without its leading axes of 1."""
+    RANK: gl.constexpr = len(descriptor.block_shape)
+    SHAPE: gl.constexpr = [COUNT, descriptor.block_shape[RANK - 2], descriptor.block_shape[RANK - 1]]
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(descriptor.layout.swizzle_byte_width, descriptor.dtype.primitive_bitwidth)
+    return gl.allocate_shared_memory(descriptor.dtype, SHAPE, LAYOUT)
+
+
+@gluon.jit
+def load(
+    descriptor: tma.tensor_descriptor,
+    corner: gl.tuple,
+    barrier: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+) -> None:
+    tma.async_load(descriptor, corner, barrier, tile)
+
+
+@gluon.jit
+def store(
+    descriptor: tma.tensor_descriptor, corner: gl.tuple, tile: gl.shared_memory_descriptor, values: gl.tensor
+) -> None:
+    """Starts a store by way of `tile`, which stays in use until `tma.store_wait`."""
+    tile.store(values.to(descriptor.dtype))
+    fence_async_shared()
+    tma.async_store(descriptor, corner, tile)
+
+
+@gluon.jit
+def start_pairing(own: gl.tensor, other: gl.shared_memory_descriptor) -> gl.tensor:
+    """Starts `own @ other.T`."""
+    return warpgroup_mma(own, other.permute((1, 0)), zeros(other.shape[0]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def as_operand(values: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    """`values`, rounded and ready to multiply a tile such as `right`. No register changes thread."""
+    return gl.convert_layout(values.to(right.dtype), operand_layout(right.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
+def paired(operand: gl.tensor) -> gl.tensor:
+    """An operand as 32-bit words. A loop would carry its halves apart, and shuffle them together in every step."""
+    low, high = operand.to(gl.uint16, bitcast=True).reshape(HEIGHT, operand.shape[1] // 2, 2).split()
+    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], gl.uint32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def unpaired(words: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    halves = gl.join(words.to(gl.uint16), (words >> 16).to(gl.uint16)).reshape(HEIGHT, 2 * words.shape[1])
+    return as_operand(halves.to(right.dtype, bitcast=True), right)
