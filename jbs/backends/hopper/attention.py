@@ -57,6 +57,11 @@ def _run(kernel: Any, work: Pass, sizes: Sequence[int]) -> list[jax.Array]:
     """The results with those head sizes and, from a forward pass, the peaks and totals."""
     given, call = work.arguments()
     inputs, tiles = Inputs(*given), work.tiles
+    if "sorted" in tiles.options:
+        import numpy as np
+        r = inputs.records
+        inputs = inputs._replace(records=np.concatenate([r.ravel(), np.argsort(-r[..., call.schedule.spans - 1].ravel(), kind="stable").astype("i")]))
+        given = tuple(inputs)
     queries = [(inputs.q, call.q)] + ([] if call.g is None else [(inputs.g, call.g)])
     keys = [(inputs.k, call.k), (inputs.v, call.v)]
     own = tuple(_tokens(*x, HEIGHT.value) for x in (keys if work.flipped else queries))

@@ -17,4 +17,4 @@ def choose(a: Operand, b: Operand, out: Operand, batches: Batches, device: Devic
         return None
     rows = min(x.block[0], 128)
     band = 2048 // rows if x is out else 2
-    return Tiles(rows, 2**15 // rows, 64, WARPS, 4 if rows == 128 else 3, band=band, repeats=2, halves=x is out)
+    return Tiles(rows, 2**15 // rows, 64, WARPS, 4 if rows == 128 else 3, band=band, halves=x is out)

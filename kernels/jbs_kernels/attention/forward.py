@@ -84,7 +84,7 @@ def _finite(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, CALL: tl.constexpr) -> tl.tuple:
+def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, CALL: tl.constexpr, SLACK: tl.constexpr = 0) -> tl.tuple:
     """One step of the running softmax: a tile's weights, the factor for earlier sums, and the new peak and total.
 
     In a plain call the peak is in base 2, so that a weight takes one multiply-add and one exponential.
@@ -92,6 +92,8 @@ def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, CALL: tl.constex
     if CALL.plain:
         GAIN: tl.constexpr = CALL.fixed_scale * LOG2_E
         higher = tl.maximum(peak, tl.max(scores, 1) * GAIN)
+        if SLACK > 0:
+            higher = tl.where(higher > peak + SLACK, higher, peak)
         weights = tl.exp2(scores * GAIN - _finite(higher)[:, None])
         shrink = tl.exp2(peak - _finite(higher))
     else:

@@ -43,8 +43,7 @@ def _holds(given: tl.tuple, place: Place, TERM: tl.constexpr, CALL: tl.constexpr
     for index in tl.static_range(len(TERM.ids)):
         row_ids = _read(term.ids[index][0], TERM.ids[index][0], CALL.q, number, rows)
         column_ids = _read(term.ids[index][1], TERM.ids[index][1], CALL.k, number, columns)
-        # Padding is told from the side of which a thread holds fewer ids.
-        holds &= (row_ids == column_ids) & ((column_ids if CALL.schedule.flipped else row_ids) >= 0)
+        holds &= tl.maximum(row_ids, -1) == tl.where(column_ids < 0, -2, column_ids)
     for index in tl.static_range(len(TERM.layouts)):
         holds &= find_slot(term.layouts[index], TERM.layouts[index], number, place.top, place.left) >= 0
     for index in tl.static_range(len(TERM.bitmaps)):

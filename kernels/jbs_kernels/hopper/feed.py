@@ -12,10 +12,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jbs_kernels.access import batch_index
-from jbs_kernels.attention.specs import Inputs
-from jbs_kernels.attention.tiles import Place
+from jbs_kernels.attention.specs import Inputs, TermInputs
+from jbs_kernels.attention.tiles import Place, matrix_of
 from jbs_kernels.attention.visibility import visible
-from jbs_kernels.attention.walk import line_of, route_of, tile_at
+from jbs_kernels.attention.walk import Line, line_of, route_of, tile_at
 from jbs_kernels.hopper import rings
 from jbs_kernels.hopper.tensor_cores import HEIGHT, load, new_tiles, sum_layout
 
@@ -81,6 +81,10 @@ def plan(
     while ticket < PLAN.matrices * PLAN.lines:
         line = line_of(ticket, inputs, CALL, TILES)
         steps = line.route[2]
+        if len(own) > 0 and opt(TILES, "sorted"):
+            index = gl.load(inputs.records + PLAN.lines * 2 * PLAN.spans + (line.index if PLAN.flipped else PLAN.lines - 1 - line.index))
+            line = Line(line.matrix, line.number, index, index * TILES.rows, line.split, route_of(inputs, line.number, index, 0, PLAN, TILES))
+            steps = line.route[2]
         for member in range(1, PLAN.members // PLAN.turns):
             steps += route_of(inputs, line.number + member, line.index, 0, PLAN, TILES)[2]
         rings.post(feed.jobs, (ticket, line.matrix, line.index, steps))
@@ -120,12 +124,37 @@ def stream(
                     is_masked = turn // PLAN.turns < spans[PLAN.masked - 1][0]
                 position = tile * TILES.columns
                 tile = tile_at(inputs, spans, first, (turn + 1) // PLAN.turns, PLAN)
+                if not opt(TILES, "nopf"):
+                    _prefetch_ids(inputs, first, job.index * TILES.rows, position, is_masked, CALL)
                 _send(feed, other, count, first + turn % PLAN.turns, position, is_masked, CALL)
                 count += 1
                 left -= 1
                 rings.release(feed.jobs.ring, 0, left == LEAD)
         lines += 1
         job = Job(*rings.collect(feed.jobs, lines))
+
+
+@gluon.constexpr_function
+def opt(tiles, name):
+    return name in tiles.options
+
+
+@gluon.jit
+def _prefetch_ids(
+    inputs: Inputs, number: gl.tensor, own: gl.tensor, other: gl.tensor, is_masked: gl.tensor, CALL: gl.constexpr
+) -> None:
+    """Brings a masked tile's segment ids into L1, where the warpgroups need not wait for them."""
+    lanes = 4 * gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+    starts = (other, own) if CALL.schedule.flipped else (own, other)
+    for term in gl.static_range(len(CALL.terms)):
+        for pair in gl.static_range(len(CALL.terms[term].ids)):
+            if is_masked:
+                for side in gl.static_range(2):
+                    length = CALL.k.length if side else CALL.q.length
+                    ids = TermInputs(*inputs.terms[term]).ids[pair][side]
+                    ids_ptr = matrix_of(ids, CALL.terms[term].ids[pair][side], number, CALL.k.length if side else CALL.q.length)
+                    at = ids_ptr + gl.minimum(starts[side] + lanes, length - 1)
+                    gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [at], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

@@ -108,7 +108,10 @@ def _attend(
             mixed, weights, shrink, peak, total = _step(
                 (mixed, weights, peak, total), q, feed, inputs, job, count, True, True, GROUP, CALL, TILES
             )
-            mixed *= _beside(shrink, mixed)[:, None]
+            if opt(TILES, "lazy") or opt(TILES, "skip"):
+                mixed = _shrunk(mixed, _beside(shrink, mixed))
+            else:
+                mixed *= _beside(shrink, mixed)[:, None]
             count += 1
         if opt(TILES, "ss"):
             rings.release(feed.own, slot)
@@ -121,6 +124,23 @@ def _attend(
 def _beside(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
     """A value for each row, in the layout of `tile`."""
     return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _rescaling(n: int) -> tuple[str, str]:
+    """The text and the constraints of PTX for a thread's `n` sums. Its first and third factors are of its two rows."""
+    test = f"setp.neu.f32 p, ${2 * n}, 1.0; setp.neu.or.f32 p, ${2 * n + 2}, 1.0, p; vote.sync.any.pred p, p, -1;"
+    products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * n + i};" for i in range(n))
+    constraints = ["=f"] * n + list(map(str, range(n))) + ["f"] * n
+    return f"{{ .reg .pred p; {test} @!p bra.uni done; {products} done: }}", ",".join(constraints)
+
+
+@gluon.jit
+def _shrunk(mixed: gl.tensor, shrink: gl.tensor) -> gl.tensor:
+    """`mixed * shrink[:, None]`, which a warp skips if its factors are all 1. Gluon has no branch for one warp."""
+    N: gl.constexpr = mixed.shape[1] // 2
+    PTX: gl.constexpr = _rescaling(N)
+    return gl.inline_asm_elementwise(PTX[0], PTX[1], [mixed, shrink[:, None]], gl.float32, is_pure=False, pack=N)
 
 
 @gluon.jit
@@ -151,7 +171,7 @@ def _step(
     scores = warpgroup_mma_wait(1, (scores,))
     rings.release(feed.other[0], k_slot)
     scores = masked(scores, inputs, job.matrix, job.index * TILES.rows + GROUP * HEIGHT, note, CALL)
-    exact, shrink, peak, total = weigh(scores, peak, total, CALL)
+    exact, shrink, peak, total = weigh(scores, peak, total, CALL, 2 if opt(TILES, "lazy") else 0)
     if not opt(TILES, "nowall"):
         rings.receive(feed.other[1], count - 1, has_values)  # Long over, but ptxas cannot lift the next wait past it.
     mixed = warpgroup_mma_wait(0, (mixed,))

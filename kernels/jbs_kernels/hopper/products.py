@@ -15,11 +15,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from jbs_kernels.access import clamp, line_range, line_slot, panel_index, poisoned, slot_corner, table_of
 from jbs_kernels.hopper import rings
+from jbs_kernels.hopper.feed import opt
 from jbs_kernels.hopper.tensor_cores import HEIGHT, load, new_tiles, store, zeros
 from jbs_kernels.walk import banded_tile, locate
 
 WIDTH = gl.constexpr(256)
 LEAD = gl.constexpr(4)
+STAGED = gl.constexpr(2)
 
 
 class Job(NamedTuple):
@@ -57,7 +59,7 @@ def _run(sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.conste
     a_tiles = new_tiles(TILES.stages * TILES.rows // HEIGHT, sources[0])
     b_tiles = gl.allocate_shared_memory(a_tiles.dtype, B_SHAPE, a_tiles.layout)
     feed = Feed(rings.new_mailbox(5, 3), rings.new_ring(TILES.stages, 2), a_tiles, b_tiles)
-    staging = new_tiles(2 * TILES.repeats, out) if TILES.rows > HEIGHT else b_tiles
+    staging = new_tiles(2 * STAGED, out) if TILES.rows > HEIGHT else b_tiles
     gl.warp_specialize(
         [
             (_multiply, (feed, tables, out, staging, 0, SPEC, TILES)),
@@ -135,10 +137,9 @@ def _stream(feed: Feed, sources: gl.tuple, tables: gl.tuple, SPEC: gl.constexpr,
                     _send(feed, sources, job, columns, batch, step * TILES.depth, 0, count, SPEC, TILES)
                     count += 1
                     rings.release(feed.jobs.ring, 0, finish - count == LEAD)
-        if TILES.rows == HEIGHT:
-            if job.steps == 0:  # The result leaves through the job's last slot, so it must have one.
-                mbarrier.arrive(feed.ring.full.index(rings.claim(feed.ring, count)))
-                count += 1
+        if job.steps == 0:  # It takes a step all the same, on whatever the slot holds.
+            mbarrier.arrive(feed.ring.full.index(rings.claim(feed.ring, count)))
+            count += 1
         jobs += 1
         job = Job(*rings.collect(feed.jobs, jobs))
 
@@ -177,21 +178,21 @@ def _send(
     SPEC: gl.constexpr,
     TILES: gl.constexpr,
 ) -> None:
-    """A piece that is not in use is fetched from beyond B's edge, which gives zeros and reads nothing."""
     DOWN: gl.constexpr = TILES.rows // HEIGHT
     ACROSS: gl.constexpr = TILES.columns // WIDTH
     slot = rings.claim(feed.ring, count)
-    barrier = rings.expect(feed.ring, slot, 2 * (TILES.rows + TILES.columns) * TILES.depth)
-    for part in gl.static_range(DOWN):
+    barrier = feed.ring.full.index(slot)
+    for piece in gl.static_range(len(columns) - 1 if SPEC.a.sparse else 0, len(columns)):
+        is_last = SPEC.a.sparse or job.width == (piece + 1) * SPEC.piece
+        mbarrier.expect(barrier, 2 * ((64 if opt(TILES, "halfa") else TILES.rows) + (piece + 1) * SPEC.piece) * TILES.depth, is_last)
+    for part in gl.static_range(1 if opt(TILES, "halfa") else DOWN):
         corner = _corner(SPEC.a, panel_index(SPEC.a, batch, a_slot), job.row + part * HEIGHT, k)
         load(sources[0], corner, barrier, feed.a_tiles.index(slot * DOWN + part))
     for piece in gl.static_range(len(columns)):
-        panel = panel_index(SPEC.b, batch, 0)
-        if not SPEC.a.sparse:
-            panel = gl.where(piece * SPEC.piece < job.width, panel, -1)
         tile = feed.b_tiles.index(slot * ACROSS + piece * SPEC.piece // WIDTH)
         tile = tile.slice(piece * SPEC.piece % WIDTH, SPEC.piece, 1 if SPEC.b.transposed else 0)
-        load(sources[1], _corner(SPEC.b, panel, columns[piece], k), barrier, tile)
+        corner = _corner(SPEC.b, panel_index(SPEC.b, batch, 0), columns[piece], k)
+        tma.async_load(sources[1], corner, barrier, tile, SPEC.a.sparse or piece * SPEC.piece < job.width)
 
 
 @gluon.jit
@@ -216,7 +217,7 @@ def _multiply(
                 _sum_job(work, WIDTH // 2, GROUP, SPEC, TILES)
         else:
             _sum_job(work, WIDTH, GROUP, SPEC, TILES)
-        count += gl.maximum(job.steps, 1 if TILES.rows == HEIGHT else 0)
+        count += gl.maximum(job.steps, 1)
         jobs += 1
         job = _next_job(feed, jobs)
     tma.store_wait(0)
@@ -234,37 +235,28 @@ def _sum_job(work: gl.tuple, COLUMNS: gl.constexpr, GROUP: gl.constexpr, SPEC: g
     feed, tables, out, staging, job, count = work
     IS_WIDE: gl.constexpr = TILES.rows == HEIGHT
     total = zeros(COLUMNS)
-    if job.steps > 0:
-        for step in range(count, count + job.steps):
-            total = warpgroup_mma_wait(1, (_start(feed, step, total, step > count, GROUP, SPEC, TILES),))
-            if IS_WIDE:
-                if step == count:
-                    tma.store_wait(0)
-            rings.release(feed.ring, rings.slot_of(feed.ring, step - 1), step > (0 if IS_WIDE else count))
-        total = warpgroup_mma_wait(0, (total,))
-        if not IS_WIDE:
-            rings.release(feed.ring, rings.slot_of(feed.ring, count + job.steps - 1))
-    elif IS_WIDE:
-        _retire(feed, count)
-        rings.receive(feed.ring, count)
+    end = count + gl.maximum(job.steps, 1)
+    last = rings.slot_of(feed.ring, end - 1)
+    for step in range(count, end):
+        total = warpgroup_mma_wait(1, (_start(feed, step, total, step > count, GROUP, SPEC, TILES),))
+        if IS_WIDE:
+            if step == count:
+                tma.store_wait(0)
+        rings.release(feed.ring, rings.slot_of(feed.ring, step - 1), step > (0 if IS_WIDE else count))
+    total = warpgroup_mma_wait(0, (total,))
+    if not IS_WIDE:
+        rings.release(feed.ring, last)
+    total = gl.where(job.steps > 0, total, 0.0)
     if len(tables[2]) > 0:
         total = poisoned(total, tables[2][0], job.matrix)
     gl.barrier()
     chunks = _squares(total)
-    last = rings.slot_of(feed.ring, count + gl.maximum(job.steps, 1) - 1)
     for index in gl.static_range(len(chunks)):
         if IS_WIDE:
             tile = staging.index(2 * last + GROUP)._reinterpret(out.dtype, [4, HEIGHT, HEIGHT], staging.layout).index(index)
         else:
-            tile = staging.index(GROUP * TILES.repeats + index % TILES.repeats)
+            tile = staging.index(GROUP * STAGED + index % STAGED)
         _store(chunks[index], tables, out, tile, job, GROUP * (TILES.rows - HEIGHT), GROUP * (TILES.columns - WIDTH) + index * HEIGHT, SPEC, TILES)
-
-
-@gluon.jit
-def _retire(feed: Feed, count: gl.tensor) -> None:
-    """Gives back the last job's last slot, once its result has left it."""
-    tma.store_wait(0)
-    rings.release(feed.ring, rings.slot_of(feed.ring, count - 1), count > 0)
 
 
 @gluon.jit
@@ -279,7 +271,7 @@ def _start(
 ) -> gl.tensor:
     COLUMNS: gl.constexpr = total.shape[1]
     slot = rings.receive(feed.ring, count)
-    a = feed.a_tiles.index(slot if TILES.rows == HEIGHT else 2 * slot + GROUP)
+    a = feed.a_tiles.index(slot if TILES.rows == HEIGHT else 2 * slot + (0 if opt(TILES, "halfa") else GROUP))
     b = feed.b_tiles.index(2 * slot + GROUP if TILES.rows == HEIGHT else slot)
     a = a.permute((1, 0)) if SPEC.a.transposed else a
     b = b.slice(0, COLUMNS, 1) if SPEC.b.transposed else b.slice(0, COLUMNS, 0).permute((1, 0))
@@ -317,5 +309,5 @@ def _store(
         else:
             corner = _corner(OUT, job.matrix, job.row + TOP, job.first + LEFT)
         if TILES.rows > HEIGHT:
-            tma.store_wait(TILES.repeats - 1)
+            tma.store_wait(STAGED - 1)
         store(out, corner, tile, values.permute(1, 0) if OUT.transposed else values)
