@@ -44,6 +44,9 @@ class Statistics(NamedTuple):
     lse: jax.Array  # +inf if the query sees no key
     mean: jax.Array
     residue: jax.Array  # what rounding took from `lse`, which a bias or a distance can make huge
+    # What the mean is made from, for a kernel that makes it on the way. XLA then drops the one above.
+    out: jax.Array  # in the shape of `Problem.output`
+    to_lse: jax.Array  # the cotangent of the log-sum-exp
 
 
 @jax.tree_util.register_dataclass

@@ -142,7 +142,7 @@ class Attention(Operation):
         mean = weighted.reshape(by_head).sum(-1)
         is_empty = lse == -jnp.inf
         mean = jnp.where(is_empty, 0, jnp.moveaxis(mean, -3, -1)[..., None, :] - cotangent[1])
-        kept = Statistics(jnp.where(is_empty, jnp.inf, lse), mean, residue)
+        kept = Statistics(jnp.where(is_empty, jnp.inf, lse), mean, residue, out, cotangent[1])
 
         gradients = {}
         if batches.pop("sinks", None) is not None:

@@ -95,9 +95,15 @@ def offsets(X: tl.constexpr, panel: tl.tensor, rows: tl.tensor, columns: tl.tens
 
 
 @triton.jit
+def everywhere(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """A tile of True. Gluon kernels share this code, and there `tl.full` would need a layout."""
+    return (rows == rows) & (columns == columns)
+
+
+@triton.jit
 def inside(X: tl.constexpr, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Which entries lie inside the matrix. Compiles to nothing unless the matrix is ragged."""
-    mask = tl.full(rows.shape, 1, tl.int1) & tl.full(columns.shape, 1, tl.int1)
+    mask = everywhere(rows, columns)
     if X.ragged_rows:
         mask &= rows < X.rows
     if X.ragged_columns:

@@ -1,6 +1,7 @@
 """Launches attention and its gradients."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -33,9 +34,8 @@ def attend(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The output and, for each query, the highest score and the sum of the weights relative to it."""
     batches = Batches(problem.batch, problem.batch)
     work = Pass(problem, batches, tiling.for_forward(problem, batches, device.target()))
-    shares, heads = work.result(problem.value_size, problem.q.dtype)
     per_query = jax.ShapeDtypeStruct((work.tiles.splits, *problem.per_query.shape), jnp.float32)
-    outs, peaks, totals = _walk(attention_kernel, work, (shares, per_query, per_query), OUT=heads)
+    outs, peaks, totals = _walk(attention_kernel, work, (*work.results, per_query, per_query))
     if work.tiles.splits == 1:
         return outs.reshape(problem.output.shape), peaks[0], totals[0]
     peak = peaks.max(0, keepdims=True)
@@ -81,9 +81,9 @@ def side_batches(problem: Problem, batch: Shape, side: Shapes) -> Batches:
     return Batches(batch, (*leading, problem.heads[0], problem.heads[1] if "q" in side else 1))
 
 
-def from_shares(shares: dict[str, jax.Array], batches: Batches, side: Shapes) -> dict[str, jax.Array]:
+def from_shares(results: Sequence[jax.Array], batches: Batches, side: Shapes) -> dict[str, jax.Array]:
     """Sums what a side's kernel wrote over its splits, and over the batch axes that it could not."""
-    leading = batches.result[:-2]
+    leading, shares = batches.result[:-2], dict(zip("q" if "q" in side else "kv", results, strict=True))
     return {
         name: _summed_to(shares[name].reshape((-1, *leading, *x.shape[-4:])), (1, *x.shape))[0].astype(x.dtype)
         for name, x in side.items()
@@ -91,16 +91,9 @@ def from_shares(shares: dict[str, jax.Array], batches: Batches, side: Shapes) ->
 
 
 def _token_gradients(problem: Problem, cotangent: Cotangent, batch: Shape, side: Shapes) -> dict[str, jax.Array]:
-    flipped, dtype, batches = "q" not in side, problem.q.dtype, side_batches(problem, batch, side)
+    flipped, batches = "q" not in side, side_batches(problem, batch, side)
     work = Pass(problem, batches, tiling.for_backward(problem, batches, flipped, device.target()), flipped, cotangent)
-    first, first_heads = work.result(problem.size, dtype)
-    if flipped:
-        second, second_heads = work.result(problem.value_size, dtype)
-        both = _walk(key_gradient_kernel, work, (first, second), DK=first_heads, DV=second_heads)
-        shares = dict(zip("kv", both, strict=True))
-    else:
-        shares = {"q": _walk(query_gradient_kernel, work, first, DQ=first_heads)}
-    return from_shares(shares, batches, side)
+    return from_shares(_walk(key_gradient_kernel if flipped else query_gradient_kernel, work, work.results), batches, side)
 
 
 def _line_sums(

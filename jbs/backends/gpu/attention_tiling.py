@@ -18,7 +18,7 @@ _RESERVED_BYTES = 2048
 _CACHED_BYTES = 2**24
 
 
-def _width(problem: Problem) -> int:
+def width_of(problem: Problem) -> int:
     """The wider of the two padded head sizes."""
     return cover(max(problem.size, problem.value_size), 16, 256)
 
@@ -38,7 +38,7 @@ def _is_light(problem: Problem) -> bool:
     return all(x is None for x in extras) and not any(term.bitmaps for term in problem.rule.terms)
 
 
-def _is_local(term: Term) -> bool:
+def is_local(term: Term) -> bool:
     """Whether a query is likely to see few keys, and those near each other, as in a window or a document."""
     return bool(term.ids) or term.low is not None
 
@@ -47,12 +47,12 @@ def _suits_large_tiles(problem: Problem) -> bool:
     """Whether lines are long and mostly unmasked. If not, two small programs hide each other's starts."""
     terms = problem.rule.terms
     has_flags = any(term.row_flags is not None or term.column_flags is not None for term in terms)
-    return _is_light(problem) and not has_flags and not any(map(_is_local, terms)) and min(problem.shape) >= 2048
+    return _is_light(problem) and not has_flags and not any(map(is_local, terms)) and min(problem.shape) >= 2048
 
 
 def _preferred(problem: Problem, result: str, device: Device) -> Tiles:
     """The best tiles for "out", "dq" or "dk", where nothing limits them."""
-    width = _width(problem)
+    width = width_of(problem)
     if problem.q.dtype.itemsize == 4:  # Exact float32 runs on plain FMAs, which the compiler unrolls.
         is_exact = product_method(problem.q.dtype, problem.precision) == "ieee"
         return Tiles(32 if is_exact else 64, 32, warps=8 if width == 256 else 4, stages=2)
@@ -71,7 +71,7 @@ def _preferred(problem: Problem, result: str, device: Device) -> Tiles:
 
 def _fitted(problem: Problem, tiles: Tiles, limits: Sequence[int], held: int, device: Device) -> Tiles:
     """Shrinks tiles to `limits`, and until shared memory takes their stages and `held` tiles of their own side."""
-    size, width = problem.q.dtype.itemsize, _width(problem)
+    size, width = problem.q.dtype.itemsize, width_of(problem)
     rows, columns = min(tiles.rows, limits[0]), min(tiles.columns, limits[1])
 
     def stages() -> int:
@@ -102,9 +102,9 @@ def _spread(tiles: Tiles, problem: Problem, matrices: int, steps: int, flipped: 
 def cached_heads(problem: Problem, flipped: bool) -> int:
     """For how many heads the tokens that neighbouring lines stream past stay in L2."""
     reach = problem.shape[not flipped]
-    if all(map(_is_local, problem.rule.terms)):
+    if all(map(is_local, problem.rule.terms)):
         reach = min(reach, 2048)
-    return max(_CACHED_BYTES // (2 * reach * _width(problem) * problem.q.dtype.itemsize), 1)
+    return max(_CACHED_BYTES // (2 * reach * width_of(problem) * problem.q.dtype.itemsize), 1)
 
 
 def _packed_heads(problem: Problem, most_rows: int) -> int:
@@ -120,7 +120,7 @@ def for_forward(problem: Problem, batches: Batches, device: Device) -> Tiles:
     heads = _packed_heads(problem, _fitted(problem, tiles, (64, limits[1]), 1, device).rows)
     if heads > 1:
         limits[0] = cover(problem.shape[0] * heads, 16, 64)
-    if limits[0] == 16 and problem.q.dtype.itemsize == 2 and _width(problem) <= 128:  # Decoding waits on memory.
+    if limits[0] == 16 and problem.q.dtype.itemsize == 2 and width_of(problem) <= 128:  # Decoding waits on memory.
         tiles = Tiles(16, 128, stages=3)
     tiles = dataclasses.replace(_fitted(problem, tiles, limits, 1, device), heads=heads)
     matrices = batches.matrices // problem.heads[1] * -(-problem.heads[1] // heads)

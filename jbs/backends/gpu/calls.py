@@ -29,6 +29,7 @@ class Pass:
         batches: Its `result` says what a program sums over.
         flipped: Whether lines are tiles of keys.
         cotangent: For a backward pass, the output's cotangent and the statistics.
+        longest_first: Whether to take the lines of a fixed layout in order of length.
     """
 
     problem: Problem
@@ -36,6 +37,7 @@ class Pass:
     tiles: Tiles
     flipped: bool = False
     cotangent: tuple[jax.Array, Statistics] | None = None
+    longest_first: bool = False
 
     @property
     def tile(self) -> Pair:
@@ -61,6 +63,16 @@ class Pass:
     def programs(self) -> int:
         return self.matrices * self.lines * self.tiles.splits
 
+    @property
+    def results(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """The output, or the gradients of the line's own tokens, with a share for each split."""
+        *batch, key_heads, group = self.batches.result
+        problem, splits = self.problem, self.tiles.splits
+        sizes = (problem.size, problem.value_size)[: 1 + self.flipped] if self.cotangent else (problem.value_size,)
+        shape = (splits, *batch, problem.shape[self.flipped], key_heads, group)
+        dtype = problem.q.dtype if splits == 1 else jnp.float32
+        return tuple(jax.ShapeDtypeStruct((*shape, size), dtype) for size in sizes)
+
     def arguments(self, *, walks: bool = True) -> tuple[tuple[Any, ...], specs.Call]:
         """For a kernel that walks along lines, or for one that looks at tiles of its own choice."""
         problem, (cotangent, kept) = self.problem, self.cotangent or (None, ())
@@ -72,7 +84,7 @@ class Pass:
         arrays = {name: x if isinstance(x, jax.Array) else None for name, x in small.items()}
         # A plan visits only the stored blocks of a lone term, so that its layouts need no search.
         terms = [self._term(term, not walks or len(problem.rule.terms) > 1) for term in problem.rule.terms]
-        records, order, schedule = self._schedule(walks)
+        tables, schedule = self._schedule(walks)
         bias = problem.bias if problem.bias is not None and problem.bias.data.size else None
         flags = problem.overflow(self.batches.result)
         inputs = specs.Inputs(
@@ -82,8 +94,7 @@ class Pass:
             g,
             **{name: _or_absent(x) for name, x in arrays.items()},
             statistics=statistics,
-            records=records,
-            order=order,
+            **{name: _or_absent(tables.get(name)) for name in ("records", "order", "ranks")},
             terms=tuple(tuple(given) for given, _ in terms),
             bias=() if bias is None else bias.data,
             bias_lines=bias.lines if bias is not None and bias.is_sparse else (),
@@ -97,6 +108,7 @@ class Pass:
             v_spec,
             g_spec,
             **{name: self._optional_map(x) for name, x in arrays.items()},
+            results=tuple(self._result(x.shape) for x in self.results),
             group=problem.heads[1],
             numbers=math.prod(self.batches.joint),
             statistics=tuple(map(self._map, statistics)),
@@ -123,14 +135,11 @@ class Pass:
         rows, columns = self.ragged
         return dataclasses.replace(self.batches.describe(x, self.tile), ragged_rows=rows, ragged_columns=columns)
 
-    def result(self, size: int, dtype: Any) -> tuple[jax.ShapeDtypeStruct, specs.Heads]:
-        """A result of the line's own side, with a share for each split. It is numbered by split and matrix."""
-        *batch, key_heads, group = self.batches.result
-        splits, length = self.tiles.splits, self.problem.shape[self.flipped]
-        shape = (splits, *batch, length, key_heads, group, size)
-        numbering = Batches((splits, *self.batches.result), (splits, *self.batches.result))
-        heads = _heads(numbering, (splits, *batch), length, (key_heads, group), size, self.ragged[self.flipped])
-        return jax.ShapeDtypeStruct(shape, dtype if splits == 1 else jnp.float32), heads
+    def _result(self, shape: Shape) -> specs.Heads:
+        """Describes one of the `results`, which are numbered by split and matrix."""
+        *batch, length, key_heads, group, size = shape
+        numbering = Batches((*batch, key_heads, group), (*batch, key_heads, group))
+        return _heads(numbering, tuple(batch), length, (key_heads, group), size, self.ragged[self.flipped])
 
     def _map(self, x: Any) -> BatchMap:
         return self.batches.map_to(x.shape[:-2])
@@ -174,19 +183,22 @@ class Pass:
             bitmaps=tuple((self._map(x.slots), self._map(x.words), x.words.shape[-2]) for x in term.bitmaps),
         )
 
-    def _schedule(self, walks: bool) -> tuple[Any, Any, specs.Schedule]:
+    def _schedule(self, walks: bool) -> tuple[dict[str, Any], specs.Schedule]:
         rule, tiles, batches = self.problem.rule, self.tiles, self.batches
         schedule = specs.Schedule(
-            self.flipped, self.matrices, self.lines, batches.summed, False, (), 0, 0, None, 0, False
+            self.flipped, self.matrices, self.lines, batches.summed, False, (), 0, 0, None, 0, False, False
         )
         if not walks:
-            return (), (), schedule
+            return {}, schedule
         plan = plans.build(rule, (max(tiles.rows // tiles.heads, 16), tiles.columns), self.flipped)
         xp = jnp if isinstance(plan.ends, jax.Array) else np
         records, order = xp.concatenate([plan.ends, plan.shifts], axis=-2).mT, plan.order
         varies = np.broadcast_shapes(records.shape[:-2], () if order is None else order.shape[:-1], batches.result)
+        is_ranked = self.longest_first and xp is np and order is not None
+        ranks = np.argsort(-plan.ends[..., -1, :], kind="stable").astype(np.int32) if is_ranked else None
         schedule = dataclasses.replace(
             schedule,
+            ranked=is_ranked,
             shared=varies == batches.result,
             records=self._map(records),
             spans=plan.ends.shape[-2],
@@ -195,7 +207,7 @@ class Pass:
             order=None if order is None else batches.map_to(order.shape[:-1]),
             places=0 if order is None else order.shape[-1],
         )
-        return records, _or_absent(order), schedule
+        return {"records": records, "order": order, "ranks": ranks}, schedule
 
 
 def _may_hide_nan(rule: Rule) -> bool:

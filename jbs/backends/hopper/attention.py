@@ -15,12 +15,14 @@ from jbs.backends.gpu.describe import Batches
 from jbs.backends.hopper import attention_tiling as tiling
 from jbs.backends.hopper.launch import blanks, descriptor, launch_resident
 from jbs.backends.problem import Problem, Statistics
-from jbs.checks import Shape
+from jbs.checks import Pair, Shape
 from jbs_kernels.attention.mend import mend_kernel
-from jbs_kernels.attention.specs import Heads, Inputs
-from jbs_kernels.hopper.backward import hopper_fused_gradient_kernel, hopper_key_gradient_kernel, hopper_query_gradient_kernel
+from jbs_kernels.attention.specs import Call, Heads, Inputs
+from jbs_kernels.hopper.backward import hopper_key_gradient_kernel, hopper_query_gradient_kernel
 from jbs_kernels.hopper.forward import hopper_attention_kernel
+from jbs_kernels.hopper.fused import hopper_fused_gradient_kernel
 from jbs_kernels.hopper.tensor_cores import HEIGHT
+from jbs_kernels.specs import Tiles
 
 
 def attend(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -28,67 +30,104 @@ def attend(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
     tiles = tiling.choose(problem, batches, "out", device.target())
     if tiles is None:
         return portable.attend(problem)
-    out, peak, total = _run(hopper_attention_kernel, Pass(problem, batches, tiles), [problem.value_size])
+    run = _Run(problem, batches, tiles)
+    per_query = run.launch(hopper_attention_kernel, out=(problem.per_query,) * 2)
+    out, peak, total = run.mended(*per_query)
     return out.reshape(problem.output.shape), peak, total
 
 
 def attention_gradients(
     problem: Problem, g: jax.Array, kept: Statistics, batch: Shape, wanted: portable.Shapes
 ) -> dict[str, jax.Array]:
-    gradients: dict[str, jax.Array] = {}
-    if not problem.reproducible:
-        side = {name: wanted[name] for name in "kv"}
+    gradients = _fused_gradients(problem, g, kept, batch, wanted)
+    for side in portable.sides({} if gradients else wanted):
         batches = portable.side_batches(problem, batch, side)
-        work = Pass(problem, batches, tiling.choose(problem, batches, "all", device.target()), True, (g, kept))
-        dk, dv, dq = _run(hopper_fused_gradient_kernel, work, [problem.size, problem.value_size])
-        return portable.from_shares({"k": dk, "v": dv}, batches, side) | {"q": (dq * problem.scale).astype(g.dtype)}
-    for side in portable.sides(wanted):
-        batches, flipped = portable.side_batches(problem, batch, side), "q" not in side
-        if tiles := tiling.choose(problem, batches, "dk" if flipped else "dq", device.target()):
-            kernel = hopper_key_gradient_kernel if flipped else hopper_query_gradient_kernel
-            sizes = {"k": problem.size, "v": problem.value_size} if flipped else {"q": problem.size}
-            shares = _run(kernel, Pass(problem, batches, tiles, flipped, (g, kept)), list(sizes.values()))
-            gradients |= portable.from_shares(dict(zip(sizes, shares, strict=True)), batches, side)
+        tiles = tiling.choose(problem, batches, "dq" if "q" in side else "dk", device.target())
+        if tiles is None:
+            continue
+        if "q" in side:
+            results, kept = _query_gradient(problem, g, kept, batches, tiles)
+        else:
+            run = _Run(problem, batches, tiles, True, (g, kept))
+            run.launch(hopper_key_gradient_kernel)
+            results = run.mended()
+        gradients |= portable.from_shares(results, batches, side)
     rest = {name: x for name, x in wanted.items() if name not in gradients}
     return gradients | portable.attention_gradients(problem, g, kept, batch, rest)
 
 
-def _run(kernel: Any, work: Pass, sizes: Sequence[int]) -> list[jax.Array]:
-    """The results with those head sizes and, from a forward pass, the peaks and totals."""
-    given, call = work.arguments()
-    inputs, tiles = Inputs(*given), work.tiles
-    if "sorted" in tiles.options:
-        import numpy as np
-        r = inputs.records
-        inputs = inputs._replace(records=np.concatenate([r.ravel(), np.argsort(-r[..., call.schedule.spans - 1].ravel(), kind="stable").astype("i")]))
-        given = tuple(inputs)
-    queries = [(inputs.q, call.q)] + ([] if call.g is None else [(inputs.g, call.g)])
-    keys = [(inputs.k, call.k), (inputs.v, call.v)]
-    own = tuple(_tokens(*x, HEIGHT.value) for x in (keys if work.flipped else queries))
-    other = tuple(_tokens(*x, tiles.columns) for x in (queries if work.flipped else keys))
-    if work.flipped:
-        other += (_statistics(*inputs.statistics, tiles.columns),)
-
-    shapes, outs = zip(*(work.result(size, inputs.q.dtype) for size in sizes), strict=True)
-    tickets, *results = blanks([x for x, _ in queries + keys], 2 + work.programs, *shapes)
-    written = (tickets, *(_tokens(*x, HEIGHT.value) for x in zip(results, outs, strict=True)))
-    if kernel is hopper_fused_gradient_kernel:
-        results.append(jax.new_ref(jnp.zeros(inputs.q.shape, jnp.float32)))
-        outs += (call.q,)
-        written += (dataclasses.replace(_tokens(results[-1], call.q, 64), block_shape=(1, 1, 64, 64)),)
-    per_query = () if work.cotangent else (work.problem.per_query,) * 2
-    common: dict[str, Any] = {"jobs": work.programs, "CALL": call, "OUTS": outs}
-    results += map(jax.new_ref, launch_resident(kernel, given, own, other, written, out=per_query, tiles=tiles, **common))
-    if call.schedule.guarded and kernel is not hopper_fused_gradient_kernel:
-        careful = dataclasses.replace(tiles, warps=8, stages=1)
-        launch_resident(mend_kernel, given, tickets, tuple(results), tiles=careful, **common)
-    return [jax.freeze(result) for result in results]
+def _query_gradient(
+    problem: Problem, g: jax.Array, kept: Statistics, batches: Batches, tiles: Tiles
+) -> tuple[list[jax.Array], Statistics]:
+    """Also returns the statistics with the mean that the kernel made, which spares XLA a pass over `g`."""
+    if "nomean" in tiles.options:
+        run = _Run(problem, batches, tiles, False, (g, kept))
+        run.launch(hopper_query_gradient_kernel, kept.out, out=(kept.mean,))
+        return run.mended(), kept
+    shape = (*batches.joint, 1, problem.shape[0])
+    g, out = jnp.broadcast_arrays(g, kept.out)
+    run = _Run(problem, batches, tiles, False, (g, kept._replace(mean=jnp.broadcast_to(kept.to_lse, shape))))
+    mean = run.launch(hopper_query_gradient_kernel, out, out=jax.ShapeDtypeStruct(shape, jnp.float32))
+    run.inputs = run.inputs._replace(statistics=(kept.lse, mean))
+    return run.mended(), kept._replace(mean=mean)
 
 
-def _tokens(x: Any, heads: Heads, rows: int) -> Any:
+def _fused_gradients(
+    problem: Problem, g: jax.Array, kept: Statistics, batch: Shape, wanted: portable.Shapes
+) -> dict[str, jax.Array]:
+    """Those of q, k and v from one kernel that adds in any order, or none if that is not allowed or not faster."""
+    if problem.reproducible or not wanted.keys() >= set("qkv") or wanted["q"].shape != problem.q.shape:
+        return {}
+    side = {name: wanted[name] for name in "kv"}
+    batches = portable.side_batches(problem, batch, side)
+    tiles = tiling.choose(problem, batches, "all", device.target())
+    if tiles is None:
+        return {}
+    run, dq = _Run(problem, batches, tiles, True, (g, kept)), jax.new_ref(jnp.zeros(problem.q.shape, jnp.float32))
+    run.launch(hopper_fused_gradient_kernel, _tokens(dq, run.call.q, (tiles.columns, HEIGHT.value)))
+    return portable.from_shares(run.mended(), batches, side) | {"q": (dq[...] * problem.scale).astype(g.dtype)}
+
+
+class _Run:
+    """One kernel's launch, and the buffers that it writes through descriptors."""
+
+    def __init__(self, problem: Problem, batches: Batches, tiles: Tiles, *backward: Any) -> None:
+        self.work = Pass(problem, batches, tiles, *backward, longest_first="unsorted" not in tiles.options)
+        given, self.call = self.work.arguments()
+        self.inputs = Inputs(*given)
+        self.tickets, *self.results = blanks(jax.tree.leaves(given[:4]), 2 + self.work.programs, *self.work.results)
+
+    def launch(self, kernel: Any, *extras: Any, out: Any = ()) -> Any:
+        inputs, call, columns = self.inputs, self.call, self.work.tiles.columns
+        queries, keys = (inputs.q, inputs.g), (inputs.k, inputs.v)
+        own = _described(keys if self.work.flipped else queries, call.own, HEIGHT.value)
+        other = _described(queries if self.work.flipped else keys, call.other, columns)
+        if self.work.flipped:
+            other += (_statistics(*inputs.statistics, columns),)
+        results = _described(self.results, call.results, HEIGHT.value)
+        return self._launch(kernel, self.work.tiles, own, other, self.tickets, results, *extras, out=out)
+
+    def mended(self, *per_query: jax.Array) -> list[jax.Array]:
+        """The results and the forward pass's `per_query`, without the NaN that unused tokens may have put there."""
+        results = (*self.results, *map(jax.new_ref, per_query))
+        if self.call.schedule.guarded:
+            tiles = self.work.tiles
+            self._launch(mend_kernel, Tiles(tiles.rows, tiles.columns, warps=8, band=tiles.band), self.tickets, results)
+        return [jax.freeze(result) for result in results]
+
+    def _launch(self, kernel: Any, tiles: Tiles, *args: Any, out: Any = ()) -> Any:
+        jobs = self.work.programs
+        return launch_resident(kernel, tuple(self.inputs), *args, out=out, jobs=jobs, tiles=tiles, CALL=self.call)
+
+
+def _described(arrays: Sequence[Any], specs: Sequence[Heads | None], rows: int) -> tuple[Any, ...]:
+    return tuple(_tokens(x, heads, (rows, heads.padded)) for x, heads in zip(arrays, specs, strict=True) if heads)
+
+
+def _tokens(x: Any, heads: Heads, tile: Pair) -> Any:
     width = heads.heads * heads.size
     shape = (x.size // (heads.length * width), heads.heads, heads.length, heads.size)
-    return descriptor(x, shape, (heads.length * width, heads.size, width, 1), (rows, heads.padded))
+    return descriptor(x, shape, (heads.length * width, heads.size, width, 1), tile)
 
 
 def _statistics(lse: jax.Array, mean: jax.Array, columns: int) -> Any:

@@ -17,6 +17,7 @@ from jbs_kernels.specs import Tiles
 
 # Two warpgroups that multiply, and one that holds the warps that load.
 WARPS = 12
+_REGISTERS = 2**16  # of a multiprocessor
 
 
 def blanks(anchors: Sequence[jax.Array], tickets: int, *shapes: jax.ShapeDtypeStruct) -> list[jax.Ref]:
@@ -34,6 +35,8 @@ def descriptor(x: Any, shape: Shape, strides: Shape, tile: Pair, swizzle: int = 
 
 
 def launch_resident(kernel: Any, *args: Any, out: Any = (), jobs: int, tiles: Tiles, **constants: Any) -> Any:
-    """Runs a program on each multiprocessor, or one for each job if they are fewer."""
+    """Runs as many programs as the GPU holds at once, or one for each job if they are fewer."""
     compiler.install()
-    return launch(kernel, *args, out=out, programs=min(jobs, device.target().multiprocessors), tiles=tiles, **constants)
+    sharing = _REGISTERS // (32 * tiles.warps * tiles.registers) if tiles.registers else 1
+    programs = min(jobs, sharing * device.target().multiprocessors)
+    return launch(kernel, *args, out=out, programs=programs, tiles=tiles, **constants)

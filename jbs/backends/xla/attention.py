@@ -87,7 +87,7 @@ def attention_gradients(
     def update(step: Step, sums: dict[str, jax.Array]) -> dict[str, jax.Array]:
         cotangent = scores.read(scores.as_indexed(problem, "q", g), scores.index(problem, step, "q", g.shape))
         cotangent, parts = scores.if_seen(cotangent, step, -1), scores.parts_of(problem, step)
-        lse, mean, residue = (scores.read(x, scores.entries_of(x.shape, 0, step.rows)) for x in kept)
+        lse, mean, residue = (scores.read(x, scores.entries_of(x.shape, 0, step.rows)) for x in kept[:3])
         places = {name: scores.index(problem, step, name, x.shape) for name, x in wanted.items()}
 
         def tile_scores(varied: dict[str, jax.Array]) -> jax.Array:

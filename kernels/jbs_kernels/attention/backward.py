@@ -28,9 +28,9 @@ class Recomputed(NamedTuple):
 
 @triton.jit
 def query_gradient_kernel(
-    given: tl.tuple, dq_ptr: tl.tensor, CALL: tl.constexpr, DQ: tl.constexpr, TILES: tl.constexpr
+    given: tl.tuple, dq_ptr: tl.tensor, CALL: tl.constexpr, TILES: tl.constexpr
 ) -> None:
-    sum_line(tl.program_id(0), Inputs(*given), (dq_ptr,), CALL, (DQ,), TILES, False)
+    sum_line(tl.program_id(0), Inputs(*given), (dq_ptr,), CALL, TILES, False)
 
 
 @triton.jit
@@ -39,11 +39,9 @@ def key_gradient_kernel(
     dk_ptr: tl.tensor,
     dv_ptr: tl.tensor,
     CALL: tl.constexpr,
-    DK: tl.constexpr,
-    DV: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    sum_line(tl.program_id(0), Inputs(*given), (dk_ptr, dv_ptr), CALL, (DK, DV), TILES, False)
+    sum_line(tl.program_id(0), Inputs(*given), (dk_ptr, dv_ptr), CALL, TILES, False)
 
 
 @triton.jit
@@ -52,7 +50,6 @@ def sum_line(
     inputs: Inputs,
     results: tl.tuple,
     CALL: tl.constexpr,
-    OUTS: tl.constexpr,
     TILES: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> None:
@@ -66,7 +63,7 @@ def sum_line(
     matrix = line.split * CALL.schedule.matrices + line.matrix
     tokens = line.start + tl.arange(0, TILES.rows)[:, None]
     for index in tl.static_range(len(sums)):
-        store_tokens(results[index], OUTS[index], matrix, tokens, scaled(sums, index, inputs, line.matrix, CALL))
+        store_tokens(results[index], CALL.results[index], matrix, tokens, scaled(sums, index, inputs, line.matrix, CALL))
 
 
 @triton.jit

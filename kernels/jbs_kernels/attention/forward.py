@@ -10,7 +10,7 @@ import triton.language as tl
 from jbs_kernels.access import poisoned
 from jbs_kernels.attention.scores import dropped, per_head, scores_of
 from jbs_kernels.attention.specs import Inputs
-from jbs_kernels.attention.tiles import Place, gather_tokens, load_tokens, place_at, store_tokens
+from jbs_kernels.attention.tiles import Place, gather_tokens, load_tokens, place_at, store_per_query, store_tokens
 from jbs_kernels.attention.visibility import if_seen, visible
 from jbs_kernels.attention.walk import line_of, walk
 from jbs_kernels.softmax import LOG2_E
@@ -23,10 +23,9 @@ def attention_kernel(
     peak_ptr: tl.tensor,
     total_ptr: tl.tensor,
     CALL: tl.constexpr,
-    OUT: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    attend_line(tl.program_id(0), Inputs(*given), (out_ptr, peak_ptr, total_ptr), CALL, (OUT,), TILES, False)
+    attend_line(tl.program_id(0), Inputs(*given), (out_ptr, peak_ptr, total_ptr), CALL, TILES, False)
 
 
 @triton.jit
@@ -35,7 +34,6 @@ def attend_line(
     inputs: Inputs,
     results: tl.tuple,
     CALL: tl.constexpr,
-    OUTS: tl.constexpr,
     TILES: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> None:
@@ -47,14 +45,9 @@ def attend_line(
     state = walk(_step, blank, (q,), inputs, line, CALL, TILES, CAREFUL)
     out, peak, total = finish(state, inputs, place, line.split, CALL)
     numbers = line.split * CALL.numbers + place.numbers
-    store_tokens(results[0], OUTS[0], numbers, place.rows, out)
+    store_tokens(results[0], CALL.results[0], numbers, place.rows, out)
     store_per_query(results[1], numbers, place.rows, peak, CALL)
     store_per_query(results[2], numbers, place.rows, total, CALL)
-
-
-@triton.jit
-def store_per_query(out_ptr: tl.tensor, numbers: tl.tensor, rows: tl.tensor, values: tl.tensor, CALL: tl.constexpr) -> None:
-    tl.store(out_ptr + numbers.to(tl.int64) * CALL.q.length + rows, values, mask=rows < CALL.q.length)
 
 
 @triton.jit
@@ -84,10 +77,11 @@ def _finite(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, CALL: tl.constexpr, SLACK: tl.constexpr = 0) -> tl.tuple:
+def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, CALL: tl.constexpr, SLACK: tl.constexpr) -> tl.tuple:
     """One step of the running softmax: a tile's weights, the factor for earlier sums, and the new peak and total.
 
-    In a plain call the peak is in base 2, so that a weight takes one multiply-add and one exponential.
+    In a plain call the peak is in base 2, so that a weight takes one multiply-add and one exponential, and
+    it stays put until a score passes it by more than `SLACK`.
     """
     if CALL.plain:
         GAIN: tl.constexpr = CALL.fixed_scale * LOG2_E
@@ -118,7 +112,7 @@ def _step(
     scores = scores_of(tl.dot(held[0], k.T, input_precision=CALL.precision), inputs, place, CALL)
     if masked:
         scores = tl.where(visible(inputs, place, CALL), scores, float("-inf"))
-    weights, shrink, peak, total = weigh(scores, peak, total, CALL)
+    weights, shrink, peak, total = weigh(scores, peak, total, CALL, 0)
     v = load_tokens(inputs.v, CALL.v, place.number, place.left, place.columns.numel)
     if CAREFUL:
         v = if_seen(v, visible(inputs, place, CALL), 0)

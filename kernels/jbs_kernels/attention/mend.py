@@ -17,13 +17,12 @@ def mend_kernel(
     tickets_ptr: tl.tensor,
     results: tl.tuple,
     CALL: tl.constexpr,
-    OUTS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     if tl.load(tickets_ptr + 1) != 0:
         for ticket in range(tl.program_id(0), CALL.schedule.matrices * CALL.schedule.lines, tl.num_programs(0)):
             if tl.load(tickets_ptr + 2 + ticket) != 0:
                 if CALL.g is None:
-                    attend_line(ticket, Inputs(*given), results, CALL, OUTS, TILES, True)
+                    attend_line(ticket, Inputs(*given), results, CALL, TILES, True)
                 else:
-                    sum_line(ticket, Inputs(*given), results, CALL, OUTS, TILES, True)
+                    sum_line(ticket, Inputs(*given), results, CALL, TILES, True)

@@ -27,6 +27,7 @@ class Inputs(NamedTuple):
     statistics: Any  # float32 [T] each: the log-sum-exp, the mean of the weights' gradient, a residue unless plain
     records: Any  # int32 [lines, 2, spans]: the ends and the shifts of a line's spans
     order: Any
+    ranks: Any  # int32 [lines]: the lines, longest first
     terms: Any
     scale: Any
     softcap: Any
@@ -96,6 +97,7 @@ class Schedule:
     masked: int  # how many of the spans, the first, need masking
     order: BatchMap | None
     places: int  # the length of the order
+    ranked: bool  # whether there are ranks, which have the map of the records
     guarded: bool  # whether masked tiles may hold tokens that are out of use, and so NaN
 
     @property
@@ -110,6 +112,7 @@ class Call:
     k: Heads
     v: Heads
     g: Heads | None
+    results: tuple[Heads, ...]  # the output, or the gradients of the line's own tokens
     group: int  # query heads for each key head
     numbers: int
     statistics: tuple[BatchMap, ...]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jbs_kernels.access import batch_index, widen
+from jbs_kernels.access import batch_index, everywhere, widen
 
 
 class Place(NamedTuple):
@@ -39,11 +39,10 @@ def place_at(number: tl.tensor, own: tl.tensor, other: tl.tensor, CALL: tl.const
 
 
 @triton.jit
-def _tile_offsets(X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor) -> tl.tuple:
-    """Where `[n, 1]` tokens' features lie, and which of them exist."""
-    features = tl.arange(0, X.padded)[None, :]
+def tile_offsets(X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor, features: tl.tensor) -> tl.tuple:
+    """Where `[n, 1]` tokens' `[1, padded size]` features lie, and which of them exist."""
     first = widen(batch_index(numbers, X.batch_map), X) * X.length * X.heads + batch_index(numbers, X.head_map)
-    exists = tl.full(tokens.shape, 1, tl.int1) & tl.full(features.shape, 1, tl.int1)
+    exists = everywhere(tokens, features)
     if X.ragged:
         exists &= tokens < X.length
     if X.size < X.padded:
@@ -64,13 +63,13 @@ def load_tokens(source: tl.tensor, X: tl.constexpr, number: tl.tensor, start: tl
 
 @triton.jit
 def gather_tokens(source_ptr: tl.tensor, X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    offsets, exists = _tile_offsets(X, numbers, tokens)
+    offsets, exists = tile_offsets(X, numbers, tokens, tl.arange(0, X.padded)[None, :])
     return tl.load(source_ptr + offsets, mask=exists, other=0.0)
 
 
 @triton.jit
 def store_tokens(out_ptr: tl.tensor, X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor, values: tl.tensor) -> None:
-    offsets, exists = _tile_offsets(X, numbers, tokens)
+    offsets, exists = tile_offsets(X, numbers, tokens, tl.arange(0, X.padded)[None, :])
     tl.store(out_ptr + offsets, values.to(out_ptr.dtype.element_ty), mask=exists)
 
 
@@ -88,3 +87,10 @@ def per_token(values_ptr: tl.tensor, X: tl.constexpr, tokens: tl.tensor) -> tl.t
     else:
         values = tl.load(values_ptr + tokens)
     return values
+
+
+@triton.jit
+def store_per_query(
+    out_ptr: tl.tensor, numbers: tl.tensor, rows: tl.tensor, values: tl.tensor, CALL: tl.constexpr
+) -> None:
+    tl.store(out_ptr + numbers.to(tl.int64) * CALL.q.length + rows, values, mask=rows < CALL.q.length)

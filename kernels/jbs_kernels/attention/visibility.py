@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from jbs_kernels.access import find_slot
+from jbs_kernels.access import everywhere, find_slot
 from jbs_kernels.attention.specs import Inputs, TermInputs
 from jbs_kernels.attention.tiles import Place, matrix_of, per_token
 
@@ -26,7 +26,7 @@ def visible(inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tensor:
 def _holds(given: tl.tuple, place: Place, TERM: tl.constexpr, CALL: tl.constexpr) -> tl.tensor:
     term = TermInputs(*given)
     number, rows, columns = place.number, place.rows, place.columns
-    holds = (rows == rows) & (columns == columns)  # True, in the layout of the tile
+    holds = everywhere(rows, columns)
     bounds_ptr = matrix_of(term.bounds, TERM.bounds, number, 4)
     if TERM.bounded[0]:
         holds &= columns >= rows + tl.load(bounds_ptr)

@@ -33,12 +33,14 @@ def line_of(program: tl.tensor, inputs: Inputs, CALL: tl.constexpr, TILES: tl.co
     size = tl.minimum(CALL.schedule.matrices - first, TILES.band)
     matrix = first + within % size
     index = within // size // TILES.splits
-    if not CALL.schedule.flipped:
-        index = CALL.schedule.lines - 1 - index
     PACKS: tl.constexpr = (CALL.group + TILES.heads - 1) // TILES.heads
     number = matrix * CALL.schedule.members
     if TILES.heads > 1:
         number = matrix // PACKS * CALL.group + matrix % PACKS * TILES.heads
+    if CALL.schedule.ranked:
+        index = tl.load(matrix_of(inputs.ranks, CALL.schedule.records, number, CALL.schedule.lines) + index)
+    elif not CALL.schedule.flipped:
+        index = CALL.schedule.lines - 1 - index
     split = within // size % TILES.splits
     route = route_of(inputs, number, index, split, CALL.schedule, TILES)
     return Line(matrix, number, index, index * TILES.rows, split, route)

@@ -15,8 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from jbs_kernels.access import clamp, line_range, line_slot, panel_index, poisoned, slot_corner, table_of
 from jbs_kernels.hopper import rings
-from jbs_kernels.hopper.feed import opt
-from jbs_kernels.hopper.tensor_cores import HEIGHT, load, new_tiles, store, zeros
+from jbs_kernels.hopper.tensor_cores import HEIGHT, new_tiles, store, zeros
 from jbs_kernels.walk import banded_tile, locate
 
 WIDTH = gl.constexpr(256)
@@ -115,7 +114,7 @@ def _sample_job(ticket: gl.tensor, tables: gl.tuple, SPEC: gl.constexpr, TILES: 
 @gluon.jit
 def _stream(feed: Feed, sources: gl.tuple, tables: gl.tuple, SPEC: gl.constexpr, TILES: gl.constexpr) -> None:
     count, jobs = 0, 0
-    job = Job(*rings.collect(feed.jobs, gl.to_tensor(0)))
+    job = Job(*rings.collect(feed.jobs, jobs))
     while job.matrix >= 0:
         finish = count + job.steps
         rings.release(feed.jobs.ring, 0, job.steps <= LEAD)
@@ -184,10 +183,10 @@ def _send(
     barrier = feed.ring.full.index(slot)
     for piece in gl.static_range(len(columns) - 1 if SPEC.a.sparse else 0, len(columns)):
         is_last = SPEC.a.sparse or job.width == (piece + 1) * SPEC.piece
-        mbarrier.expect(barrier, 2 * ((64 if opt(TILES, "halfa") else TILES.rows) + (piece + 1) * SPEC.piece) * TILES.depth, is_last)
-    for part in gl.static_range(1 if opt(TILES, "halfa") else DOWN):
+        mbarrier.expect(barrier, 2 * (TILES.rows + (piece + 1) * SPEC.piece) * TILES.depth, is_last)
+    for part in gl.static_range(DOWN):
         corner = _corner(SPEC.a, panel_index(SPEC.a, batch, a_slot), job.row + part * HEIGHT, k)
-        load(sources[0], corner, barrier, feed.a_tiles.index(slot * DOWN + part))
+        tma.async_load(sources[0], corner, barrier, feed.a_tiles.index(slot * DOWN + part))
     for piece in gl.static_range(len(columns)):
         tile = feed.b_tiles.index(slot * ACROSS + piece * SPEC.piece // WIDTH)
         tile = tile.slice(piece * SPEC.piece % WIDTH, SPEC.piece, 1 if SPEC.b.transposed else 0)
@@ -207,7 +206,7 @@ def _multiply(
 ) -> None:
     LEFT: gl.constexpr = GROUP * (TILES.columns - WIDTH)
     count, jobs = 0, 0
-    job = _next_job(feed, gl.to_tensor(0))
+    job = _next_job(feed, jobs)
     while job.matrix >= 0:
         work = feed, tables, out, staging, job, count
         if TILES.halves:
@@ -271,7 +270,7 @@ def _start(
 ) -> gl.tensor:
     COLUMNS: gl.constexpr = total.shape[1]
     slot = rings.receive(feed.ring, count)
-    a = feed.a_tiles.index(slot if TILES.rows == HEIGHT else 2 * slot + (0 if opt(TILES, "halfa") else GROUP))
+    a = feed.a_tiles.index(slot if TILES.rows == HEIGHT else 2 * slot + GROUP)
     b = feed.b_tiles.index(2 * slot + GROUP if TILES.rows == HEIGHT else slot)
     a = a.permute((1, 0)) if SPEC.a.transposed else a
     b = b.slice(0, COLUMNS, 1) if SPEC.b.transposed else b.slice(0, COLUMNS, 0).permute((1, 0))

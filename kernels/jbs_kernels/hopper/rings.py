@@ -56,6 +56,15 @@ def receive(ring: Ring, count: gl.tensor, pred: gl.tensor = True) -> gl.tensor:
 
 
 @gluon.jit
+def hold_order(ring: Ring, count: gl.tensor, pred: gl.tensor = True) -> None:
+    """Waits again for a slot that is already held.
+
+    ptxas lifts a wait for a product above the arithmetic that should hide it, but not above this loop.
+    """
+    receive(ring, count, pred)
+
+
+@gluon.jit
 def release(ring: Ring, slot: gl.tensor, pred: gl.tensor = True) -> None:
     mbarrier.arrive(ring.empty.index(slot), pred=pred)
 

@@ -34,16 +34,6 @@ def new_tiles(COUNT: gl.constexpr, descriptor: tma.tensor_descriptor) -> gl.shar
 
 
 @gluon.jit
-def load(
-    descriptor: tma.tensor_descriptor,
-    corner: gl.tuple,
-    barrier: gl.shared_memory_descriptor,
-    tile: gl.shared_memory_descriptor,
-) -> None:
-    tma.async_load(descriptor, corner, barrier, tile)
-
-
-@gluon.jit
 def store(
     descriptor: tma.tensor_descriptor, corner: gl.tuple, tile: gl.shared_memory_descriptor, values: gl.tensor
 ) -> None:
@@ -76,3 +66,26 @@ def paired(operand: gl.tensor) -> gl.tensor:
 def unpaired(words: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
     halves = gl.join(words.to(gl.uint16), (words >> 16).to(gl.uint16)).reshape(HEIGHT, 2 * words.shape[1])
     return as_operand(halves.to(right.dtype, bitcast=True), right)
+
+
+@gluon.jit
+def beside(values: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    """A value for each row, in the layout of `sums`."""
+    return gl.convert_layout(values, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _rescaling(n: int) -> tuple[str, str]:
+    """The text and the constraints of PTX for a thread's `n` sums. Its first and third factors are of its two rows."""
+    test = f"setp.neu.f32 p, ${2 * n}, 1.0; setp.neu.or.f32 p, ${2 * n + 2}, 1.0, p; vote.sync.any.pred p, p, -1;"
+    products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * n + i};" for i in range(n))
+    constraints = ["=f"] * n + list(map(str, range(n))) + ["f"] * n
+    return f"{{ .reg .pred p; {test} @!p bra.uni done; {products} done: }}", ",".join(constraints)
+
+
+@gluon.jit
+def rescaled(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """Each row times its factor. A warp whose factors are all 1 skips the work, a branch that Gluon cannot write."""
+    N: gl.constexpr = sums.shape[1] // 2
+    PTX: gl.constexpr = _rescaling(N)
+    return gl.inline_asm_elementwise(PTX[0], PTX[1], [sums, beside(factors, sums)[:, None]], gl.float32, False, N)
