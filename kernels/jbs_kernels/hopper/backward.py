@@ -66,6 +66,8 @@ def _sum_lines(
         else:
             held = held + _statistics(inputs, job, own[1], extras[2], extras[3], CALL, TILES)
         for step in range(count, count + job.steps):
+            if not opt(TILES, "rs") and not opt(TILES, "hoist"):
+                held = own_pair(feed, slot, GROUP, TILES) + held[2:]
             sums = _step(sums, held, feed, inputs, job, step, CALL)
             if step == count:
                 _retire(feed, lines)
@@ -79,6 +81,13 @@ def _sum_lines(
         lines += 1
         job = next_job(feed, lines, GROUP)
     tma.store_wait(0)
+
+
+@gluon.jit
+def own_pair(feed: Feed, slot: gl.tensor, GROUP: gl.constexpr, TILES: gl.constexpr) -> gl.tuple:
+    """The own tiles for one step. The slot is hidden, or LLVM would keep 16 addresses in registers all along a line."""
+    slot = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [slot], gl.int32, False, 1)
+    return own_tile(feed, 0, slot, GROUP, TILES), own_tile(feed, 1, slot, GROUP, TILES)
 
 
 @gluon.jit

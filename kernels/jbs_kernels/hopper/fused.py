@@ -13,7 +13,7 @@ from jbs_kernels.attention.backward import scaled
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.hopper import rings
 from jbs_kernels.hopper import tensor_cores as cores
-from jbs_kernels.hopper.backward import recompute, start_adding
+from jbs_kernels.hopper.backward import own_pair, recompute, start_adding
 from jbs_kernels.hopper.feed import Feed, Job, corner, next_job, own_tile, run, step_in
 from jbs_kernels.hopper.tensor_cores import HEIGHT
 
@@ -71,7 +71,7 @@ def _step(
     TILES: gl.constexpr,
 ) -> gl.tuple:
     _, dq, staging, exchange = extras
-    held = own_tile(feed, 0, 0, GROUP, TILES), own_tile(feed, 1, 0, GROUP, TILES)
+    held = own_pair(feed, 0, GROUP, TILES)
     slot, weights, to_scores = recompute(held, feed, inputs, job, count, CALL)
     dv = start_adding(sums[1], weights, feed.other_tiles[1].index(slot))
     pair = 2 * (count & 1)  # The other warpgroup may still be reading the last step's pair.
