@@ -3,6 +3,7 @@
 from jbs import layouts, masks
 from jbs.array import BlockSparse
 from jbs.backends import current_backend, use_backend
+from jbs.backends.inspection import kernels_used
 from jbs.layout import Layout
 from jbs.ops.attention import attention
 from jbs.ops.convert import from_dense, to_dense, to_sparse, transpose
@@ -21,6 +22,7 @@ __all__ = [
     "current_backend",
     "exp",
     "from_dense",
+    "kernels_used",
     "layouts",
     "masks",
     "matmul",

@@ -10,6 +10,7 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
+from reference import portable
 
 import jbs
 from jbs.backends import device
@@ -35,10 +36,10 @@ def rng():
 
 @pytest.fixture(params=[80, 90], ids=["ampere", "hopper"])
 def architecture(request):
-    """Takes that architecture's tiles, for a GPU so small that little problems get the largest ones."""
+    """Takes that architecture's portable tiles, for a GPU so small that little problems get the largest ones."""
     if request.param == 80 and jbs.current_backend() == "xla":
         pytest.skip("the xla backend has no tiles")
-    with device.assume(device.Device(request.param, multiprocessors=1)):
+    with device.assume(device.Device(request.param, multiprocessors=1)), portable():
         yield
 
 

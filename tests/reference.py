@@ -153,3 +153,9 @@ def dense_softmax(x, visible):
     weights = jnp.where(visible, jnp.exp(scores - scores.max(-1, keepdims=True, initial=-1e300)), 0)
     total = weights.sum(-1, keepdims=True)
     return weights / jnp.where(total == 0, 1, total)
+
+
+def portable():
+    """Keeps a test of the portable kernels away from Hopper's, and leaves the other backends as they are."""
+    name = jbs.current_backend()
+    return jbs.use_backend("portable" if name == "triton" else name)

@@ -13,7 +13,7 @@ import jbs
 from jbs import masks
 
 
-def check_with_nan(qkv, mask, visible, *learned, named=dict, **options):
+def check_with_nan(qkv, mask, visible, *learned, named=dict, transform=jax.jit, **options):
     """Puts NaN in the keys and values that no query sees, and in the queries that see no key.
 
     `named` makes keyword arguments of the `learned` values.
@@ -30,7 +30,7 @@ def check_with_nan(qkv, mask, visible, *learned, named=dict, **options):
         cleared = (jnp.where(used, x, 0) for x, used in zip((q, k, v), is_used, strict=True))
         return dense_attention(*cleared, visible, **named(*values), **options)[0]
 
-    check_rounded(ours, twin, *qkv, *learned)
+    check_rounded(ours, twin, *qkv, *learned, transform=transform)
 
 
 @pytest.mark.parametrize(

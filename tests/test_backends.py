@@ -39,8 +39,8 @@ def test_a_cpu_uses_xla_and_never_imports_triton():
 def test_kernels_import_neither_jax_nor_jbs():
     code = """
         import importlib, pkgutil, sys, jbs_kernels
-        for module in pkgutil.iter_modules(jbs_kernels.__path__):
-            importlib.import_module(f"jbs_kernels.{module.name}")
+        for module in pkgutil.walk_packages(jbs_kernels.__path__, "jbs_kernels."):
+            importlib.import_module(module.name)
         print("triton" in sys.modules, "jax" in sys.modules, "jbs" in sys.modules)
     """
     assert python(code).strip() == "True False False"
@@ -49,10 +49,10 @@ def test_kernels_import_neither_jax_nor_jbs():
 def test_the_backend_is_part_of_the_cache_key():
     seen = []
     step = jax.jit(lambda: seen.append(jbs.current_backend()))
-    for name in ("xla", "triton", "xla"):
+    for name in ("xla", "triton", "portable", "xla"):
         with jbs.use_backend(name):
             step.trace()
-    assert seen == ["xla", "triton"]
+    assert seen == ["xla", "triton", "portable"]
 
 
 def test_gradients_keep_the_backend_and_precision_of_the_call():
@@ -80,7 +80,9 @@ def test_precision_is_read_as_jax_reads_it(given, level):
     assert product.precision.name == level
 
 
-@pytest.mark.parametrize(("name", "message"), [("cuda", "'triton' or 'xla'"), ("interpret", "JBS_BACKEND=interpret")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("cuda", "'triton', 'portable' or 'xla'"), ("interpret", "JBS_BACKEND=interpret")]
+)
 def test_use_backend_refuses(name, message):
     with pytest.raises(ValueError, match=message), jbs.use_backend(name):
         pass
@@ -89,7 +91,7 @@ def test_use_backend_refuses(name, message):
 @pytest.mark.parametrize(
     ("code", "variables", "message"),
     [
-        ("jbs.to_dense(x)", {"JBS_BACKEND": "gpu"}, "JBS_BACKEND must be one of triton, xla, interpret"),
+        ("jbs.to_dense(x)", {"JBS_BACKEND": "gpu"}, "JBS_BACKEND must be one of triton, portable, xla, interpret"),
         ("jbs.to_dense(x)", {"JBS_BACKEND": "triton"}, "the triton backend needs a CUDA GPU"),
         ("import sys; sys.modules['triton'] = None;" + FOR_CUDA, {}, "need triton, which failed to import"),
         ("import triton; triton.__version__ = '3.6.0';" + FOR_CUDA, {}, "need triton 3.8, found 3.6.0. On Linux, run"),
@@ -99,6 +101,16 @@ def test_use_backend_refuses(name, message):
 )
 def test_a_backend_that_cannot_run_says_why(code, variables, message):
     assert message in python(X + code, **variables)
+
+
+def test_kernels_used_names_each_kernel_once():
+    code = """
+        import jax, jbs
+        x = jbs.BlockSparse(jax.numpy.ones((1, 16, 16)), jbs.Layout.full((16, 16), 16))
+        step = lambda x, *, times: jbs.to_dense(jbs.softmax(jbs.softmax(x))) * times
+        print(jbs.kernels_used(step, x, times=2), jbs.kernels_used(jax.jit(step, static_argnames="times"), x, times=2))
+    """
+    assert python(code, JBS_BACKEND="interpret").strip() == " ".join(["['softmax_kernel', 'to_dense_kernel']"] * 2)
 
 
 def test_a_gpu_before_ampere_is_refused():

@@ -1,54 +1,27 @@
-"""Compiles every kernel for Ampere and Hopper, without a GPU, and checks that it could be launched."""
-
-import importlib
-import pkgutil
-import re
-import subprocess
-from unittest import mock
+"""Compiles every portable kernel for Ampere and Hopper, without a GPU, and checks that it could be launched."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compiling import compile_kernels
 from mask_twins import Twins
 
 import jbs
-from jbs.backends.device import AMPERE, HOPPER, assume
+from jbs.backends.device import AMPERE, HOPPER
 
 pytestmark = [pytest.mark.compile, pytest.mark.parametrize("device", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])]
 
 
 @pytest.fixture
-def compile_all(device, tmp_path):
+def compile_all(device):
     """Compiles a function and its gradient down to machine code. Returns the names of their kernels."""
-    import triton
-    from jax_triton import triton_lib
 
     def run(fn, *args):
-        for module in pkgutil.walk_packages(importlib.import_module("jbs_kernels").__path__, "jbs_kernels."):
-            for value in vars(importlib.import_module(module.name)).values():
-                getattr(value, "_jT_kernel_cache", {}).clear()
-        # Stands in for JAX's CUDA plugin, which only packs what Triton has compiled.
-        plugin = mock.MagicMock()
-        plugin.TritonKernelCall().to_proto.return_value = b""
-        with mock.patch.object(triton_lib, "triton_kernel_call_lib", plugin), assume(device), jbs.use_backend("triton"):
-
-            def both(*args):
-                result, pullback = jax.vjp(fn, *args)
-                return result, pullback(result)
-
-            jax.jit(both).trace(*args).lower(lowering_platforms=("cuda",))
-        names = set()
-        for name, warps, _, shared, ptx, *_ in (call.args for call in plugin.TritonKernel.call_args_list):
-            assert shared <= device.shared_memory, name
-            assert f".reqntid {32 * warps}" in ptx, name
-            (tmp_path / "kernel.ptx").write_text(ptx)
-            architecture = re.search(r"\.target (\w+)", ptx)[1]
-            assert architecture.startswith(f"sm_{device.capability}")
-            command = [triton.knobs.nvidia.ptxas.path, f"-arch={architecture}", "kernel.ptx"]
-            subprocess.run(command, cwd=tmp_path, check=True)
-            names.add(name)
-        return names
+        kernels = compile_kernels(fn, args, device, "portable")
+        for kernel in kernels:
+            kernel.assemble()
+        return {kernel.name for kernel in kernels}
 
     return run
 

@@ -19,7 +19,7 @@ MIXES = ["".join(mix) for mix in itertools.product("ds", repeat=3)]
 
 def check_product(
     rng, mix, sizes=(40, 56, 48), blocks=(16, 16, 16), *, transposed=(False, False), batches=((), (), ()),
-    shared_layouts=False, density=0.6, dynamic=False, dtype="float32", tolerance=None, **options,
+    shared_layouts=False, density=0.6, dynamic=False, dtype="float32", tolerance=None, transform=jax.jit, **options,
 ):  # fmt: skip
     def pattern(which, first, second):
         shape = (*(() if shared_layouts else batches[which]), sizes[first], sizes[second])
@@ -44,7 +44,8 @@ def check_product(
     def product(a, b):
         return jbs.matmul(a, b, out_layout=out_layout, transpose_a=transposed[0], transpose_b=transposed[1], **options)
 
-    check(product, twin, *inputs, out=out, dtype=options.get("preferred_element_type"), tolerance=tolerance)
+    result_type = options.get("preferred_element_type")
+    check(product, twin, *inputs, out=out, dtype=result_type, tolerance=tolerance, transform=transform)
 
 
 @pytest.mark.parametrize("transposed", list(itertools.product([False, True], repeat=2)), ids=str)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import Pattern
+from reference import Pattern, portable
 
 import jbs
 from jbs.backends.device import Device, assume
@@ -82,5 +82,5 @@ def test_garbage_in_the_kernels_for_large_products(rng, block, sizes):
         a, b = (jbs.BlockSparse(jnp.ones((2, x.capacity, block, block), jnp.bfloat16), x) for x in layouts[:2])
         return [jbs.matmul(a, b, out_layout=layouts[2]).blocks if block == 16 else a @ jbs.to_dense(b)]
 
-    with assume(Device(90, multiprocessors=1)):
+    with assume(Device(90, multiprocessors=1)), portable():
         check_garbage(rng, step, *(Pattern.random(rng, shape, block, 0.9, dynamic=True).layout for shape in shapes))

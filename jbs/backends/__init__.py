@@ -35,7 +35,7 @@ def choice() -> Choice:
 
 
 def current_backend() -> str:
-    """Names the backend for arrays on the default device: "triton", "xla" or "interpret"."""
+    """Names the backend for arrays on the default device: "triton", "portable", "xla" or "interpret"."""
     device = jax.config.jax_default_device
     if not isinstance(device, jax.Device):
         device = jax.local_devices(backend=device)[0]
@@ -44,7 +44,9 @@ def current_backend() -> str:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Runs the operations called inside on "triton" or "xla". The choice is part of `jit`'s cache key.
+    """Runs the operations called inside on "triton", "portable" or "xla". The choice is part of `jit`'s cache key.
+
+    "portable" is "triton" without the kernels that only Hopper GPUs run.
 
     Example:
         >>> with jbs.use_backend("xla"):

@@ -62,7 +62,7 @@ def attention(
         dropout_rate: The share of the weights to drop, a Python float below 1.
         dropout_key: A PRNG key, needed for dropout. It gives the same pattern on every backend.
         precision: For float32, as in `jnp.matmul`.
-        reproducible: False allows a backward pass that adds in any order. No present kernel does.
+        reproducible: False allows a faster backward pass, in which the last bits of the gradient of `q` can vary.
         return_lse: Also returns the float32 `[..., T, N]` log-sum-exp of the scores and sinks.
 
     Returns:

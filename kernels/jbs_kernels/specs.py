@@ -73,7 +73,6 @@ class Tiles:
     splits: int = 1  # programs for each tile
     halves: bool = False  # whether a tile that is at most half full is computed at half the width
     registers: int | None = None  # the most for a thread, so that several programs fit a multiprocessor
-    options: tuple = ()  # EXPERIMENT
     heads: int = 1  # query heads that share the rows of one tile
 
 

@@ -1,4 +1,4 @@
-"""The routines as Triton kernels, for the triton and interpret backends."""
+"""The routines as Triton kernels that any GPU since Ampere runs: the portable and interpret backends."""
 
 from jbs.backends.gpu.attention import attend, attention_gradients
 from jbs.backends.gpu.convert import to_dense, to_sparse, transpose

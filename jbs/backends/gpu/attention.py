@@ -93,7 +93,9 @@ def from_shares(results: Sequence[jax.Array], batches: Batches, side: Shapes) ->
 def _token_gradients(problem: Problem, cotangent: Cotangent, batch: Shape, side: Shapes) -> dict[str, jax.Array]:
     flipped, batches = "q" not in side, side_batches(problem, batch, side)
     work = Pass(problem, batches, tiling.for_backward(problem, batches, flipped, device.target()), flipped, cotangent)
-    return from_shares(_walk(key_gradient_kernel if flipped else query_gradient_kernel, work, work.results), batches, side)
+    return from_shares(
+        _walk(key_gradient_kernel if flipped else query_gradient_kernel, work, work.results), batches, side
+    )
 
 
 def _line_sums(

@@ -203,14 +203,14 @@ class Pass:
             records=self._map(records),
             spans=plan.ends.shape[-2],
             masked=plan.masked,
-            guarded=plan.masked > 0 and _may_hide_nan(rule),
+            guarded=plan.masked > 0 and may_hide_nan(rule),
             order=None if order is None else batches.map_to(order.shape[:-1]),
             places=0 if order is None else order.shape[-1],
         )
         return {"records": records, "order": order, "ranks": ranks}, schedule
 
 
-def _may_hide_nan(rule: Rule) -> bool:
+def may_hide_nan(rule: Rule) -> bool:
     """False if a masked tile's tokens are all in use, as when a fixed band covers the diagonal of a square."""
     (term, *others), (queries, keys) = rule.terms, rule.shape
     rest = dataclasses.replace(term, low=None, high=None, layouts=())

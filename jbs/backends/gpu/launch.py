@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jax_triton
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jbs import backends
-from jbs.backends import device
+from jbs.backends import device, inspection
 from jbs_kernels.specs import Tiles
 
 _MAX_PROGRAMS = 2**31 - 1
@@ -19,7 +20,7 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
 
     Args:
         kernel: Takes `args`, a pointer for each leaf of `out`, then `TILES` and `constants` by name.
-        *args: Arrays, tuples of arrays, TMA descriptors or None.
+        *args: Arrays, Refs that the kernel may write to, TMA descriptors of either, tuples of these, or None.
         out: `ShapeDtypeStruct`s. The kernel must write every element of them.
         programs: The size of the grid.
         tiles: Also gives the number of warps and of pipeline stages.
@@ -32,6 +33,12 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), out)
     args = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Ref) else jnp.asarray(leaf), args)
     constants = {"TILES": tiles, **constants}
+    with set_xla_metadata(**{inspection.LABEL: kernel.__name__}):
+        return _call(kernel, args, out, programs, constants, target)
+
+
+def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, Any], target: device.Device) -> Any:
+    tiles = constants["TILES"]
     if backends.process_choice() == "interpret":
         from jbs.backends import interpreter
 

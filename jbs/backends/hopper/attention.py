@@ -1,6 +1,5 @@
 """Launches Hopper's kernels for attention and its gradients, or hands the work to the portable ones."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from jbs.backends.hopper.launch import blanks, descriptor, launch_resident
 from jbs.backends.problem import Problem, Statistics
 from jbs.checks import Pair, Shape
 from jbs_kernels.attention.mend import mend_kernel
-from jbs_kernels.attention.specs import Call, Heads, Inputs
+from jbs_kernels.attention.specs import Heads, Inputs
 from jbs_kernels.hopper.backward import hopper_key_gradient_kernel, hopper_query_gradient_kernel
 from jbs_kernels.hopper.forward import hopper_attention_kernel
 from jbs_kernels.hopper.fused import hopper_fused_gradient_kernel
@@ -60,10 +59,6 @@ def _query_gradient(
     problem: Problem, g: jax.Array, kept: Statistics, batches: Batches, tiles: Tiles
 ) -> tuple[list[jax.Array], Statistics]:
     """Also returns the statistics with the mean that the kernel made, which spares XLA a pass over `g`."""
-    if "nomean" in tiles.options:
-        run = _Run(problem, batches, tiles, False, (g, kept))
-        run.launch(hopper_query_gradient_kernel, kept.out, out=(kept.mean,))
-        return run.mended(), kept
     shape = (*batches.joint, 1, problem.shape[0])
     g, out = jnp.broadcast_arrays(g, kept.out)
     run = _Run(problem, batches, tiles, False, (g, kept._replace(mean=jnp.broadcast_to(kept.to_lse, shape))))
@@ -91,8 +86,15 @@ def _fused_gradients(
 class _Run:
     """One kernel's launch, and the buffers that it writes through descriptors."""
 
-    def __init__(self, problem: Problem, batches: Batches, tiles: Tiles, *backward: Any) -> None:
-        self.work = Pass(problem, batches, tiles, *backward, longest_first="unsorted" not in tiles.options)
+    def __init__(
+        self,
+        problem: Problem,
+        batches: Batches,
+        tiles: Tiles,
+        flipped: bool = False,
+        cotangent: portable.Cotangent | None = None,
+    ) -> None:
+        self.work = Pass(problem, batches, tiles, flipped, cotangent, longest_first=True)
         given, self.call = self.work.arguments()
         self.inputs = Inputs(*given)
         self.tickets, *self.results = blanks(jax.tree.leaves(given[:4]), 2 + self.work.programs, *self.work.results)
@@ -103,7 +105,7 @@ class _Run:
         own = _described(keys if self.work.flipped else queries, call.own, HEIGHT.value)
         other = _described(queries if self.work.flipped else keys, call.other, columns)
         if self.work.flipped:
-            other += (_statistics(*inputs.statistics, columns),)
+            other += (_statistics(inputs.statistics[0], inputs.statistics[1], columns),)
         results = _described(self.results, call.results, HEIGHT.value)
         return self._launch(kernel, self.work.tiles, own, other, self.tickets, results, *extras, out=out)
 

@@ -5,7 +5,7 @@ compiled for its first warpgroup, and must be launched with all its warps, or CU
 total, and the backend below compiles for one warpgroup. It also runs Gluon's own passes, where jax-triton
 would run those for plain Triton, which reorder what a Gluon kernel has put in order.
 
-`tests/test_compile.py` fails if jax-triton changes the method that is wrapped here.
+`tests/test_hopper_compile.py` fails if jax-triton changes the method that is wrapped here.
 """
 
 import functools

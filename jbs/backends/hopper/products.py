@@ -34,7 +34,7 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
 def _walk(a: Operand, b: Operand, out: Operand, batches: Batches, tiles: Tiles) -> jax.Array:
     starts = a.lines[0]
     # The longest rows go first, where sorting them is free.
-    is_sorted = a.pattern.is_static and batches.summed == 1 and a.block[0] == tiles.rows and "unsorted" not in tiles.options
+    is_sorted = a.pattern.is_static and batches.summed == 1 and a.block[0] == tiles.rows
     order = (portable.order_of(starts[..., :-1] - starts[..., 1:]),) if is_sorted else ()
     jobs = batches.matrices * math.prod(grid_of(out.shape, (tiles.rows, tiles.columns)))
     spec = Product(*_described(a, b, out, batches), batches.summed, jobs, 0, WIDTH.value)
@@ -57,7 +57,10 @@ def _run(
     a, b, out = operands
     flags = batches.overflow(out.data.dtype, a.layout, out.layout)
     tickets, result = blanks([a.data, b.data], 1, out.data)
-    sources = _panels(a.data, a.oriented((HEIGHT.value, tiles.depth))), _panels(b.data, b.oriented((spec.piece, tiles.depth)))
+    sources = (
+        _panels(a.data, a.oriented((HEIGHT.value, tiles.depth))),
+        _panels(b.data, b.oriented((spec.piece, tiles.depth))),
+    )
     written = tickets, _panels(result, (HEIGHT.value, HEIGHT.value))
     lookups += (() if flags is None else (flags,),)
     launch_resident(kernel, sources, lookups, written, jobs=spec.jobs, tiles=tiles, SPEC=spec)

@@ -1,20 +1,46 @@
-"""Whether Hopper's kernels serve a product, and with which tiles."""
+"""Whether Hopper's kernels serve a product, and with which tiles. The limits were measured."""
+
+import dataclasses
+import math
 
 from jbs.backends.device import Device
 from jbs.backends.gpu.describe import Batches, is_aligned
 from jbs.backends.hopper.launch import WARPS
 from jbs.backends.operand import Operand
+from jbs.layout import grid_of
 from jbs_kernels.specs import Tiles
+
+# A sparse operand up to this size stays in L2 while the dense one streams past.
+_CACHED_BYTES = 2**24
 
 
 def choose(a: Operand, b: Operand, out: Operand, batches: Batches, device: Device) -> Tiles | None:
     """Tiles for `a @ b.T`, or None to use the portable kernels."""
-    sparse = [x for x in (a, b, out) if x.is_sparse]
-    if not device.is_hopper or len(sparse) > 1 or not all(x.data.dtype.itemsize == 2 and is_aligned(x) for x in (a, b, out)):
+    if not device.is_hopper or b.is_sparse or a.is_sparse == out.is_sparse:
         return None
-    (x,) = sparse
-    if min(x.block) < 64 or x.shape[1] % x.block[1] or (x is out and x.shape[0] % x.block[0]):
+    block = a.block if a.is_sparse else out.block
+    if min(block) < 64 or not all(x.data.dtype.itemsize == 2 and is_aligned(x) for x in (a, b, out)):
         return None
-    rows = min(x.block[0], 128)
-    band = 2048 // rows if x is out else 2
-    return Tiles(rows, 2**15 // rows, 64, WARPS, 4 if rows == 128 else 3, band=band, halves=x is out)
+    tiles = Tiles(64, 512, 64, WARPS, stages=3) if block[0] == 64 else Tiles(128, 256, 64, WARPS, stages=4)
+    return _for_walk(a, out, batches, tiles, device) if a.is_sparse else _for_sample(a, out, batches, tiles, device)
+
+
+def _for_walk(a: Operand, out: Operand, batches: Batches, tiles: Tiles, device: Device) -> Tiles | None:
+    jobs = batches.matrices * math.prod(grid_of(out.shape, (tiles.rows, tiles.columns)))
+    is_filled = -out.shape[1] % tiles.columns <= out.shape[1] // 8 and jobs >= 4 * device.multiprocessors
+    # TMA would bring in the padding of a block, which must not join the sum.
+    if not is_filled or a.shape[1] % a.block[1]:
+        return None
+    is_cached = 2 * math.prod(a.data.shape[-3:]) <= _CACHED_BYTES
+    return dataclasses.replace(tiles, band=1 if tiles.rows == 64 else 2 if is_cached else 8)
+
+
+def _for_sample(a: Operand, out: Operand, batches: Batches, tiles: Tiles, device: Device) -> Tiles | None:
+    area = out.pattern.capacity * math.prod(out.block)
+    is_filled = 2 * area >= out.shape[0] * tiles.columns
+    is_busy = batches.matrices * area >= 4 * device.multiprocessors * tiles.rows * tiles.columns
+    # Over a long sum, gathering small blocks is faster without TMA.
+    is_slower = tiles.rows == 64 and batches.summed * a.shape[1] > 2048
+    if not (is_filled and is_busy) or is_slower or out.shape[0] % out.block[0] or out.shape[1] % out.block[1]:
+        return None
+    return dataclasses.replace(tiles, band=2048 // tiles.rows, halves=True)

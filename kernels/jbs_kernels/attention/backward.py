@@ -27,9 +27,7 @@ class Recomputed(NamedTuple):
 
 
 @triton.jit
-def query_gradient_kernel(
-    given: tl.tuple, dq_ptr: tl.tensor, CALL: tl.constexpr, TILES: tl.constexpr
-) -> None:
+def query_gradient_kernel(given: tl.tuple, dq_ptr: tl.tensor, CALL: tl.constexpr, TILES: tl.constexpr) -> None:
     sum_line(tl.program_id(0), Inputs(*given), (dq_ptr,), CALL, TILES, False)
 
 
@@ -63,7 +61,9 @@ def sum_line(
     matrix = line.split * CALL.schedule.matrices + line.matrix
     tokens = line.start + tl.arange(0, TILES.rows)[:, None]
     for index in tl.static_range(len(sums)):
-        store_tokens(results[index], CALL.results[index], matrix, tokens, scaled(sums, index, inputs, line.matrix, CALL))
+        store_tokens(
+            results[index], CALL.results[index], matrix, tokens, scaled(sums, index, inputs, line.matrix, CALL)
+        )
 
 
 @triton.jit

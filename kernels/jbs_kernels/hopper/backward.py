@@ -2,6 +2,9 @@
 
 As in `jbs_kernels.attention.backward`, the kernels for the queries and for the keys mirror each other.
 A line's results leave through the shared memory that its own tokens came in.
+
+The own tokens must stay in shared memory. Held in registers they are no faster, and ptxas 12.9 and 13.0
+overwrite them with the next product's operand where the two products have one shape, as with a head size of 64.
 """
 
 from triton.experimental import gluon
@@ -13,7 +16,7 @@ from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import matrix_of, per_token, store_per_query, tile_offsets
 from jbs_kernels.hopper import rings
 from jbs_kernels.hopper import tensor_cores as cores
-from jbs_kernels.hopper.feed import Feed, Job, corner, next_job, opt, own_tile, run, step_in
+from jbs_kernels.hopper.feed import Feed, Job, corner, next_job, own_tile, run, step_in
 from jbs_kernels.hopper.masking import masked, report_nan
 from jbs_kernels.hopper.tensor_cores import HEIGHT
 from jbs_kernels.softmax import LOG2_E
@@ -58,17 +61,13 @@ def _sum_lines(
         slot = rings.receive(feed.own, lines)
         own = own_tile(feed, 0, slot, GROUP, TILES), own_tile(feed, 1, slot, GROUP, TILES)
         sums: gl.tuple = (cores.zeros(CALL.k.padded),)
-        held: gl.tuple = own
-        if opt(TILES, "rs"):
-            held = own[0].load(cores.operand_layout(TILES.columns)), own[1].load(cores.operand_layout(TILES.columns))
+        statistics: gl.tuple = ()
         if CALL.schedule.flipped:
             sums = sums + (cores.zeros(CALL.v.padded),)
         else:
-            held = held + _statistics(inputs, job, own[1], extras[2], extras[3], CALL, TILES)
+            statistics = _statistics(inputs, job, own[1], extras[2], extras[3], CALL, TILES)
         for step in range(count, count + job.steps):
-            if not opt(TILES, "rs") and not opt(TILES, "hoist"):
-                held = own_pair(feed, slot, GROUP, TILES) + held[2:]
-            sums = _step(sums, held, feed, inputs, job, step, CALL)
+            sums = _step(sums, own_pair(feed, slot, GROUP, TILES) + statistics, feed, inputs, job, step, CALL)
             if step == count:
                 _retire(feed, lines)
         if job.steps == 0:
@@ -113,19 +112,16 @@ def _statistics(
     rows = job.start + gl.arange(0, HEIGHT, BY_ROW)
     lse = per_token(matrix_of(inputs.statistics[0], CALL.statistics[0], job.matrix, CALL.q.length), CALL.q, rows)
     to_lse = per_token(matrix_of(inputs.statistics[1], CALL.statistics[1], job.matrix, CALL.q.length), CALL.q, rows)
-    if opt(TILES, "nomean"):
-        return (lse * LOG2_E)[:, None], to_lse[:, None]
-    else:
-        tokens = job.start + gl.arange(0, HEIGHT, gl.SliceLayout(1, WIDE))[:, None]
-        features = gl.arange(0, CALL.g.padded, gl.SliceLayout(0, WIDE))[None, :]
-        offsets, exists = tile_offsets(CALL.g, job.matrix, tokens, features)
-        out = gl.load(out_ptr + offsets, mask=exists, other=0.0).to(gl.float32)
-        mean = gl.sum(out * g.load(WIDE).to(gl.float32), 1)
-        if CALL.sinks is not None:  # Only its output of 0 shows that a query sees nothing, and its cotangent may be NaN.
-            mean = gl.where(gl.max(gl.abs(out), 1) == 0.0, 0.0, mean)
-        mean = gl.where(lse == float("inf"), 0.0, gl.convert_layout(mean, BY_ROW) - to_lse)
-        store_per_query(mean_ptr, job.matrix, rows, mean, CALL)
-        return (lse * LOG2_E)[:, None], mean[:, None]
+    tokens = job.start + gl.arange(0, HEIGHT, gl.SliceLayout(1, WIDE))[:, None]
+    features = gl.arange(0, CALL.g.padded, gl.SliceLayout(0, WIDE))[None, :]
+    offsets, exists = tile_offsets(CALL.g, job.matrix, tokens, features)
+    out = gl.load(out_ptr + offsets, mask=exists, other=0.0).to(gl.float32)
+    mean = gl.sum(out * g.load(WIDE).to(gl.float32), 1)
+    if CALL.sinks is not None:  # Only its output of 0 shows that a query sees nothing, and its cotangent may be NaN.
+        mean = gl.where(gl.max(gl.abs(out), 1) == 0.0, 0.0, mean)
+    mean = gl.where(lse == float("inf"), 0.0, gl.convert_layout(mean, BY_ROW) - to_lse)
+    store_per_query(mean_ptr, job.matrix, rows, mean, CALL)
+    return (lse * LOG2_E)[:, None], mean[:, None]
 
 
 @gluon.jit

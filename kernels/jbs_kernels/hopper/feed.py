@@ -47,11 +47,6 @@ class Feed(NamedTuple):
     notes: gl.shared_memory_descriptor  # the `Step` in each slot of `other`
 
 
-@gluon.constexpr_function
-def opt(tiles, name):
-    return name in tiles.options
-
-
 @gluon.jit
 def new_feed(own: gl.tuple, other: gl.tuple, TILES: gl.constexpr) -> Feed:
     """Takes the descriptors of both sides."""
@@ -234,10 +229,14 @@ def _send(feed: Feed, other: gl.tuple, count: gl.tensor, step: Step, CALL: gl.co
     rings.write(feed.notes, 2 * slot, step.position + step.is_masked)
     rings.write(feed.notes, 2 * slot + 1, step.number)
     barrier = rings.expect(feed.other, slot, FIRST if CALL.g is None else FIRST + SECOND + STATISTICS)
-    tma.async_load(other[0], corner(CALL.other[0], step.number, step.position), barrier, feed.other_tiles[0].index(slot))
+    tma.async_load(
+        other[0], corner(CALL.other[0], step.number, step.position), barrier, feed.other_tiles[0].index(slot)
+    )
     if CALL.g is None:
         barrier = rings.expect(feed.second, rings.claim(feed.second, count), SECOND)
-    tma.async_load(other[1], corner(CALL.other[1], step.number, step.position), barrier, feed.other_tiles[1].index(slot))
+    tma.async_load(
+        other[1], corner(CALL.other[1], step.number, step.position), barrier, feed.other_tiles[1].index(slot)
+    )
     if len(other) > 2:
         for row in gl.static_range(2):
             at = 2 * batch_index(step.number, CALL.statistics[1]) + row, step.position

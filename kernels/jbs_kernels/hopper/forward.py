@@ -13,7 +13,7 @@ from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import store_per_query
 from jbs_kernels.hopper import rings
 from jbs_kernels.hopper import tensor_cores as cores
-from jbs_kernels.hopper.feed import Feed, Job, Step, corner, next_job, opt, own_tile, run, step_in
+from jbs_kernels.hopper.feed import Feed, Job, Step, corner, next_job, own_tile, run, step_in
 from jbs_kernels.hopper.masking import masked, place_of, report_nan
 from jbs_kernels.hopper.tensor_cores import HEIGHT
 

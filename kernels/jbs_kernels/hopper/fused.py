@@ -83,7 +83,9 @@ def _step(
     share = cores.zeros(HEIGHT)
     for group in gl.static_range(2):
         keys = own_tile(feed, 0, 0, group, TILES).slice(GROUP * HEIGHT, HEIGHT, 1)
-        share = warpgroup_mma(exchange.index(pair + group).permute((1, 0)), keys, share, use_acc=group > 0, is_async=True)
+        share = warpgroup_mma(
+            exchange.index(pair + group).permute((1, 0)), keys, share, use_acc=group > 0, is_async=True
+        )
     dk = start_adding(sums[0], to_scores, feed.other_tiles[0].index(slot))
     staging.index(GROUP).store(warpgroup_mma_wait(1, (share,)))
     fence_async_shared()

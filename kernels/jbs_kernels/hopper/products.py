@@ -5,6 +5,7 @@ tile of B. With blocks of 64 they lie side by side and share their tile of A. A 
 
 The planner draws jobs and announces them, the streamer loads their steps, and the warpgroups know only
 how many steps a job has and where its result goes. As in `feed`, the next job is drawn near the end of one.
+Side by side, the slots fill shared memory, so a warpgroup's result leaves through its part of the job's last slot.
 """
 
 from typing import NamedTuple
@@ -19,7 +20,9 @@ from jbs_kernels.hopper.tensor_cores import HEIGHT, new_tiles, store, zeros
 from jbs_kernels.walk import banded_tile, locate
 
 WIDTH = gl.constexpr(256)
+# How many steps before the end of a job the next is drawn.
 LEAD = gl.constexpr(4)
+# How many 64 x 64 tiles of its result a warpgroup can have on their way out, where the two share B.
 STAGED = gl.constexpr(2)
 
 
@@ -39,13 +42,17 @@ class Feed(NamedTuple):
 
 
 @gluon.jit
-def hopper_walk_kernel(sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.constexpr, TILES: gl.constexpr) -> None:
-    """A is sparse. `tables` holds its lines, the order in which to take its block rows or (), and the overflow flags."""
+def hopper_walk_kernel(
+    sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.constexpr, TILES: gl.constexpr
+) -> None:
+    """A is sparse. `tables` holds its lines, any order in which to take its block rows, and the overflow flags."""
     _run(sources, tables, written, SPEC, TILES)
 
 
 @gluon.jit
-def hopper_sample_kernel(sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.constexpr, TILES: gl.constexpr) -> None:
+def hopper_sample_kernel(
+    sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.constexpr, TILES: gl.constexpr
+) -> None:
     """The result is sparse. `tables` holds its blocks and groups, as for `sample_kernel`, and the overflow flags."""
     _run(sources, tables, written, SPEC, TILES)
 
@@ -230,7 +237,9 @@ def _next_job(feed: Feed, jobs: gl.tensor) -> Job:
 
 
 @gluon.jit
-def _sum_job(work: gl.tuple, COLUMNS: gl.constexpr, GROUP: gl.constexpr, SPEC: gl.constexpr, TILES: gl.constexpr) -> None:
+def _sum_job(
+    work: gl.tuple, COLUMNS: gl.constexpr, GROUP: gl.constexpr, SPEC: gl.constexpr, TILES: gl.constexpr
+) -> None:
     feed, tables, out, staging, job, count = work
     IS_WIDE: gl.constexpr = TILES.rows == HEIGHT
     total = zeros(COLUMNS)
@@ -241,6 +250,7 @@ def _sum_job(work: gl.tuple, COLUMNS: gl.constexpr, GROUP: gl.constexpr, SPEC: g
         if IS_WIDE:
             if step == count:
                 tma.store_wait(0)
+        # A wide job's last slot is given back here, in the next job's first step.
         rings.release(feed.ring, rings.slot_of(feed.ring, step - 1), step > (0 if IS_WIDE else count))
     total = warpgroup_mma_wait(0, (total,))
     if not IS_WIDE:
@@ -248,14 +258,28 @@ def _sum_job(work: gl.tuple, COLUMNS: gl.constexpr, GROUP: gl.constexpr, SPEC: g
     total = gl.where(job.steps > 0, total, 0.0)
     if len(tables[2]) > 0:
         total = poisoned(total, tables[2][0], job.matrix)
-    gl.barrier()
+    gl.barrier()  # Every warp has read the last slot.
     chunks = _squares(total)
     for index in gl.static_range(len(chunks)):
         if IS_WIDE:
-            tile = staging.index(2 * last + GROUP)._reinterpret(out.dtype, [4, HEIGHT, HEIGHT], staging.layout).index(index)
+            tile = (
+                staging.index(2 * last + GROUP)
+                ._reinterpret(out.dtype, [4, HEIGHT, HEIGHT], staging.layout)
+                .index(index)
+            )
         else:
             tile = staging.index(GROUP * STAGED + index % STAGED)
-        _store(chunks[index], tables, out, tile, job, GROUP * (TILES.rows - HEIGHT), GROUP * (TILES.columns - WIDTH) + index * HEIGHT, SPEC, TILES)
+        _store(
+            chunks[index],
+            tables,
+            out,
+            tile,
+            job,
+            GROUP * (TILES.rows - HEIGHT),
+            GROUP * (TILES.columns - WIDTH) + index * HEIGHT,
+            SPEC,
+            TILES,
+        )
 
 
 @gluon.jit
@@ -301,7 +325,7 @@ def _store(
     TILES: gl.constexpr,
 ) -> None:
     OUT: gl.constexpr = SPEC.out
-    if LEFT < job.width:
+    if job.width > LEFT:
         if OUT.sparse:
             slot = line_slot(tables[0], OUT, job.matrix * SPEC.summed, job.first + LEFT // OUT.block_columns)
             corner = _corner(OUT, job.matrix * OUT.capacity + slot, job.row + TOP, LEFT)

@@ -29,7 +29,9 @@ def new_tiles(COUNT: gl.constexpr, descriptor: tma.tensor_descriptor) -> gl.shar
     """Room for that many of a descriptor's tiles, without its leading axes of 1."""
     RANK: gl.constexpr = len(descriptor.block_shape)
     SHAPE: gl.constexpr = [COUNT, descriptor.block_shape[RANK - 2], descriptor.block_shape[RANK - 1]]
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(descriptor.layout.swizzle_byte_width, descriptor.dtype.primitive_bitwidth)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(
+        descriptor.layout.swizzle_byte_width, descriptor.dtype.primitive_bitwidth
+    )
     return gl.allocate_shared_memory(descriptor.dtype, SHAPE, LAYOUT)
 
 

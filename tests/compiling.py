@@ -1,0 +1,76 @@
+"""Compiles the kernels of a computation down to machine code, without a GPU."""
+
+import contextlib
+import dataclasses
+import importlib
+import pkgutil
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+
+import jbs
+from jbs.backends.device import assume
+
+
+@dataclasses.dataclass
+class Compiled:
+    name: str
+    warps: int  # that are launched
+    shared_memory: int
+    ptx: str
+
+    @property
+    def required_warps(self):
+        return int(re.search(r"\.reqntid (\d+)", self.ptx)[1]) // 32
+
+    def assemble(self):
+        """What `ptxas -v` says."""
+        import triton
+
+        architecture = re.search(r"\.target (\w+)", self.ptx)[1]
+        with tempfile.TemporaryDirectory() as folder:
+            (Path(folder) / "kernel.ptx").write_text(self.ptx)
+            command = [triton.knobs.nvidia.ptxas.path, "-v", f"-arch={architecture}", "kernel.ptx"]
+            return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+
+
+@contextlib.contextmanager
+def without_a_plugin():
+    """Stands in for JAX's CUDA plugin, which only packs what Triton has compiled. Yields what it was given."""
+    from jax_triton import triton_lib
+
+    for module in pkgutil.walk_packages(importlib.import_module("jbs_kernels").__path__, "jbs_kernels."):
+        for value in vars(importlib.import_module(module.name)).values():
+            getattr(value, "_jT_kernel_cache", {}).clear()
+    plugin, kernels = mock.MagicMock(), []
+    plugin.TritonKernelCall().to_proto.return_value = b""
+    plugin.TritonKernel = lambda name, warps, ctas, shared, ptx, *_: kernels.append(Compiled(name, warps, shared, ptx))
+    with mock.patch.object(triton_lib, "triton_kernel_call_lib", plugin):
+        yield kernels
+
+
+def lower_for_cuda(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+def with_gradient(fn):
+    def both(*args):
+        result, pullback = jax.vjp(fn, *args)
+        return result, pullback(result)
+
+    return both
+
+
+def compile_kernels(fn, args, device, backend):
+    """The kernels of a function and its gradient, each checked for what a launch needs."""
+    with without_a_plugin() as kernels, assume(device), jbs.use_backend(backend):
+        lower_for_cuda(with_gradient(fn), *args)
+    for kernel in kernels:
+        assert kernel.shared_memory <= device.shared_memory, kernel.name
+        assert kernel.warps == kernel.required_warps, kernel.name
+        assert f".target sm_{device.capability}" in kernel.ptx
+    return kernels
