@@ -1,5 +1,8 @@
 """Times jbs on a GPU, in bfloat16."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -15,6 +18,14 @@ def ceilings() -> None:
     expected = a.astype(jnp.float32) @ b.astype(jnp.float32)
     record("jax", "dense product", jnp.matmul, (a, b), expected, amount=2 * SIZE**3)
     device_copy()
+
+
+def product(work: str, fn: Any, args: Sequence[Any], expected: Any, **facts: Any) -> None:
+    """Times the portable kernels too, if the default ones are others."""
+    record("jbs", work, fn, args, expected, **facts)
+    if any(name.startswith("hopper_") for name in jbs.kernels_used(fn, *args)):
+        with jbs.use_backend("portable"):
+            record("portable", work, fn, args, expected, **facts)
 
 
 @jax.jit
@@ -55,7 +66,7 @@ def main() -> None:
         for block, density in PATTERNS:
             for work in PRODUCTS:
                 for *case, operations in product_cases(work, block, density, SIZE, DTYPE):
-                    record("jbs", *case, amount=operations, block=block, density=density)
+                    product(*case, amount=operations, block=block, density=density)
             memory_bound(block, density)
         rebuilt_layout()
 

@@ -6,7 +6,8 @@ from benchmarks.attention.report import AttentionReport
 from benchmarks.common import PATTERNS, PRODUCTS, Record
 from benchmarks.markdown import judged, speedup, table
 
-SHARE_OF_CUBLAS = {128: 0.75, 64: 0.55, 32: 0.33}
+SHARE_OF_CUBLAS = {128: 0.9, 64: 0.62, 32: 0.33}
+PRODUCT_PEERS = {"PyTorch BSR": 1.5, "blksprs": 2, "portable": 1}
 MEMORY_BOUND = ("softmax", "softmax, gradient", "to_sparse", "to_dense", "transpose")
 PRODUCT_ROWS = [f"{work}{suffix}" for work in PRODUCTS for suffix in ("", ", gradients")]
 
@@ -30,11 +31,11 @@ class Report:
                 r = self.by_case["jbs", work, block, density]
                 target = 0 if work.startswith("sparse @ sparse") else SHARE_OF_CUBLAS[block]
                 share = judged(f"{r.rate / cublas:.1%}", r.rate >= target * cublas)
-                peers = self.speedup(r, "PyTorch BSR", 1.5), self.speedup(r, "blksprs", 2)
+                peers = [self.speedup(r, peer, least) for peer, least in PRODUCT_PEERS.items()]
                 rows.append(
                     [work, block, f"{density:.0%}", f"{r.seconds * 1e3:.3f}", f"{r.rate / 1e12:.0f}", share, *peers]
                 )
-        header = ["Work", "Block", "Stored", "ms", "TFLOP/s", "Of cuBLAS", "Against PyTorch BSR", "Against blksprs"]
+        header = ["Work", "Block", "Stored", "ms", "TFLOP/s", "Of cuBLAS", *(f"Against {x}" for x in PRODUCT_PEERS)]
         return f"### Products\n\ncuBLAS: {cublas / 1e12:.0f} TFLOP/s.\n\n{table(header, rows)}"
 
     def memory_bound(self) -> str:

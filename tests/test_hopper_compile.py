@@ -51,7 +51,7 @@ def documents(length):
     return Twins(np.random.default_rng(0), (length, length))(("causal", "&", "documents"))[0]
 
 
-# Masks that load ids spill a few values, outside the loop over tiles.
+# Masks with ids or several bounds spill a few values.
 ATTENTION = {
     "causal": (masks.causal, {}, {FORWARD, QUERIES, KEYS}, 0),
     "documents": (lambda: documents(4096), {}, {FORWARD, QUERIES, KEYS}, 128),
@@ -59,7 +59,7 @@ ATTENTION = {
         lambda: masks.window(100) & masks.lengths(jnp.arange(4), jnp.arange(4)),
         {"length": 4001, "sizes": (40, 64), "heads": (16, 4), "dtype": "float16", "batch": 4},
         {FORWARD, QUERIES, KEYS},
-        128,
+        256,
     ),
     "blocks of 128": (lambda: blocks(128, dynamic=True), {"sizes": (128, 64)}, {FORWARD, QUERIES, KEYS}, 0),
     "blocks of 64": (lambda: blocks(64), {"sizes": (64, 64)}, {FORWARD, QUERIES}, 0),

@@ -12,6 +12,7 @@ import numpy as np
 
 import jbs
 from benchmarks.attention.workloads import (
+    ANY_ORDER,
     DOCUMENTS,
     ERRORS,
     HEADS,
@@ -56,8 +57,16 @@ def last_head(arrays: Any, start: int = 0) -> Any:
     return jax.tree.map(lambda x: x[-1, start:, -1], arrays)
 
 
-def inputs(batch: int, length: int, size: int) -> list[jax.Array]:
-    return [normal(seed, (batch, length, HEADS, size), DTYPE) for seed in range(4)]
+def last_group(arrays: Sequence[jax.Array], visible: jax.Array, group: int) -> list[Any]:
+    """The results of `PASSES` for the last head, whose keys and values serve `group` query heads."""
+    q, k, v, g = (x[-1] for x in arrays)
+    each = [dense([q[:, head], k[:, -1], v[:, -1], g[:, head]], visible) for head in range(-group, 0)]
+    dq, dk, dv = zip(*(gradients for _, gradients in each), strict=True)
+    return [each[-1][0], (dq[-1], sum(dk), sum(dv))]
+
+
+def inputs(batch: int, length: int, size: int, heads: Sequence[int] = (HEADS,) * 4) -> list[jax.Array]:
+    return [normal(seed, (batch, length, count, size), DTYPE) for seed, count in enumerate(heads)]
 
 
 def mask_of(work: Workload) -> masks.Mask:
@@ -69,16 +78,23 @@ def mask_of(work: Workload) -> masks.Mask:
 
 
 def workload(work: Workload) -> None:
-    arrays, index = inputs(work.batch, work.length, work.size), jnp.arange(work.length)
+    arrays, index = inputs(work.batch, work.length, work.size, work.head_counts), jnp.arange(work.length)
     visible = work.sees(jnp.asarray)(index[:, None], index)
-    expected = dense(last_head(arrays), visible)
-    products = 4 * work.batch * HEADS * work.size * int(visible.sum())
-    libraries = {"jbs": functools.partial(jbs.attention, mask=mask_of(work))}
+    expected = last_group(arrays, visible, work.group)
+    products = 4 * work.batch * work.heads * work.size * int(visible.sum())
+
+    def time(library: str, attend: Callable[..., jax.Array], names: Sequence[str | None] = PASSES) -> None:
+        for name, fn, wanted, factor in zip(names, passes(attend), expected, (1, 3.5), strict=True):
+            if name:
+                record(library, f"{work.name}, {name}", fn, arrays, wanted, part=last_head, amount=factor * products)
+
+    ours = functools.partial(jbs.attention, mask=mask_of(work))
+    time("jbs", ours)
+    with jbs.use_backend("portable"):
+        time("portable", ours)
     if work.kind in CUDNN_OPTIONS:
-        libraries["cuDNN"] = functools.partial(cudnn, **CUDNN_OPTIONS[work.kind])
-    for library, attend in libraries.items():
-        for name, fn, wanted, factor in zip(PASSES, passes(attend), expected, (1, 3.5), strict=True):
-            record(library, f"{work.name}, {name}", fn, arrays, wanted, part=last_head, amount=factor * products)
+        time("jbs", functools.partial(ours, reproducible=False), (None, ANY_ORDER))
+        time("cuDNN", functools.partial(cudnn, **CUDNN_OPTIONS[work.kind]))
 
 
 def new_ids() -> None:

@@ -8,7 +8,7 @@ import blksprs
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from benchmarks.attention.workloads import HEADS, PASSES, WORKLOADS, Workload
+from benchmarks.attention.workloads import PASSES, WORKLOADS, Workload
 from benchmarks.torch_side import Tensors, normal, record, start
 
 BLKSPRS_BLOCK = 64  # the largest that its attention takes
@@ -37,9 +37,8 @@ def flex(work: Workload, arrays: Tensors, expected: Tensors) -> None:
     compiled = torch.compile(
         flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs" if work.block == 64 else None
     )
-    both_passes(
-        "FlexAttention", work, functools.partial(compiled, block_mask=mask), arrays, expected, lambda x: x[-1, -1]
-    )
+    attend = functools.partial(compiled, block_mask=mask, enable_gqa=work.group > 1)
+    both_passes("FlexAttention", work, attend, arrays, expected, lambda x: x[-1, -1])
 
 
 def blocks_of(x: torch.Tensor) -> torch.Tensor:
@@ -48,7 +47,7 @@ def blocks_of(x: torch.Tensor) -> torch.Tensor:
 
 
 def block_sparse(work: Workload, arrays: Tensors, expected: Tensors, visible: torch.Tensor) -> None:
-    matrices, cells = work.batch * HEADS, blocks_of(visible)
+    matrices, cells = work.batch * work.heads, blocks_of(visible)
     stored, options = cells.any((-2, -1)), {"layout_cache": {}}
     partial = stored & ~cells.all((-2, -1))
     if work.kind == "causal":
@@ -67,15 +66,16 @@ def block_sparse(work: Workload, arrays: Tensors, expected: Tensors, visible: to
 
 
 def workload(work: Workload) -> None:
-    arrays = [normal(work.batch, HEADS, work.length, work.size) for _ in range(4)]
+    arrays = [normal(work.batch, heads, work.length, work.size) for heads in work.head_counts]
     index = torch.arange(work.length, device="cuda")
     visible = work.sees(on_gpu)(index[:, None], index[None])
-    q, k, v = (x[-1, -1].float().requires_grad_() for x in arrays[:3])
-    out = torch.where(visible, q @ k.T * work.size**-0.5, -torch.inf).softmax(-1) @ v
-    expected = [out.detach(), *torch.autograd.grad(out, (q, k, v), arrays[3][-1, -1].float())]
+    q, k, v, g = (x[-1, -(x.shape[1] // work.key_heads) :].float().requires_grad_() for x in arrays)
+    out = torch.where(visible, q @ k.mT * work.size**-0.5, -torch.inf).softmax(-1) @ v
+    expected = [x[-1] for x in (out.detach(), *torch.autograd.grad(out, (q, k, v), g))]
     torch.cuda.empty_cache()
     flex(work, arrays, expected)
-    block_sparse(work, arrays, expected, visible)
+    if work.group == 1:  # blksprs has no grouped heads.
+        block_sparse(work, arrays, expected, visible)
 
 
 def main() -> None:

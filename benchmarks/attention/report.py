@@ -2,9 +2,20 @@
 
 import itertools
 
-from benchmarks.attention.workloads import ERRORS, LONG, PASSES, WORKLOADS
+from benchmarks.attention.workloads import ANY_ORDER, ERRORS, LONG, PASSES, WORKLOADS, Workload
 from benchmarks.common import Record
 from benchmarks.markdown import judged, speedup, table
+
+
+def targets(work: Workload, name: str) -> dict[str, float]:
+    """The least speed against each peer."""
+    is_forward, is_sparse = name == PASSES[0], work.kind == "documents" or work.block == 128
+    return {
+        "cuDNN": {PASSES[0]: 1, PASSES[1]: 0.85, ANY_ORDER: 0.95}[name],
+        "FlexAttention": (1.45 if is_forward else 1.3) if is_sparse else 1.05,
+        "blksprs": 8 if is_forward else 6,
+        "portable": 1,
+    }
 
 
 class AttentionReport:
@@ -13,12 +24,13 @@ class AttentionReport:
 
     def workloads(self) -> str:
         rows = []
-        for work, name in itertools.product(WORKLOADS, PASSES):
-            r = self.by_case["jbs", f"{work.name}, {name}"]
-            targets = {"FlexAttention": 1.05, "cuDNN": 0, "blksprs": 8 if name == PASSES[0] else 6}
-            peers = [speedup(r, self.by_case.get((peer, r.work)), target) for peer, target in targets.items()]
-            rows.append([r.work, f"{r.seconds * 1e3:.3f}", f"{r.rate / 1e12:.0f}", *peers])
-        return table(["Work", "ms", "TFLOP/s", "Against FlexAttention", "Against cuDNN", "Against blksprs"], rows)
+        for work, name in itertools.product(WORKLOADS, (*PASSES, ANY_ORDER)):
+            if r := self.by_case.get(("jbs", f"{work.name}, {name}")):
+                same = f"{work.name}, {PASSES[name != PASSES[0]]}"
+                peers = [speedup(r, self.by_case.get((peer, same)), x) for peer, x in targets(work, name).items()]
+                rows.append([r.work, f"{r.seconds * 1e3:.3f}", f"{r.rate / 1e12:.0f}", *peers])
+        peers = ["Against cuDNN", "Against FlexAttention", "Against blksprs", "Against portable"]
+        return table(["Work", "ms", "TFLOP/s", *peers], rows)
 
     def long_context(self) -> str:
         rows, shortest = [], self.by_case["jbs", f"long context, {LONG[0]}"]

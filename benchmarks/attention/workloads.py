@@ -9,6 +9,7 @@ import numpy as np
 HEADS = 16
 WINDOW = 1024  # keys, the query's own included
 PASSES = ("forward", "forward + backward")
+ANY_ORDER = "forward + backward, `reproducible=False`"
 LONG = (2**15, 2**17, 2**20)
 ERRORS = ("output", "dq", "dk", "dv")
 
@@ -20,10 +21,22 @@ class Workload:
     length: int
     size: int
     block: int = 0  # of a random pattern
+    heads: int = HEADS
+    key_heads: int = HEADS
+    variant: str = ""  # how it differs from the first workload of its kind
 
     @property
     def name(self) -> str:
-        return f"{self.kind} of {self.block}" if self.block else self.kind
+        return f"{self.kind} of {self.block}" if self.block else f"{self.kind} {self.variant}".strip()
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.key_heads
+
+    @property
+    def head_counts(self) -> tuple[int, ...]:
+        """Those of q, k, v and the cotangent."""
+        return self.heads, self.key_heads, self.key_heads, self.heads
 
     @property
     def blocks(self) -> np.ndarray:
@@ -45,6 +58,8 @@ class Workload:
 DOCUMENTS = Workload("documents", 1, 32768, 128)
 WORKLOADS = [
     Workload("causal", 2, 8192, 128),
+    Workload("causal", 8, 2048, 128, variant="8 x 2,048"),
+    Workload("causal", 1, 8192, 128, heads=32, key_heads=8, variant="32 over 8 heads"),
     Workload("window", 1, 32768, 128),
     DOCUMENTS,
     Workload("random blocks", 1, 16384, 128, 128),
