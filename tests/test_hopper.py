@@ -189,7 +189,7 @@ def test_tokens_that_the_batch_shares(rng, shared, reproducible, expected):
 def test_attention_under_transformations(rng):
     """A mapped cotangent, a scan that recomputes, and `shard_map`."""
     q, k, v = (x.operand for x in tokens(rng, (256, 256), (2, 2), (64, 64), dtype="float16"))
-    ids = jnp.arange(256) // jnp.array([[50], [300], [99]])
+    ids = np.arange(256, dtype=np.int32) // np.array([[50], [300], [99]], np.int32)
     mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
 
     def layers(q, k, v):

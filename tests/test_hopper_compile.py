@@ -54,7 +54,7 @@ def documents(length):
 # Masks with ids or several bounds spill a few values.
 ATTENTION = {
     "causal": (masks.causal, {}, {FORWARD, QUERIES, KEYS}, 0),
-    "documents": (lambda: documents(4096), {}, {FORWARD, QUERIES, KEYS}, 128),
+    "documents": (lambda: documents(4001), {"length": 4001}, {FORWARD, QUERIES, KEYS}, 256),
     "ragged, grouped": (
         lambda: masks.window(100) & masks.lengths(jnp.arange(4), jnp.arange(4)),
         {"length": 4001, "sizes": (40, 64), "heads": (16, 4), "dtype": "float16", "batch": 4},

@@ -29,7 +29,8 @@ class Pass:
         batches: Its `result` says what a program sums over.
         flipped: Whether lines are tiles of keys.
         cotangent: For a backward pass, the output's cotangent and the statistics.
-        longest_first: Whether to take the lines of a fixed layout in order of length.
+        for_hopper: Whether to take a fixed layout's longest lines first, and to pad segment ids to whole tiles.
+            Loading them then takes few registers.
     """
 
     problem: Problem
@@ -37,7 +38,7 @@ class Pass:
     tiles: Tiles
     flipped: bool = False
     cotangent: tuple[jax.Array, Statistics] | None = None
-    longest_first: bool = False
+    for_hopper: bool = False
 
     @property
     def tile(self) -> Pair:
@@ -166,10 +167,17 @@ class Pass:
         stacked = xp.stack(xp.broadcast_arrays(*(xp.asarray(x, np.int32) for x in bounds)), axis=-1)
         flags = [None if x is None else x.astype(jnp.int32) for x in (term.row_flags, term.column_flags)]
         layouts = [Operand(None, _with_a_slot(layout)) for layout in term.layouts if searches]
+        ids, shape = term.ids, self.problem.shape
+        extents = [
+            length + -length % step if self.for_hopper else length
+            for length, step in zip(shape, self.tile, strict=True)
+        ]
+        if tuple(extents) != shape:
+            ids = tuple((_padded(rows.mT, extents[0]), _padded(columns, extents[1])) for rows, columns in ids)
         given = specs.TermInputs(
             bounds=stacked,
             flags=tuple(map(_or_absent, flags)),
-            ids=term.ids,
+            ids=ids,
             layouts=tuple(x.lines for x in layouts),
             bitmaps=tuple((bitmap.slots, bitmap.words) for bitmap in term.bitmaps),
         )
@@ -179,6 +187,9 @@ class Pass:
             row_flags=self._optional_map(flags[0]),
             column_flags=self._optional_map(flags[1]),
             ids=tuple((self._map(rows), self._map(columns)) for rows, columns in term.ids),
+            id_sides=tuple(
+                specs.Side(n, ragged and not self.for_hopper) for n, ragged in zip(extents, self.ragged, strict=True)
+            ),
             layouts=tuple(map(self.batches.describe, layouts)),
             bitmaps=tuple((self._map(x.slots), self._map(x.words), x.words.shape[-2]) for x in term.bitmaps),
         )
@@ -194,7 +205,7 @@ class Pass:
         xp = jnp if isinstance(plan.ends, jax.Array) else np
         records, order = xp.concatenate([plan.ends, plan.shifts], axis=-2).mT, plan.order
         varies = np.broadcast_shapes(records.shape[:-2], () if order is None else order.shape[:-1], batches.result)
-        is_ranked = self.longest_first and xp is np and order is not None
+        is_ranked = self.for_hopper and xp is np and order is not None
         ranks = np.argsort(-plan.ends[..., -1, :], kind="stable").astype(np.int32) if is_ranked else None
         schedule = dataclasses.replace(
             schedule,
@@ -216,6 +227,10 @@ def may_hide_nan(rule: Rule) -> bool:
     rest = dataclasses.replace(term, low=None, high=None, layouts=())
     is_band = all(x is None or isinstance(x, int) for x in term.bounds) and not jax.tree.leaves(rest)
     return bool(others) or not is_band or (queries != keys and (term.low, term.high) != (None, None))
+
+
+def _padded(ids: jax.Array, length: int) -> jax.Array:
+    return jnp.pad(ids, [(0, 0)] * (ids.ndim - 1) + [(0, length - ids.shape[-1])], constant_values=-1)
 
 
 def _with_a_slot(layout: Layout) -> Layout:

@@ -94,7 +94,7 @@ class _Run:
         flipped: bool = False,
         cotangent: portable.Cotangent | None = None,
     ) -> None:
-        self.work = Pass(problem, batches, tiles, flipped, cotangent, longest_first=True)
+        self.work = Pass(problem, batches, tiles, flipped, cotangent, for_hopper=True)
         given, self.call = self.work.arguments()
         self.inputs = Inputs(*given)
         self.tickets, *self.results = blanks(jax.tree.leaves(given[:4]), 2 + self.work.programs, *self.work.results)

@@ -62,6 +62,14 @@ class Heads:
 
 
 @dataclasses.dataclass(frozen=True)
+class Side:
+    """An array with a value for each query, or for each key."""
+
+    length: int
+    ragged: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Term:
     """The maps of a `TermInputs`."""
 
@@ -70,6 +78,7 @@ class Term:
     row_flags: BatchMap | None
     column_flags: BatchMap | None
     ids: tuple[tuple[BatchMap, BatchMap], ...]
+    id_sides: tuple[Side, ...]  # of the rows and of the columns
     layouts: tuple[Matrix, ...]
     bitmaps: tuple[tuple[BatchMap, BatchMap, int], ...]  # with the number of slots
 

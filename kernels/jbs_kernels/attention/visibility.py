@@ -41,8 +41,8 @@ def _holds(given: tl.tuple, place: Place, TERM: tl.constexpr, CALL: tl.constexpr
     if TERM.column_flags is not None:
         holds &= _read(term.flags[1], TERM.column_flags, CALL.k, number, columns) != 0
     for index in tl.static_range(len(TERM.ids)):
-        row_ids = _read(term.ids[index][0], TERM.ids[index][0], CALL.q, number, rows)
-        column_ids = _read(term.ids[index][1], TERM.ids[index][1], CALL.k, number, columns)
+        row_ids = _read(term.ids[index][0], TERM.ids[index][0], TERM.id_sides[0], number, rows)
+        column_ids = _read(term.ids[index][1], TERM.ids[index][1], TERM.id_sides[1], number, columns)
         holds &= tl.maximum(row_ids, -1) == tl.where(column_ids < 0, -2, column_ids)
     for index in tl.static_range(len(TERM.layouts)):
         holds &= find_slot(term.layouts[index], TERM.layouts[index], number, place.top, place.left) >= 0

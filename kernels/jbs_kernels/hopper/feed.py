@@ -208,7 +208,7 @@ def _prefetch_ids(inputs: Inputs, job: Job, step: Step, CALL: gl.constexpr) -> N
                 _prefetch(
                     ids[pair][side],
                     CALL.terms[term].ids[pair][side],
-                    CALL.k if side else CALL.q,
+                    CALL.terms[term].id_sides[side],
                     step.number,
                     (job.start if side == CALL.schedule.flipped else step.position) + lanes,
                 )
