@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import pkgutil
 import re
@@ -27,15 +28,26 @@ class Compiled:
     def required_warps(self):
         return int(re.search(r"\.reqntid (\d+)", self.ptx)[1]) // 32
 
-    def assemble(self):
-        """What `ptxas -v` says."""
+    def assemble(self, disassembles=False):
+        """What `ptxas -v` says, and the machine code."""
         import triton
 
         architecture = re.search(r"\.target (\w+)", self.ptx)[1]
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "kernel.ptx").write_text(self.ptx)
-            command = [triton.knobs.nvidia.ptxas.path, "-v", f"-arch={architecture}", "kernel.ptx"]
-            return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+            command = [
+                triton.knobs.nvidia.ptxas.path,
+                "-v",
+                f"-arch={architecture}",
+                "kernel.ptx",
+                "-o",
+                "kernel.cubin",
+            ]
+            run = functools.partial(subprocess.run, cwd=folder, check=True, capture_output=True, text=True)
+            report = run(command).stderr
+            return report, run(
+                [triton.knobs.nvidia.nvdisasm.path, "-c", "kernel.cubin"]
+            ).stdout if disassembles else None
 
 
 @contextlib.contextmanager

@@ -228,6 +228,16 @@ def test_products_with_empty_rows_and_a_ragged_last_one(rng, block, density):
     check_product(rng, "sdd", (1000, 1024, 1024), (block,) * 3, **options)
 
 
+def test_short_sums_into_groups_of_an_odd_number_of_blocks(rng):
+    """Jobs follow each other so fast that one's result is still leaving shared memory when the next is ready."""
+    pattern = Pattern.random(rng, (4096, 4096), (128, 64), 0.1, dynamic=True)
+    a, b = (rng.integers(-2, 3, (4096, 8)).astype("f") for _ in range(2))
+    step = jax.jit(lambda a, b, layout: jbs.matmul(a, b, transpose_b=True, out_layout=layout).blocks)
+    args = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), pattern.layout
+    assert fast_kernels(step, *args) == {"sample"}
+    np.testing.assert_array_equal(np.asarray(step(*args), "f"), pattern.pack(a @ b.T, pattern.capacity, 0))
+
+
 def attend_with(layout):
     qkv = jax.random.normal(jax.random.key(0), (3, 2, 512, 2, 64), jnp.bfloat16)
     results, pullback = jax.vjp(lambda *qkv: jbs.attention(*qkv, layout, is_causal=True, return_lse=True), *qkv)

@@ -25,12 +25,27 @@ FORWARD, QUERIES, KEYS, FUSED = (
 WALK, SAMPLE = "hopper_walk_kernel", "hopper_sample_kernel"
 
 
+def check_queries_are_kept(code):
+    """No instruction in a loop over tiles may write to the registers that hold the queries."""
+    branches = re.finditer(r"BRA `\((\.L_x_\d+)\)", code)
+    bodies = [code[code.index(f"{branch[1]}:") : branch.start()] for branch in branches]
+    loops = [body for body in bodies if "HGMMA" in body and "LDSM" not in body and "EXIT" not in body]
+    assert loops
+    for loop in loops:
+        firsts = re.findall(r"HGMMA\S* R\d+, R(\d+), gdesc\[UR\d+\],", loop)
+        held = {int(first) + offset for first in firsts for offset in range(4)}
+        assert held
+        assert not held & set(map(int, re.findall(r"\*/\s+(?:@\S+ )?[A-Z][\w.]* R(\d+),", loop)))
+
+
 def check_fit(fn, args, expected, spills=0):
     """`spills` is the most bytes that a thread may spill."""
     kernels = [x for x in compile_kernels(fn, args, HOPPER, "triton") if x.name.startswith("hopper_")]
     assert {kernel.name for kernel in kernels} == expected
     for kernel in kernels:
-        report = kernel.assemble()
+        report, code = kernel.assemble(kernel.name == FORWARD)
+        if code:
+            check_queries_are_kept(code)
         assert "serialized" not in report, report
         assert "ignored" not in report, report
         assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= spills, report
@@ -61,6 +76,7 @@ ATTENTION = {
         {FORWARD, QUERIES, KEYS},
         256,
     ),
+    "prefix": (lambda: masks.causal() | masks.prefix(jnp.arange(1)), {}, {FORWARD, QUERIES, KEYS}, 256),
     "blocks of 128": (lambda: blocks(128, dynamic=True), {"sizes": (128, 64)}, {FORWARD, QUERIES, KEYS}, 0),
     "blocks of 64": (lambda: blocks(64), {"sizes": (64, 64)}, {FORWARD, QUERIES}, 0),
     "blocks of 64, wide heads": (lambda: blocks(64), {}, {FORWARD}, 0),
@@ -89,9 +105,7 @@ def product(block, rows=8192, dtype="bfloat16", size=8192, dynamic=False, **opti
     ("block", "options"), [(128, {}), (64, {"dtype": "float16"}), ((256, 64), {"dynamic": True})], ids=str
 )
 def test_products_fit(block, options):
-    check_fit(
-        *product(block, 2048 if block == 64 else 8192, size=16384 if block == 64 else 8192, **options), {WALK, SAMPLE}
-    )
+    check_fit(*product(block, 2048, size=16384, **options), {WALK, SAMPLE})
 
 
 def chosen(fn, args, device=HOPPER, backend="triton"):

@@ -14,7 +14,8 @@ def kernels_used(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[str]
     """The sorted names of the jbs kernels that `jax.jit(fn)(*args, **kwargs)` launches. Nothing is run.
 
     The names are those that a profiler shows. Those of Hopper's fast path start with "hopper_". The xla backend
-    has no kernels. `fn` may be jitted already, and `jax.ShapeDtypeStruct`s may stand in for arrays.
+    has no kernels. `fn` may be jitted already, and `jax.ShapeDtypeStruct`s may stand in for arrays. Arguments are
+    traced, so bind options such as `is_causal` with `functools.partial`.
 
     Example:
         >>> q = jax.ShapeDtypeStruct((4096, 16, 128), jnp.bfloat16)

@@ -15,7 +15,7 @@ def blank_kernel(
 ) -> None:
     """Clears the tickets and writes nothing else.
 
-    It takes the `anchors`, the kernel's inputs, so that XLA neither merges two calls nor makes this one early.
+    It takes the kernel's inputs as `anchors`, so that XLA neither calls it early nor merges two layers' calls.
     """
     places = tl.program_id(0) * TILES.columns + tl.arange(0, TILES.columns)
     tl.store(tickets_ptr + places, 0, mask=places < LENGTH)

@@ -21,7 +21,7 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
     Args:
         kernel: Takes `args`, a pointer for each leaf of `out`, then `TILES` and `constants` by name.
         *args: Arrays, Refs that the kernel may write to, TMA descriptors of either, tuples of these, or None.
-        out: `ShapeDtypeStruct`s. The kernel must write every element of them.
+        out: `ShapeDtypeStruct`s. What the kernel does not write holds anything.
         programs: The size of the grid.
         tiles: Also gives the number of warps and of pipeline stages.
         **constants: Hashable compile-time arguments.

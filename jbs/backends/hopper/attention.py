@@ -61,6 +61,7 @@ def _query_gradient(
     """Also returns the statistics with the mean that the kernel made, which spares XLA a pass over `g`."""
     shape = (*batches.joint, 1, problem.shape[0])
     g, out = jnp.broadcast_arrays(g, kept.out)
+    # The kernel takes `to_lse` in the mean's place, and mending then takes the mean that it made.
     run = _Run(problem, batches, tiles, False, (g, kept._replace(mean=jnp.broadcast_to(kept.to_lse, shape))))
     mean = run.launch(hopper_query_gradient_kernel, out, out=jax.ShapeDtypeStruct(shape, jnp.float32))
     run.inputs = run.inputs._replace(statistics=(kept.lse, mean))

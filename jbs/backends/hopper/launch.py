@@ -23,7 +23,8 @@ _REGISTERS = 2**16  # of a multiprocessor
 def blanks(anchors: Sequence[jax.Array], tickets: int, *shapes: jax.ShapeDtypeStruct) -> list[jax.Ref]:
     """A buffer of that many int32 zeros, then one or two buffers that hold anything."""
     counters, tiles = jax.ShapeDtypeStruct((tickets,), jnp.int32), Tiles(1, 1024)
-    out, programs = (counters, *shapes, counters)[:3], -(-tickets // tiles.columns)
+    spare = [jax.ShapeDtypeStruct((1,), jnp.int32)] * (2 - len(shapes))  # The kernel takes two.
+    out, programs = (counters, *shapes, *spare), -(-tickets // tiles.columns)
     buffers = launch(blank_kernel, tuple(anchors), out=out, programs=programs, tiles=tiles, LENGTH=tickets)
     return [jax.new_ref(buffer) for buffer in buffers[: 1 + len(shapes)]]
 

@@ -7,7 +7,6 @@ import jax
 import jax_triton
 from jax.lax import Precision
 
-from jbs import tables
 from jbs.backends import device
 from jbs.backends.gpu import products as portable
 from jbs.backends.gpu.describe import Batches
@@ -42,13 +41,11 @@ def _walk(a: Operand, b: Operand, out: Operand, batches: Batches, tiles: Tiles) 
 
 
 def _sample(a: Operand, b: Operand, out: Operand, batches: Batches, tiles: Tiles) -> jax.Array:
-    starts, columns, *slots = out.lines
-    rows = tables.take(out.coordinates[0], slots[0]) if slots else out.coordinates[0]
-    groups = portable.groups_of(starts, rows, columns, tiles.columns // out.block[1], tiles)
+    groups = portable.groups_of(out.lines[0], *out.coordinates, tiles.columns // out.block[1], tiles)
     count = groups[0].shape[-1]
     jobs = batches.matrices * count * (out.block[0] // tiles.rows)
     spec = Product(*_described(a, b, out, batches), batches.summed, jobs, count, out.block[1])
-    return _run(hopper_sample_kernel, (a, b, out), ((rows, columns, *slots), groups), batches, spec, tiles)
+    return _run(hopper_sample_kernel, (a, b, out), (out.coordinates, groups), batches, spec, tiles)
 
 
 def _run(

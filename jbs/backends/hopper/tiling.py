@@ -1,4 +1,7 @@
-"""Whether Hopper's kernels serve a product, and with which tiles. The limits were measured."""
+"""Whether Hopper's kernels serve a product, and with which tiles.
+
+The tiles were measured. The least sizes are estimates of where a second launch and a longer set-up pay.
+"""
 
 import dataclasses
 import math
@@ -22,7 +25,7 @@ def choose(a: Operand, b: Operand, out: Operand, batches: Batches, device: Devic
     if min(block) < 64 or not all(x.data.dtype.itemsize == 2 and is_aligned(x) for x in (a, b, out)):
         return None
     tiles = Tiles(64, 512, 64, WARPS, stages=3) if block[0] == 64 else Tiles(128, 256, 64, WARPS, stages=4)
-    return _for_walk(a, out, batches, tiles, device) if a.is_sparse else _for_sample(a, out, batches, tiles, device)
+    return _for_walk(a, out, batches, tiles, device) if a.is_sparse else _for_sample(b, out, batches, tiles, device)
 
 
 def _for_walk(a: Operand, out: Operand, batches: Batches, tiles: Tiles, device: Device) -> Tiles | None:
@@ -35,12 +38,12 @@ def _for_walk(a: Operand, out: Operand, batches: Batches, tiles: Tiles, device: 
     return dataclasses.replace(tiles, band=1 if tiles.rows == 64 else 2 if is_cached else 8)
 
 
-def _for_sample(a: Operand, out: Operand, batches: Batches, tiles: Tiles, device: Device) -> Tiles | None:
+def _for_sample(b: Operand, out: Operand, batches: Batches, tiles: Tiles, device: Device) -> Tiles | None:
     area = out.pattern.capacity * math.prod(out.block)
     is_filled = 2 * area >= out.shape[0] * tiles.columns
     is_busy = batches.matrices * area >= 4 * device.multiprocessors * tiles.rows * tiles.columns
-    # Over a long sum, gathering small blocks is faster without TMA.
-    is_slower = tiles.rows == 64 and batches.summed * a.shape[1] > 2048
+    # A long sum hides a portable program's start, and it gathers small or transposed blocks no slower than TMA.
+    is_slower = batches.summed * b.shape[1] > 2048 and (tiles.rows == 64 or b.transposed)
     if not (is_filled and is_busy) or is_slower or out.shape[0] % out.block[0] or out.shape[1] % out.block[1]:
         return None
-    return dataclasses.replace(tiles, band=2048 // tiles.rows, halves=True)
+    return dataclasses.replace(tiles, band=32, halves=True)

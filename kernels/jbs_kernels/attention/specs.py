@@ -123,7 +123,7 @@ class Call:
     g: Heads | None
     results: tuple[Heads, ...]  # the output, or the gradients of the line's own tokens
     group: int  # query heads for each key head
-    numbers: int
+    numbers: int  # how many there are: batch entries times query heads
     statistics: tuple[BatchMap, ...]
     schedule: Schedule
     terms: tuple[Term, ...]

@@ -2,6 +2,9 @@
 
 A step starts two products, its own scores and the last step's weights times their values, and works out
 the softmax while they run. That holds across lines too: the first step of a line finishes the one before.
+
+The queries stay in registers. The fault of ptxas that `backward` names cannot give those to the weights, since
+both products are in flight together. A test reads the machine code to be sure.
 """
 
 from triton.experimental import gluon

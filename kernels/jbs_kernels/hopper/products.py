@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from jbs_kernels.access import clamp, line_range, line_slot, panel_index, poisoned, slot_corner, table_of
+from jbs_kernels.access import clamp, line_range, panel_index, poisoned, slot_corner, table_of
 from jbs_kernels.hopper import rings
 from jbs_kernels.hopper.tensor_cores import HEIGHT, new_tiles, store, zeros
 from jbs_kernels.walk import banded_tile, locate
@@ -29,7 +29,7 @@ STAGED = gl.constexpr(2)
 class Job(NamedTuple):
     matrix: gl.tensor  # -1 when the work has run out
     row: gl.tensor
-    first: gl.tensor  # the first column of a dense result, or the first place of a group of blocks
+    first: gl.tensor  # the first column of a dense result, or the first slot of a group of blocks
     width: gl.tensor  # how many of the tile's columns are in use
     steps: gl.tensor
 
@@ -53,7 +53,7 @@ def hopper_walk_kernel(
 def hopper_sample_kernel(
     sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.constexpr, TILES: gl.constexpr
 ) -> None:
-    """The result is sparse. `tables` holds its blocks and groups, as for `sample_kernel`, and the overflow flags."""
+    """The result is sparse. `tables` holds its coordinates, its groups' first and last slots, and overflow flags."""
     _run(sources, tables, written, SPEC, TILES)
 
 
@@ -242,6 +242,7 @@ def _sum_job(
 ) -> None:
     feed, tables, out, staging, job, count = work
     IS_WIDE: gl.constexpr = TILES.rows == HEIGHT
+    TOP: gl.constexpr = GROUP * (TILES.rows - HEIGHT)
     total = zeros(COLUMNS)
     end = count + gl.maximum(job.steps, 1)
     last = rings.slot_of(feed.ring, end - 1)
@@ -258,28 +259,16 @@ def _sum_job(
     total = gl.where(job.steps > 0, total, 0.0)
     if len(tables[2]) > 0:
         total = poisoned(total, tables[2][0], job.matrix)
-    gl.barrier()  # Every warp has read the last slot.
+    if IS_WIDE:
+        gl.barrier()  # Every warp has read the last slot.
     chunks = _squares(total)
     for index in gl.static_range(len(chunks)):
         if IS_WIDE:
-            tile = (
-                staging.index(2 * last + GROUP)
-                ._reinterpret(out.dtype, [4, HEIGHT, HEIGHT], staging.layout)
-                .index(index)
-            )
+            squares = staging.index(2 * last + GROUP)._reinterpret(out.dtype, [4, HEIGHT, HEIGHT], staging.layout)
+            tile = squares.index(index)
         else:
             tile = staging.index(GROUP * STAGED + index % STAGED)
-        _store(
-            chunks[index],
-            tables,
-            out,
-            tile,
-            job,
-            GROUP * (TILES.rows - HEIGHT),
-            GROUP * (TILES.columns - WIDTH) + index * HEIGHT,
-            SPEC,
-            TILES,
-        )
+        _store(chunks[index], out, tile, job, TOP, GROUP * (TILES.columns - WIDTH) + index * HEIGHT, SPEC, TILES)
 
 
 @gluon.jit
@@ -315,7 +304,6 @@ def _squares(total: gl.tensor) -> gl.tuple:
 @gluon.jit
 def _store(
     values: gl.tensor,
-    tables: gl.tuple,
     out: tma.tensor_descriptor,
     tile: gl.shared_memory_descriptor,
     job: Job,
@@ -327,10 +315,12 @@ def _store(
     OUT: gl.constexpr = SPEC.out
     if job.width > LEFT:
         if OUT.sparse:
-            slot = line_slot(tables[0], OUT, job.matrix * SPEC.summed, job.first + LEFT // OUT.block_columns)
+            slot = job.first + LEFT // OUT.block_columns
             corner = _corner(OUT, job.matrix * OUT.capacity + slot, job.row + TOP, LEFT)
         else:
             corner = _corner(OUT, job.matrix, job.row + TOP, job.first + LEFT)
         if TILES.rows > HEIGHT:
-            tma.store_wait(STAGED - 1)
+            # After a group with an odd number of squares, the next job starts on the tile that was written last.
+            MAY_REPEAT: gl.constexpr = OUT.block_columns == HEIGHT and LEFT == 0
+            tma.store_wait(0 if MAY_REPEAT else STAGED - 1)
         store(out, corner, tile, values.permute(1, 0) if OUT.transposed else values)
