@@ -164,7 +164,7 @@ def test_nan_in_unused_tokens(rng, recipe, size):
 
 @pytest.mark.parametrize(
     ("shape", "heads", "size", "is_causal"),
-    [((640, 640), (2, 2), 128, True), ((384, 384), (6, 2), 96, True), ((300, 256), (2, 2), 128, False)],
+    [((640, 640), (2, 2), 128, True), ((384, 384), (3, 3), 96, True), ((300, 256), (2, 2), 128, False)],
     ids=str,
 )
 def test_the_fused_backward_pass(rng, shape, heads, size, is_causal):

@@ -159,6 +159,13 @@ def test_short_lines_and_unused_tokens_are_summed_in_order(mask):
     assert chosen(functools.partial(jbs.attention, mask=mask, reproducible=False), tokens()) == {FORWARD, QUERIES, KEYS}
 
 
+def test_keys_that_heads_or_batch_entries_share_are_summed_in_order():
+    attend = functools.partial(jbs.attention, is_causal=True, reproducible=False)
+    assert chosen(attend, tokens(heads=(32, 16), batch=2)) == {FORWARD, QUERIES, KEYS}
+    assert chosen(attend, [tokens(batch=2)[0], *tokens()[1:]]) == {FORWARD, QUERIES, KEYS}
+    assert chosen(attend, tokens(batch=2)) == {FORWARD, FUSED}
+
+
 @pytest.mark.parametrize("where", [{"device": AMPERE}, {"backend": "portable"}], ids=["ampere", "forced"])
 def test_other_gpus_and_the_portable_backend(where):
     for work in ((jbs.attention, tokens()), product(128)):

@@ -57,6 +57,8 @@ def choose(problem: Problem, batches: Batches, result: str, device: Device) -> T
     flipped = result in ("dk", "all")
     if not (device.is_hopper and _is_supported(problem)) or (batches.summed > 1 and not flipped):
         return None
+    if result == "all" and batches.summed > 1:  # With four query heads a key head, the fused kernel is 14% slower.
+        return None
     tiles = _preferred(problem, result)
     # The portable kernels can split lines, and so fill the GPU with fewer.
     if tiles is None or batches.matrices * -(-problem.shape[flipped] // 128) < 2 * device.multiprocessors:
