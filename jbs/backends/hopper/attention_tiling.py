@@ -55,9 +55,8 @@ def _preferred(problem: Problem, result: str) -> Tiles | None:
 def choose(problem: Problem, batches: Batches, result: str, device: Device) -> Tiles | None:
     """Tiles for "out", "dq", "dk" or "all" three gradients, or None to use another kernel."""
     flipped = result in ("dk", "all")
-    if not (device.is_hopper and _is_supported(problem)) or (batches.summed > 1 and not flipped):
-        return None
-    if result == "all" and batches.summed > 1:  # With four query heads a key head, the fused kernel is 14% slower.
+    # Only "dk" sums matrices. The fused kernel could, but is 14% slower with four query heads a key head.
+    if not (device.is_hopper and _is_supported(problem)) or (batches.summed > 1 and result != "dk"):
         return None
     tiles = _preferred(problem, result)
     # The portable kernels can split lines, and so fill the GPU with fewer.
