@@ -21,6 +21,7 @@ from jbs.backends.device import assume
 class Compiled:
     name: str
     warps: int  # that are launched
+    cluster: int
     shared_memory: int
     ptx: str
 
@@ -60,7 +61,7 @@ def without_a_plugin():
             getattr(value, "_jT_kernel_cache", {}).clear()
     plugin, kernels = mock.MagicMock(), []
     plugin.TritonKernelCall().to_proto.return_value = b""
-    plugin.TritonKernel = lambda name, warps, ctas, shared, ptx, *_: kernels.append(Compiled(name, warps, shared, ptx))
+    plugin.TritonKernel = lambda *args: kernels.append(Compiled(*args[:5]))
     with mock.patch.object(triton_lib, "triton_kernel_call_lib", plugin):
         yield kernels
 

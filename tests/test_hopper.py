@@ -228,6 +228,17 @@ def test_products_with_empty_rows_and_a_ragged_last_one(rng, block, density):
     check_product(rng, "sdd", (1000, 1024, 1024), (block,) * 3, **options)
 
 
+@pytest.mark.parametrize(("block", "width"), [(64, 4096), (64, 4344), (128, 4344), (128, 3840)])
+def test_short_jobs_on_the_whole_gpu_are_exact(rng, dynamic, block, width):
+    """More strips than are matched at once, and an odd number. 4,344 leaves a pair half empty, and 3,840 has none."""
+    pattern = Pattern.random(rng, (131 * 64, 1024), block, 0.15, dynamic)
+    a, b = (rng.integers(-2, 3, shape).astype("f") for shape in (pattern.entries.shape, (1024, width)))
+    args = jbs.to_sparse(jnp.asarray(a, jnp.float16), pattern.layout), b.astype(np.float16)
+    with device.assume(device.attached()):
+        assert fast_kernels(jbs.matmul, *args) == {"walk"}
+        np.testing.assert_array_equal(np.asarray(jax.jit(jbs.matmul)(*args), "f"), (a * pattern.entries) @ b)
+
+
 def test_short_sums_into_groups_of_an_odd_number_of_blocks(rng):
     """Jobs follow each other so fast that one's result is still leaving shared memory when the next is ready."""
     pattern = Pattern.random(rng, (4096, 4096), (128, 64), 0.1, dynamic=True)

@@ -108,6 +108,24 @@ def test_products_fit(block, options):
     check_fit(*product(block, 2048, size=16384, **options), {WALK, SAMPLE})
 
 
+@pytest.mark.parametrize(("rows", "cluster"), [(4096, 2), (2304, 1), (4352, 2)])
+def test_programs_that_share_loads_are_launched_together(rows, cluster):
+    fn, args = product(128, rows)
+    with without_a_plugin() as kernels, assume(HOPPER), jbs.use_backend("triton"):
+        lower_for_cuda(fn, *args)
+    assert (kernels[-1].name, kernels[-1].cluster) == (WALK, cluster)
+    code = kernels[-1].assemble(disassembles=True)[1]
+    assert ("MULTICAST" in code) == ("UCGABAR" in code) == ("mapa" in kernels[-1].ptx) == (cluster == 2)
+
+
+@pytest.mark.parametrize("between", ["ret;", "$L__BB0_1:\n@%p1 mbarrier.arrive.shared::cta.b64 _, [%r1];"])
+def test_an_amendment_that_finds_no_instruction_is_an_error(between):
+    from jbs_kernels.hopper.amendments import amend
+
+    with pytest.raises(RuntimeError, match="arrive_twice"):
+        amend(f"/* amend arrive_twice */\n{between}")
+
+
 def chosen(fn, args, device=HOPPER, backend="triton"):
     """The names of Hopper's kernels among those of `fn` and its gradient. None is compiled."""
     names = set()

@@ -74,6 +74,7 @@ class Tiles:
     halves: bool = False  # whether a tile that is at most half full is computed at half the width
     registers: int | None = None  # the most for a thread, so that several programs fit a multiprocessor
     heads: int = 1  # query heads that share the rows of one tile
+    cluster: int = 1  # programs that run together and share loads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,5 +86,4 @@ class Product:
     out: Matrix
     summed: int  # the batch numbers that are summed into one matrix
     jobs: int
-    groups: int  # of blocks, in each matrix of a sparse result
-    piece: int  # the rows of B that one load brings
+    groups: int = 0  # of blocks, in each matrix of a sparse result

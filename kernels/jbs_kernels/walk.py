@@ -127,7 +127,7 @@ def banded_tile(program: tl.tensor, OUT: tl.constexpr, TILES: tl.constexpr) -> t
 
     Programs that run together cover `band` columns of tiles, whose part of B then stays in L2.
     """
-    WIDTH: tl.constexpr = TILES.columns * TILES.repeats
+    WIDTH: tl.constexpr = TILES.columns * TILES.repeats * TILES.cluster
     DOWN: tl.constexpr = (OUT.rows + TILES.rows - 1) // TILES.rows
     ACROSS: tl.constexpr = (OUT.columns + WIDTH - 1) // WIDTH
     tile = program % (DOWN * ACROSS)

@@ -22,7 +22,7 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
         kernel: Takes `args`, a pointer for each leaf of `out`, then `TILES` and `constants` by name.
         *args: Arrays, Refs that the kernel may write to, TMA descriptors of either, tuples of these, or None.
         out: `ShapeDtypeStruct`s. What the kernel does not write holds anything.
-        programs: The size of the grid.
+        programs: The size of the grid, in clusters if `tiles` has any.
         tiles: Also gives the number of warps and of pipeline stages.
         **constants: Hashable compile-time arguments.
     """
@@ -50,6 +50,7 @@ def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, 
         out_type=out,
         grid=programs,
         num_warps=tiles.warps,
+        num_ctas=tiles.cluster,
         num_stages=tiles.stages,
         backend_options={"maxnreg": tiles.registers},
         compute_capability=(device.attached() or target).capability,

@@ -36,8 +36,8 @@ def descriptor(x: Any, shape: Shape, strides: Shape, tile: Pair, swizzle: int = 
 
 
 def launch_resident(kernel: Any, *args: Any, out: Any = (), jobs: int, tiles: Tiles, **constants: Any) -> Any:
-    """Runs as many programs as the GPU holds at once, or one for each job if they are fewer."""
+    """Runs as many programs as the GPU holds at once, or one cluster for each job if they are fewer."""
     compiler.install()
     sharing = _REGISTERS // (32 * tiles.warps * tiles.registers) if tiles.registers else 1
-    programs = min(jobs, sharing * device.target().multiprocessors)
+    programs = min(jobs, -(-sharing * device.target().multiprocessors // tiles.cluster))
     return launch(kernel, *args, out=out, programs=programs, tiles=tiles, **constants)

@@ -10,13 +10,14 @@ from jax.lax import Precision
 from jbs.backends import device
 from jbs.backends.gpu import products as portable
 from jbs.backends.gpu.describe import Batches
-from jbs.backends.hopper import tiling
+from jbs.backends.hopper import strips, tiling
 from jbs.backends.hopper.launch import blanks, descriptor, launch_resident
 from jbs.backends.operand import Operand
 from jbs.checks import Pair
 from jbs.layout import grid_of
-from jbs_kernels.hopper.products import WIDTH, hopper_sample_kernel, hopper_walk_kernel
+from jbs_kernels.hopper.sample import hopper_sample_kernel
 from jbs_kernels.hopper.tensor_cores import HEIGHT
+from jbs_kernels.hopper.walk import hopper_walk_kernel
 from jbs_kernels.specs import Matrix, Product, Tiles
 
 
@@ -31,12 +32,10 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
 
 
 def _walk(a: Operand, b: Operand, out: Operand, batches: Batches, tiles: Tiles) -> jax.Array:
-    starts = a.lines[0]
-    # The longest rows go first, where sorting them is free.
-    is_sorted = a.pattern.is_static and batches.summed == 1 and a.block[0] == tiles.rows
-    order = (portable.order_of(starts[..., :-1] - starts[..., 1:]),) if is_sorted else ()
-    jobs = batches.matrices * math.prod(grid_of(out.shape, (tiles.rows, tiles.columns)))
-    spec = Product(*_described(a, b, out, batches), batches.summed, jobs, 0, WIDTH.value)
+    # A static layout's order costs nothing at run time.
+    order = (strips.order_of(a),) if a.pattern.is_static and batches.summed == 1 else ()
+    jobs = batches.matrices * math.prod(grid_of(out.shape, (tiles.rows, tiles.columns * tiles.cluster)))
+    spec = Product(*_described(a, b, out, batches), batches.summed, jobs)
     return _run(hopper_walk_kernel, (a, b, out), (a.lines, order), batches, spec, tiles)
 
 
@@ -44,7 +43,7 @@ def _sample(a: Operand, b: Operand, out: Operand, batches: Batches, tiles: Tiles
     groups = portable.groups_of(out.lines[0], *out.coordinates, tiles.columns // out.block[1], tiles)
     count = groups[0].shape[-1]
     jobs = batches.matrices * count * (out.block[0] // tiles.rows)
-    spec = Product(*_described(a, b, out, batches), batches.summed, jobs, count, out.block[1])
+    spec = Product(*_described(a, b, out, batches), batches.summed, jobs, count)
     return _run(hopper_sample_kernel, (a, b, out), (out.coordinates, groups), batches, spec, tiles)
 
 
@@ -53,10 +52,10 @@ def _run(
 ) -> jax.Array:
     a, b, out = operands
     flags = batches.overflow(out.data.dtype, a.layout, out.layout)
-    tickets, result = blanks([a.data, b.data], 1, out.data)
+    tickets, result = blanks([a.data, b.data], 1 + (spec.jobs if tiles.cluster > 1 else 0), out.data)
     sources = (
         _panels(a.data, a.oriented((HEIGHT.value, tiles.depth))),
-        _panels(b.data, b.oriented((spec.piece, tiles.depth))),
+        _panels(b.data, b.oriented((out.block[1] if out.is_sparse else tiles.columns, tiles.depth))),
     )
     written = tickets, _panels(result, (HEIGHT.value, HEIGHT.value))
     lookups += (() if flags is None else (flags,),)

@@ -15,6 +15,8 @@ from jbs_kernels.specs import Tiles
 
 # A sparse operand up to this size stays in L2 while the dense one streams past.
 _CACHED_BYTES = 2**24
+_TALL = Tiles(128, 256, 64, WARPS, stages=4)
+_WIDE = Tiles(64, 512, 64, WARPS, stages=3)
 
 
 def choose(a: Operand, b: Operand, out: Operand, batches: Batches, device: Device) -> Tiles | None:
@@ -24,21 +26,24 @@ def choose(a: Operand, b: Operand, out: Operand, batches: Batches, device: Devic
     block = a.block if a.is_sparse else out.block
     if min(block) < 64 or not all(x.data.dtype.itemsize == 2 and is_aligned(x) for x in (a, b, out)):
         return None
-    tiles = Tiles(64, 512, 64, WARPS, stages=3) if block[0] == 64 else Tiles(128, 256, 64, WARPS, stages=4)
-    return _for_walk(a, out, batches, tiles, device) if a.is_sparse else _for_sample(b, out, batches, tiles, device)
+    return _for_walk(a, out, batches, device) if a.is_sparse else _for_sample(b, out, batches, device)
 
 
-def _for_walk(a: Operand, out: Operand, batches: Batches, tiles: Tiles, device: Device) -> Tiles | None:
-    jobs = batches.matrices * math.prod(grid_of(out.shape, (tiles.rows, tiles.columns)))
-    is_filled = -out.shape[1] % tiles.columns <= out.shape[1] // 8 and jobs >= 4 * device.multiprocessors
+def _for_walk(a: Operand, out: Operand, batches: Batches, device: Device) -> Tiles | None:
+    down, across = grid_of(out.shape, (_TALL.rows, _TALL.columns))
+    # A pair wastes a program on an odd column of tiles. Blocks of 64 gain too little without one.
+    cluster = 2 if across % 2 == 0 or across > 16 or a.block[0] == 64 else 1
+    is_filled = -out.shape[1] % (_TALL.columns * cluster) <= out.shape[1] // 8
+    is_busy = batches.matrices * down * across >= 4 * device.multiprocessors
     # TMA would bring in the padding of a block, which must not join the sum.
-    if not is_filled or a.shape[1] % a.block[1]:
+    if not (is_filled and is_busy) or a.shape[1] % a.block[1]:
         return None
     is_cached = 2 * math.prod(a.data.shape[-3:]) <= _CACHED_BYTES
-    return dataclasses.replace(tiles, band=1 if tiles.rows == 64 else 2 if is_cached else 8)
+    return dataclasses.replace(_TALL, band=(2 if is_cached else 4) // cluster, cluster=cluster)
 
 
-def _for_sample(b: Operand, out: Operand, batches: Batches, tiles: Tiles, device: Device) -> Tiles | None:
+def _for_sample(b: Operand, out: Operand, batches: Batches, device: Device) -> Tiles | None:
+    tiles = _WIDE if out.block[0] == 64 else _TALL
     area = out.pattern.capacity * math.prod(out.block)
     is_filled = 2 * area >= out.shape[0] * tiles.columns
     is_busy = batches.matrices * area >= 4 * device.multiprocessors * tiles.rows * tiles.columns

@@ -65,9 +65,22 @@ def paired(operand: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def unpaired(words: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+def rounded_pairs(sums: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Sums rounded to a 16-bit type, as 32-bit words."""
+    low, high = sums.reshape(HEIGHT, sums.shape[1] // 2, 2).split()
+    PTX: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(PTX, "=r,f,f", [low, high], gl.uint32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def halves_of(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     halves = gl.join(words.to(gl.uint16), (words >> 16).to(gl.uint16)).reshape(HEIGHT, 2 * words.shape[1])
-    return as_operand(halves.to(right.dtype, bitcast=True), right)
+    return halves.to(DTYPE, bitcast=True)
+
+
+@gluon.jit
+def unpaired(words: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    return as_operand(halves_of(words, right.dtype), right)
 
 
 @gluon.jit
