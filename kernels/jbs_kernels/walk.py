@@ -125,7 +125,8 @@ def strip_kernel(
 def banded_tile(program: tl.tensor, OUT: tl.constexpr, TILES: tl.constexpr) -> tl.tuple:
     """A program's matrix, row of tiles and first column in a dense result.
 
-    Programs that run together cover `band` columns of tiles, whose part of B then stays in L2.
+    Programs that run together cover `band` columns of tiles, whose part of B then stays in L2. The tiles
+    of a program's repeats, or of a cluster, count as one.
     """
     WIDTH: tl.constexpr = TILES.columns * TILES.repeats * TILES.cluster
     DOWN: tl.constexpr = (OUT.rows + TILES.rows - 1) // TILES.rows

@@ -30,11 +30,11 @@ def choose(a: Operand, b: Operand, out: Operand, batches: Batches, device: Devic
 
 
 def _for_walk(a: Operand, out: Operand, batches: Batches, device: Device) -> Tiles | None:
-    down, across = grid_of(out.shape, (_TALL.rows, _TALL.columns))
+    strips, across = grid_of(out.shape, (_TALL.rows // 2, _TALL.columns))
     # A pair wastes a program on an odd column of tiles. Blocks of 64 gain too little without one.
     cluster = 2 if across % 2 == 0 or across > 16 or a.block[0] == 64 else 1
     is_filled = -out.shape[1] % (_TALL.columns * cluster) <= out.shape[1] // 8
-    is_busy = batches.matrices * down * across >= 4 * device.multiprocessors
+    is_busy = batches.matrices * strips * across >= 8 * device.multiprocessors
     # TMA would bring in the padding of a block, which must not join the sum.
     if not (is_filled and is_busy) or a.shape[1] % a.block[1]:
         return None

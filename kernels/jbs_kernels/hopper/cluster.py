@@ -29,16 +29,17 @@ def publish_barriers(TILES: gl.constexpr) -> None:
 
 @gluon.jit
 def meet(TILES: gl.constexpr) -> None:
-    """Every warp calls this first and last, so that no program touches one that has not begun, or has ended."""
+    """Every warp calls this first, so that no program touches one that has not begun."""
     if TILES.cluster > 1:
         _run("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
 @gluon.jit
-def stand_by(TILES: gl.constexpr) -> None:
-    """The work of the warps that only fill up a warpgroup."""
-    meet(TILES)
-    meet(TILES)
+def drain(ring: rings.Ring, count: gl.tensor, TILES: gl.constexpr) -> None:
+    """The streamer calls this last. The program must outlive its partner's releases of those `count` slots."""
+    if TILES.cluster > 1:
+        for later in range(TILES.stages):
+            rings.claim(ring, count + later)
 
 
 @gluon.jit
@@ -60,6 +61,7 @@ def load_for_all(
     TILES: gl.constexpr,
 ) -> None:
     """A load that both programs ask for, and that the one whose turn it is carries out."""
+    gl.static_assert(tile.shape[0] <= 256 and tile.shape[1] == 64, "a request amends one instruction, so one box")
     if TILES.cluster > 1:
         amendments.request("multicast")
     tma.async_load(source, corner, barrier, tile, pred & (turn % TILES.cluster == rank(TILES)))
@@ -72,7 +74,7 @@ def first_ticket(TILES: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def next_ticket(tickets_ptr: gl.tensor, last: gl.tensor, TILES: gl.constexpr) -> gl.tensor:
-    """One program draws, and leaves the ticket for its partner. After the counter lies a zero for each job."""
+    """One program draws, and hands the ticket to any partner. For that, each job has a zero after the counter."""
     ticket = gl.to_tensor(0)
     if rank(TILES) == 0:
         ticket = gl.num_programs(0) // TILES.cluster + gl.atomic_add(tickets_ptr, 1, sem="relaxed")

@@ -2,7 +2,7 @@
 
 With blocks of 128 rows the warpgroups lie one above the other and share their tile of B. With blocks of 64 they lie
 side by side and share their tile of A. Then the slots fill shared memory, so a warpgroup's result leaves through its
-part of the job's last slot.
+part of the job's last slot. A warpgroup whose part of a group is at most half full works at half the width.
 """
 
 from typing import NamedTuple

@@ -69,7 +69,7 @@ def hopper_walk_kernel(
             (_multiply, (feed, takers, tables[2], out, staging, 1, SPEC, TILES)),
             (_stream, (feed, takers, sources, tables[0], SPEC, TILES)),
             (_plan, (feed, tables, tickets_ptr, SPEC, TILES)),
-            (cluster.stand_by, (TILES,)),
+            (cluster.meet, (TILES,)),  # the warps that fill up the third warpgroup
         ],
         [4, 1, 1, 2],
         [232, 40, 40, 40],
@@ -86,7 +86,6 @@ def _plan(feed: Feed, tables: gl.tuple, tickets_ptr: gl.tensor, SPEC: gl.constex
         rings.claim(feed.jobs.ring, jobs)
         ticket = cluster.next_ticket(tickets_ptr, ticket, TILES)
     rings.post(feed.jobs, (-1, 0, 0, 0, 0))
-    cluster.meet(TILES)
 
 
 @gluon.jit
@@ -110,7 +109,7 @@ def _job(ticket: gl.tensor, tables: gl.tuple, SPEC: gl.constexpr, TILES: gl.cons
 
 @gluon.jit
 def _range(lines: gl.tuple, A: gl.constexpr, batch: gl.tensor, row: gl.tensor) -> gl.tuple:
-    """Where a strip's blocks lie in `lines`. One that only makes the number of strips even has none."""
+    """Where a strip's blocks lie in `lines`. One beyond the last block row has none."""
     line = row // A.block_rows
     begin, end = line_range(lines, A, batch, clamp(line, A.grid_rows - 1))
     return begin, gl.where(line < A.grid_rows, gl.maximum(begin, end), begin)
@@ -157,7 +156,7 @@ def _stream(
                     rings.release(feed.jobs.ring, 0, (before > LEAD) & (left <= LEAD))
         jobs += 1
         job = Job(*rings.collect(feed.jobs, jobs))
-    cluster.meet(TILES)
+    cluster.drain(feed.ring, count, TILES)
 
 
 @gluon.jit
@@ -221,7 +220,6 @@ def _multiply(
         result = Result(_rounded(total, out), nothing, job.matrix, job.lower if GROUP else job.upper, job.column, fill)
         jobs += 1
     tma.store_wait(0)
-    cluster.meet(TILES)
 
 
 @gluon.jit
