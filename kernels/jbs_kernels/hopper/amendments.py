@@ -31,14 +31,20 @@ _AMENDMENTS = {
 _REQUEST = re.compile(r"/\* amend (\w+) \*/")
 
 
+@gluon.jit
+def emit(PTX: gl.constexpr) -> None:
+    """Inline PTX that has no operands. Gluon insists on a result."""
+    gl.inline_asm_elementwise(PTX + " mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
 @gluon.constexpr_function
 def _comment(name: str) -> str:
-    return f"/* amend {name} */ mov.u32 $0, 0;"
+    return f"/* amend {name} */"
 
 
 @gluon.jit
 def request(NAME: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(_comment(NAME), "=r", [], gl.int32, is_pure=False, pack=1)
+    emit(_comment(NAME))
 
 
 def amend(ptx: str) -> str:

@@ -16,22 +16,17 @@ def rank(TILES: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _run(PTX: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(PTX + " mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def publish_barriers(TILES: gl.constexpr) -> None:
     """Lets the partner use the barriers that this program has set up, once the two have met."""
     if TILES.cluster > 1:
-        _run("fence.mbarrier_init.release.cluster;")
+        amendments.emit("fence.mbarrier_init.release.cluster;")
 
 
 @gluon.jit
 def meet(TILES: gl.constexpr) -> None:
     """Every warp calls this first, so that no program touches one that has not begun."""
     if TILES.cluster > 1:
-        _run("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+        amendments.emit("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
 @gluon.jit
@@ -77,7 +72,7 @@ def next_ticket(tickets_ptr: gl.tensor, last: gl.tensor, TILES: gl.constexpr) ->
     """One program draws, and hands the ticket to any partner. For that, each job has a zero after the counter."""
     ticket = gl.to_tensor(0)
     if rank(TILES) == 0:
-        ticket = gl.num_programs(0) // TILES.cluster + gl.atomic_add(tickets_ptr, 1, sem="relaxed")
+        ticket = rings.next_ticket(tickets_ptr, TILES.cluster)
         if TILES.cluster > 1:
             gl.atomic_xchg(tickets_ptr + 1 + last, ticket, sem="relaxed")
     else:

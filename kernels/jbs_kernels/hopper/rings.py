@@ -9,6 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from jbs_kernels.hopper.amendments import emit
+
 
 class Ring(NamedTuple):
     full: gl.shared_memory_descriptor  # a barrier for each slot
@@ -116,26 +118,26 @@ def collect(box: Mailbox, count: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def next_ticket(tickets_ptr: gl.tensor) -> gl.tensor:
-    """A piece of work that no program has taken. Each program's first is its own number."""
-    return gl.num_programs(0) + gl.atomic_add(tickets_ptr, 1, sem="relaxed")
+def next_ticket(tickets_ptr: gl.tensor, CLUSTER: gl.constexpr = 1) -> gl.tensor:
+    """A piece of work that no program has taken. Each program's or cluster's first is its own number."""
+    return gl.num_programs(0) // CLUSTER + gl.atomic_add(tickets_ptr, 1, sem="relaxed")
 
 
 @gluon.constexpr_function
 def _named_barrier(action: str, group: int) -> str:
     """Triton numbers its own barriers from 0, with one for each partition."""
-    return f"bar.{action} {14 + group}, 256; mov.u32 $0, 0;"
+    return f"bar.{action} {14 + group}, 256;"
 
 
 @gluon.jit
 def await_turn(GROUP: gl.constexpr) -> None:
     """Two warpgroups take turns to start products, so that one's softmax runs during the other's products."""
-    gl.inline_asm_elementwise(_named_barrier("sync", GROUP), "=r", [], gl.int32, is_pure=False, pack=1)
+    emit(_named_barrier("sync", GROUP))
 
 
 @gluon.jit
 def pass_turn(GROUP: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(_named_barrier("arrive", 1 - GROUP), "=r", [], gl.int32, is_pure=False, pack=1)
+    emit(_named_barrier("arrive", 1 - GROUP))
 
 
 @gluon.jit

@@ -4,6 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
 
+from jbs_kernels.hopper import amendments
+
 # The rows of one warpgroup's product.
 HEIGHT = gl.constexpr(64)
 
@@ -37,11 +39,17 @@ def new_tiles(COUNT: gl.constexpr, descriptor: tma.tensor_descriptor) -> gl.shar
 
 @gluon.jit
 def store(
-    descriptor: tma.tensor_descriptor, corner: gl.tuple, tile: gl.shared_memory_descriptor, values: gl.tensor
+    descriptor: tma.tensor_descriptor,
+    corner: gl.tuple,
+    tile: gl.shared_memory_descriptor,
+    values: gl.tensor,
+    EVICT_FIRST: gl.constexpr = False,
 ) -> None:
     """Starts a store by way of `tile`, which stays in use until `tma.store_wait`."""
     tile.store(values.to(descriptor.dtype))
     fence_async_shared()
+    if EVICT_FIRST:
+        amendments.request("evict_first")
     tma.async_store(descriptor, corner, tile)
 
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 
 from jbs_kernels.access import clamp, line_column, line_range, line_slot, panel_index, table_of
-from jbs_kernels.hopper import amendments, cluster, rings
+from jbs_kernels.hopper import cluster, rings
 from jbs_kernels.hopper.products import STAGED, WIDTH, Feed, corner_of, new_feed, squares_of, start_step, take_job
-from jbs_kernels.hopper.tensor_cores import HEIGHT, halves_of, new_tiles, rounded_pairs, zeros
+from jbs_kernels.hopper.tensor_cores import HEIGHT, halves_of, new_tiles, rounded_pairs, store, zeros
 from jbs_kernels.walk import banded_tile
 
 # How much of a job's work is left to load when the next is drawn.
@@ -244,8 +244,7 @@ def _store_square(
     values = halves_of(gl.where(fill < 0, squares[0], fill.to(gl.uint32)), out.dtype)
     tile = staging.index(GROUP * STAGED + sent % STAGED)
     tma.store_wait(STAGED - 1)
-    tile.store(values.permute(1, 0) if SPEC.out.transposed else values)
-    fence_async_shared()
-    amendments.request("evict_first")  # L2 is needed for the operands.
-    tma.async_store(out, corner_of(SPEC.out, matrix, row, column + sent * HEIGHT), tile)
+    corner = corner_of(SPEC.out, matrix, row, column + sent * HEIGHT)
+    # L2 is needed for the operands.
+    store(out, corner, tile, values.permute(1, 0) if SPEC.out.transposed else values, EVICT_FIRST=True)
     return Result(squares[1:] + squares[3:], sent + 1, matrix, row, column, fill)
