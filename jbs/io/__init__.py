@@ -1,0 +1,6 @@
+"""Matrices from and to SciPy and files. All of it runs on the host, and calls no kernel."""
+
+from jbs.io.files import load, save
+from jbs.io.scipy_sparse import from_scipy, to_scipy
+
+__all__ = ["from_scipy", "load", "save", "to_scipy"]
