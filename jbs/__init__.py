@@ -4,11 +4,17 @@ from jbs import layouts, masks
 from jbs.array import BlockSparse
 from jbs.backends import current_backend, use_backend
 from jbs.backends.inspection import kernels_used
+from jbs.io import from_scipy, load, save, to_scipy
 from jbs.layout import Layout
 from jbs.ops.attention import attention
+from jbs.ops.broadcast import add_stored, broadcast_add, broadcast_sub, row_add, row_sub
 from jbs.ops.convert import from_dense, to_dense, to_sparse, transpose
 from jbs.ops.elementwise import exp
+from jbs.ops.indexing import gather, scatter
 from jbs.ops.matmul import matmul
+from jbs.ops.norms import block_norms
+from jbs.ops.rearrange import merge, relayout, repeat, split, tile
+from jbs.ops.rows import map_rows, row_max, row_sum
 from jbs.ops.softmax import softmax
 from jbs.relative import Relative
 
@@ -18,16 +24,36 @@ __all__ = [
     "BlockSparse",
     "Layout",
     "Relative",
+    "add_stored",
     "attention",
+    "block_norms",
+    "broadcast_add",
+    "broadcast_sub",
     "current_backend",
     "exp",
     "from_dense",
+    "from_scipy",
+    "gather",
     "kernels_used",
     "layouts",
+    "load",
+    "map_rows",
     "masks",
     "matmul",
+    "merge",
+    "relayout",
+    "repeat",
+    "row_add",
+    "row_max",
+    "row_sub",
+    "row_sum",
+    "save",
+    "scatter",
     "softmax",
+    "split",
+    "tile",
     "to_dense",
+    "to_scipy",
     "to_sparse",
     "transpose",
     "use_backend",

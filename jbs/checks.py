@@ -45,6 +45,15 @@ def count(name: str, value: Any, limit: int = MAX_EXTENT) -> int:
     return number
 
 
+def axis_from_end(axis: Any, ndim: int) -> int:
+    """Returns `axis`, which may count from either end of `ndim` axes, as a negative int."""
+    if is_traced(axis) or isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"axis must be a Python int, got {axis!r}")
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis must be from {-ndim} to {ndim - 1} for an array of {ndim} axes, got {axis}")
+    return operator.index(axis) % ndim - ndim
+
+
 def matrix_shape(shape: Any) -> Pair:
     """Returns `shape` as `(M, N)`."""
     if not isinstance(shape, tuple | list) or len(shape) != 2:

@@ -106,7 +106,7 @@ class Layout:
                     f"block_mask must be boolean or 0/1, but holds {wrong[0]}; "
                     "pass a comparison such as block_mask != 0"
                 )
-        return cls._assemble(shape, block, capacity is None, tables.from_mask(mask.astype(bool), capacity))
+        return cls._assemble(shape, block, capacity is None, tables.from_mask(mask.astype(bool, copy=False), capacity))
 
     @classmethod
     def from_indices(cls, columns: ArrayLike, block: Block, *, shape: Pair, capacity: int | None = None) -> Layout:
@@ -227,6 +227,44 @@ class Layout:
             raise ValueError("the layout has overflowed and lost blocks: build it again with a larger capacity")
         built = tables.from_entries(*self.coordinates, self.grid, capacity)
         return self._assemble(self.shape, self.block, capacity is None, built, self)
+
+    def with_block(self, block: Block) -> Layout:
+        """The fewest blocks of another size that cover the stored ones.
+
+        A dynamic capacity is multiplied by the number of new blocks in an old one, and capped at the full grid.
+
+        Example:
+            >>> jbs.layouts.banded((64, 64), 32, 0, 0).with_block(16)
+            Layout(shape=(64, 64), block=(16, 16), nnz=8)
+        """
+        block = checks.block_shape(block)
+        if block == self.block:
+            return self
+        return self.rebuilt(*patterns.reblocked(self.tables, self.shape, self.block, block), self.shape, block)
+
+    def rebuilt(self, rows: Table, columns: Table, shape: Pair, block: Pair, overflowed: Table = None) -> Layout:
+        """For the library: a layout of this one's kind from `[..., n]` coordinates, with room for all of them.
+
+        It inherits this layout's overflow, or `overflowed` if the batch axes have changed.
+        """
+        room = min(rows.shape[-1], math.prod(grid_of(shape, block)))
+        capacity = None if self.is_static else checks.count("the result's capacity", room)
+        layout = self.from_entries(rows, columns, shape, block, capacity)
+        return (
+            layout if self.is_static else layout.flagged(self.tables.overflowed if overflowed is None else overflowed)
+        )
+
+    def with_tables(self, built: Tables) -> Layout:
+        """For the library: a layout of this one's kind, shape and block, with other tables."""
+        return self._assemble(self.shape, self.block, self.is_static, built)
+
+    def flagged(self, overflowed: Table) -> Layout:
+        """For the library: a dynamic layout that also counts as overflowed where the flags, over batch axes, say so."""
+        layout = self.with_capacity(self.capacity) if self.is_static else self
+        with checks.keeping_concrete(layout, overflowed):
+            layout = layout.broadcast_to(np.broadcast_shapes(layout.batch_shape, overflowed.shape))
+            flags = layout.tables.overflowed | jnp.broadcast_to(overflowed, layout.batch_shape).astype(np.int32)
+        return dataclasses.replace(layout, tables=layout.tables._replace(overflowed=flags))
 
     def broadcast_to(self, batch_shape: Shape) -> Layout:
         """A dynamic layout with its tables repeated over `batch_shape`. A static one needs no copies."""

@@ -11,8 +11,10 @@ from jax.typing import ArrayLike
 from jbs import checks, tables
 from jbs.checks import Pair, Shape
 from jbs.layout import Block, Layout, checked_capacity, covered_shape, grid_of
+from jbs.tables import Table
+from jbs.targets import from_targets
 
-__all__ = ["banded", "random", "top_k"]
+__all__ = ["banded", "from_targets", "random", "top_k"]
 
 
 def banded(shape: Pair, block: Block, below: int, above: int) -> Layout:
@@ -74,22 +76,30 @@ def random(
     return Layout.from_entries(rows, columns, shape, block, capacity)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _sample(key: jax.Array, grid: Pair, stored: int, batch_shape: Shape) -> tuple[jax.Array, jax.Array]:
-    """`stored` distinct coordinates for each matrix, in time and memory that follow `stored`."""
-    blocks, draws = math.prod(grid), 2 * stored + 64
-    if blocks <= 16 * draws:
-        cells = jnp.broadcast_to(jnp.arange(blocks, dtype=np.int32), (*batch_shape, blocks))
-        cells = jax.random.permutation(key, cells, axis=-1, independent=True)[..., :stored]
-        return jnp.divmod(cells, max(grid[1], 1))
-    # A draw repeats an earlier one less than one time in 32, so the chance of too few is under 2^-200.
-    rows, columns = (
-        jax.random.randint(part, (*batch_shape, draws), 0, size, np.int32)
-        for part, size in zip(jax.random.split(key), grid, strict=True)
-    )
-    order, is_first = tables.sort_entries(rows, columns)
-    earliest = jnp.sort(jnp.where(is_first, order, draws), axis=-1)[..., :stored]
-    return tables.take(rows, earliest), tables.take(columns, earliest)
+def _sample(key: jax.Array, grid: Pair, stored: int, batch_shape: Shape) -> tuple[Table, Table]:
+    """`stored` distinct coordinates for each matrix, in time and memory that follow `stored`.
+
+    JAX draws the numbers. If they are concrete, NumPy picks among them, several times faster.
+    """
+    xp, blocks, draws = tables.namespace(key), math.prod(grid), stored + stored // 8 + 256
+    if blocks > 32 * draws:
+        # A draw repeats an earlier one less than one time in 32, so the chance of too few is under 2^-200.
+        rows, columns = map(xp.asarray, _coordinates(key, (*batch_shape, draws), grid))
+        order, is_first = tables.sort_entries(rows, columns)
+        earliest = xp.sort(xp.where(is_first, order, draws), axis=-1)[..., :stored]
+        return tables.take(rows, earliest), tables.take(columns, earliest)
+    if stored == 0:
+        return (np.zeros((*batch_shape, 0), np.int32),) * 2
+    lots = xp.asarray(jax.random.bits(key, (*batch_shape, blocks), np.uint32))
+    highest = (jnp.sort(lots) if xp is jnp else np.partition(lots, stored - 1))[..., stored - 1 : stored]
+    cells, _ = tables.select(lots <= highest, stored if xp is jnp else None)
+    return xp.divmod(cells[..., :stored], grid[1])
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _coordinates(key: jax.Array, shape: Shape, grid: Pair) -> list[jax.Array]:
+    keys = jax.random.split(key)
+    return [jax.random.randint(part, shape, 0, size, np.int32) for part, size in zip(keys, grid, strict=True)]
 
 
 def top_k(scores: ArrayLike, k: int, block: Block, *, shape: Pair | None = None, per_row: bool = True) -> Layout:

@@ -1,4 +1,4 @@
-"""Union, intersection and product of block patterns, on the tables of two layouts."""
+"""Block patterns made from others, on their tables: union, intersection, product, and another block size."""
 
 import math
 from collections.abc import Callable
@@ -67,3 +67,30 @@ def _concrete_product(batch: Shape, lists: list[Table], grid: Pair, inner: int) 
     listed[:, matrix, slot] = rows - matrix * grid[0], columns - matrix * grid[1]
     listed = listed.reshape((2, *batch, listed.shape[-1]))
     return listed[0], listed[1]
+
+
+def flattened(*lists: Table, axes: int) -> list[Table]:
+    """The lists broadcast together, with their last `axes` axes made one."""
+    xp = tables.namespace(lists)
+    return [x.reshape((*x.shape[:-axes], math.prod(x.shape[-axes:]))) for x in xp.broadcast_arrays(*lists)]
+
+
+def reblocked(a: Tables, shape: Pair, old: Pair, new: Pair) -> list[Table]:
+    """The rows and columns of the `new` blocks that overlap each `old` one. Some repeat, or lie off the grid."""
+    xp = tables.namespace(a)
+
+    def lines(index: Table, length: int, old: int, new: int) -> Table:
+        index = xp.asarray(index)[..., None]
+        return index * old // new + tables.arange_like(index, -(-min(old, length) // new))
+
+    rows, columns = map(lines, (a.rows, a.columns), shape, old, new)
+    return flattened(rows[..., :, None], columns[..., None, :], axes=3)
+
+
+def overlaid(a: Tables, axes: list[int]) -> list[Table]:
+    """The rows and columns of all the matrices along some batch axes, which are left with size 1."""
+    xp, batch = tables.namespace(a), a.rows.shape[:-1]
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(batch))
+    count = math.prod(batch[axis] for axis in axes) * a.rows.shape[-1]
+    beside = range(len(batch) - len(axes), len(batch))
+    return [xp.moveaxis(xp.asarray(x), axes, beside).reshape((*kept, count)) for x in (a.rows, a.columns)]

@@ -104,9 +104,21 @@ def _fit(total: Table, capacity: int | None) -> int:
 
 def select(keep: Table, capacity: int | None) -> tuple[Table, Table]:
     """The first `capacity` positions where `keep` holds, then -1; and how many there are in all."""
+    if not is_traced(keep):
+        return _select_on_host(np.asarray(keep), capacity)
     total = keep.sum(-1, dtype=np.int32)
     running = _count_before(keep.astype(np.int32), arange_like(keep, keep.shape[-1]) + 1)
     return _first_positions(running, _fit(total, capacity)), total
+
+
+def _select_on_host(keep: np.ndarray, capacity: int | None) -> tuple[Table, Table]:
+    """`select` with one quick pass over `keep`, and then work only for what is kept."""
+    batch = keep.shape[:-1]
+    matrices, positions = np.divmod(np.flatnonzero(keep), max(keep.shape[-1], 1))
+    total = np.bincount(matrices, minlength=math.prod(batch)).astype(np.int32).reshape(batch)
+    kept = np.full((*batch, _fit(total, capacity)), -1, np.int32)
+    kept[arange_like(kept, kept.shape[-1]) < total[..., None]] = positions
+    return kept, total
 
 
 def _starts(lines: Table, size: int) -> Table:
@@ -130,20 +142,26 @@ def _from_row_major(row_starts: Table, rows: Table, columns: Table, width: int, 
 def from_mask(mask: Table, capacity: int | None) -> Tables:
     """Tables for a boolean `[..., block rows, block columns]` mask."""
     xp, (*batch, height, width) = namespace(mask), mask.shape
-    in_row = _count_before(mask.astype(np.int32), arange_like(mask, width) + 1)
-    counts = in_row[..., -1] if width else mask.sum(-1, dtype=np.int32)
-    starts = _count_before(counts, arange_like(counts, height + 1))
-    capacity = _fit(starts[..., -1], capacity)
-    running = starts[..., :-1, None] + in_row
-    cells = _first_positions(running.reshape((*batch, height * width)), capacity)
+    if is_traced(mask):  # Counting row by row takes fewer launches than one long scan.
+        in_row = _count_before(mask.astype(np.int32), arange_like(mask, width) + 1)
+        counts = in_row[..., -1] if width else mask.sum(-1, dtype=np.int32)
+        starts = _count_before(counts, arange_like(counts, height + 1))
+        running, total = (starts[..., :-1, None] + in_row).reshape((*batch, height * width)), starts[..., -1]
+        cells = _first_positions(running, _fit(total, capacity))
+    else:
+        cells, total = select(np.asarray(mask).reshape((*batch, height * width)), capacity)
     rows, columns = (xp.where(cells < 0, -1, part) for part in xp.divmod(cells, max(width, 1)))
-    return _from_row_major(xp.minimum(starts, capacity), rows, columns, width, starts[..., -1])
+    row_starts = xp.minimum(starts, capacity) if is_traced(mask) else _starts(rows, height)
+    return _from_row_major(row_starts, rows, columns, width, total)
 
 
 def sort_entries(rows: Table, columns: Table) -> tuple[Table, Table]:
     """The stable row-major order of some coordinates, and which, in that order, are no repeat."""
     xp = namespace(rows, columns)
-    order = xp.lexsort((columns, rows), axis=-1).astype(np.int32)
+    if is_traced(rows, columns):
+        order = jnp.lexsort((columns, rows), axis=-1).astype(np.int32)
+    else:  # NumPy sorts one wide key faster than two.
+        order = np.argsort((np.asarray(rows, np.int64) << 32) + np.asarray(columns), stable=True).astype(np.int32)
     rows, columns = take(rows, order), take(columns, order)
     repeats = (rows == xp.roll(rows, 1, -1)) & (columns == xp.roll(columns, 1, -1))
     return order, ~repeats | (arange_like(order, order.shape[-1]) == 0)

@@ -29,6 +29,15 @@ class Pattern:
         mask = rng.random((*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))) < density
         return cls(mask, block, shape[-2:], int(mask.sum((-2, -1)).max(initial=0)) + 2 if dynamic else None)
 
+    @classmethod
+    def covering(cls, entries, block):
+        """The blocks that hold a true entry."""
+        (bm, bn), shape = block if isinstance(block, tuple) else (block, block), entries.shape[-2:]
+        mask = np.zeros((*entries.shape[:-2], -(-shape[0] // bm), -(-shape[1] // bn)), bool)
+        *batch, rows, columns = np.nonzero(entries)
+        mask[*batch, rows // bm, columns // bn] = True
+        return cls(mask, (bm, bn), shape)
+
     @property
     def layout(self):
         return jbs.Layout.from_mask(self.mask, self.block, shape=self.shape, capacity=self.capacity)

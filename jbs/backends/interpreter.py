@@ -38,8 +38,11 @@ class _Buffer:
         return self.array.ctypes.data
 
 
-def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], *args: Any) -> Any:
-    """Runs `programs` programs of `kernel`, and returns arrays shaped like the leaves of `out`."""
+def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], start: Any, *args: Any) -> Any:
+    """Runs `programs` programs of `kernel`, and returns arrays shaped like the leaves of `out`.
+
+    They begin as `start`, unless that is None.
+    """
     buffers: list[_Buffer] = []
 
     def bring(value: Any) -> Any:
@@ -50,7 +53,7 @@ def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], *args: 
         return buffers[-1]
 
     inputs = jax.tree.map(bring, args, is_leaf=lambda value: isinstance(value, jax_triton.TensorDescriptor))
-    outputs = jax.tree.map(bring, out)
+    outputs = jax.tree.map(bring, out if start is None else start)
     with _lock, _patched(buffers), np.errstate(all="ignore"):
         kernel[(programs,)](*inputs, *jax.tree.leaves(outputs), **constants)
     return jax.tree.map(lambda buffer: buffer.array, outputs)
@@ -59,9 +62,10 @@ def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], *args: 
 @contextlib.contextmanager
 def _patched(buffers: list[_Buffer]) -> Iterator[None]:
     builder = interpreter.interpreter_builder
-    load, store, dot, cast = (
+    load, store, atomic, dot, cast = (
         builder.create_masked_load,
         builder.create_masked_store,
+        builder.create_atomic_rmw,
         builder.create_dot,
         builder.cast_impl,
     )
@@ -82,6 +86,10 @@ def _patched(buffers: list[_Buffer]) -> Iterator[None]:
         check(pointers, mask)
         return store(pointers, value, mask, *rest, **options)
 
+    def checked_atomic(operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        check(pointers, mask)
+        return atomic(operation, pointers, value, mask, *rest)
+
     # The interpreter holds bfloat16 as uint16. It would multiply those integers, and round by truncation.
     def widened(value: Any) -> Any:
         if value.dtype.scalar != tl.bfloat16:
@@ -101,6 +109,7 @@ def _patched(buffers: list[_Buffer]) -> Iterator[None]:
     replacements: list[tuple[Any, str, Callable[..., Any]]] = [
         (builder, "create_masked_load", checked_load),
         (builder, "create_masked_store", checked_store),
+        (builder, "create_atomic_rmw", checked_atomic),
         (builder, "create_dot", lambda a, b, *rest: dot(widened(a), widened(b), *rest)),
         (builder, "cast_impl", exact_cast),
         (interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs)),

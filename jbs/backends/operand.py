@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jbs.checks import Pair, Shape
@@ -81,6 +82,22 @@ class Operand:
 def joint_batch(*operands: Operand) -> Shape:
     """The batch shape that the data and layouts of all the operands broadcast to."""
     return np.broadcast_shapes(*(batch for x in operands for batch in (x.data_batch, x.layout_batch)))
+
+
+def of_one_rank(*operands: Operand) -> list[Operand]:
+    """The operands with as many batch axes in each layout as in their data. A static one may have had fewer."""
+    rank = len(joint_batch(*operands))
+    return [
+        dataclasses.replace(x, layout=x.pattern.reshape_batch((1,) * (rank - len(x.layout_batch)) + x.layout_batch))
+        for x in operands
+    ]
+
+
+def sum_dtype(dtype: Any) -> np.dtype:
+    """The dtype that values are added up in: their own, or one of 32 bits if that is narrower."""
+    if np.dtype(dtype).itemsize >= 4:
+        return np.dtype(dtype)
+    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
 
 
 def sparse_result(batch: Shape, layout: Layout, dtype: Any) -> Operand:

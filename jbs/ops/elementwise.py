@@ -10,9 +10,7 @@ from jax.typing import ArrayLike
 
 from jbs import backends, checks, padding, tables
 from jbs.array import BlockSparse, checked
-from jbs.backends.operand import Operand
 from jbs.layout import Layout
-from jbs.ops.convert import to_sparse
 from jbs.ops.spread import spread
 
 type Binary = Callable[[Any, Any], jax.Array]
@@ -106,11 +104,8 @@ def scale(fn: Binary, symbol: str, x: BlockSparse, factor: ArrayLike) -> BlockSp
 
     if dense.shape[-2:] == (1, 1):
         factors = jnp.broadcast_to(dense[..., None], (*batch, 1, 1, 1))
-    elif dense.shape[-2:] == layout.shape:
-        factors = to_sparse(dense, layout).blocks
     else:
-        by_column = dense.shape[-2] == 1
-        factors = spread(backends.choice(), dense.mT if by_column else dense, Operand(None, layout, by_column))
+        factors = spread(backends.choice(), dense, layout)
     blocks = padding.clean(padding.with_rank(x.blocks, rank), layout)
     factors = padding.clean(factors, layout, jnp.ones((), factors.dtype))  # A divisor of 0 would spoil gradients.
     return BlockSparse(padding.clean(fn(blocks, factors), layout), layout)

@@ -23,7 +23,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jbs import backends
-from jbs.backends.operand import Operand, joint_batch
+from jbs.backends.operand import Operand
 from jbs.checks import Shape
 from jbs.padding import with_rank
 
@@ -59,7 +59,7 @@ class Operation(abc.ABC):
 
 def apply(operation: Operation, *operands: Operand) -> Any:
     """Runs an operation, under whatever transformations are active."""
-    rank = len(joint_batch(*operands))
+    rank = max(len(batch) for x in operands for batch in (x.data_batch, x.layout_batch))
     leaves, tree = jax.tree.flatten(tuple(_with_batch_rank(operand, rank) for operand in operands))
     # Under `shard_map` every input is made to vary alike. That cast's gradient sums over devices.
     varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]

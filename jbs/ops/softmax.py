@@ -97,7 +97,7 @@ class SoftmaxGradient(Softmax):
 
         def expectation(blocks: jax.Array) -> jax.Array:
             sums = line_sums(self.backend, Operand(y * blocks, layout))
-            return spread(self.backend, sums, Operand(None, layout))
+            return spread(self.backend, sums, layout)
 
         mean_h = expectation(h)
         gradients = (h * (g - expectation(g)) - g * mean_h, y * (h - mean_h))

@@ -1,4 +1,4 @@
-"""Spreads a value for each row, or for each column, over the stored blocks; and its gradient, a sum."""
+"""Spreads dense values over the stored blocks and adds them up there; and its gradient, sums along rows or columns."""
 
 import dataclasses
 import math
@@ -7,57 +7,120 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.lax import Precision
+import numpy as np
 
 from jbs import backends, checks, padding
-from jbs.backends.operand import Operand, joint_batch, sparse_result
+from jbs.backends.operand import Operand, dense_result, joint_batch, sparse_result, sum_dtype
 from jbs.checks import Shape
-from jbs.ops.matmul import Product
-from jbs.ops.operation import Operation, Wanted, apply
+from jbs.layout import Layout
+from jbs.ops.convert import ToDense
+from jbs.ops.operation import Operation, Wanted, after_summing, apply, summed_axes
 
 
-def spread(backend: backends.Choice, values: jax.Array, out: Operand) -> jax.Array:
-    """Blocks on the layout of `out` whose row `i` holds entry `i` of `[..., M, 1]` values.
-
-    If `out` is transposed, column `i` holds it.
-    """
-    operation, source = Spread(backend), Operand(values)
-    if values.dtype in checks.FLOATS:
-        return apply(operation, source, out)
-    shape = operation.result(source, out).shape  # No product takes this dtype, so the gradient is JAX's own.
-    return _gathered(Operand(padding.with_rank(values, len(shape) - 1)), out, shape)
+def spread(backend: backends.Choice, values: jax.Array, layout: Layout) -> jax.Array:
+    """The blocks on `layout` of dense `values`, whose last two axes broadcast to its shape."""
+    return apply(Spread(backend), Operand(values), Operand(None, layout))
 
 
-def _gathered(values: Operand, out: Operand, shape: Shape) -> jax.Array:
-    index = padding.positions(out.pattern, len(shape))[out.transposed]
-    flat = index.reshape((*index.shape[:-3], math.prod(index.shape[-3:])))
-    lines = values.data[..., 0] if out.shape[0] else jnp.zeros((*values.data_batch, 1), values.data.dtype)
-    taken = jnp.take_along_axis(lines, flat, axis=-1, mode="clip")
-    return padding.clean(jnp.broadcast_to(taken.reshape(taken.shape[:-1] + index.shape[-3:]), shape), out.pattern)
+def line_sums(backend: backends.Choice, x: Operand, summed: tuple[int, ...] = ()) -> jax.Array:
+    """`[..., M, 1]` sums of the rows of `x`, and over some batch axes, in one fixed order."""
+    return apply(LineSums(backend, summed), x)
 
 
-def line_sums(backend: backends.Choice, x: Operand) -> jax.Array:
-    """`[..., M, 1]` sums of the rows of `x`. As a product, they are added in one fixed order."""
-    dtype = x.data.dtype
-    ones = Operand(jnp.ones((1, x.shape[1]), dtype)).T
-    return apply(Product(backend, dtype, Precision.HIGHEST), x, ones, Operand(None))
+def _at_blocks(values: jax.Array, layout: Layout, axis: int) -> jax.Array:
+    """`[..., capacity, bm, 1]` from a value for each row (`axis=-2`), or `[..., capacity, 1, bn]` for columns."""
+    lines, size = values.squeeze(-3 - axis), layout.block[axis]
+    lines = jnp.pad(lines, [(0, 0)] * (lines.ndim - 1) + [(0, -lines.shape[-1] % size)])
+    lines = lines.reshape((*lines.shape[:-1], layout.grid[axis], size))
+    places = padding.with_rank(jnp.asarray(layout.coordinates[axis])[..., None], lines.ndim)
+    taken = jnp.take_along_axis(lines, places, axis=-2, mode="clip")
+    return jnp.expand_dims(taken, -3 - axis)
 
 
 @dataclasses.dataclass(frozen=True)
 class Spread(Operation):
-    """`spread`, with a gradient that uses no atomics.
+    """One term, or the sum or difference of two, on the layout of a last operand.
 
-    Plain JAX serves every backend, since XLA fuses the gather into whatever reads it.
+    A term is on that layout too, or dense with matrices that broadcast. Plain JAX serves every backend, so that XLA
+    can fuse it with its neighbours.
     """
 
+    subtracts: bool = False
+
     def result(self, *operands: Operand) -> jax.ShapeDtypeStruct:
-        return sparse_result(joint_batch(*operands), operands[1].pattern, operands[0].data.dtype).data
+        return sparse_result(joint_batch(*operands), operands[-1].pattern, operands[0].data.dtype).data
 
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
-        return _gathered(operands[0], operands[1], self.result(*operands).shape)
+        layout, result = operands[-1].pattern, self.result(*operands)
+
+        def blocks(term: Operand) -> jax.Array:
+            if term.is_sparse:
+                return term.data
+            if 0 in layout.shape:
+                return jnp.zeros((), result.dtype)
+            if term.shape == (1, 1):
+                return term.data[..., None]
+            if 1 in term.shape:
+                return _at_blocks(term.data, layout, -1 if term.shape[0] == 1 else -2)
+            return routines.to_sparse(term, sparse_result(joint_batch(term, operands[-1]), layout, result.dtype))
+
+        total, *others = map(blocks, operands[:-1])
+        for other in others:
+            total = total - other if self.subtracts else total + other
+        return padding.clean(jnp.broadcast_to(total, result.shape), layout)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
-        return operands[1]
+        # Empty arrays stand for the dense terms, to keep their shapes.
+        return [None if x.is_sparse else jnp.zeros((0, *x.shape), bool) for x in operands[:-1]], operands[-1].layout
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
-        return [line_sums(self.backend, dataclasses.replace(residuals, data=cotangent)), None]
+        terms, g = residuals[0], Operand(cotangent, residuals[1])
+        gradients = [
+            None if batch is None else self._gradient(g, x, batch) for x, batch in zip(terms, wanted, strict=False)
+        ]
+        if self.subtracts and gradients[1] is not None:
+            gradients[1] = -gradients[1]
+        return [*gradients, None]
+
+    def _gradient(self, g: Operand, term: jax.Array | None, batch: Shape) -> jax.Array:
+        if term is None:
+            return padding.clean(g.data, g.pattern)
+        shape, summed = term.shape[-2:], summed_axes(batch, g.data_batch)
+        if shape == (1, 1):
+            axes = (*(axis - 3 for axis in summed), -3, -2, -1)
+            total = padding.clean(g.data, g.pattern).sum(axes, sum_dtype(g.data.dtype), keepdims=True)[..., 0]
+            return padding.poison(total.astype(g.data.dtype), padding.overflow(total.shape[:-2], g.layout))
+        if shape == g.shape:
+            return apply(ToDense(self.backend, summed), g, Operand(jnp.zeros((1, 1), g.data.dtype)))
+        return line_sums(self.backend, g.T, summed).mT if shape[0] == 1 else line_sums(self.backend, g, summed)
+
+
+@dataclasses.dataclass(frozen=True)
+class LineSums(Operation):
+    """`line_sums`."""
+
+    summed: tuple[int, ...] = ()
+
+    def result(self, *operands: Operand) -> jax.ShapeDtypeStruct:
+        (x,) = operands
+        return dense_result(after_summing(joint_batch(x), self.summed), (x.shape[0], 1), x.data.dtype).data
+
+    def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
+        return reduce_lines(routines, operands[0], Operand(self.result(*operands)), maximum=False)
+
+    def residuals(self, result: jax.Array, *operands: Operand) -> Any:
+        return dataclasses.replace(operands[0], data=None)
+
+    def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
+        blocks = spread(self.backend, cotangent.mT if residuals.transposed else cotangent, residuals.layout)
+        return [jnp.broadcast_to(blocks, np.broadcast_shapes(wanted[0] or (), blocks.shape[:-3]) + blocks.shape[-3:])]
+
+
+def reduce_lines(routines: ModuleType, x: Operand, out: Operand, *, maximum: bool) -> jax.Array:
+    """The sum or the maximum of each row. Dtypes that the kernel does not compute in are left to plain JAX."""
+    if 0 in (x.data.size, math.prod(x.shape), *joint_batch(x)):
+        empty = jnp.full(out.data.shape, -jnp.inf if maximum else 0, out.data.dtype)
+        return padding.poison(empty, padding.overflow(out.data_batch, x.layout))
+    if x.data.dtype not in checks.FLOATS:
+        routines = backends.routines("xla", on_cuda=False)
+    return routines.reduce_rows(x, out, maximum)

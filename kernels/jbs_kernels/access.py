@@ -70,6 +70,39 @@ def find_slot(lines: tl.tuple, X: tl.constexpr, batch: tl.tensor, row: tl.tensor
 
 
 @triton.jit
+def look_up(directory: tl.tuple, X: tl.constexpr, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """`find_slot` for any row and column. A directory is `lines`, or one table with each block's slot or -1."""
+    row = clamp(row, X.rows - 1)
+    column = clamp(column, X.columns - 1)
+    if len(directory) == 1:
+        cells_ptr = table_of(directory[0], X, batch, X.grid_rows * X.grid_columns)
+        if X.transposed:
+            slot = tl.load(cells_ptr + (column // X.block_columns * X.grid_rows + row // X.block_rows))
+        else:
+            slot = tl.load(cells_ptr + (row // X.block_rows * X.grid_columns + column // X.block_columns))
+    else:
+        slot = find_slot(directory, X, batch, row, column)
+        if X.transposed:
+            slot = tl.where(slot < 0, -1, line_slot(directory, X, batch, tl.maximum(slot, 0)))
+    return slot
+
+
+@triton.jit
+def take_turn(program: tl.tensor, SCHEDULE: tl.constexpr, JOBS: tl.constexpr) -> tl.tuple:
+    """A program's matrix of the result, and which of that matrix's `JOBS` it has."""
+    place = program // (JOBS * SCHEDULE.together) * SCHEDULE.together + program % SCHEDULE.together
+    return batch_index(place, SCHEDULE.order), program // SCHEDULE.together % JOBS
+
+
+@triton.jit
+def summand(values: tl.tensor) -> tl.tensor:
+    """`values` in the dtype that sums are made in."""
+    if values.dtype.primitive_bitwidth < 32:
+        values = values.to(tl.float32)
+    return values
+
+
+@triton.jit
 def slot_corner(coordinates: tl.tuple, X: tl.constexpr, batch: tl.tensor, slot: tl.tensor) -> tl.tuple:
     """The first row and column of the block in a slot, and whether the slot is in use."""
     row = tl.load(table_of(coordinates[0], X, batch, X.capacity) + slot)

@@ -11,6 +11,7 @@ from jbs_kernels.access import (
     panel_index,
     poisoned,
     slot_corner,
+    summand,
     table_of,
 )
 
@@ -85,8 +86,7 @@ def to_dense_kernel(
     fill = tl.load(fill_ptr + batch_index(origin, FILL.data_map))
     tile = _read_dense(blocks_ptr, slot_grid_ptr, fill, origin, row, columns, X, TILES)
     if SUMMED > 1:
-        if tile.dtype.primitive_bitwidth < 32:
-            tile = tile.to(tl.float32)
+        tile = summand(tile)
         for term in range(1, SUMMED):
             tile += _read_dense(blocks_ptr, slot_grid_ptr, fill, origin + term, row, columns, X, TILES).to(tile.dtype)
     tile_ptr = out_ptr + offsets(OUT, matrix, rows, columns)

@@ -87,3 +87,43 @@ class Product:
     summed: int  # the batch numbers that are summed into one matrix
     jobs: int
     groups: int = 0  # of blocks, in each matrix of a sparse result
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """How the rows, or the columns, of a whole matrix are dealt out to its parts."""
+
+    length: int  # of a part
+    parts: int = 1
+    interleaved: bool = False  # whether the parts take turns. They are then copies of one matrix.
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """The order of a result's matrices, in which those that read the same data are worked on together."""
+
+    order: BatchMap  # from a place in this order to a matrix
+    together: int
+    terms: int  # the batch numbers that are summed into one matrix
+
+
+@dataclasses.dataclass(frozen=True)
+class Way:
+    """What the kernel that moves blocks knows about one axis."""
+
+    cut: Cut
+    part_map: BatchMap  # from a batch number to a part
+    one_block: bool  # whether all of a tile's side comes from one block
+
+
+@dataclasses.dataclass(frozen=True)
+class Aim:
+    """Where an index points: along the rows of the matrix aimed at, or across a batch of them."""
+
+    size: int  # of the axis
+    across_batch: bool
+    # To the first matrix along the axis, and from there to the next: for the data, and for the tables.
+    data_map: BatchMap
+    data_stride: int
+    table_map: BatchMap
+    table_stride: int

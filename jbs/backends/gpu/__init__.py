@@ -2,13 +2,19 @@
 
 from jbs.backends.gpu.attention import attend, attention_gradients
 from jbs.backends.gpu.convert import to_dense, to_sparse, transpose
+from jbs.backends.gpu.indexing import gather, scatter
+from jbs.backends.gpu.move import move
 from jbs.backends.gpu.products import matmul
-from jbs.backends.gpu.rows import softmax, softmax_gradient
+from jbs.backends.gpu.rows import reduce_rows, softmax, softmax_gradient
 
 __all__ = [
     "attend",
     "attention_gradients",
+    "gather",
     "matmul",
+    "move",
+    "reduce_rows",
+    "scatter",
     "softmax",
     "softmax_gradient",
     "to_dense",

@@ -13,7 +13,7 @@ from jbs import checks, padding
 from jbs.backends.operand import Operand, joint_batch
 from jbs.checks import Pair, Shape
 from jbs.layout import Layout
-from jbs_kernels.specs import BatchMap, Matrix, Tiles
+from jbs_kernels.specs import BatchMap, Matrix, Schedule, Tiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +39,21 @@ class Batches:
     def summed(self) -> int:
         return math.prod(self.joint) // self.matrices
 
-    def map_to(self, batch: Shape) -> BatchMap:
-        """From a batch number to a matrix of an array with that batch shape."""
+    def map_to(self, batch: Shape, without: int | None = None) -> BatchMap:
+        """From a batch number to a matrix of an array with that batch shape: the first along the axis `without`."""
         batch = (1,) * (len(self.joint) - len(batch)) + batch
         order = sorted(range(len(batch)), key=lambda axis: self.result[axis] != self.joint[axis])
         return tuple(
             (math.prod(self.joint[later] for later in order[place + 1 :]), batch[axis], math.prod(batch[axis + 1 :]))
             for place, axis in enumerate(order)
-            if batch[axis] > 1
+            if batch[axis] > 1 and axis != without
         )
+
+    def schedule(self, source: Shape) -> Schedule:
+        """Puts together the results that differ only along axes where the batch shape `source` has size 1."""
+        groups = tuple(1 if theirs == 1 else size for size, theirs in zip(self.result, source, strict=True))
+        turns = Batches(self.result, groups)
+        return Schedule(turns.map_to(self.result), turns.summed, self.summed)
 
     def overflow(self, dtype: Any, *layouts: Layout | None) -> jax.Array | None:
         """A flag for each matrix of the result, if it can hold NaN and a layout can overflow."""

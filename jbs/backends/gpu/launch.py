@@ -21,7 +21,7 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
     Args:
         kernel: Takes `args`, a pointer for each leaf of `out`, then `TILES` and `constants` by name.
         *args: Arrays, Refs that the kernel may write to, TMA descriptors of either, tuples of these, or None.
-        out: `ShapeDtypeStruct`s. What the kernel does not write holds anything.
+        out: `ShapeDtypeStruct`s, where what the kernel does not write holds anything. Or one array to start from.
         programs: The size of the grid, in clusters if `tiles` has any.
         tiles: Also gives the number of warps and of pipeline stages.
         **constants: Hashable compile-time arguments.
@@ -42,7 +42,13 @@ def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, 
     if backends.process_choice() == "interpret":
         from jbs.backends import interpreter
 
-        return jax.pure_callback(functools.partial(interpreter.run, kernel, programs, out, constants), out, *args)
+        shapes, start = (jax.ShapeDtypeStruct(out.shape, out.dtype), out) if isinstance(out, jax.Array) else (out, None)
+        run = functools.partial(interpreter.run, kernel, programs, shapes, constants)
+        return jax.pure_callback(run, shapes, start, *args)
+    if isinstance(out, jax.Array):
+        result = jax.new_ref(out)
+        _call(kernel, (*args, result), (), programs, constants, target)
+        return jax.freeze(result)
     return jax_triton.triton_call(
         *args,
         kernel=kernel,

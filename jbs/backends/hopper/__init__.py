@@ -1,13 +1,27 @@
 """The triton backend: Hopper's Gluon kernels where they serve, and the portable kernels for everything else."""
 
-from jbs.backends.gpu import softmax, softmax_gradient, to_dense, to_sparse, transpose
+from jbs.backends.gpu import (
+    gather,
+    move,
+    reduce_rows,
+    scatter,
+    softmax,
+    softmax_gradient,
+    to_dense,
+    to_sparse,
+    transpose,
+)
 from jbs.backends.hopper.attention import attend, attention_gradients
 from jbs.backends.hopper.products import matmul
 
 __all__ = [
     "attend",
     "attention_gradients",
+    "gather",
     "matmul",
+    "move",
+    "reduce_rows",
+    "scatter",
     "softmax",
     "softmax_gradient",
     "to_dense",

@@ -2,13 +2,19 @@
 
 from jbs.backends.xla.attention import attend, attention_gradients
 from jbs.backends.xla.convert import to_dense, to_sparse, transpose
+from jbs.backends.xla.indexing import gather, scatter
+from jbs.backends.xla.move import move
 from jbs.backends.xla.products import matmul
-from jbs.backends.xla.rows import softmax, softmax_gradient
+from jbs.backends.xla.rows import reduce_rows, softmax, softmax_gradient
 
 __all__ = [
     "attend",
     "attention_gradients",
+    "gather",
     "matmul",
+    "move",
+    "reduce_rows",
+    "scatter",
     "softmax",
     "softmax_gradient",
     "to_dense",

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jbs import padding
-from jbs.backends.operand import Operand, joint_batch
+from jbs.backends.operand import Operand, joint_batch, sum_dtype
 from jbs.backends.xla import panels
 
 
@@ -24,7 +24,7 @@ def to_dense(x: Operand, fill: Operand, out: Operand) -> jax.Array:
     if batch == out.data_batch:
         dense = panels.scatter(jnp.broadcast_to(fill.data, shape), _corners(x), blocks, jax.lax.scatter)
     else:  # a gradient, whose fill is 0
-        wide = dtype if dtype.itemsize >= 4 else jnp.float32
+        wide = sum_dtype(dtype)
         dense = panels.scatter(jnp.zeros(shape, wide), _corners(x), blocks.astype(wide)).astype(dtype)
     return padding.poison(dense[..., : x.shape[0], : x.shape[1]], padding.overflow(out.data_batch, x.layout))
 

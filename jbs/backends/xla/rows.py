@@ -1,4 +1,4 @@
-"""Softmax and its gradient in plain JAX."""
+"""Softmax, its gradient, and sums and maxima along rows, in plain JAX."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jbs import padding
-from jbs.backends.operand import Operand
+from jbs.backends.operand import Operand, sum_dtype
 from jbs.backends.xla import panels
 from jbs.layout import Layout
 
@@ -46,3 +46,14 @@ def softmax_gradient(y: Operand, g: Operand, out: Operand, causal: bool) -> jax.
     visible = _visible(out, causal)
     weights, cotangent = (jnp.where(visible, x.data.astype(jnp.float32), 0) for x in (y, g))
     return _finish(weights * (cotangent - _row_sums(weights * cotangent, out.pattern)), visible, out)
+
+
+def reduce_rows(x: Operand, out: Operand, maximum: bool) -> jax.Array:
+    nothing, rank, wide = -jnp.inf if maximum else 0, x.data.ndim, sum_dtype(x.data.dtype)
+    values = jnp.where(padding.is_stored(x.pattern, rank), x.data.astype(wide), nothing)
+    partial = (jnp.max if maximum else jnp.sum)(values, -2 if x.transposed else -1).astype(wide)[..., None]
+    rows = jnp.full((*out.data_batch, x.oriented(x.pattern.grid)[0], x.block[0], 1), nothing, wide)
+    index = panels.corners(rank - 3, x.coordinates[0])
+    rows = panels.scatter(rows, index, partial, jax.lax.scatter_max if maximum else jax.lax.scatter_add)
+    rows = jax.lax.collapse(rows, -3, -1)[..., : x.shape[0], :].astype(out.data.dtype)
+    return padding.poison(rows, padding.overflow(out.data_batch, x.layout))

@@ -1,0 +1,128 @@
+"""The layout of the blocks that an index points at."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs import checks, padding, patterns, tables
+from jbs.array import BlockSparse, checked
+from jbs.checks import Pair, Shape
+from jbs.layout import Layout, checked_capacity, grid_of
+
+# Up to this many targets, a block's indices are ORed into words of bits, which XLA does in one pass.
+_BITS = 256
+
+
+def checked_index(index: Any) -> BlockSparse:
+    """Requires an integer BlockSparse."""
+    if not jnp.issubdtype(checked("index", index).dtype, jnp.integer):
+        raise TypeError(f"index must hold integers, got {index.dtype}")
+    return index
+
+
+def as_int32(blocks: jax.Array) -> jax.Array:
+    """Indices as int32. Those that do not fit stay out of range."""
+    if blocks.dtype == jnp.int32 or blocks.dtype.itemsize < 4:
+        return blocks.astype(jnp.int32)
+    return jnp.clip(blocks, max(jnp.iinfo(blocks.dtype).min, -(2**31)), 2**31 - 1).astype(jnp.int32)
+
+
+def wrapped(index: jax.Array, size: int) -> jax.Array:
+    """int32 indices from 0 to `size - 1`, with negative ones counted from the end, and -1 if out of range."""
+    index = jnp.where(index < 0, index + size, index)
+    return jnp.where((index >= 0) & (index < size), index, -1)
+
+
+def from_targets(index: BlockSparse, axis: int, shape: Shape, *, capacity: int | None = None) -> Layout:
+    """The layout of the blocks that `scatter` would write to, or `gather` read, in the block size of `index`.
+
+    Args:
+        index: Integers. Negative ones count from the end, and those out of range point at nothing.
+        axis: The axis of `index` that they stand for.
+        shape: That of the array aimed at. Its batch axes may be left out, unless `axis` is one of them.
+        capacity: The most blocks that one matrix may store. Makes the layout dynamic.
+
+    Example:
+        >>> index = jbs.to_sparse(jnp.full((32, 32), 40), jbs.layouts.banded((32, 32), 16, 0, 0))
+        >>> jbs.layouts.from_targets(index, -1, (32, 48)).to_mask().astype(int)
+        array([[0, 0, 1],
+               [0, 0, 1]])
+    """
+    axis = checks.axis_from_end(axis, checked_index(index).ndim)
+    if not isinstance(shape, tuple | list) or len(shape) < max(-axis, 2):
+        raise ValueError(f"shape must be the shape of the array aimed at, with axis {axis} among them, got {shape!r}")
+    shape = tuple(checks.count("shape", size) for size in shape)
+    capacity, rank = checked_capacity("index", index, capacity), max(len(shape), index.ndim)
+    ours, theirs = ([1] * (rank - len(sizes)) + list(sizes) for sizes in (index.shape, shape))
+    ours[axis] = theirs[axis]
+    if ours[-2:] != theirs[-2:]:
+        raise ValueError(f"shape must match index's shape {index.shape} but for axis {axis}, got {shape}")
+    checks.broadcast_batches(index=tuple(ours[:-2]), shape=tuple(theirs[:-2]))
+    if capacity is None and np.asarray(index.layout.overflowed).any():
+        raise ValueError("index's layout has overflowed and lost blocks: build it again with a larger capacity")
+
+    with checks.keeping_concrete(index):
+        source = index.layout.reshape_batch(
+            (1,) * (index.ndim - 2 - len(index.layout.batch_shape)) + index.layout.batch_shape
+        )
+        build = _across_batch if axis < -2 else _within_matrix
+        layout = build(index.blocks, source, axis, shape, capacity)
+        if source.is_static or layout.is_static:
+            return layout
+        flags = source.tables.overflowed
+        return layout.flagged(flags.max(axis + 2, keepdims=True, initial=0) if axis < -2 else flags)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _targets(blocks: jax.Array, layout: Layout, size: int, step: int) -> jax.Array:
+    """`[..., capacity, n]`: the runs of `step` that each block points into, with repeats, and -1 for none."""
+    count, targets = -(-size // step), wrapped(as_int32(blocks), size)
+    targets = jnp.where(padding.is_stored(layout, blocks.ndim), targets >> (step.bit_length() - 1), -1)
+    targets = jax.lax.collapse(targets, -2)
+    if not 0 < count <= _BITS:
+        return targets
+    bit, numbers = jnp.int32(1) << (targets & 31), padding.with_rank(np.arange(count, dtype=np.int32), targets.ndim)
+    words = [jnp.bitwise_or.reduce(jnp.where(targets >> 5 == word, bit, 0), -1) for word in range(-(-count // 32))]
+    is_hit = jnp.repeat(jnp.stack(words, -1), 32, -1)[..., :count] >> (numbers & 31) & 1
+    return jnp.where(is_hit != 0, numbers, -1)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _marked(rows: jax.Array, columns: jax.Array, grid: Pair) -> jax.Array:
+    """`[..., *grid]`, true at each of the `[..., n]` coordinates that is on the grid."""
+
+    @functools.partial(jnp.vectorize, signature="(n),(n)->(r,c)")
+    def mark(rows: jax.Array, columns: jax.Array) -> jax.Array:
+        return jnp.zeros(grid, bool).at[rows, columns].set(True, mode="drop", wrap_negative_indices=False)
+
+    return mark(rows, columns)
+
+
+def _within_matrix(blocks: jax.Array, source: Layout, axis: int, shape: Shape, capacity: int | None) -> Layout:
+    matrix, block = checks.matrix_shape(shape[-2:]), source.block
+    lists = [jnp.asarray(lines)[..., None] for lines in source.coordinates]
+    lists[axis] = _targets(blocks, source, matrix[axis], block[axis])
+    rows, columns = jnp.broadcast_arrays(*lists)
+    rows, columns, grid = jax.lax.collapse(rows, -2), jax.lax.collapse(columns, -2), grid_of(matrix, block)
+    if not 0 < math.prod(grid) <= min(16 * rows.shape[-1], checks.MAX_EXTENT):  # A mask would outgrow the index.
+        return Layout.from_entries(rows, columns, matrix, block, capacity)
+    return Layout.from_mask(_marked(rows, columns, grid), block, shape=matrix, capacity=capacity)
+
+
+def _across_batch(blocks: jax.Array, source: Layout, axis: int, shape: Shape, capacity: int | None) -> Layout:
+    """Marks, for each matrix aimed at, the blocks among those that any matrix of the index stores."""
+    along, size = axis + 2 + len(source.batch_shape), shape[axis]
+    union = source.rebuilt(*patterns.overlaid(source.tables, [along]), source.shape, source.block, np.int32(0))
+    places = jnp.asarray(tables.find(union.tables, *source.coordinates))[..., None]
+    lists = jnp.broadcast_arrays(_targets(blocks, source, size, 1), places)
+    matrices, places = (jax.lax.collapse(jnp.moveaxis(x, along, -3), -3) for x in lists)
+    if size * union.capacity == 0:
+        is_hit = jnp.zeros((*places.shape[:-1], size, union.capacity), bool)
+    else:
+        is_hit = _marked(matrices, places, (size, union.capacity))
+    rows = jnp.where(jnp.moveaxis(is_hit, -2, along), union.tables.rows, -1)
+    return Layout.from_entries(rows, union.tables.columns, source.shape, source.block, capacity)

@@ -1,0 +1,218 @@
+"""Gathers and scatters of single entries.
+
+An index points along a row of the matrix aimed at, `FAR`, or across a batch of such matrices. To point along columns,
+every matrix is given transposed. `FAR` is numbered by its own matrices, which an `Aim` finds.
+
+A fibre is the entries that differ only along the axis. They alone can meet in a scatter, so each fibre belongs to one
+thread, which sends its entries in order. A thread's writes to one address take effect in the order of the program,
+atomic or not. So sums have one order, and the last of several values stays.
+"""
+
+import triton
+import triton.language as tl
+
+from jbs_kernels.access import (
+    batch_index,
+    clamp,
+    inside,
+    line_column,
+    line_range,
+    line_slot,
+    look_up,
+    offsets,
+    panel_index,
+    poisoned,
+    slot_corner,
+    summand,
+    table_of,
+    take_turn,
+)
+
+
+@triton.jit
+def aim(
+    index: tl.tensor,
+    directory: tl.tuple,
+    batch: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    FAR: tl.constexpr,
+    AIM: tl.constexpr,
+) -> tl.tuple:
+    """For the index at an entry: the offset that it points at, whether it is in range, and whether that is stored."""
+    index = tl.where(index < 0, index + AIM.size, index)
+    in_range = (index >= 0) & (index < AIM.size)
+    index = tl.where(in_range, index, 0)
+    matrix = batch_index(batch, AIM.data_map)
+    table = batch_index(batch, AIM.table_map)
+    if AIM.across_batch:
+        matrix = matrix + index * AIM.data_stride
+        if AIM.table_stride > 0:
+            table = table + index * AIM.table_stride
+    else:
+        column = index
+    slot = look_up(directory, FAR, table, row, column)
+    offset = offsets(FAR, matrix * FAR.capacity + slot, row & (FAR.block_rows - 1), column & (FAR.block_columns - 1))
+    return offset, in_range, in_range & (slot >= 0)
+
+
+@triton.jit
+def gather_kernel(
+    source_ptr: tl.tensor,
+    directory: tl.tuple,
+    index_ptr: tl.tensor,
+    coordinates: tl.tuple,
+    order_ptr: tl.tensor,
+    fill_ptr: tl.tensor,
+    overflow_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    FAR: tl.constexpr,
+    INDEX: tl.constexpr,
+    OUT: tl.constexpr,
+    AIM: tl.constexpr,
+    SCHEDULE: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """One program fills the same `rows` x `columns` of `depth` blocks that follow each other along a block row.
+
+    The rows are few, so that what they point at stays in a cache. `order_ptr` lists the slots of a transposed index.
+    """
+    ACROSS: tl.constexpr = OUT.block_columns // TILES.columns
+    PER_RUN: tl.constexpr = OUT.block_rows // TILES.rows * ACROSS
+    RUNS: tl.constexpr = (OUT.capacity + TILES.depth - 1) // TILES.depth
+    matrix, job = take_turn(tl.program_id(0), SCHEDULE, RUNS * PER_RUN)
+    first = matrix * SCHEDULE.terms
+    down = job % PER_RUN // ACROSS * TILES.rows + tl.arange(0, TILES.rows)[None, :, None]
+    across = job % ACROSS * TILES.columns + tl.arange(0, TILES.columns)[None, None, :]
+    slots = job // PER_RUN * TILES.depth + tl.arange(0, TILES.depth)[:, None, None]
+    exists = slots < OUT.capacity
+    slots = tl.minimum(slots, OUT.capacity - 1)
+    if order_ptr is not None:
+        slots = clamp(tl.load(table_of(order_ptr, OUT, first, OUT.capacity) + slots), OUT.capacity - 1)
+    row, column, is_used = slot_corner(coordinates, OUT, first, slots)
+    place = (slots, down, across, row + down, column + across, is_used & inside(OUT, row + down, column + across))
+
+    fill = tl.load(fill_ptr)
+    tile = _fetch(source_ptr, directory, index_ptr, fill, first, place, FAR, INDEX, AIM)
+    if SCHEDULE.terms > 1:
+        tile = summand(tile)
+        for term in range(1, SCHEDULE.terms):
+            tile += summand(_fetch(source_ptr, directory, index_ptr, fill, first + term, place, FAR, INDEX, AIM))
+    tile_ptr = out_ptr + offsets(OUT, panel_index(OUT, first, slots), down, across)
+    tl.store(tile_ptr, poisoned(tile, overflow_ptr, matrix), mask=exists)
+
+
+@triton.jit
+def _fetch(
+    source_ptr: tl.tensor,
+    directory: tl.tuple,
+    index_ptr: tl.tensor,
+    fill: tl.tensor,
+    batch: tl.tensor,
+    place: tl.tuple,
+    FAR: tl.constexpr,
+    INDEX: tl.constexpr,
+    AIM: tl.constexpr,
+) -> tl.tensor:
+    slots, down, across, rows, columns, is_real = place
+    index_ptr += offsets(INDEX, panel_index(INDEX, batch, slots), down, across)
+    index = tl.load(index_ptr, eviction_policy="evict_first")
+    offset, in_range, is_stored = aim(index, directory, batch, rows, columns, FAR, AIM)
+    values = tl.load(source_ptr + offset, mask=is_real & is_stored, other=0)
+    return tl.where(is_real & ~in_range, fill, values)
+
+
+@triton.jit
+def scatter_rows_kernel(
+    x_ptr: tl.tensor,
+    index_ptr: tl.tensor,
+    lines: tl.tuple,
+    directory: tl.tuple,
+    out_ptr: tl.tensor,
+    X: tl.constexpr,
+    INDEX: tl.constexpr,
+    FAR: tl.constexpr,
+    AIM: tl.constexpr,
+    TERMS: tl.constexpr,
+    ADDS: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """Scatters into zeros, along rows. One program takes `rows` of them, and reads `columns` entries ahead."""
+    tl.static_assert(TILES.rows == 32 * TILES.warps, "each row needs one thread, and each thread one row")
+    STRIPS: tl.constexpr = (X.rows + TILES.rows - 1) // TILES.rows
+    PER_BLOCK: tl.constexpr = X.block_columns // TILES.columns
+    rows = tl.program_id(0) % STRIPS * TILES.rows + tl.arange(0, TILES.rows)
+    down = rows % X.block_rows
+    for term in range(TERMS):
+        batch = tl.program_id(0) // STRIPS * TERMS + term
+        begin, end = line_range(lines, X, batch, tl.minimum(rows, X.rows - 1) // X.block_rows)
+        end = tl.where(rows < X.rows, tl.minimum(end, begin + X.grid_columns), begin)
+        for step in range(tl.max(end - begin) * PER_BLOCK):
+            place = begin + step // PER_BLOCK
+            known = tl.minimum(place, X.capacity - 1)
+            slot = line_slot(lines, X, batch, known)
+            left = step % PER_BLOCK * TILES.columns
+            column = line_column(lines, X, batch, known) * X.block_columns + left
+            parcels: tl.tuple = ()
+            for ahead in tl.static_range(TILES.columns):
+                index = tl.load(index_ptr + offsets(INDEX, panel_index(INDEX, batch, slot), down, left + ahead))
+                value = tl.load(x_ptr + offsets(X, panel_index(X, batch, slot), down, left + ahead))
+                offset, _, is_stored = aim(index, directory, batch, rows, column, FAR, AIM)
+                parcels = parcels + ((offset, value, is_stored & (place < end) & (column + ahead < X.columns)),)
+            for ahead in tl.static_range(TILES.columns):
+                _send(out_ptr, parcels[ahead], ADDS)
+
+
+@triton.jit
+def scatter_batch_kernel(
+    x_ptr: tl.tensor,
+    index_ptr: tl.tensor,
+    near_directory: tl.tuple,
+    union_coordinates: tl.tuple,
+    directory: tl.tuple,
+    out_ptr: tl.tensor,
+    X: tl.constexpr,
+    INDEX: tl.constexpr,
+    UNION: tl.constexpr,
+    FAR: tl.constexpr,
+    AIM: tl.constexpr,
+    TERMS: tl.constexpr,
+    ADDS: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """Scatters into zeros, across a batch of `TERMS` matrices. `UNION` has the blocks that any of them stores.
+
+    One program takes `columns` entries of one such block, and reads `depth` matrices ahead.
+    """
+    tl.static_assert(TILES.columns == 32 * TILES.warps, "each entry needs one thread, and each thread one entry")
+    PER_BLOCK: tl.constexpr = X.panel_size // TILES.columns
+    program = tl.program_id(0)
+    first = program // (UNION.capacity * PER_BLOCK) * TERMS
+    row, column, is_used = slot_corner(union_coordinates, UNION, first, program // PER_BLOCK % UNION.capacity)
+    entries = program % PER_BLOCK * TILES.columns + tl.arange(0, TILES.columns)
+    down = entries // X.block_columns
+    across = entries % X.block_columns
+    is_real = is_used & inside(X, row + down, column + across)
+    for term in range(0, TERMS, TILES.depth):
+        parcels: tl.tuple = ()
+        for ahead in tl.static_range(TILES.depth):
+            batch = first + tl.minimum(term + ahead, TERMS - 1)
+            slot = look_up(near_directory, X, batch, row, column)
+            is_sent = is_real & (slot >= 0) & (term + ahead < TERMS)
+            index_at = index_ptr + offsets(INDEX, panel_index(INDEX, batch, slot), down, across)
+            index = tl.load(index_at, mask=is_sent, other=0, eviction_policy="evict_first")
+            value_at = x_ptr + offsets(X, panel_index(X, batch, slot), down, across)
+            value = tl.load(value_at, mask=is_sent, other=0, eviction_policy="evict_first")
+            offset, _, is_stored = aim(index, directory, batch, row + down, column + across, FAR, AIM)
+            parcels = parcels + ((offset, value, is_sent & is_stored),)
+        for ahead in tl.static_range(TILES.depth):
+            _send(out_ptr, parcels[ahead], ADDS)
+
+
+@triton.jit
+def _send(out_ptr: tl.tensor, parcel: tl.tuple, ADDS: tl.constexpr) -> None:
+    offset, value, is_sent = parcel
+    if ADDS:  # The atomic spares the wait for the old value. No other thread touches this address.
+        tl.atomic_add(out_ptr + offset, value.to(out_ptr.dtype.element_ty), mask=is_sent, sem="relaxed")
+    else:
+        tl.store(out_ptr + offset, value, mask=is_sent)
