@@ -18,11 +18,14 @@ PARTS = {
     "attention-peers": "benchmarks.attention.peers",
     "cpu": "benchmarks.cpu",
 }
+# These start both libraries themselves, as commands of `benchmarks.operations`.
+OPERATIONS = {"parity": "parity", "operations": "speed"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run")
+    parts = [*PARTS, *OPERATIONS]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
     parser.add_argument(
         "--torch-python",
         type=shlex.split,
@@ -30,12 +33,12 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for the table and the JSON")
     args = parser.parse_args()
-    if any(part.endswith("peers") for part in args.only) and not args.torch_python:
-        parser.error("the peers need --torch-python; to do without them, pass --only gpu attention cpu")
+    if any(part.endswith(("peers", "parity")) for part in args.only) and not args.torch_python:
+        parser.error("the peers need --torch-python; to do without them, pass --only gpu attention operations cpu")
     args.out.mkdir(parents=True, exist_ok=True)
 
     records, versions = [], {}
-    for part in args.only:
+    for part in (part for part in args.only if part in PARTS):
         command = [*(args.torch_python if part.endswith("peers") else [sys.executable]), "-m", PARTS[part]]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             for line in process.stdout:
@@ -49,9 +52,21 @@ def main() -> None:
                 (args.out / "benchmark.json").write_text(json.dumps(results, indent=1))
         if process.returncode:
             sys.exit(f"\nthe {part} part failed; the timings before that are in {args.out / 'benchmark.json'}")
-    markdown = Report(records).markdown(args.only, versions)
+    sections, failed = [Report(records).markdown(args.only, versions)] if records else [], []
+    peer = ["--torch-python", shlex.join(args.torch_python)] if args.torch_python else ["--no-peer"]
+    for part in (part for part in args.only if part in OPERATIONS):
+        section = args.out / f"operations-{OPERATIONS[part]}.md"
+        section.unlink(missing_ok=True)
+        command = [sys.executable, "-m", "benchmarks.operations", OPERATIONS[part], *peer, "--out", str(args.out)]
+        if subprocess.run(command, stdout=sys.stderr).returncode:
+            failed.append(part)
+        if section.exists():
+            sections.append(section.read_text())
+    markdown = "\n".join(sections)
     (args.out / "benchmark.md").write_text(markdown)
     print(f"\n{markdown}")
+    if failed:
+        sys.exit(f"these parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Row, indexing and rearranging operations against blksprs: the same results, and the speed."""

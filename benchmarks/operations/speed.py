@@ -1,0 +1,111 @@
+"""Times both libraries, one after the other, and sets jbs against blksprs and the memory floor."""
+
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.markdown import judged, table
+from benchmarks.operations import worker
+from benchmarks.operations.catalog import BUILDS, CASES, COPY, OPERATIONS
+
+SPEEDUP, NEAR_FLOOR, STREAMING, BUILD_SECONDS = 1.2, 0.9, 0.75, 1.0
+HEADER = ["Operation", "Block", "Stored", "ms", "blksprs, ms", "Against blksprs", "Of copy bandwidth", "Targets"]
+
+
+class Timings:
+    """Each library's answers by job."""
+
+    def __init__(self) -> None:
+        self.answers: dict[str, dict[str, worker.Answer]] = {"jbs": {}, "blksprs": {}}
+
+    @property
+    def bandwidth(self) -> float:
+        copies = [a for job, a in self.answers["jbs"].items() if job.startswith(COPY) and "error" not in a]
+        return max((a["bytes"] / a["seconds"] for a in copies), default=float("nan"))
+
+    def row(self, job: str) -> list[str]:
+        (name, block), pair = worker.parsed(job), [side.get(job, {}) for side in self.answers.values()]
+        times = [f"{a['seconds'] * 1e3:.3f}" if "seconds" in a else "**failed**" if a else "-" for a in pair]
+        (ours, theirs), start = pair, [name, str(block), f"{CASES[block][0]:.0%}", *times]
+        if "seconds" not in ours:
+            return [*start, "-", "-", "-"]
+        share, ratio, checks = ours["bytes"] / ours["seconds"] / self.bandwidth, "-", []
+        if "seconds" in theirs:
+            factor = theirs["seconds"] / ours["seconds"]
+            checks.append(factor >= SPEEDUP or share >= NEAR_FLOOR)
+            ratio = judged(f"{factor:.2f}x", checks[-1])
+        streams = name != COPY and OPERATIONS[name].streams
+        if streams:
+            checks.append(share >= STREAMING)
+        verdict = "-" if not checks else "met" if all(checks) else "**missed**"
+        return [*start, ratio, judged(f"{share:.1%}", not streams or share >= STREAMING), verdict]
+
+    def build_row(self, job: str) -> list[str]:
+        seconds = self.answers["jbs"][job].get("seconds")
+        return [
+            worker.parsed(job)[0],
+            "**failed**" if seconds is None else judged(f"{seconds:.3f}", seconds < BUILD_SECONDS),
+        ]
+
+    def markdown(self, size: int) -> str:
+        ours = self.answers["jbs"]
+        builds = [job for job in ours if job.startswith(BUILDS)]
+        sections = ["### Row, indexing and rearranging operations"]
+        if rows := [self.row(job) for job in ours if job not in builds and not job.startswith(COPY)]:
+            device = next((a["device"] for a in ours.values() if "device" in a), "unknown device")
+            intro = (
+                f"{device}, bfloat16, {size} x {size}, one pattern for the batch. A copy moves "
+                f"{self.bandwidth / 1e9:,.0f} GB/s; an operation is credited with the least bytes that it must move. "
+                f"Targets: {SPEEDUP}x blksprs or {NEAR_FLOOR:.0%} of copy bandwidth, "
+                f"and {STREAMING:.0%} for copies and row operations."
+            )
+            sections += [intro, table(HEADER, rows)]
+        if builds:
+            header = [f"Static layout of about {(size // 8) ** 2:,} blocks", f"Seconds, target {BUILD_SECONDS:g}"]
+            sections.append(table(header, map(self.build_row, builds)))
+        return "\n\n".join(sections) + "\n"
+
+
+def warm(command: list[str], jobs: list[str], size: int, processes: int) -> None:
+    """Fills Triton's disk cache for blksprs, on smaller operands whose sizes are still multiples of 16."""
+    command = [*command, "warm", "--size", str(min(size, 4096)), "--batch", "16"]
+    step = -(-len(jobs) // processes)  # Neighbours share kernels.
+    shares = [jobs[start : start + step] for start in range(0, len(jobs), step)]
+    with ThreadPoolExecutor(processes) as pool:
+        list(pool.map(lambda share: list(worker.answers(command, share, OMP_NUM_THREADS="1")), shares))
+
+
+def run(
+    names: Sequence[str],
+    blocks: Sequence[int],
+    commands: dict[str, list[str]],
+    size: int,
+    batch: int | None,
+    processes: int,
+    out: Path,
+) -> tuple[str, bool]:
+    """The tables, and whether everything ran. A missed target is marked, and is no failure."""
+    timings, timed = Timings(), [name for name in names if name in OPERATIONS]
+    jobs = {
+        "jbs": [f"{name}:{block}" for block in blocks if timed for name in (COPY, *timed)]
+        + [f"{name}:16" for name in names if name in BUILDS],
+        "blksprs": [f"{name}:{block}" for block in blocks for name in timed if OPERATIONS[name].shared],
+    }
+    options = ["speed", "--size", str(size), *(["--batch", str(batch)] if batch else [])]
+    print(table(HEADER, []), flush=True)
+    for library, command in commands.items():
+        if library == "blksprs" and jobs[library] and processes > 1:
+            print("compiling blksprs's kernels", flush=True)
+            warm(command, jobs[library], size, processes)
+        for answer in worker.answers([*command, *options], jobs[library]):
+            job = answer.pop("job")
+            timings.answers[library][job] = answer
+            if "error" in answer:
+                print(f"{library} {job} failed: {answer['error']}", flush=True)
+            else:
+                row = timings.build_row(job) if job.startswith(BUILDS) else timings.row(job)
+                print(f"| {' | '.join(row)} |", flush=True)
+            (out / "operations-speed.json").write_text(json.dumps(timings.answers, indent=1))
+            (out / "operations-speed.md").write_text(timings.markdown(size))
+    return timings.markdown(size), not any("error" in a for side in timings.answers.values() for a in side.values())
