@@ -87,6 +87,20 @@ def test_copies_and_softmax(compile_all, block, dtype, _, size, dynamic):
     }
 
 
+@pytest.mark.parametrize(("block", "dtype", "_", "size", "dynamic"), VARIANTS[1:6:3], ids=map(str, VARIANTS[1:6:3]))
+def test_moves_reductions_and_indexing(compile_all, block, dtype, _, size, dynamic):
+    layout, blocks, _ = operands(block, jnp.dtype(dtype), size, dynamic)
+
+    def chain(blocks):
+        x = jbs.tile(jbs.BlockSparse(blocks, layout), (2, 1, 1))
+        for axis in (-1, -2, -3):
+            x = jbs.gather(x, x.astype(jnp.int32), axis)
+        return jbs.row_max(jbs.merge(jbs.split(x, 2)))
+
+    kernels = {"move_kernel", "reduce_kernel", "gather_kernel", "scatter_rows_kernel", "scatter_batch_kernel"}
+    assert compile_all(chain, blocks) == kernels
+
+
 ATTENTION_KERNELS = {"attention_kernel", "query_gradient_kernel", "key_gradient_kernel"}
 ATTENTION = [
     ("causal", 8192, 128, "bfloat16", "default"),

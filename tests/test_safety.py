@@ -26,7 +26,19 @@ OPERATIONS = {
     "sparse + sparse": lambda x, dense: x + jbs.to_sparse(dense, BAND),
     "sparse * sparse": lambda x, dense: x * jbs.to_sparse(dense, BAND),
     "sparse * row": lambda x, dense: x * dense[:, :1],
+    "row_sum": lambda x, dense: jbs.row_sum(x),
+    "row_max": lambda x, dense: jbs.row_max(x),
+    "row_add": lambda x, dense: jbs.row_add(x, dense[:, 0]),
+    "relayout": lambda x, dense: jbs.relayout(x, BAND.with_block(32)),
+    "split": lambda x, dense: jbs.split(x, 2),
+    "tile": lambda x, dense: jbs.tile(x, (2, 1)),
+    "gather": lambda x, dense: jbs.gather(x, columns(BAND), -1),
+    "scatter": lambda x, dense: jbs.scatter(x, columns(x.layout), -1, BAND),
 }
+
+
+def columns(layout):
+    return jbs.BlockSparse(jnp.ones((2, layout.capacity, 16, 16), jnp.int32), layout)
 
 
 def run(name, layout):

@@ -86,7 +86,7 @@ def joint_batch(*operands: Operand) -> Shape:
 
 def of_one_rank(*operands: Operand) -> list[Operand]:
     """The operands with as many batch axes in each layout as in their data. A static one may have had fewer."""
-    rank = len(joint_batch(*operands))
+    rank = max(len(batch) for x in operands for batch in (x.data_batch, x.layout_batch))
     return [
         dataclasses.replace(x, layout=x.pattern.reshape_batch((1,) * (rank - len(x.layout_batch)) + x.layout_batch))
         for x in operands

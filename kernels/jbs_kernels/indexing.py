@@ -141,6 +141,7 @@ def scatter_rows_kernel(
     tl.static_assert(TILES.rows == 32 * TILES.warps, "each row needs one thread, and each thread one row")
     STRIPS: tl.constexpr = (X.rows + TILES.rows - 1) // TILES.rows
     PER_BLOCK: tl.constexpr = X.block_columns // TILES.columns
+    AHEAD: tl.constexpr = TILES.columns
     rows = tl.program_id(0) % STRIPS * TILES.rows + tl.arange(0, TILES.rows)
     down = rows % X.block_rows
     for term in range(TERMS):
@@ -154,12 +155,12 @@ def scatter_rows_kernel(
             left = step % PER_BLOCK * TILES.columns
             column = line_column(lines, X, batch, known) * X.block_columns + left
             parcels: tl.tuple = ()
-            for ahead in tl.static_range(TILES.columns):
+            for ahead in tl.static_range(AHEAD):
                 index = tl.load(index_ptr + offsets(INDEX, panel_index(INDEX, batch, slot), down, left + ahead))
                 value = tl.load(x_ptr + offsets(X, panel_index(X, batch, slot), down, left + ahead))
                 offset, _, is_stored = aim(index, directory, batch, rows, column, FAR, AIM)
                 parcels = parcels + ((offset, value, is_stored & (place < end) & (column + ahead < X.columns)),)
-            for ahead in tl.static_range(TILES.columns):
+            for ahead in tl.static_range(AHEAD):
                 _send(out_ptr, parcels[ahead], ADDS)
 
 
@@ -186,6 +187,7 @@ def scatter_batch_kernel(
     """
     tl.static_assert(TILES.columns == 32 * TILES.warps, "each entry needs one thread, and each thread one entry")
     PER_BLOCK: tl.constexpr = X.panel_size // TILES.columns
+    AHEAD: tl.constexpr = TILES.depth
     program = tl.program_id(0)
     first = program // (UNION.capacity * PER_BLOCK) * TERMS
     row, column, is_used = slot_corner(union_coordinates, UNION, first, program // PER_BLOCK % UNION.capacity)
@@ -193,9 +195,9 @@ def scatter_batch_kernel(
     down = entries // X.block_columns
     across = entries % X.block_columns
     is_real = is_used & inside(X, row + down, column + across)
-    for term in range(0, TERMS, TILES.depth):
+    for term in range(0, TERMS, AHEAD):
         parcels: tl.tuple = ()
-        for ahead in tl.static_range(TILES.depth):
+        for ahead in tl.static_range(AHEAD):
             batch = first + tl.minimum(term + ahead, TERMS - 1)
             slot = look_up(near_directory, X, batch, row, column)
             is_sent = is_real & (slot >= 0) & (term + ahead < TERMS)
@@ -205,7 +207,7 @@ def scatter_batch_kernel(
             value = tl.load(value_at, mask=is_sent, other=0, eviction_policy="evict_first")
             offset, _, is_stored = aim(index, directory, batch, row + down, column + across, FAR, AIM)
             parcels = parcels + ((offset, value, is_sent & is_stored),)
-        for ahead in tl.static_range(TILES.depth):
+        for ahead in tl.static_range(AHEAD):
             _send(out_ptr, parcels[ahead], ADDS)
 
 
