@@ -77,18 +77,43 @@ def from_targets(index: BlockSparse, axis: int, shape: Shape, *, capacity: int |
         return layout.flagged(flags.max(axis + 2, keepdims=True, initial=0) if axis < -2 else flags)
 
 
+def _runs(blocks: jax.Array, layout: Layout, size: int, step: int) -> jax.Array:
+    """`[..., capacity, entries]`: the run of `step` that each index points into. Out of range, it is no run's."""
+    index = as_int32(blocks)
+    runs = (wrapped(index, size) if size % step else index + (index >> 31 & size)) >> (step.bit_length() - 1)
+    if padding.has_padding(layout):
+        runs = jnp.where(padding.is_stored(layout, blocks.ndim), runs, -1)
+    return jax.lax.collapse(runs, -2)
+
+
+def _words(runs: jax.Array, count: int) -> jax.Array:
+    """`[..., words]`, with a bit set for each of the runs."""
+    bit = jnp.int32(1) << (runs & 31)
+    words = [jnp.bitwise_or.reduce(jnp.where(runs >> 5 == word, bit, 0), -1) for word in range(-(-count // 32))]
+    return jnp.stack(words, -1)
+
+
+def _bits(words: jax.Array, count: int) -> jax.Array:
+    return jnp.repeat(words, 32, -1)[..., :count] >> (tables.arange_like(words, count) & 31) & 1 != 0
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _targets(blocks: jax.Array, layout: Layout, size: int, step: int) -> jax.Array:
     """`[..., capacity, n]`: the runs of `step` that each block points into, with repeats, and -1 for none."""
-    count, targets = -(-size // step), wrapped(as_int32(blocks), size)
-    targets = jnp.where(padding.is_stored(layout, blocks.ndim), targets >> (step.bit_length() - 1), -1)
-    targets = jax.lax.collapse(targets, -2)
+    count, runs = -(-size // step), _runs(blocks, layout, size, step)
     if not 0 < count <= _BITS:
-        return targets
-    bit, numbers = jnp.int32(1) << (targets & 31), padding.with_rank(np.arange(count, dtype=np.int32), targets.ndim)
-    words = [jnp.bitwise_or.reduce(jnp.where(targets >> 5 == word, bit, 0), -1) for word in range(-(-count // 32))]
-    is_hit = jnp.repeat(jnp.stack(words, -1), 32, -1)[..., :count] >> (numbers & 31) & 1
-    return jnp.where(is_hit != 0, numbers, -1)
+        return jnp.where((runs >= 0) & (runs < count), runs, -1)
+    return jnp.where(_bits(_words(runs, count), count), tables.arange_like(runs, count), -1)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _mask_by_words(blocks: jax.Array, layout: Layout, axis: int, size: int) -> jax.Array:
+    """The block mask aimed at, from the OR of the words of each line's blocks."""
+    count = -(-size // layout.block[axis])
+    words = _words(_runs(blocks, layout, size, layout.block[axis]), count)
+    slots = jnp.moveaxis(padding.with_rank(tables.slot_grid(layout.tables), words.ndim), axis, -1)[..., None]
+    found = jnp.take_along_axis(words[..., None, :, :], slots, axis=-2, mode="clip")
+    return jnp.moveaxis(_bits(jnp.bitwise_or.reduce(jnp.where(slots >= 0, found, 0), -2), count), -1, axis)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -104,6 +129,9 @@ def _marked(rows: jax.Array, columns: jax.Array, grid: Pair) -> jax.Array:
 
 def _within_matrix(blocks: jax.Array, source: Layout, axis: int, shape: Shape, capacity: int | None) -> Layout:
     matrix, block = checks.matrix_shape(shape[-2:]), source.block
+    if 0 < matrix[axis] <= _BITS * block[axis] and 0 < math.prod(source.grid) <= 16 * source.capacity:
+        mask = _mask_by_words(blocks, source, axis, matrix[axis])
+        return Layout.from_mask(mask, block, shape=matrix, capacity=capacity)
     lists = [jnp.asarray(lines)[..., None] for lines in source.coordinates]
     lists[axis] = _targets(blocks, source, matrix[axis], block[axis])
     rows, columns = jnp.broadcast_arrays(*lists)

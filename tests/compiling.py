@@ -86,4 +86,5 @@ def compile_kernels(fn, args, device, backend):
         assert kernel.shared_memory <= device.shared_memory, kernel.name
         assert kernel.warps == kernel.required_warps, kernel.name
         assert f".target sm_{device.capability}" in kernel.ptx
+        assert not re.search(r"\.[su]16x2", kernel.ptx), "ptxas drops the constants of packed integer arithmetic"
     return kernels

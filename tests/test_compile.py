@@ -92,13 +92,21 @@ def test_moves_reductions_and_indexing(compile_all, block, dtype, _, size, dynam
     layout, blocks, _ = operands(block, jnp.dtype(dtype), size, dynamic)
 
     def chain(blocks):
-        x = jbs.tile(jbs.BlockSparse(blocks, layout), (2, 1, 1))
+        x = jbs.tile(jbs.add_stored(jbs.BlockSparse(blocks, layout), jnp.ones(layout.shape, dtype)), (2, 1, 1))
         for axis in (-1, -2, -3):
             x = jbs.gather(x, x.astype(jnp.int32), axis)
         return jbs.row_max(jbs.merge(jbs.split(x, 2)))
 
     kernels = {"move_kernel", "reduce_kernel", "gather_kernel", "scatter_rows_kernel", "scatter_batch_kernel"}
-    assert compile_all(chain, blocks) == kernels
+    assert compile_all(chain, blocks) == kernels | {"combine_kernel"}
+
+
+def test_small_batch_numbers_are_not_packed_in_pairs(compile_all):
+    layout = jbs.Layout.from_mask(np.array([[[0, 1], [1, 1]], [[0, 0], [0, 0]]], bool), (32, 16), shape=(40, 20))
+    blocks = jax.ShapeDtypeStruct((2, 2, 3, 32, 16), jnp.float32)
+    assert compile_all(lambda blocks: jbs.repeat(jbs.BlockSparse(blocks, layout), 3, 1).blocks, blocks) == {
+        "move_kernel"
+    }
 
 
 ATTENTION_KERNELS = {"attention_kernel", "query_gradient_kernel", "key_gradient_kernel"}

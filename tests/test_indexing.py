@@ -236,3 +236,23 @@ def test_scatter_undoes_a_gather_by_a_permutation(seed, shape, axis):
     order = Pattern.random(rng, shape, density=1).sparse(rng.random(shape).argsort(axis).astype(np.int32), 0)
     back = jax.jit(lambda x: jbs.to_dense(jbs.scatter(jbs.gather(x, order, axis), order, axis, x.layout, reduce="set")))
     np.testing.assert_array_equal(back(x.operand), np.where(x.pattern.entries, x.values, 0))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize("size", [9000, 70000], ids=["two windows", "too many windows"])
+def test_scatter_into_long_rows_equals_a_loop(rng, size, axis):
+    values = rng.standard_normal((20, 700), np.float32)
+    targets = rng.choice(rng.integers(0, size, 200), values.shape).astype(np.int32)
+    expected = {"sum": np.zeros((20, size), np.float32), "set": np.zeros((20, size), np.float32)}
+    for column in range(700):
+        expected["sum"][np.arange(20), targets[:, column]] += values[:, column]
+        expected["set"][np.arange(20), targets[:, column]] = values[:, column]
+
+    def turned(array):
+        return array.T if axis == -2 else array
+
+    x, index = (jbs.to_sparse(turned(a), jbs.Layout.full(turned(a).shape, 32)) for a in (values, targets))
+    for reduce, wanted in expected.items():
+        result = jbs.scatter(x, index, axis, jbs.Layout.full(turned(wanted).shape, 16), reduce=reduce)
+        np.testing.assert_array_equal(jbs.to_dense(result), turned(wanted))

@@ -11,6 +11,7 @@ import numpy as np
 
 from jbs import backends, checks, padding
 from jbs.backends.operand import Operand, dense_result, joint_batch, sparse_result, sum_dtype
+from jbs.backends.xla.combine import at_blocks
 from jbs.checks import Shape
 from jbs.layout import Layout
 from jbs.ops.convert import ToDense
@@ -27,22 +28,13 @@ def line_sums(backend: backends.Choice, x: Operand, summed: tuple[int, ...] = ()
     return apply(LineSums(backend, summed), x)
 
 
-def _at_blocks(values: jax.Array, layout: Layout, axis: int) -> jax.Array:
-    """`[..., capacity, bm, 1]` from a value for each row (`axis=-2`), or `[..., capacity, 1, bn]` for columns."""
-    lines, size = values.squeeze(-3 - axis), layout.block[axis]
-    lines = jnp.pad(lines, [(0, 0)] * (lines.ndim - 1) + [(0, -lines.shape[-1] % size)])
-    lines = lines.reshape((*lines.shape[:-1], layout.grid[axis], size))
-    places = padding.with_rank(jnp.asarray(layout.coordinates[axis])[..., None], lines.ndim)
-    taken = jnp.take_along_axis(lines, places, axis=-2, mode="clip")
-    return jnp.expand_dims(taken, -3 - axis)
-
-
 @dataclasses.dataclass(frozen=True)
 class Spread(Operation):
     """One term, or the sum or difference of two, on the layout of a last operand.
 
-    A term is on that layout too, or dense with matrices that broadcast. Plain JAX serves every backend, so that XLA
-    can fuse it with its neighbours.
+    A term is on that layout too, or dense with matrices that broadcast; a lone one is a row, a column or a number.
+    XLA adds those to stored blocks near the speed of a copy, and can fuse them with their neighbours. The rest
+    takes a kernel.
     """
 
     subtracts: bool = False
@@ -51,23 +43,13 @@ class Spread(Operation):
         return sparse_result(joint_batch(*operands), operands[-1].pattern, operands[0].data.dtype).data
 
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
-        layout, result = operands[-1].pattern, self.result(*operands)
-
-        def blocks(term: Operand) -> jax.Array:
-            if term.is_sparse:
-                return term.data
-            if 0 in layout.shape:
-                return jnp.zeros((), result.dtype)
-            if term.shape == (1, 1):
-                return term.data[..., None]
-            if 1 in term.shape:
-                return _at_blocks(term.data, layout, -1 if term.shape[0] == 1 else -2)
-            return routines.to_sparse(term, sparse_result(joint_batch(term, operands[-1]), layout, result.dtype))
-
-        total, *others = map(blocks, operands[:-1])
-        for other in others:
-            total = total - other if self.subtracts else total + other
-        return padding.clean(jnp.broadcast_to(total, result.shape), layout)
+        *terms, out = *operands[:-1], Operand(self.result(*operands), operands[-1].layout)
+        if len(terms) == 1:
+            return padding.clean(jnp.broadcast_to(at_blocks(terms[0], out.pattern), out.data.shape), out.pattern)
+        a, b = terms
+        if (a.is_sparse and 1 in b.shape) or 0 in out.shape or out.data.dtype not in (*checks.FLOATS, jnp.int32):
+            routines = backends.routines("xla", on_cuda=False)
+        return routines.combine(a, b, out, self.subtracts)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         # Empty arrays stand for the dense terms, to keep their shapes.

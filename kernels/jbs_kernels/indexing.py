@@ -30,6 +30,14 @@ from jbs_kernels.access import (
 
 
 @triton.jit
+def wrapped(index: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+    """An index that counts from the start, or 0 if it is out of range; and whether it is in range."""
+    index = tl.where(index < 0, index + SIZE, index)
+    in_range = (index >= 0) & (index < SIZE)
+    return tl.where(in_range, index, 0), in_range
+
+
+@triton.jit
 def aim(
     index: tl.tensor,
     directory: tl.tuple,
@@ -40,9 +48,7 @@ def aim(
     AIM: tl.constexpr,
 ) -> tl.tuple:
     """For the index at an entry: the offset that it points at, whether it is in range, and whether that is stored."""
-    index = tl.where(index < 0, index + AIM.size, index)
-    in_range = (index >= 0) & (index < AIM.size)
-    index = tl.where(in_range, index, 0)
+    index, in_range = wrapped(index, AIM.size)
     matrix = batch_index(batch, AIM.data_map)
     table = batch_index(batch, AIM.table_map)
     if AIM.across_batch:

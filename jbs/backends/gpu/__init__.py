@@ -1,6 +1,7 @@
 """The routines as Triton kernels that any GPU since Ampere runs: the portable and interpret backends."""
 
 from jbs.backends.gpu.attention import attend, attention_gradients
+from jbs.backends.gpu.combine import combine
 from jbs.backends.gpu.convert import to_dense, to_sparse, transpose
 from jbs.backends.gpu.indexing import gather, scatter
 from jbs.backends.gpu.move import move
@@ -10,6 +11,7 @@ from jbs.backends.gpu.rows import reduce_rows, softmax, softmax_gradient
 __all__ = [
     "attend",
     "attention_gradients",
+    "combine",
     "gather",
     "matmul",
     "move",

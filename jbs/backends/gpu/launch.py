@@ -10,6 +10,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jbs import backends
 from jbs.backends import device, inspection
+from jbs.backends.gpu import compiler
 from jbs_kernels.specs import Tiles
 
 _MAX_PROGRAMS = 2**31 - 1
@@ -49,6 +50,7 @@ def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, 
         result = jax.new_ref(out)
         _call(kernel, (*args, result), (), programs, constants, target)
         return jax.freeze(result)
+    compiler.install()
     return jax_triton.triton_call(
         *args,
         kernel=kernel,

@@ -198,6 +198,13 @@ def for_move(source: Operand, out: Operand, route: Route) -> tuple[Tiles, list[b
     return Tiles(rows, columns, depth=elements // (rows * columns), warps=8, band=band), one_block
 
 
+def for_combination(out: Operand) -> Tiles:
+    """Tiles for 16 KiB of a sum of two terms."""
+    elements, columns = 16384 // out.data.dtype.itemsize, out.block[1]
+    rows = min(out.block[0], elements // columns)
+    return Tiles(rows, columns, depth=elements // (rows * columns), warps=8)
+
+
 def for_gather(out: Operand, axis: int) -> Tiles:
     """Tiles for a gather along the rows of `out`, or across its batch."""
     rows, columns = out.block

@@ -1,10 +1,10 @@
-"""The triton backend: Hopper's Gluon kernels where they serve, and the portable kernels for everything else."""
+"""The triton backend: Hopper's own kernels where they serve, and the portable kernels for everything else."""
 
 from jbs.backends.gpu import (
+    combine,
     gather,
     move,
     reduce_rows,
-    scatter,
     softmax,
     softmax_gradient,
     to_dense,
@@ -12,11 +12,13 @@ from jbs.backends.gpu import (
     transpose,
 )
 from jbs.backends.hopper.attention import attend, attention_gradients
+from jbs.backends.hopper.indexing import scatter
 from jbs.backends.hopper.products import matmul
 
 __all__ = [
     "attend",
     "attention_gradients",
+    "combine",
     "gather",
     "matmul",
     "move",

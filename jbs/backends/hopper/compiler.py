@@ -5,20 +5,15 @@ compiled for its first warpgroup, and must be launched with all its warps, or CU
 total, and the backend below compiles for one warpgroup. It also runs Gluon's own passes, where jax-triton
 would run those for plain Triton, which reorder what a Gluon kernel has put in order. Likewise a cluster's
 programs are launched together but compiled singly, and `amend` supplies the instructions that join them.
-
-`tests/test_hopper_compile.py` fails if jax-triton changes the method that is wrapped here.
 """
 
-import functools
 from typing import Any
 
-from jax_triton import triton_lib
-from triton.backends.nvidia.compiler import CUDABackend
-
+from jbs.backends.gpu import compiler
 from jbs_kernels.hopper.amendments import amend
 
 
-class _GluonBackend(CUDABackend):
+class _GluonBackend(compiler.Backend):
     def parse_options(self, options: Any) -> Any:
         return super().parse_options({**options, "num_warps": 4, "num_ctas": 1})
 
@@ -32,13 +27,5 @@ class _GluonBackend(CUDABackend):
         return amend(super().make_ptx(*args))
 
 
-@functools.cache
 def install() -> None:
-    original = triton_lib.TritonFunction._compile_kernel
-
-    @functools.wraps(original)
-    def compile_kernel(self: Any, spec: Any, target: Any, backend: Any, options: Any) -> Any:
-        is_ours = self.fn.fn.__module__.startswith("jbs_kernels.hopper.")
-        return original(self, spec, target, _GluonBackend(target) if is_ours else backend, options)
-
-    triton_lib.TritonFunction._compile_kernel = compile_kernel
+    compiler.install("jbs_kernels.hopper", _GluonBackend)

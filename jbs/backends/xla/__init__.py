@@ -1,6 +1,7 @@
 """The routines in plain JAX, for any platform. Time and memory follow the stored blocks."""
 
 from jbs.backends.xla.attention import attend, attention_gradients
+from jbs.backends.xla.combine import combine
 from jbs.backends.xla.convert import to_dense, to_sparse, transpose
 from jbs.backends.xla.indexing import gather, scatter
 from jbs.backends.xla.move import move
@@ -10,6 +11,7 @@ from jbs.backends.xla.rows import reduce_rows, softmax, softmax_gradient
 __all__ = [
     "attend",
     "attention_gradients",
+    "combine",
     "gather",
     "matmul",
     "move",

@@ -1,0 +1,69 @@
+"""Launches the scatter that collects rows in shared memory, or hands the work to the portable one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs import checks, padding
+from jbs.backends import device
+from jbs.backends.directory import directory
+from jbs.backends.gpu import indexing as portable
+from jbs.backends.gpu.convert import transpose
+from jbs.backends.gpu.launch import launch
+from jbs.backends.operand import Operand, joint_batch, sparse_result
+from jbs.layout import Layout
+from jbs_kernels.fibres import scatter_window_kernel
+from jbs_kernels.specs import Tiles
+
+_WINDOW = 8192  # entries of 4 bytes
+_MOST_WINDOWS = 8  # Each reads the whole row again.
+
+
+def scatter(x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None) -> jax.Array:
+    has_dtype = x.data.dtype in checks.FLOATS or (x.data.dtype == jnp.int32 and not adds)
+    tiles = _tiles(out.T if axis == -2 else out) if axis >= -2 and has_dtype and device.target().is_hopper else None
+    if tiles is None:
+        return portable.scatter(x, out, index=index, axis=axis, adds=adds, flags=flags)
+    if axis == -1:
+        return padding.poison(_along_rows(x, index, out, adds, tiles), flags)
+    # Entries of a column lie apart in memory, so three transpositions cost less than reading them in place.
+    near, far = x.pattern.T, sparse_result(out.data_batch, out.pattern.T, out.data.dtype)
+    blocks = _along_rows(_transposed(x, near), _transposed(index, near), far, adds, tiles)
+    return padding.poison(transpose(Operand(blocks, far.layout), out), flags)
+
+
+def _transposed(x: Operand, layout: Layout) -> Operand:
+    return Operand(transpose(x, sparse_result(joint_batch(x), layout, x.data.dtype)), layout)
+
+
+def _tiles(out: Operand) -> Tiles | None:
+    """Windows that cover the longest row of the result, unless they would be too many."""
+    if out.pattern.is_static:
+        blocks = int(np.diff(out.lines[0]).max())
+    else:
+        blocks = min(out.pattern.capacity, out.oriented(out.pattern.grid)[1])
+    length = max(blocks, 1) * out.block[1]
+    splits = -(-length // _WINDOW)
+    if splits > _MOST_WINDOWS:
+        return None
+    return Tiles(1, -(-length // (128 * splits)) * 128, depth=8, warps=1, splits=splits)
+
+
+def _along_rows(x: Operand, index: Operand, out: Operand, adds: bool, tiles: Tiles) -> jax.Array:
+    batches = portable.scatter_batches(x, index, out, -1)
+    return launch(
+        scatter_window_kernel,
+        x.data,
+        index.data,
+        x.lines,
+        out.lines,
+        directory(out),
+        out=jnp.zeros(out.data.shape, out.data.dtype) if padding.has_padding(out.pattern) else out.data,
+        programs=batches.matrices * x.shape[0] * tiles.splits,
+        tiles=tiles,
+        X=batches.describe(x),
+        INDEX=batches.describe(index),
+        OUT=batches.describe(out),
+        TERMS=batches.summed,
+        ADDS=adds,
+    )
