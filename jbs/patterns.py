@@ -69,13 +69,14 @@ def _concrete_product(batch: Shape, lists: list[Table], grid: Pair, inner: int) 
     return listed[0], listed[1]
 
 
-def flattened(*lists: Table, axes: int) -> list[Table]:
-    """The lists broadcast together, with their last `axes` axes made one."""
+def flattened(*lists: Table, axes: int) -> tuple[Table, Table]:
+    """Two lists broadcast together, with their last `axes` axes made one."""
     xp = tables.namespace(lists)
-    return [x.reshape((*x.shape[:-axes], math.prod(x.shape[-axes:]))) for x in xp.broadcast_arrays(*lists)]
+    first, second = (x.reshape((*x.shape[:-axes], math.prod(x.shape[-axes:]))) for x in xp.broadcast_arrays(*lists))
+    return first, second
 
 
-def reblocked(a: Tables, shape: Pair, old: Pair, new: Pair) -> list[Table]:
+def reblocked(a: Tables, shape: Pair, old: Pair, new: Pair) -> tuple[Table, Table]:
     """The rows and columns of the `new` blocks that overlap each `old` one. Some repeat, or lie off the grid."""
     xp = tables.namespace(a)
 
@@ -87,10 +88,11 @@ def reblocked(a: Tables, shape: Pair, old: Pair, new: Pair) -> list[Table]:
     return flattened(rows[..., :, None], columns[..., None, :], axes=3)
 
 
-def overlaid(a: Tables, axes: list[int]) -> list[Table]:
+def overlaid(a: Tables, axes: list[int]) -> tuple[Table, Table]:
     """The rows and columns of all the matrices along some batch axes, which are left with size 1."""
     xp, batch = tables.namespace(a), a.rows.shape[:-1]
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(batch))
     count = math.prod(batch[axis] for axis in axes) * a.rows.shape[-1]
     beside = range(len(batch) - len(axes), len(batch))
-    return [xp.moveaxis(xp.asarray(x), axes, beside).reshape((*kept, count)) for x in (a.rows, a.columns)]
+    rows, columns = (xp.moveaxis(xp.asarray(x), axes, beside).reshape((*kept, count)) for x in (a.rows, a.columns))
+    return rows, columns

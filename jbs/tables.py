@@ -158,6 +158,7 @@ def from_mask(mask: Table, capacity: int | None) -> Tables:
 def sort_entries(rows: Table, columns: Table) -> tuple[Table, Table]:
     """The stable row-major order of some coordinates, and which, in that order, are no repeat."""
     xp = namespace(rows, columns)
+    order: Table
     if is_traced(rows, columns):
         order = jnp.lexsort((columns, rows), axis=-1).astype(np.int32)
     else:  # NumPy sorts one wide key faster than two.

@@ -89,7 +89,7 @@ def _runs(blocks: jax.Array, layout: Layout, size: int, step: int) -> jax.Array:
 def _words(runs: jax.Array, count: int) -> jax.Array:
     """`[..., words]`, with a bit set for each of the runs."""
     bit = jnp.int32(1) << (runs & 31)
-    words = [jnp.bitwise_or.reduce(jnp.where(runs >> 5 == word, bit, 0), -1) for word in range(-(-count // 32))]
+    words = [jnp.bitwise_or.reduce(jnp.where(runs >> 5 == word, bit, 0), axis=-1) for word in range(-(-count // 32))]
     return jnp.stack(words, -1)
 
 
@@ -113,7 +113,7 @@ def _mask_by_words(blocks: jax.Array, layout: Layout, axis: int, size: int) -> j
     words = _words(_runs(blocks, layout, size, layout.block[axis]), count)
     slots = jnp.moveaxis(padding.with_rank(tables.slot_grid(layout.tables), words.ndim), axis, -1)[..., None]
     found = jnp.take_along_axis(words[..., None, :, :], slots, axis=-2, mode="clip")
-    return jnp.moveaxis(_bits(jnp.bitwise_or.reduce(jnp.where(slots >= 0, found, 0), -2), count), -1, axis)
+    return jnp.moveaxis(_bits(jnp.bitwise_or.reduce(jnp.where(slots >= 0, found, 0), axis=-2), count), -1, axis)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -25,7 +25,25 @@ def batched():
 
 FULL = Layout.full((32, 32), 16)
 KEY = jax.random.key(0)
+INDEX = jbs.to_sparse(np.zeros((32, 32), np.int32), FULL)
 CASES = [
+    (lambda: jbs.row_sum(INDEX), TypeError, "int32"),
+    (lambda: jbs.row_add(sparse(32, 32), ones(31)), ValueError, "a value for each row"),
+    (lambda: jbs.add_stored(sparse(32, 32), ones(2, 32)), ValueError, "must broadcast"),
+    (lambda: jbs.broadcast_add(ones(32), ones(16), FULL), ValueError, "a value for each column"),
+    (lambda: jbs.map_rows(sparse(32, 32), lambda rows: rows[:, :1]), ValueError, "must keep the shape"),
+    (lambda: jbs.block_norms(ones(32, 32)), TypeError, "block is required"),
+    (lambda: jbs.gather(sparse(32, 32), sparse(32, 32), -1), TypeError, "must hold integers"),
+    (lambda: jbs.gather(sparse(48, 32), INDEX, -1), ValueError, "must broadcast"),
+    (lambda: jbs.scatter(sparse(32, 32), INDEX, -1, FULL, reduce="max"), ValueError, "'sum' or 'set'"),
+    (lambda: jbs.scatter(sparse(32, 32, block=32), INDEX, -1, FULL), ValueError, "must have x's layout"),
+    (lambda: jbs.scatter(sparse(2, 32, 32), INDEX, 0, FULL), ValueError, "needs at least 1 batch axes"),
+    (lambda: jbs.layouts.from_targets(INDEX, -1, (48, 32)), ValueError, "must match index's shape"),
+    (lambda: jbs.split(sparse(32, 32), 3), ValueError, "parts must divide"),
+    (lambda: jbs.split(sparse(2, 32, 32), 2, 0), ValueError, "the rows or the columns"),
+    (lambda: jbs.merge(sparse(32, 32)), ValueError, "parts, M, N"),
+    (lambda: jbs.tile(sparse(32, 32), 2**30), ValueError, "the result's size"),
+    (lambda: jbs.relayout(sparse(32, 48), FULL), ValueError, "the result's shape"),
     (lambda: Layout.from_mask([[1, 2]], 16), ValueError, "0/1, but holds 2"),
     (lambda: Layout.from_mask([[1, np.nan]], 16), ValueError, "0/1, but holds nan"),
     (lambda: Layout.from_mask([1, 0], 16), ValueError, r"block rows, block columns\], got shape \(2,\)"),

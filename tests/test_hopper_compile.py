@@ -192,7 +192,7 @@ def test_other_gpus_and_the_portable_backend(where):
 
 
 def test_jax_triton_still_needs_the_correction_and_other_kernels_do_not_get_it():
-    """If this fails, jax-triton has changed: see `jbs.backends.hopper.compiler`."""
+    """If this fails, jax-triton has changed: see `jbs.backends.gpu.compiler`."""
     import jax_triton
     from jax_triton import triton_lib
     from triton.experimental import gluon

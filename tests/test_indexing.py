@@ -48,6 +48,8 @@ def check_gather(rng, axis, shape, index_shape, blocks=(16, 16), dynamic=False, 
     x = Input.random(rng, shape, Pattern.random(rng, shape[shared:], blocks[0], density, dynamic), dtype)
     out = Pattern.random(rng, index_shape[shared:], blocks[1], density, dynamic)
     dense, index = random_index(rng, index_shape, out, shape[axis], beyond=1)
+    if index_shape[-1] == 1 and axis == -2:  # Every column takes the one column of indices.
+        out = Pattern.covering(np.broadcast_to(out.entries, (index_shape[-2], shape[-1])), out.block)
 
     def twin(x):
         rank = max(x.ndim, dense.ndim)

@@ -28,6 +28,24 @@ def dense_layer(x, w):
     return (x[..., :24] * BAND.entries) @ weights.mT @ x / 8
 
 
+TARGETS = np.random.default_rng(0).integers(0, 32, (32, 32), np.int32)
+FULL = jbs.Layout.full((32, 32), 16)
+
+
+def shuffle(x, w):
+    """Runs the row, indexing and rearranging operations on the same inputs as `layer`."""
+    index = jbs.to_sparse(TARGETS, FULL)
+    h = jbs.scatter(jbs.row_add(jbs.gather(w, index, -2), x[0]), index, -1, FULL)
+    h = jbs.merge(jbs.split(jbs.tile(jbs.add_stored(h, jnp.outer(x[1], x[2])), (1, 2)), 4, -2), -2)
+    return jbs.row_max(h) * jbs.row_sum(h) / 64
+
+
+def dense_shuffle(x, w):
+    h = jnp.take_along_axis(w, TARGETS, -2) + x[0, :, None]
+    h = jnp.tile(jnp.zeros_like(h).at[np.arange(32)[:, None], TARGETS].add(h) + jnp.outer(x[1], x[2]), (1, 2))
+    return h.max(-1) * h.sum(-1) / 64
+
+
 def inputs(rng, x_batch, w_batch=(), layout_batch=(), dynamic=False):
     pattern = Pattern.random(rng, (*layout_batch, 32, 32), dynamic=dynamic)
     return Input.random(rng, (*x_batch, 24, 32)), Input.random(rng, (*w_batch, 32, 32), pattern)
@@ -49,6 +67,20 @@ def test_eager(rng, dynamic):
 
 def test_grad_of_vmap_with_a_shared_weight(rng, dynamic):
     check(jax.vmap(layer, (0, None)), dense_layer, *inputs(rng, (3,), dynamic=dynamic))
+
+
+def test_shuffling_with_a_shared_weight(rng, dynamic):
+    check(*(jax.vmap(fn, (0, None)) for fn in (shuffle, dense_shuffle)), *inputs(rng, (2,), dynamic=dynamic))
+
+
+def test_shuffling_mapped_layouts_under_shard_map(rng):
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}
+    sharded = jax.shard_map(jax.vmap(shuffle, (None, 0)), mesh=mesh(), **specs)
+    check(sharded, jax.vmap(dense_shuffle, (None, 0)), *inputs(rng, (), (2,), (2,), True))
+
+
+def test_second_derivative_of_shuffling(rng):
+    check(*(jax.grad(lambda x, w, fn=fn: fn(x, w).sum()) for fn in (shuffle, dense_shuffle)), *inputs(rng, ()))
 
 
 def test_vmap_over_weights_and_their_layouts(rng):

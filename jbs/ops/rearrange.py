@@ -76,7 +76,7 @@ def tile(x: BlockSparse, reps: int | Sequence[int], *, out_layout: Layout | None
         >>> jbs.tile(jbs.from_dense(jnp.eye(32), 16), (3, 1, 2))
         BlockSparse(float32[3, 32, 64], block=(16, 16), nnz=4)
     """
-    counts = [checks.count("reps", count) for count in (reps if np.iterable(reps) else [reps])]  # type: ignore[union-attr]
+    counts = [checks.count("reps", count) for count in (reps if np.iterable(reps) else [reps])]
     return _copied(x, [1] * (checked("x", x).ndim - len(counts)) + counts, False, out_layout)
 
 
@@ -137,7 +137,9 @@ def _move(
         return (*batch, 1) if parts_axis == -2 else (*batch[:-1], 1, batch[-1])
 
     sides = (whole, whole) if parts_axis is None else (parts, whole) if merges else (whole, parts)
-    blocks = apply(Move(backend, cuts, merges), _on_batch(*x, sides[0]), _on_batch(None, layout, sides[1]))
+    blocks = apply(
+        Move(backend, cuts, merges), _on_batch(x.blocks, x.layout, sides[0]), _on_batch(None, layout, sides[1])
+    )
     return blocks.squeeze((-5, -4)) if merges else jax.lax.collapse(blocks, -5, -3)
 
 
@@ -187,7 +189,7 @@ def _copies(x: BlockSparse, layout: Layout, backend: backends.Choice, counts: Sh
         return (*(size for pair in pairs for size in (pair if interleaved else pair[::-1])), 1, 1)
 
     full = list(zip(padded(x.shape[:-2]), padded(counts[:-2]), strict=True))
-    source = _on_batch(*x, lambda batch: doubled((size, 1) for size in padded(batch)))
+    source = _on_batch(x.blocks, x.layout, lambda batch: doubled((size, 1) for size in padded(batch)))
     theirs = [
         pair if size == math.prod(pair) else (size, 1)
         for size, pair in zip(padded(layout.batch_shape), full, strict=True)
