@@ -68,7 +68,8 @@ def count_below(ascending: Table, limits: Table) -> Table:
     if is_traced(ascending, limits):
         if math.prod(batch) * size * limits.shape[-1] <= _COMPARE_ALL:
             return (ascending[..., None, :] < limits[..., None]).sum(-1, dtype=np.int32)
-        return jnp.vectorize(jnp.searchsorted, signature="(n),(m)->(m)")(ascending, limits).astype(np.int32)
+        search = functools.partial(jnp.searchsorted, method="scan_unrolled")  # one launch, where a loop takes many
+        return jnp.vectorize(search, signature="(n),(m)->(m)")(ascending, limits).astype(np.int32)
     # One search serves every matrix, once each has a range of values to itself.
     matrix = np.arange(math.prod(batch), dtype=np.int64).reshape((*batch, 1))
     found = np.searchsorted((ascending + (matrix << 32)).ravel(), limits + (matrix << 32))

@@ -88,8 +88,8 @@ def _runs(blocks: jax.Array, layout: Layout, size: int, step: int) -> jax.Array:
 
 def _words(runs: jax.Array, count: int) -> jax.Array:
     """`[..., words]`, with a bit set for each of the runs."""
-    bit = jnp.int32(1) << (runs & 31)
-    words = [jnp.bitwise_or.reduce(jnp.where(runs >> 5 == word, bit, 0), axis=-1) for word in range(-(-count // 32))]
+    # XLA defines a shift by more than the width, or by a negative count, to give 0.
+    words = [jnp.bitwise_or.reduce(jnp.int32(1) << (runs - first), axis=-1) for first in range(0, count, 32)]
     return jnp.stack(words, -1)
 
 
@@ -106,12 +106,24 @@ def _targets(blocks: jax.Array, layout: Layout, size: int, step: int) -> jax.Arr
     return jnp.where(_bits(_words(runs, count), count), tables.arange_like(runs, count), -1)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _mask_by_words(blocks: jax.Array, layout: Layout, axis: int, size: int) -> jax.Array:
+def _longest_line(layout: Layout, axis: int) -> int:
+    """The most blocks that can lie along `axis`."""
+    if layout.is_static:
+        return int(np.diff(layout.tables.row_starts if axis == -1 else layout.tables.column_starts).max(initial=0))
+    return min(layout.capacity, layout.grid[axis])
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _mask_by_words(blocks: jax.Array, layout: Layout, axis: int, size: int, longest: int) -> jax.Array:
     """The block mask aimed at, from the OR of the words of each line's blocks."""
     count = -(-size // layout.block[axis])
     words = _words(_runs(blocks, layout, size, layout.block[axis]), count)
-    slots = jnp.moveaxis(padding.with_rank(tables.slot_grid(layout.tables), words.ndim), axis, -1)[..., None]
+    starts = layout.tables.row_starts if axis == -1 else layout.tables.column_starts
+    slots = starts[..., :-1, None] + tables.arange_like(starts[..., None], longest)
+    slots = tables.namespace(slots).where(slots < starts[..., 1:, None], slots, -1)
+    if axis == -2:
+        slots = tables.take(layout.tables.column_slots[..., None, :], slots)
+    slots = padding.with_rank(slots, words.ndim)[..., None]
     found = jnp.take_along_axis(words[..., None, :, :], slots, axis=-2, mode="clip")
     return jnp.moveaxis(_bits(jnp.bitwise_or.reduce(jnp.where(slots >= 0, found, 0), axis=-2), count), -1, axis)
 
@@ -129,8 +141,9 @@ def _marked(rows: jax.Array, columns: jax.Array, grid: Pair) -> jax.Array:
 
 def _within_matrix(blocks: jax.Array, source: Layout, axis: int, shape: Shape, capacity: int | None) -> Layout:
     matrix, block = checks.matrix_shape(shape[-2:]), source.block
-    if 0 < matrix[axis] <= _BITS * block[axis] and 0 < math.prod(source.grid) <= 16 * source.capacity:
-        mask = _mask_by_words(blocks, source, axis, matrix[axis])
+    longest, lines = _longest_line(source, axis), source.grid[-3 - axis]
+    if 0 < matrix[axis] <= _BITS * block[axis] and 0 < longest * lines <= 16 * source.capacity:
+        mask = _mask_by_words(blocks, source, axis, matrix[axis], longest)
         return Layout.from_mask(mask, block, shape=matrix, capacity=capacity)
     lists = [jnp.asarray(lines)[..., None] for lines in source.coordinates]
     lists[axis] = _targets(blocks, source, matrix[axis], block[axis])

@@ -93,6 +93,7 @@ def test_layouts_too_sparse_for_a_table_of_all_blocks(rng, dynamic):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.large
 def test_copies_are_summed_in_float32(dtype):
     x = jbs.from_dense(jnp.ones((16, 16), dtype), 16)
     tiled, pullback = jax.vjp(lambda x: jbs.tile(x, (300, 1, 1)), x)

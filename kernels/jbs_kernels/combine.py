@@ -6,7 +6,7 @@ One program writes a `rows` x `columns` tile of `depth` slots in a row.
 import triton
 import triton.language as tl
 
-from jbs_kernels.access import inside, offsets, panel_index, poisoned, slot_corner, take_turn
+from jbs_kernels.access import inside, offsets, panel_index, poisoned, slot_corner, summand, take_turn
 
 
 @triton.jit
@@ -52,4 +52,4 @@ def _term(x_ptr: tl.tensor, X: tl.constexpr, batch: tl.tensor, place: tl.tuple) 
             columns = slots * 0
         at = offsets(X, panel_index(X, batch, 0), rows, columns)
         values = tl.load(x_ptr + at, mask=inside(X, rows, columns), other=0)
-    return values
+    return summand(values)
