@@ -18,6 +18,8 @@ type Table = Any  # an integer or boolean array, of NumPy or of JAX
 
 # Up to this many comparisons, one fused compare-and-sum beats the launches of a binary search.
 _COMPARE_ALL = 2**22
+# Above this many cells, traced masks are packed into words before they are counted.
+_PACK = 2**16
 
 
 class Tables(NamedTuple):
@@ -143,6 +145,8 @@ def _from_row_major(row_starts: Table, rows: Table, columns: Table, width: int, 
 def from_mask(mask: Table, capacity: int | None) -> Tables:
     """Tables for a boolean `[..., block rows, block columns]` mask."""
     xp, (*batch, height, width) = namespace(mask), mask.shape
+    if is_traced(mask) and mask.size > _PACK:
+        return _from_words(mask, capacity)
     if is_traced(mask):  # Counting row by row takes fewer launches than one long scan.
         in_row = _count_before(mask.astype(np.int32), arange_like(mask, width) + 1)
         counts = in_row[..., -1] if width else mask.sum(-1, dtype=np.int32)
@@ -154,6 +158,23 @@ def from_mask(mask: Table, capacity: int | None) -> Tables:
     rows, columns = (xp.where(cells < 0, -1, part) for part in xp.divmod(cells, max(width, 1)))
     row_starts = xp.minimum(starts, capacity) if is_traced(mask) else _starts(rows, height)
     return _from_row_major(row_starts, rows, columns, width, total)
+
+
+def _from_words(mask: jax.Array, capacity: int | None) -> Tables:
+    """`from_mask` that finds each slot's word of 32 cells, and then its bit."""
+    *batch, height, width = mask.shape
+    per_row = -(-width // 32)
+    bits = jnp.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, -width % 32)]).reshape((*batch, height * per_row, 32))
+    words = (bits.astype(np.int32) << arange_like(bits, 32)).sum(-1, dtype=np.int32)
+    before = jnp.cumulative_sum(jax.lax.population_count(words), axis=-1, dtype=np.int32, include_initial=True)
+    total = before[..., -1]
+    slots = arange_like(before, _fit(total, capacity))
+    which = count_below(before[..., 1:], slots + 1)
+    word, rank, bit = take(words, which), slots - take(before, which), jnp.zeros_like(which)
+    for step in (16, 8, 4, 2, 1):
+        bit = jnp.where(jax.lax.population_count(word & ~(-1 << (bit + step))) <= rank, bit + step, bit)
+    rows, columns = (jnp.where(slots < total[..., None], x, -1) for x in (which // per_row, which % per_row * 32 + bit))
+    return _from_row_major(jnp.minimum(before[..., ::per_row], slots.shape[-1]), rows, columns, width, total)
 
 
 def sort_entries(rows: Table, columns: Table) -> tuple[Table, Table]:

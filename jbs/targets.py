@@ -88,9 +88,13 @@ def _runs(blocks: jax.Array, layout: Layout, size: int, step: int) -> jax.Array:
 
 def _words(runs: jax.Array, count: int) -> jax.Array:
     """`[..., words]`, with a bit set for each of the runs."""
-    # XLA defines a shift by more than the width, or by a negative count, to give 0.
-    words = [jnp.bitwise_or.reduce(jnp.int32(1) << (runs - first), axis=-1) for first in range(0, count, 32)]
-    return jnp.stack(words, -1)
+    quarters = jnp.split(runs, 4, -1)  # Joined first, they leave fewer threads to meet in each reduction.
+
+    def word(first: int) -> jax.Array:
+        bits = [jnp.int32(1) << (quarter - first) for quarter in quarters]  # XLA gives 0 unless that is 0 to 31.
+        return jnp.bitwise_or.reduce(functools.reduce(jnp.bitwise_or, bits), axis=-1)
+
+    return jnp.stack([word(first) for first in range(0, count, 32)], -1)
 
 
 def _bits(words: jax.Array, count: int) -> jax.Array:

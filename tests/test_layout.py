@@ -230,3 +230,18 @@ def test_block_sparse_is_an_immutable_pytree():
     assert (
         repr(jax.eval_shape(lambda: dynamic)) == "BlockSparse(bfloat16[5, 20, 40], block=(16, 16), capacity=3, dynamic)"
     )
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("shape", [(3, 150, 161), (70_000, 1), (1, 70_016)])
+@pytest.mark.parametrize("capacity", [0, 500, 24_000])
+def test_large_traced_masks(rng, shape, capacity):
+    mask = rng.random(shape) < 0.3
+    mask[..., -1, -40:] = True
+    layout = jax.jit(lambda mask: jbs.Layout.from_mask(mask, 16, capacity=capacity))(mask)
+    cells = mask.reshape((*shape[:-2], -1))
+    kept = (cells & (cells.cumsum(-1) <= capacity)).reshape(shape)
+    expected = jbs.Layout.from_mask(kept, 16, capacity=capacity)
+    np.testing.assert_array_equal(layout.overflowed, cells.sum(-1) > capacity)
+    for actual, wanted in zip(layout.tables[:-1], expected.tables[:-1], strict=True):
+        np.testing.assert_array_equal(actual, wanted)
