@@ -86,12 +86,11 @@ def _runs(blocks: jax.Array, layout: Layout, size: int, step: int) -> jax.Array:
     return jax.lax.collapse(runs, -2)
 
 
-def _words(runs: jax.Array, count: int) -> jax.Array:
-    """`[..., words]`, with a bit set for each of the runs."""
-    quarters = jnp.split(runs, 4, -1)  # Joined first, they leave fewer threads to meet in each reduction.
+def _words(parts: list[jax.Array], count: int) -> jax.Array:
+    """`[..., words]`, with a bit set for each of the runs in any of the parts."""
 
     def word(first: int) -> jax.Array:
-        bits = [jnp.int32(1) << (quarter - first) for quarter in quarters]  # XLA gives 0 unless that is 0 to 31.
+        bits = [jnp.int32(1) << (runs - first) for runs in parts]  # XLA gives 0 unless that is 0 to 31.
         return jnp.bitwise_or.reduce(functools.reduce(jnp.bitwise_or, bits), axis=-1)
 
     return jnp.stack([word(first) for first in range(0, count, 32)], -1)
@@ -107,7 +106,7 @@ def _targets(blocks: jax.Array, layout: Layout, size: int, step: int) -> jax.Arr
     count, runs = -(-size // step), _runs(blocks, layout, size, step)
     if not 0 < count <= _BITS:
         return jnp.where((runs >= 0) & (runs < count), runs, -1)
-    return jnp.where(_bits(_words(runs, count), count), tables.arange_like(runs, count), -1)
+    return jnp.where(_bits(_words([runs], count), count), tables.arange_like(runs, count), -1)
 
 
 def _longest_line(layout: Layout, axis: int) -> int:
@@ -121,7 +120,8 @@ def _longest_line(layout: Layout, axis: int) -> int:
 def _mask_by_words(blocks: jax.Array, layout: Layout, axis: int, size: int, longest: int) -> jax.Array:
     """The block mask aimed at, from the OR of the words of each line's blocks."""
     count = -(-size // layout.block[axis])
-    words = _words(_runs(blocks, layout, size, layout.block[axis]), count)
+    # Quarters that are joined first leave fewer threads to meet in each reduction. In `_targets` they double the time.
+    words = _words(jnp.split(_runs(blocks, layout, size, layout.block[axis]), 4, -1), count)
     starts = layout.tables.row_starts if axis == -1 else layout.tables.column_starts
     slots = starts[..., :-1, None] + tables.arange_like(starts[..., None], longest)
     slots = tables.namespace(slots).where(slots < starts[..., 1:, None], slots, -1)
