@@ -8,6 +8,9 @@ from attention_twin import probe
 
 import jbs
 
+# A process keeps the GPU memory that it has used, so tests that need tens of GiB share one.
+HUGE = pytest.mark.xdist_group("huge")
+
 
 def test_an_empty_block_row():
     a = jbs.to_sparse(jnp.ones((32, 48)), jbs.Layout.from_mask([[1, 0, 1], [0, 0, 0]], 16))
@@ -105,7 +108,9 @@ def test_more_than_65535(along):
 
 @pytest.mark.large
 @pytest.mark.parametrize(
-    "shape", [(65_537, 16, 32), pytest.param((33, 8192, 8192), marks=pytest.mark.gpu)], ids=["batches", "elements"]
+    "shape",
+    [(65_537, 16, 32), pytest.param((33, 8192, 8192), marks=[pytest.mark.gpu, HUGE])],
+    ids=["batches", "elements"],
 )
 def test_rows_indexing_and_moves_past_16_and_31_bits(shape):
     if shape[1] > 16 and jax.devices()[0].memory_stats()["bytes_limit"] < 50 * 2**30:
@@ -123,6 +128,7 @@ def test_rows_indexing_and_moves_past_16_and_31_bits(shape):
         np.testing.assert_array_equal(jbs.row_sum(step()), u * width)
 
 
+@HUGE
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [32768, 32771], ids=["tma", "pointers"])
 def test_more_than_2_to_the_31_elements(width):
@@ -187,6 +193,7 @@ def test_attention_over_more_than_65535(shape):
     np.testing.assert_allclose(pullback(jnp.ones(shape))[0][:, 0], 1.5, rtol=1e-6)
 
 
+@HUGE
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [128, 127], ids=["tma", "pointers"])
 def test_attention_over_more_than_2_to_the_31_elements(size):

@@ -25,7 +25,7 @@ def batched():
 
 FULL = Layout.full((32, 32), 16)
 KEY = jax.random.key(0)
-INDEX = jbs.to_sparse(np.zeros((32, 32), np.int32), FULL)
+INDEX = BlockSparse(np.zeros((4, 16, 16), np.int32), FULL)
 CASES = [
     (lambda: jbs.row_sum(INDEX), TypeError, "int32"),
     (lambda: jbs.row_add(sparse(32, 32), ones(31)), ValueError, "a value for each row"),
