@@ -33,11 +33,18 @@ def keeping_concrete(*values: Any) -> Iterator[None]:
             yield
 
 
+def _is_int(value: Any) -> bool:
+    """Every array has `__index__`, but only an integer scalar can use it."""
+    if isinstance(value, jax.Array | np.ndarray):
+        return value.ndim == 0 and jnp.issubdtype(value.dtype, jnp.integer)
+    return hasattr(value, "__index__") and not isinstance(value, bool)
+
+
 def count(name: str, value: Any, limit: int = MAX_EXTENT) -> int:
     """Returns `value` as a Python int from 0 to `limit`."""
     if is_traced(value):
         raise TypeError(f"{name} sets a shape, so it must be a Python int, not a traced value")
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if not _is_int(value):
         raise TypeError(f"{name} must be an int, got {value!r}")
     number = operator.index(value)
     if not 0 <= number <= limit:
@@ -47,7 +54,7 @@ def count(name: str, value: Any, limit: int = MAX_EXTENT) -> int:
 
 def axis_from_end(axis: Any, ndim: int) -> int:
     """Returns `axis`, which may count from either end of `ndim` axes, as a negative int."""
-    if is_traced(axis) or isinstance(axis, bool) or not hasattr(axis, "__index__"):
+    if is_traced(axis) or not _is_int(axis):
         raise TypeError(f"axis must be a Python int, got {axis!r}")
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis must be from {-ndim} to {ndim - 1} for an array of {ndim} axes, got {axis}")

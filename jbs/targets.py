@@ -43,7 +43,8 @@ def from_targets(index: BlockSparse, axis: int, shape: Shape, *, capacity: int |
     Args:
         index: Integers. Negative ones count from the end, and those out of range point at nothing.
         axis: The axis of `index` that they stand for.
-        shape: That of the array aimed at. Its batch axes may be left out, unless `axis` is one of them.
+        shape: That of the array aimed at, with the rows and columns of `index` but for `axis`. Its batch axes may
+            be left out, unless `axis` is one of them.
         capacity: The most blocks that one matrix may store. Makes the layout dynamic.
 
     Example:

@@ -109,6 +109,14 @@ def test_map_rows(rng, rows, capacity):
 
 
 @pytest.mark.once
+def test_map_rows_of_nothing_has_a_gradient_of_zero():
+    def loss(scale, mask):
+        x = jbs.to_sparse(jnp.eye(32), jbs.Layout.from_mask(mask, 16, capacity=1))
+        return jbs.map_rows(x, lambda rows: scale * rows / rows.std(-1, keepdims=True)).blocks.sum()
+
+    assert jax.jit(jax.grad(loss))(1.0, jnp.zeros((2, 2), bool)) == 0
+
+
 def test_map_rows_skips_empty_block_rows():
     x = jbs.BlockSparse(jnp.ones((2, 16, 16)), jbs.layouts.banded((2**24, 32), 16, 0, 0))
     seen = []

@@ -30,7 +30,7 @@ def gather(x: BlockSparse, index: BlockSparse, axis: int) -> BlockSparse:
     Args:
         x: Any dtype and block size.
         index: Integers. Its shape broadcasts against that of `x`, but for `axis`.
-        axis: Any axis of `x`, batch axes included.
+        axis: Any axis of `x`, batch axes included. It must be negative if `index` has another number of axes.
 
     Example:
         >>> x = jbs.from_dense(jnp.eye(32), 16)
@@ -38,7 +38,7 @@ def gather(x: BlockSparse, index: BlockSparse, axis: int) -> BlockSparse:
         >>> jbs.to_dense(jbs.gather(x, index, axis=-1))[2:5, 0]
         Array([0., 1., 0.], dtype=float32)
     """
-    axis, index = checks.axis_from_end(axis, checked("x", x).ndim), checked_index(index)
+    axis = _axis(axis, x, index)
     checks.broadcast_batches(x=without(x.shape[:-2], axis), index=without(index.shape[:-2], axis))
     for other in {-2, -1} - {axis}:
         ours, theirs = x.shape[other], index.shape[other]
@@ -61,7 +61,7 @@ def scatter(
     Args:
         x: Any dtype, but bool cannot be summed.
         index: Integers on the layout of `x`.
-        axis: Any axis of `x`. Along a batch axis, the result's size is that of `out_layout.batch_shape`.
+        axis: As in `gather`. Along a batch axis, the result's size is that of `out_layout.batch_shape`.
         out_layout: Of any block size. `layouts.from_targets` gives one that drops nothing.
         reduce: "sum" adds the entries that meet, in float32 at least and in a fixed order. With "set", the last stays.
 
@@ -71,12 +71,12 @@ def scatter(
         >>> jbs.to_dense(jbs.scatter(x, index, -1, jbs.Layout.full((32, 4), 16)))[31]
         Array([ 0.,  0., 16.,  0.], dtype=float32)
     """
-    axis, out_layout = checks.axis_from_end(axis, checked("x", x).ndim), checked_layout("out_layout", out_layout)
+    axis, out_layout = _axis(axis, x, index), checked_layout("out_layout", out_layout)
     if reduce not in ("sum", "set"):
         raise ValueError(f"reduce must be 'sum' or 'set', got {reduce!r}")
     if reduce == "sum" and x.dtype == jnp.bool_:
         raise TypeError("x must hold numbers to be summed, got bool; use x.astype, or reduce='set'")
-    batch = checks.broadcast_batches(x=x.shape[:-2], index=checked_index(index).shape[:-2])
+    batch = checks.broadcast_batches(x=x.shape[:-2], index=index.shape[:-2])
     layout = _shared_layout(x.layout, index.layout)
     if any(x.shape[other] != out_layout.shape[other] for other in {-2, -1} - {axis}):
         raise ValueError(f"out_layout must have x's shape {layout.shape} but for axis {axis}, got {out_layout.shape}")
@@ -90,18 +90,30 @@ def scatter(
     return BlockSparse(apply(Scatter(backends.choice(), axis, adds=reduce == "sum"), *operands), out_layout)
 
 
+def _axis(axis: Any, x: BlockSparse, index: BlockSparse) -> int:
+    """`axis`, counted from the end, where `x` and `index` line up."""
+    from_end = checks.axis_from_end(axis, checked("x", x).ndim)
+    if checked_index(index).ndim != x.ndim and axis >= 0:
+        raise ValueError(
+            f"axis {axis} is not the same axis of x's shape {x.shape} and index's shape {index.shape}; "
+            "count it from the end, as a negative number"
+        )
+    return from_end
+
+
 def _shared_layout(ours: Layout, theirs: Layout) -> Layout:
     """The layout of both `x` and `index`. Traced ones cannot be compared here, so a mismatch counts as overflow."""
     if ours == theirs:
         return ours
-    error = ValueError(f"index must have x's layout {ours}, got another pattern, {theirs}; see jbs.relayout")
-    if (ours.shape, ours.block, ours.capacity) != (theirs.shape, theirs.block, theirs.capacity):
-        raise error
+    message = "index must have x's layout {}, got another {}, {}; see jbs.relayout"
+    for field in ("shape", "block", "capacity"):
+        if getattr(ours, field) != getattr(theirs, field):
+            raise ValueError(message.format(ours, field, theirs))
     xp = tables.namespace(ours, theirs)
     lists = xp.broadcast_arrays(*ours.coordinates, *theirs.coordinates)
     differs = ((lists[0] != lists[2]) | (lists[1] != lists[3])).any(-1)
     if not checks.is_traced(differs) and differs.any():
-        raise error
+        raise ValueError(message.format(ours, "pattern", theirs))
     if ours.is_static and theirs.is_static:
         return ours
     return ours.flagged(differs | (xp.broadcast_to(xp.asarray(theirs.tables.overflowed), differs.shape) != 0))

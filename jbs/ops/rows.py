@@ -49,7 +49,8 @@ def map_rows(x: BlockSparse, fn: Callable[[jax.Array], jax.Array]) -> BlockSpars
         x: `[..., M, N]`, of any dtype.
         fn: From `[..., rows, N]` to the same shape, treating each row alone: a normalisation, say. It is given the
             batch axes of `x`, and only the block rows that store something. Where those leave a gap, it sees a
-            copy of a real row, so the values that it closes over keep finite gradients.
+            copy of a real row, so the values that it closes over keep finite gradients. If there is none, it sees
+            the row 1, 2, 1, 2...
 
     Example:
         >>> x = jbs.to_sparse(jnp.ones((32, 32)), jbs.layouts.banded((32, 32), 16, 1, 0))
@@ -87,10 +88,10 @@ def _packed(layout: Layout) -> tuple[Layout, Table]:
 
 @jax.jit
 def _without_gaps(rows: jax.Array, is_real: jax.Array) -> jax.Array:
-    """`rows`, with a copy of the first real row, or ones if there is none, in place of the others."""
+    """`rows`, with a copy of the first real row in place of the others. The stand-in for none can be normalised."""
     is_real = jnp.broadcast_to(is_real, rows.shape[:-1])
     first = jax.lax.stop_gradient(rows)[jnp.unravel_index(jnp.argmax(is_real), is_real.shape)]
-    first = jnp.where(is_real.any(), first, jnp.ones((), rows.dtype))
+    first = jnp.where(is_real.any(), first, (1 + jnp.arange(rows.shape[-1]) % 2).astype(rows.dtype))
     return jnp.where(is_real[..., None], rows, padding.with_rank(first, rows.ndim))
 
 
