@@ -10,7 +10,7 @@ from benchmarks.operations import worker
 from benchmarks.operations.catalog import BUILDS, CASES, COPY, OPERATIONS
 
 SPEEDUP, NEAR_FLOOR, STREAMING, BUILD_SECONDS = 1.2, 0.9, 0.75, 1.0
-HEADER = ["Operation", "Block", "Stored", "ms", "blksprs, ms", "Against blksprs", "Of copy bandwidth", "Targets"]
+MOST_DRIFT = 1.1  # between the slowest and the fastest device copy of a run
 
 
 class Timings:
@@ -20,26 +20,21 @@ class Timings:
         self.answers: dict[str, dict[str, worker.Answer]] = {"jbs": {}, "blksprs": {}}
 
     @property
-    def bandwidth(self) -> float:
+    def copy_rates(self) -> list[float]:
         copies = [a for job, a in self.answers["jbs"].items() if job.startswith(COPY) and "error" not in a]
-        return max((a["bytes"] / a["seconds"] for a in copies), default=float("nan"))
+        return [a["bytes"] / a["seconds"] for a in copies] or [float("nan")]
 
-    def row(self, job: str) -> list[str]:
-        (name, block), pair = worker.parsed(job), [side.get(job, {}) for side in self.answers.values()]
-        times = [f"{a['seconds'] * 1e3:.3f}" if "seconds" in a else "**failed**" if a else "-" for a in pair]
-        (ours, theirs), start = pair, [name, str(block), f"{CASES[block][0]:.0%}", *times]
+    def cells(self, name: str, block: int) -> list[str]:
+        """The milliseconds, the ratio to blksprs and the share of a copy's bandwidth."""
+        ours, theirs = (side.get(f"{name}:{block}", {}) for side in self.answers.values())
         if "seconds" not in ours:
-            return [*start, "-", "-", "-"]
-        share, ratio, checks = ours["bytes"] / ours["seconds"] / self.bandwidth, "-", []
+            return ["**failed**" if ours else "-", "-", "-"]
+        share, ratio = ours["bytes"] / ours["seconds"] / max(self.copy_rates), "**failed**" if theirs else "-"
         if "seconds" in theirs:
             factor = theirs["seconds"] / ours["seconds"]
-            checks.append(factor >= SPEEDUP or share >= NEAR_FLOOR)
-            ratio = judged(f"{factor:.2f}x", checks[-1])
-        streams = name != COPY and OPERATIONS[name].streams
-        if streams:
-            checks.append(share >= STREAMING)
-        verdict = "-" if not checks else "met" if all(checks) else "**missed**"
-        return [*start, ratio, judged(f"{share:.1%}", not streams or share >= STREAMING), verdict]
+            ratio = judged(f"{factor:.2f}x", factor >= SPEEDUP or share >= NEAR_FLOOR)
+        is_enough = share >= STREAMING or not OPERATIONS[name].streams
+        return [f"{ours['seconds'] * 1e3:.3f}", ratio, judged(f"{share:.1%}", is_enough)]
 
     def build_row(self, job: str) -> list[str]:
         seconds = self.answers["jbs"][job].get("seconds")
@@ -52,15 +47,20 @@ class Timings:
         ours = self.answers["jbs"]
         builds = [job for job in ours if job.startswith(BUILDS)]
         sections = ["### Row, indexing and rearranging operations"]
-        if rows := [self.row(job) for job in ours if job not in builds and not job.startswith(COPY)]:
+        if timed := [(name, block) for name, block in map(worker.parsed, ours) if name in OPERATIONS]:
+            names, blocks = (list(dict.fromkeys(column)) for column in zip(*timed, strict=True))
             device = next((a["device"] for a in ours.values() if "device" in a), "unknown device")
             intro = (
                 f"{device}, bfloat16, {size} x {size}, one pattern for the batch. A copy moves "
-                f"{self.bandwidth / 1e9:,.0f} GB/s; an operation is credited with the least bytes that it must move. "
+                f"{max(self.copy_rates) / 1e9:,.0f} GB/s; an operation is credited with the least bytes it must move. "
                 f"Targets: {SPEEDUP}x blksprs or {NEAR_FLOOR:.0%} of copy bandwidth, "
                 f"and {STREAMING:.0%} for copies and row operations."
             )
-            sections += [intro, table(HEADER, rows)]
+            if (drift := max(self.copy_rates) / min(self.copy_rates)) > MOST_DRIFT:
+                intro += f" **One copy took {drift:.1f} times as long as another: run this again on an idle GPU.**"
+            titles = [(f"{block}, {CASES[block][0]:.0%}: ms", "Against blksprs", "Of a copy") for block in blocks]
+            rows = [[name, *(cell for block in blocks for cell in self.cells(name, block))] for name in names]
+            sections += [intro, table(["Operation", *(title for case in titles for title in case)], rows)]
         if builds:
             header = [f"Static layout of about {(size // 8) ** 2:,} blocks", f"Seconds, target {BUILD_SECONDS:g}"]
             sections.append(table(header, map(self.build_row, builds)))
@@ -93,7 +93,6 @@ def run(
         "blksprs": [f"{name}:{block}" for block in blocks for name in timed if OPERATIONS[name].shared],
     }
     options = ["speed", "--size", str(size), *(["--batch", str(batch)] if batch else [])]
-    print(table(HEADER, []), flush=True)
     for library, command in commands.items():
         if library == "blksprs" and jobs[library] and processes > 1:
             print("compiling blksprs's kernels", flush=True)
@@ -104,8 +103,7 @@ def run(
             if "error" in answer:
                 print(f"{library} {job} failed: {answer['error']}", flush=True)
             else:
-                row = timings.build_row(job) if job.startswith(BUILDS) else timings.row(job)
-                print(f"| {' | '.join(row)} |", flush=True)
+                print(f"{library} {job}: {answer['seconds'] * 1e3:.3f} ms", flush=True)
             (out / "operations-speed.json").write_text(json.dumps(timings.answers, indent=1))
             (out / "operations-speed.md").write_text(timings.markdown(size))
     return timings.markdown(size), not any("error" in a for side in timings.answers.values() for a in side.values())
