@@ -117,6 +117,7 @@ def test_map_rows_of_nothing_has_a_gradient_of_zero():
     assert jax.jit(jax.grad(loss))(1.0, jnp.zeros((2, 2), bool)) == 0
 
 
+@pytest.mark.once
 def test_map_rows_skips_empty_block_rows():
     x = jbs.BlockSparse(jnp.ones((2, 16, 16)), jbs.layouts.banded((2**24, 32), 16, 0, 0))
     seen = []
