@@ -97,8 +97,28 @@ def test_moves_reductions_and_indexing(compile_all, block, dtype, _, size, dynam
             x = jbs.gather(x, x.astype(jnp.int32), axis)
         return jbs.row_max(jbs.merge(jbs.split(x, 2)))
 
-    kernels = {"move_kernel", "reduce_kernel", "gather_kernel", "scatter_rows_kernel", "scatter_batch_kernel"}
-    assert compile_all(chain, blocks) == kernels | {"combine_kernel"}
+    kernels = {"move_kernel", "reduce_kernel", "gather_kernel", "scatter_window_kernel", "scatter_batch_kernel"}
+    assert compile_all(chain, blocks) == kernels | {"combine_kernel", "to_blocks_kernel"}
+
+
+@pytest.mark.parametrize(
+    ("reduce", "dtype", "capacity", "height", "kernels"),
+    [
+        ("sum", "bfloat16", None, 9590, {"scatter_window_kernel", "to_blocks_kernel"}),
+        ("set", "float32", 900, 9590, {"scatter_window_kernel", "to_blocks_kernel"}),
+        ("sum", "float16", 2049, 65_537, {"scatter_rows_kernel"}),
+    ],
+)
+def test_scatter_collects_lines_in_shared_memory_if_they_fit(compile_all, reduce, dtype, capacity, height, kernels):
+    layout = jbs.Layout.from_mask(
+        np.eye(-(-height // 32), 300, dtype=bool), 32, shape=(height, 9590), capacity=capacity
+    )
+
+    def scatter(blocks):
+        x = jbs.BlockSparse(blocks, layout)
+        return jbs.scatter(x, x.astype(jnp.int32), -2, layout, reduce=reduce).blocks
+
+    assert compile_all(scatter, jax.ShapeDtypeStruct((layout.capacity, 32, 32), dtype)) == kernels | {"gather_kernel"}
 
 
 def test_small_batch_numbers_are_not_packed_in_pairs(compile_all):

@@ -216,17 +216,3 @@ def test_jax_triton_still_needs_the_correction_and_other_kernels_do_not_get_it()
     with without_a_plugin() as kernels:
         lower_for_cuda(lambda: jax_triton.triton_call(kernel=foreign, out_type=out, grid=1, compute_capability=90))
     assert [(kernel.warps, kernel.required_warps) for kernel in kernels] == [(4, 8)]
-
-
-@pytest.mark.parametrize(("reduce", "dtype", "capacity"), [("sum", "bfloat16", None), ("set", "float32", 900)])
-def test_scatter_collects_rows_in_shared_memory(reduce, dtype, capacity):
-    layout = jbs.Layout.from_mask(np.eye(300, dtype=bool), 32, shape=(9590, 9590), capacity=capacity)
-
-    def scatter(blocks):
-        x = jbs.BlockSparse(blocks, layout)
-        return jbs.scatter(x, x.astype(jnp.int32), -2, layout, reduce=reduce).blocks
-
-    kernels = compile_kernels(scatter, [jax.ShapeDtypeStruct((layout.capacity, 32, 32), dtype)], HOPPER, "triton")
-    for kernel in kernels:
-        kernel.assemble()
-    assert {kernel.name for kernel in kernels} == {"to_blocks_kernel", "scatter_window_kernel", "gather_kernel"}

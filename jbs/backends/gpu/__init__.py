@@ -3,7 +3,8 @@
 from jbs.backends.gpu.attention import attend, attention_gradients
 from jbs.backends.gpu.combine import combine
 from jbs.backends.gpu.convert import to_dense, to_sparse, transpose
-from jbs.backends.gpu.indexing import gather, scatter
+from jbs.backends.gpu.fibres import scatter
+from jbs.backends.gpu.indexing import gather
 from jbs.backends.gpu.move import move
 from jbs.backends.gpu.products import matmul
 from jbs.backends.gpu.rows import reduce_rows, softmax, softmax_gradient

@@ -5,6 +5,7 @@ from jbs.backends.gpu import (
     gather,
     move,
     reduce_rows,
+    scatter,
     softmax,
     softmax_gradient,
     to_dense,
@@ -12,7 +13,6 @@ from jbs.backends.gpu import (
     transpose,
 )
 from jbs.backends.hopper.attention import attend, attention_gradients
-from jbs.backends.hopper.indexing import scatter
 from jbs.backends.hopper.products import matmul
 
 __all__ = [

@@ -1,13 +1,12 @@
-"""Launches the scatter that collects rows in shared memory, or hands the work to the portable one."""
+"""Launches the scatter that collects rows in shared memory, or hands the work to the general one."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbs import checks, padding
-from jbs.backends import device
+from jbs import backends, checks, padding
 from jbs.backends.directory import directory
-from jbs.backends.gpu import indexing as portable
+from jbs.backends.gpu import indexing
 from jbs.backends.gpu.convert import transpose
 from jbs.backends.gpu.launch import launch
 from jbs.backends.operand import Operand, joint_batch, sparse_result
@@ -21,9 +20,10 @@ _MOST_WINDOWS = 8  # Each reads the whole row again.
 
 def scatter(x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None) -> jax.Array:
     has_dtype = x.data.dtype in checks.FLOATS or (x.data.dtype == jnp.int32 and not adds)
-    tiles = _tiles(out.T if axis == -2 else out) if axis >= -2 and has_dtype and device.target().is_hopper else None
+    runs_ptx = backends.process_choice() != "interpret"
+    tiles = _tiles(out.T if axis == -2 else out) if axis >= -2 and has_dtype and runs_ptx else None
     if tiles is None:
-        return portable.scatter(x, out, index=index, axis=axis, adds=adds, flags=flags)
+        return indexing.scatter(x, out, index=index, axis=axis, adds=adds, flags=flags)
     if axis == -1:
         return padding.poison(_along_rows(x, index, out, adds, tiles), flags)
     # Entries of a column lie apart in memory, so three transpositions cost less than reading them in place.
@@ -50,7 +50,7 @@ def _tiles(out: Operand) -> Tiles | None:
 
 
 def _along_rows(x: Operand, index: Operand, out: Operand, adds: bool, tiles: Tiles) -> jax.Array:
-    batches = portable.scatter_batches(x, index, out, -1)
+    batches = indexing.scatter_batches(x, index, out, -1)
     return launch(
         scatter_window_kernel,
         x.data,
