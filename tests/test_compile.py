@@ -121,6 +121,19 @@ def test_scatter_collects_lines_in_shared_memory_if_they_fit(compile_all, reduce
     assert compile_all(scatter, jax.ShapeDtypeStruct((layout.capacity, 32, 32), dtype)) == kernels | {"gather_kernel"}
 
 
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize(("block", "dtype", "_", "size", "dynamic"), VARIANTS[1:6:3], ids=map(str, VARIANTS[1:6:3]))
+def test_scatter_into_lines_too_long_for_shared_memory(compile_all, block, dtype, _, size, dynamic, axis):
+    layout, blocks, _ = operands(block, jnp.dtype(dtype), size, dynamic)
+    out = jbs.Layout.full((size, 70_000) if axis == -1 else (70_000, size), 256)
+
+    def scatter(blocks):
+        x = jbs.BlockSparse(blocks, layout)
+        return jbs.scatter(x, x.astype(jnp.int32), axis, out).blocks
+
+    assert compile_all(scatter, blocks) == {"scatter_rows_kernel", "gather_kernel"}
+
+
 def test_small_batch_numbers_are_not_packed_in_pairs(compile_all):
     layout = jbs.Layout.from_mask(np.array([[[0, 1], [1, 1]], [[0, 0], [0, 0]]], bool), (32, 16), shape=(40, 20))
     blocks = jax.ShapeDtypeStruct((2, 2, 3, 32, 16), jnp.float32)
