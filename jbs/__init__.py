@@ -11,6 +11,7 @@ from jbs.ops.broadcast import add_stored, broadcast_add, broadcast_sub, row_add,
 from jbs.ops.convert import from_dense, to_dense, to_sparse, transpose
 from jbs.ops.elementwise import exp
 from jbs.ops.indexing import gather, scatter
+from jbs.ops.logits import entropy_from_logits, log_probs_and_entropy, selective_log_softmax
 from jbs.ops.matmul import matmul
 from jbs.ops.norms import block_norms
 from jbs.ops.rearrange import merge, relayout, repeat, split, tile
@@ -30,6 +31,7 @@ __all__ = [
     "broadcast_add",
     "broadcast_sub",
     "current_backend",
+    "entropy_from_logits",
     "exp",
     "from_dense",
     "from_scipy",
@@ -37,6 +39,7 @@ __all__ = [
     "kernels_used",
     "layouts",
     "load",
+    "log_probs_and_entropy",
     "map_rows",
     "masks",
     "matmul",
@@ -49,6 +52,7 @@ __all__ = [
     "row_sum",
     "save",
     "scatter",
+    "selective_log_softmax",
     "softmax",
     "split",
     "tile",

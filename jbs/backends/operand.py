@@ -79,6 +79,16 @@ class Operand:
         return pair[::-1] if self.transposed else pair
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Vectors(Operand):
+    """A dense `[..., N]` array, all of whose other axes are batch axes."""
+
+    @property
+    def data_batch(self) -> Shape:
+        return self.data.shape[:-1]
+
+
 def joint_batch(*operands: Operand) -> Shape:
     """The batch shape that the data and layouts of all the operands broadcast to."""
     return np.broadcast_shapes(*(batch for x in operands for batch in (x.data_batch, x.layout_batch)))

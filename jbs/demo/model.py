@@ -56,8 +56,13 @@ class Model:
         for layer in params["layers"]:
             x += self._attention(_normalised(x) @ layer["qkv"]) @ layer["mix"]
             x += jax.nn.gelu(_normalised(x) @ layer["up"]) @ layer["down"]
-        log_probs = jax.nn.log_softmax((_normalised(x) @ params["read"]).astype(jnp.float32))
-        return -jnp.take_along_axis(log_probs, text[:, 1:, None].astype(jnp.int32), axis=-1).mean()
+        return -self._log_probs(_normalised(x) @ params["read"], text[:, 1:]).mean()
+
+    def _log_probs(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        if self.dense:
+            log_probs = jax.nn.log_softmax(logits.astype(jnp.float32))
+            return jnp.take_along_axis(log_probs, targets[..., None].astype(jnp.int32), axis=-1)[..., 0]
+        return jbs.selective_log_softmax(logits, targets, dtype=jnp.float32)
 
     def _attention(self, qkv: jax.Array) -> jax.Array:
         q, k, v = jnp.unstack(qkv.reshape((len(qkv), self.context, 3, self.heads, -1)), axis=2)

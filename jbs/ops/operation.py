@@ -44,6 +44,10 @@ class Operation(abc.ABC):
     def forward(self, routines: ModuleType, *operands: Any) -> Any:
         """Computes the result with a backend's routines. Never called for an empty result."""
 
+    def before_backward(self, wanted: Wanted) -> "Operation":
+        """What runs in this operation's place when those gradients are wanted. Its result has the same shapes."""
+        return self
+
     @abc.abstractmethod
     def residuals(self, result: Any, *operands: Any) -> Any:
         """What `backward` needs to be kept."""
@@ -89,7 +93,7 @@ def _with_batch_rank(operand: Operand, rank: int) -> Operand:
         return jax.tree.map(lambda leaf: with_rank(leaf, leaf.ndim + missing), tree) if missing else tree
 
     data, layout = extend(operand.data, operand.data_batch), extend(operand.layout, operand.layout_batch)
-    return Operand(data, layout, operand.transposed)
+    return dataclasses.replace(operand, data=data, layout=layout)
 
 
 def _bind(operation: Operation, tree: Any, leaves: Sequence[Any]) -> Any:
@@ -167,8 +171,8 @@ def _differentiable(operation: Operation, wanted: Wanted, operands: tuple[Operan
 
 def _forward_rule(operation: Operation, wanted: Wanted, operands: tuple[Operand, ...]) -> tuple[Any, Any]:
     leaves, tree = jax.tree.flatten(operands)
-    result = _bind(operation, tree, leaves)
-    blanks = tuple(Operand(None, None, operand.transposed) for operand in operands)
+    result = _bind(operation.before_backward(wanted), tree, leaves)
+    blanks = tuple(dataclasses.replace(operand, data=None, layout=None) for operand in operands)
     return result, (operation.residuals(result, *operands), blanks)
 
 

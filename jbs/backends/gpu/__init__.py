@@ -5,6 +5,7 @@ from jbs.backends.gpu.combine import combine
 from jbs.backends.gpu.convert import to_dense, to_sparse, transpose
 from jbs.backends.gpu.fibres import scatter
 from jbs.backends.gpu.indexing import gather
+from jbs.backends.gpu.logits import logit_gradient, logit_moments
 from jbs.backends.gpu.move import move
 from jbs.backends.gpu.products import matmul
 from jbs.backends.gpu.rows import reduce_rows, softmax, softmax_gradient
@@ -14,6 +15,8 @@ __all__ = [
     "attention_gradients",
     "combine",
     "gather",
+    "logit_gradient",
+    "logit_moments",
     "matmul",
     "move",
     "reduce_rows",

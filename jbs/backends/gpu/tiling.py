@@ -14,7 +14,7 @@ from jbs.backends.gpu.describe import Batches, is_aligned
 from jbs.backends.operand import Operand
 from jbs.checks import Pair
 from jbs.layout import grid_of
-from jbs_kernels.specs import Tiles
+from jbs_kernels.specs import Rows, Tiles
 
 # Shared memory that a product's kernel needs beside its pipeline, for barriers and layout changes.
 _RESERVED_BYTES = 2048
@@ -220,3 +220,23 @@ def for_gather(out: Operand, axis: int) -> Tiles:
 def for_scatter(axis: int) -> Tiles:
     """Tiles that give each thread one fibre."""
     return Tiles(1, 128, depth=4, warps=4) if axis < -2 else Tiles(32, 8, warps=1)
+
+
+def _along_logits(rows: Rows, threads: int, depth: int) -> Tiles:
+    """One vector a thread, and up to `depth` such tiles at a time. Short rows share a tile."""
+    columns = cover(rows.reach / depth, 2 * rows.vector if rows.has_ends else 1, threads)
+    depth = min(-(-rows.reach // columns), depth)
+    return Tiles(threads // columns, columns, depth, warps=threads // 32, splits=-(-rows.reach // (columns * depth)))
+
+
+def for_logit_moments(rows: Rows, device: Device) -> Tiles:
+    """Tiles for one read of logits. Programs share a row if rows are few, or so long that sums would drift."""
+    tiles = _along_logits(rows, 128, 4)
+    steps, spare = tiles.splits, 16 * device.multiprocessors * tiles.rows // rows.count
+    repeats = -(-steps // min(max(spare, -(-steps // 32)), 256))
+    return dataclasses.replace(tiles, repeats=repeats, splits=-(-steps // repeats))
+
+
+def for_logit_gradient(rows: Rows) -> Tiles:
+    """Tiles for 8 KiB of the gradient of logits."""
+    return _along_logits(rows, 256, 2)

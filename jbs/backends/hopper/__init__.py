@@ -3,6 +3,8 @@
 from jbs.backends.gpu import (
     combine,
     gather,
+    logit_gradient,
+    logit_moments,
     move,
     reduce_rows,
     scatter,
@@ -20,6 +22,8 @@ __all__ = [
     "attention_gradients",
     "combine",
     "gather",
+    "logit_gradient",
+    "logit_moments",
     "matmul",
     "move",
     "reduce_rows",

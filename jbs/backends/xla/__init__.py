@@ -4,6 +4,7 @@ from jbs.backends.xla.attention import attend, attention_gradients
 from jbs.backends.xla.combine import combine
 from jbs.backends.xla.convert import to_dense, to_sparse, transpose
 from jbs.backends.xla.indexing import gather, scatter
+from jbs.backends.xla.logits import logit_gradient, logit_moments
 from jbs.backends.xla.move import move
 from jbs.backends.xla.products import matmul
 from jbs.backends.xla.rows import reduce_rows, softmax, softmax_gradient
@@ -13,6 +14,8 @@ __all__ = [
     "attention_gradients",
     "combine",
     "gather",
+    "logit_gradient",
+    "logit_moments",
     "matmul",
     "move",
     "reduce_rows",

@@ -1,0 +1,75 @@
+"""Launches the two passes over logits."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jbs import checks
+from jbs.backends import device
+from jbs.backends.distribution import Picks, Terms, floored, picked
+from jbs.backends.gpu import tiling
+from jbs.backends.gpu.describe import Batches
+from jbs.backends.gpu.launch import launch
+from jbs.checks import Shape
+from jbs_kernels.logits import logit_gradient_kernel, logit_moments_kernel
+from jbs_kernels.specs import Rows
+
+
+def logit_moments(logits: jax.Array, scale: jax.Array, order: int) -> list[jax.Array]:
+    batch = jnp.broadcast_shapes(logits.shape[:-1], scale.shape[:-1])
+    rows = _describe(logits, batch, is_written=False)
+    tiles = tiling.for_logit_moments(rows, device.target())
+    parts = launch(
+        logit_moments_kernel,
+        logits,
+        scale,
+        out=jax.ShapeDtypeStruct((*batch, tiles.splits, order + 2), jnp.float32),
+        programs=-(-rows.count // tiles.rows) * tiles.splits,
+        tiles=tiles,
+        X=rows,
+        SCALE_MAP=Batches(batch, batch).map_to(scale.shape[:-1]),
+        ORDER=order,
+    )
+    peaks, *sums = jnp.unstack(parts, axis=-1)
+    sums = [x * math.log(2) ** power for power, x in enumerate(sums)]
+    if tiles.splits == 1:
+        return [peaks, *sums]
+    # Each part's gaps drop from its own peak to the row's, and their powers expand binomially.
+    peak = peaks.max(-1, keepdims=True)
+    drop = floored((peaks - peak) * scale)
+    lowered = (sum(math.comb(n, k) * drop ** (n - k) * sums[k] for k in range(n + 1)) for n in range(order + 1))
+    return [peak, *((x * jnp.exp(drop)).sum(-1, keepdims=True) for x in lowered)]
+
+
+def logit_gradient(logits: jax.Array, terms: Terms, picks: Picks) -> jax.Array:
+    batch = terms.peak.shape[:-1]
+    rows = _describe(logits, batch, is_written=True)
+    tiles = tiling.for_logit_gradient(rows)
+    dense = launch(
+        logit_gradient_kernel,
+        logits,
+        jnp.stack(terms, axis=-1),
+        out=jax.ShapeDtypeStruct((*batch, rows.length), logits.dtype),
+        programs=-(-rows.count // tiles.rows) * tiles.splits,
+        tiles=tiles,
+        X=rows,
+        TERMS=terms.peak.shape[-1],
+    )
+    # A picked entry is worked out afresh, not added to: its two parts can nearly cancel, so it is rounded only once.
+    return picks.written(dense, terms.at(picked(logits, picks.index)) + picks.values)
+
+
+def _describe(logits: jax.Array, batch: Shape, is_written: bool) -> Rows:
+    """`logits`, broadcast to `batch`. If as many rows are written, the two must agree on where vectors begin."""
+    batches, length, vector = Batches(batch, batch), logits.shape[-1], 16 // logits.dtype.itemsize
+    if length < 16 * vector or (is_written and batch != logits.shape[:-1]):
+        vector = math.gcd(vector, length)
+    return Rows(
+        count=batches.matrices,
+        length=length,
+        data_map=batches.map_to(logits.shape[:-1]),
+        wide=batches.matrices * length > checks.MAX_EXTENT,
+        vector=vector,
+        line=8 if length >= 512 * vector else 1,
+    )

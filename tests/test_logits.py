@@ -1,0 +1,290 @@
+"""Entropy and selective log-softmax: values, gradients, and the inputs that upset a softmax."""
+
+import functools
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from hypothesis import strategies as st
+from logits_twin import fused, twin
+from reference import Input, assert_close, check
+
+import jbs
+from jbs.backends import device
+
+LARGE, INF = pytest.mark.large, np.inf
+DTYPES = ["float32", "bfloat16", "float16"]
+
+
+def check_logits(logits, index, temperature=0.7, **options):
+    inputs = Input(logits), Input(np.asarray(temperature, np.float32))
+    fns = (functools.partial(fn, index=index) for fn in (fused, twin))
+    check(*fns, *inputs, dtype=jnp.float32, floor=0.1, **options)
+
+
+def random_logits(rng, shape, dtype="float32"):
+    return (3 * rng.normal(size=shape)).astype(jnp.dtype(dtype))
+
+
+@jax.jit
+def with_gradients(logits, index, temperature=1.0, cotangent=1.0):
+    """The results, and the gradients of their sum."""
+    results, pullback = jax.vjp(lambda x, t: fused(x, t, index), logits, temperature)
+    return results, *pullback(jnp.broadcast_to(cotangent, results.shape).astype(jnp.float32))
+
+
+@pytest.mark.parametrize(
+    ("rows", "vocabulary", "dtype"),
+    [
+        ((3,), 1, "float32"),
+        ((), 2, "bfloat16"),
+        ((2, 70), 7, "float16"),
+        ((5,), 64, "bfloat16"),
+        ((9,), 127, "bfloat16"),
+        ((9,), 129, "float16"),
+        ((2, 1, 3), 67, "float32"),
+        ((3,), 1000, "bfloat16"),
+        ((8,), 4103, "bfloat16"),
+        ((4,), 4097, "float32"),
+        ((3,), 8200, "float16"),
+        *(pytest.param((9,), 50_257, dtype, marks=LARGE) for dtype in DTYPES),
+        pytest.param((20,), 128_256, "bfloat16", marks=LARGE),
+        pytest.param((2,), 1_048_583, "float32", marks=LARGE),
+    ],
+    ids=str,
+)
+def test_against_the_twin(rng, rows, vocabulary, dtype):
+    index = rng.integers(vocabulary, size=(*rows, 3))
+    index[..., 0] = rng.choice([0, vocabulary - 1], rows)
+    check_logits(random_logits(rng, (*rows, vocabulary), dtype), index)
+
+
+@pytest.mark.parametrize(("vocabulary", "dtype"), [(20_001, "bfloat16"), (9000, "float32")])
+def test_rows_that_take_one_program_several_steps(rng, vocabulary, dtype):
+    logits = np.sort(random_logits(rng, (9, vocabulary), dtype))  # Each step finds a new peak.
+    logits[::2] = logits[::2, ::-1]
+    with device.assume(device.Device(90, multiprocessors=1)):
+        check_logits(logits, rng.integers(vocabulary, size=(9, 1)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_function_alone(rng, dtype):
+    logits, index = Input(random_logits(rng, (2, 3, 301), dtype)), rng.integers(301, size=(2, 3))
+    check(lambda x: jbs.selective_log_softmax(x, index), lambda x: twin(x, 1.0, index[..., None])[..., 0], logits)
+    check(jbs.entropy_from_logits, lambda x: twin(x, 1.0, index[..., None])[..., 1], logits)
+    assert [x.dtype for x in jbs.log_probs_and_entropy(logits.values, index)] == [jnp.dtype(dtype)] * 2
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["log-probabilities", "entropy"])
+def test_the_gradient_of_the_temperature_alone(rng, which):
+    logits, index = random_logits(rng, (2, 3, 4500)), rng.integers(4500, size=(2, 3))
+    fn = [functools.partial(jbs.selective_log_softmax, index=index), jbs.entropy_from_logits][which]
+    check(
+        lambda t: fn(logits, temperature=t),
+        lambda t: twin(logits.astype(float), t, index[..., None])[..., which],
+        Input(np.array([[0.5], [1.5]], np.float32)),
+    )
+
+
+@hypothesis.given(
+    rows=st.lists(st.integers(1, 3), max_size=3).map(tuple),
+    vocabulary=st.integers(1, 20) | st.integers(60, 600),
+    count=st.integers(1, 9),
+    dtype=st.sampled_from(DTYPES),
+    seed=st.integers(0, 2**32),
+)
+def test_any_shape(rows, vocabulary, count, dtype, seed):
+    rng = np.random.default_rng(seed)
+    logit_rows, index_rows = (tuple(np.where(rng.random(len(rows)) < 0.25, 1, rows).astype(int)) for _ in range(2))
+    logits = random_logits(rng, (*logit_rows, vocabulary), dtype)
+    index = rng.integers(-2, vocabulary + 2, size=(*index_rows, count))
+    logits[..., ~np.isin(np.arange(vocabulary), [0, *index.ravel()]) & (rng.random(vocabulary) < 0.3)] = -INF
+    check_logits(logits, index, rng.uniform(0.5, 2, logit_rows[rng.integers(len(rows) + 1) :]))
+
+
+def hard_rows(rng, vocabulary):
+    noise = rng.normal(size=vocabulary)
+    lone = [np.where(np.arange(vocabulary) == 0, height, 0) for height in (8, 14, 17.5, 20)]
+    ramps = [np.linspace(0, height, vocabulary) for height in (1e-3, 1, -1, 20)]
+    return np.stack([noise, 4 * noise, noise + 1e4, noise - 3e5, 0 * noise + 0.1, *lone, *ramps]).astype(np.float32)
+
+
+@pytest.mark.parametrize("temperature", [1, 0.6])
+@pytest.mark.parametrize("multiprocessors", [pytest.param(1, marks=LARGE), 132], ids=["whole rows", "split rows"])
+@pytest.mark.parametrize("vocabulary", [4099, pytest.param(128_256, marks=LARGE), pytest.param(1_200_007, marks=LARGE)])
+def test_float32_is_within_1e_5_of_float64(rng, vocabulary, multiprocessors, temperature):
+    logits = hard_rows(rng, vocabulary)
+    index = np.stack([logits.argmax(-1), rng.integers(vocabulary, size=len(logits))], axis=-1)
+    with device.assume(device.Device(90, multiprocessors)):
+        results, gradient, _ = with_gradients(logits, index, np.float32(temperature))
+
+    log_probs = scipy.special.log_softmax(logits.astype(float) / np.float32(temperature), -1)
+    p = np.exp(log_probs)
+    entropy = scipy.special.entr(p).sum(-1, keepdims=True)
+    expected = -p * (2 + log_probs + entropy)
+    np.add.at(expected, (np.arange(len(logits))[:, None], index), 1)
+    np.testing.assert_allclose(results, np.hstack([np.take_along_axis(log_probs, index, -1), entropy]), 0, 1e-5)
+    np.testing.assert_allclose(gradient, expected / temperature, 0, 1e-5)
+
+
+@pytest.mark.parametrize("vocabulary", [1, 2, 1001, pytest.param(50_257, marks=LARGE)])
+def test_uniform_logits_give_log_v(vocabulary):
+    logits = np.float32([0, -7.3, 1e30, np.finfo(np.float32).min])[:, None].repeat(vocabulary, 1)
+    log_probs, entropy = jbs.log_probs_and_entropy(logits, np.zeros(4, int), temperature=0.3)
+    np.testing.assert_allclose([-log_probs, entropy], np.log(vocabulary), rtol=2e-7)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_signs_hold_when_one_class_is_nearly_certain(rng, dtype):
+    logits = (rng.normal(size=(40, 301)) + 100 * rng.normal(size=(40, 1))).astype(jnp.dtype(dtype))
+    index = rng.integers(301, size=40)
+    logits[np.arange(40), index] += np.linspace(10, 50, 40).astype(logits.dtype)
+    log_probs, entropy = jbs.log_probs_and_entropy(logits, index, temperature=0.9, dtype=jnp.float32)
+    assert (log_probs <= 0).all() and (entropy >= 0).all()
+    assert log_probs[-1] == 0
+
+
+def test_a_likely_class_keeps_its_small_gradient_in_bfloat16():
+    logits = jnp.zeros(200, jnp.bfloat16).at[5].set(12)
+    gradient = jax.grad(lambda x: jbs.selective_log_softmax(x, 5, dtype=jnp.float32))(logits)
+    np.testing.assert_allclose(float(gradient[5]), 199 / (np.exp(12) + 199), rtol=2**-8)
+
+
+@pytest.mark.parametrize("count", [2, 37, 700])
+def test_repeated_indices_add_up(rng, count):
+    check_logits(random_logits(rng, (2, 150), "bfloat16"), rng.integers(-1, 5, size=(2, count)) % 151)
+
+
+def test_many_repeats_are_summed_in_float32_and_in_one_order(rng):
+    logits, index = jnp.zeros((2, 2), jnp.bfloat16), np.zeros((2, 4096), np.int32)
+    np.testing.assert_array_equal(with_gradients(logits, index)[1], [[2048, -2048]] * 2)
+    args = random_logits(rng, (2, 9)), rng.integers(9, size=(2, 4096)), 1.0, rng.normal(size=(2, 4097))
+    assert len({np.asarray(with_gradients(*args)[1]).tobytes() for _ in range(4)}) == 1
+
+
+@pytest.mark.parametrize("masked", [-INF, np.finfo(np.float32).min], ids=["-inf", "lowest"])
+def test_masked_classes_change_nothing(rng, masked):
+    kept, logits = random_logits(rng, (3, 5)), np.full((3, 9001), masked, np.float32)
+    logits[:, 8000:8005] = kept  # Whole programs see nothing else.
+    index = rng.integers(5, size=(3, 2))
+    (results, gradient, of_temperature), expected = (
+        with_gradients(logits, index + 8000, 0.5),
+        with_gradients(kept, index, 0.5),
+    )
+    assert_close(results, np.asarray(expected[0]))
+    assert_close(gradient, np.pad(expected[1], ((0, 0), (8000, 996))))
+    assert_close(of_temperature, np.asarray(expected[2]))
+    assert np.count_nonzero(gradient) == 15
+
+
+@pytest.mark.parametrize("vocabulary", [3, 5001])
+def test_an_impossible_class_and_a_row_of_nothing_else(vocabulary):
+    logits = np.full((2, vocabulary), -INF, np.float32)
+    logits[0, :2] = 0
+    results, gradient, of_temperature = with_gradients(logits, np.array([[2], [2]]))
+    np.testing.assert_allclose(results, [[-INF, np.log(2)], [-INF, 0]], rtol=1e-6)
+    np.testing.assert_allclose(gradient, np.pad([[-0.5, -0.5, 1], [0, 0, 0]], ((0, 0), (0, vocabulary - 3))), atol=1e-7)
+    assert of_temperature == 0
+
+
+@pytest.mark.parametrize("outside", [-1, -100, 131, 2**31 - 1, -(2**31)])
+def test_an_index_outside_the_vocabulary(rng, outside):
+    logits, index = random_logits(rng, (3, 131)), np.array([[4, 5], [outside, outside], [outside, 130]], np.int32)
+    cotangent = np.hstack([np.where(index == outside, np.nan, 1), np.zeros((3, 1))])
+    results, gradient, of_temperature = with_gradients(logits, index, 1.0, cotangent)
+    np.testing.assert_array_equal(results[:, :2] == 0, index == outside)
+    assert not gradient[1].any() and np.isfinite(of_temperature)
+    p = scipy.special.softmax(logits.astype(float), -1)
+    assert_close(gradient[::2], np.stack([np.isin(np.arange(131), [4, 5]) - 2 * p[0], np.eye(131)[130] - p[2]]))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
+def test_indices_of_any_integer_dtype_do_not_wrap_around(dtype, x64):
+    limits = np.iinfo(dtype)
+    numbers = [100, limits.max, limits.min, *([2**32 + 1] if limits.bits == 64 else [])]
+    with jax.enable_x64(x64):
+        index = jnp.array(numbers, dtype) if x64 else np.array(numbers, dtype)
+        log_probs = jbs.selective_log_softmax(np.zeros(300, np.float32), index)
+    np.testing.assert_allclose(log_probs, [-np.log(300) * (0 <= number < 300) for number in numbers], rtol=1e-6)
+
+
+@pytest.mark.parametrize("bad", [np.nan, INF])
+@pytest.mark.parametrize("vocabulary", [5, 4103])
+def test_nan_stays_in_its_own_row(rng, vocabulary, bad):
+    clean, index = random_logits(rng, (7, vocabulary), "bfloat16"), np.ones((7, 1), np.int32)
+    logits, temperature = clean.copy(), np.ones(7, np.float32)
+    logits[[1, 3, 5], [0, vocabulary // 2, -1]] = bad
+    logits[5, :-1] = -INF
+    for actual, expected in zip(*(with_gradients(x, index, temperature) for x in (logits, clean)), strict=True):
+        assert np.isnan(actual[1::2]).all()
+        np.testing.assert_array_equal(actual[::2], expected[::2])
+
+
+def test_a_row_that_nothing_uses_may_hold_anything(rng):
+    logits, index = random_logits(rng, (3, 200)), np.array([[3], [-100], [3]])
+    logits[1:] = np.nan
+    results, gradient, of_temperature = with_gradients(logits, index, 1.0, np.float32([[1, 1], [1, 0], [0, 0]]))
+    np.testing.assert_array_equal(results[1:], [[0, np.nan], [np.nan, np.nan]])
+    np.testing.assert_array_equal(gradient[1:], 0)
+    assert np.isfinite(gradient).all() and np.isfinite(of_temperature)
+
+
+def test_a_traced_temperature_that_is_not_positive_gives_nan(rng):
+    temperature = jnp.array([0, -1, np.nan, INF, 1e-30, 3e38])
+    logits = np.float32([[0, 1, -INF]] * 6)
+    results, gradient, _ = with_gradients(logits, np.ones((6, 1), int), temperature)
+    assert np.isnan(results[:4]).all() and np.isnan(gradient[:4]).all()
+    np.testing.assert_allclose(results[4:], [[0, 0], [-np.log(2), np.log(2)]], rtol=1e-6)
+    np.testing.assert_allclose(gradient[4:], 0, atol=1e-30)
+
+
+@pytest.mark.parametrize(("rows", "vocabulary", "count"), [((0,), 5, 2), ((2, 0), 5, 1), ((2,), 0, 1), ((2,), 1, 0)])
+def test_empty_axes(rows, vocabulary, count):
+    results, gradient, of_temperature = with_gradients(jnp.ones((*rows, vocabulary)), np.zeros((*rows, count), int))
+    np.testing.assert_array_equal(results, np.zeros((*rows, count + 1), np.float32), strict=True)
+    np.testing.assert_array_equal(gradient, np.zeros((*rows, vocabulary), np.float32), strict=True)
+    assert of_temperature == 0
+
+
+LOGITS, INDEX = np.zeros((2, 3, 5), np.float32), np.zeros((2, 3), np.int32)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"index": INDEX.astype(np.float32)}, TypeError, "index must hold integers, got float32"),
+        ({"index": INDEX.astype(bool)}, TypeError, "index must hold integers, got bool"),
+        ({"index": None}, TypeError, "index must be a dense array, got NoneType"),
+        ({"index": INDEX.T}, ValueError, r"index must have shape \(2, 3\).*\(2, 3, 5\), got \(3, 2\)"),
+        ({"index": INDEX[0]}, ValueError, r"index must have shape \(2, 3\).*got \(3,\)"),
+        ({"index": INDEX[..., None, None]}, ValueError, r"index must have shape.*got \(2, 3, 1, 1\)"),
+        ({"index": np.zeros((2, 4, 1), int)}, ValueError, r"index must have shape.*got \(2, 4, 1\)"),
+        ({"logits": INDEX}, TypeError, "logits must be float32, bfloat16 or float16, got int32"),
+        ({"logits": 1.0}, ValueError, "logits must have at least 1 ax"),
+        ({"temperature": 0}, ValueError, "temperature must be positive and finite in float32, got 0"),
+        ({"temperature": np.array([1, -2.0, 1])}, ValueError, "temperature must be positive.*got -2.0"),
+        ({"temperature": np.nan}, ValueError, "temperature must be positive.*got nan"),
+        ({"temperature": 1e-50}, ValueError, "temperature must be positive.*got 1e-50"),
+        ({"temperature": 1j}, TypeError, "temperature must be a real number"),
+        ({"temperature": None}, TypeError, "temperature must be a dense array, got NoneType"),
+        ({"temperature": np.ones((2, 3, 1))}, ValueError, r"broadcast to \(2, 3\).*got shape \(2, 3, 1\)"),
+        ({"dtype": jnp.int32}, TypeError, "dtype must be float32, bfloat16 or float16, got int32"),
+    ],
+    ids=lambda value: "".join(value) if isinstance(value, dict) else "",
+)
+def test_errors(arguments, error, message):
+    for fn in (jbs.selective_log_softmax, jbs.log_probs_and_entropy):
+        with pytest.raises(error, match=message):
+            fn(**{"logits": LOGITS, "index": INDEX, **arguments})
+
+
+@pytest.mark.once
+def test_a_vocabulary_past_the_limit_is_refused():
+    with pytest.raises(ValueError, match=r"size of the vocabulary.*2,147,418,112"):
+        jax.eval_shape(jbs.entropy_from_logits, jax.ShapeDtypeStruct((2**31,), jnp.bfloat16))
