@@ -16,6 +16,8 @@ PARTS = {
     "peers": "benchmarks.torch_peers",
     "attention": "benchmarks.attention.gpu",
     "attention-peers": "benchmarks.attention.peers",
+    "logits": "benchmarks.logits.gpu",
+    "logits-peers": "benchmarks.logits.peers",
     "cpu": "benchmarks.cpu",
 }
 # These start both libraries themselves, as commands of `benchmarks.operations`.
@@ -34,7 +36,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for the table and the JSON")
     args = parser.parse_args()
     if any(part.endswith(("peers", "parity")) for part in args.only) and not args.torch_python:
-        parser.error("the peers need --torch-python; to do without them, pass --only gpu attention operations cpu")
+        parser.error("the peers need --torch-python; to do without, pass --only gpu attention logits operations cpu")
     args.out.mkdir(parents=True, exist_ok=True)
 
     records, versions = [], {}

@@ -4,6 +4,7 @@ from typing import Any
 
 from benchmarks.attention.report import AttentionReport
 from benchmarks.common import PATTERNS, PRODUCTS, Record
+from benchmarks.logits.report import LogitsReport
 from benchmarks.markdown import judged, speedup, table
 
 SHARE_OF_CUBLAS = {128: 0.9, 64: 0.62, 32: 0.33}
@@ -84,6 +85,8 @@ class Report:
         sections = [", ".join(f"{name}: {version}" for name, version in versions.items()) + "."]
         if "attention" in parts:
             sections.append(AttentionReport(self.records, self.ceiling("device copy")).markdown())
+        if "logits" in parts:
+            sections.append(LogitsReport(self.records, self.ceiling("device copy")).markdown())
         if "gpu" in parts:
             sections += [self.products(), self.memory_bound(), self.overheads()]
         if "cpu" in parts:

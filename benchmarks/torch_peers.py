@@ -11,15 +11,13 @@ import torch
 from torch.sparse._triton_ops import bsr_dense_mm, sampled_addmm
 
 from benchmarks.common import PATTERNS, PRODUCTS, SIZE, product_masks
-from benchmarks.torch_side import Tensors, normal, record, start
+from benchmarks.torch_side import Tensors, device_copy, normal, record, start
 
 
 def ceilings() -> None:
     a, b = normal(SIZE, SIZE), normal(SIZE, SIZE)
     record("torch", "dense product", lambda: [a @ b], [a.float() @ b.float()], amount=2 * SIZE**3)
-    source = normal(2**30)
-    target = torch.empty_like(source)
-    record("torch", "device copy", lambda: [target.copy_(source)], [source], amount=2 * source.nbytes)
+    device_copy()
 
 
 def products(work: str, block: int, density: float) -> None:

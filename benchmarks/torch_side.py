@@ -30,3 +30,9 @@ def record(
 
 def normal(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def device_copy() -> None:
+    source = normal(2**30)
+    target = torch.empty_like(source)
+    record("torch", "device copy", lambda: [target.copy_(source)], [source], amount=2 * source.nbytes)
