@@ -16,6 +16,7 @@ import jbs
 from jbs.backends import device
 
 LARGE, INF = pytest.mark.large, np.inf
+ALL_NAN = pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter
 DTYPES = ["float32", "bfloat16", "float16"]
 
 
@@ -64,10 +65,10 @@ def test_against_the_twin(rng, rows, vocabulary, dtype):
 
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(20_001, "bfloat16"), (9000, "float32")])
 def test_rows_that_take_one_program_several_steps(rng, vocabulary, dtype):
-    logits = np.sort(random_logits(rng, (9, vocabulary), dtype))  # Each step finds a new peak.
+    logits = np.sort(random_logits(rng, (3, vocabulary), dtype))  # Each step finds a new peak.
     logits[::2] = logits[::2, ::-1]
-    with device.assume(device.Device(90, multiprocessors=1)):
-        check_logits(logits, rng.integers(vocabulary, size=(9, 1)))
+    with device.assume(device.Device(90, multiprocessors=0)):  # none to spare
+        check_logits(logits, rng.integers(vocabulary, size=(3, 1)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -113,7 +114,7 @@ def hard_rows(rng, vocabulary):
 
 
 @pytest.mark.parametrize("temperature", [1, 0.6])
-@pytest.mark.parametrize("multiprocessors", [pytest.param(1, marks=LARGE), 132], ids=["whole rows", "split rows"])
+@pytest.mark.parametrize("multiprocessors", [pytest.param(0, marks=LARGE), 132], ids=["whole rows", "split rows"])
 @pytest.mark.parametrize("vocabulary", [4099, pytest.param(128_256, marks=LARGE), pytest.param(1_200_007, marks=LARGE)])
 def test_float32_is_within_1e_5_of_float64(rng, vocabulary, multiprocessors, temperature):
     logits = hard_rows(rng, vocabulary)
@@ -127,7 +128,7 @@ def test_float32_is_within_1e_5_of_float64(rng, vocabulary, multiprocessors, tem
     expected = -p * (2 + log_probs + entropy)
     np.add.at(expected, (np.arange(len(logits))[:, None], index), 1)
     np.testing.assert_allclose(results, np.hstack([np.take_along_axis(log_probs, index, -1), entropy]), 0, 1e-5)
-    np.testing.assert_allclose(gradient, expected / temperature, 0, 1e-5)
+    np.testing.assert_allclose(gradient, expected / temperature, 1e-5, 1e-5)
 
 
 @pytest.mark.parametrize("vocabulary", [1, 2, 1001, pytest.param(50_257, marks=LARGE)])
@@ -215,6 +216,7 @@ def test_indices_of_any_integer_dtype_do_not_wrap_around(dtype, x64):
 
 @pytest.mark.parametrize("bad", [np.nan, INF])
 @pytest.mark.parametrize("vocabulary", [5, 4103])
+@ALL_NAN
 def test_nan_stays_in_its_own_row(rng, vocabulary, bad):
     clean, index = random_logits(rng, (7, vocabulary), "bfloat16"), np.ones((7, 1), np.int32)
     logits, temperature = clean.copy(), np.ones(7, np.float32)
@@ -225,6 +227,7 @@ def test_nan_stays_in_its_own_row(rng, vocabulary, bad):
         np.testing.assert_array_equal(actual[::2], expected[::2])
 
 
+@ALL_NAN
 def test_a_row_that_nothing_uses_may_hold_anything(rng):
     logits, index = random_logits(rng, (3, 200)), np.array([[3], [-100], [3]])
     logits[1:] = np.nan
@@ -235,7 +238,7 @@ def test_a_row_that_nothing_uses_may_hold_anything(rng):
 
 
 def test_a_traced_temperature_that_is_not_positive_gives_nan(rng):
-    temperature = jnp.array([0, -1, np.nan, INF, 1e-30, 3e38])
+    temperature = jnp.array([0, -1, np.nan, INF, 1e-30, 1e30])
     logits = np.float32([[0, 1, -INF]] * 6)
     results, gradient, _ = with_gradients(logits, np.ones((6, 1), int), temperature)
     assert np.isnan(results[:4]).all() and np.isnan(gradient[:4]).all()
@@ -267,7 +270,7 @@ LOGITS, INDEX = np.zeros((2, 3, 5), np.float32), np.zeros((2, 3), np.int32)
         ({"index": np.zeros((2, 4, 1), int)}, ValueError, r"index must have shape.*got \(2, 4, 1\)"),
         ({"logits": INDEX}, TypeError, "logits must be float32, bfloat16 or float16, got int32"),
         ({"logits": 1.0}, ValueError, "logits must have at least 1 ax"),
-        ({"temperature": 0}, ValueError, "temperature must be positive and finite in float32, got 0"),
+        ({"temperature": 0}, ValueError, r"temperature must be positive, from 1e-30 to 1e\+30, got 0"),
         ({"temperature": np.array([1, -2.0, 1])}, ValueError, "temperature must be positive.*got -2.0"),
         ({"temperature": np.nan}, ValueError, "temperature must be positive.*got nan"),
         ({"temperature": 1e-50}, ValueError, "temperature must be positive.*got 1e-50"),

@@ -1,6 +1,6 @@
 """What the routines for logits take and give, and their arithmetic in plain JAX.
 
-A gap is `(logit - peak) * scale`, where the peak is the row's greatest logit and the scale is 1 / temperature.
+A gap is `(logit - peak) / temperature`, where the peak is the row's greatest logit.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ class Terms(NamedTuple):
     """
 
     peak: jax.Array
-    scale: jax.Array
+    temperature: jax.Array
     constant: jax.Array
     slope: jax.Array
 
@@ -31,8 +31,8 @@ class Terms(NamedTuple):
         """The float32 sum for `[..., N]` logits."""
 
         def term(number: jax.Array | int) -> jax.Array:
-            peak, scale, constant, slope = (jax.lax.dynamic_index_in_dim(x, number, x.ndim - 1) for x in self)
-            gaps = floored((logits.astype(jnp.float32) - peak) * scale)
+            peak, temperature, constant, slope = (jax.lax.dynamic_index_in_dim(x, number, x.ndim - 1) for x in self)
+            gaps = floored((logits.astype(jnp.float32) - peak) / temperature)
             return jnp.exp(gaps) * (constant + slope * gaps)
 
         count = self.peak.shape[-1]

@@ -13,8 +13,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jbs import backends, checks, padding
 from jbs.backends.distribution import picked
 from jbs.backends.operand import Operand, Vectors, joint_batch
-from jbs.ops.logits_gradient import LogitsGradient, Summary, scale_of
+from jbs.ops.logits_gradient import LogitsGradient, Summary
 from jbs.ops.operation import Operation, Wanted, apply, summed_axes
+
+# Within these, float32 holds 1 / temperature with room to spare.
+_COLDEST, _HOTTEST = 1e-30, 1e30
 
 
 def entropy_from_logits(
@@ -97,13 +100,13 @@ def _checked(logits: Any, temperature: Any, dtype: Any) -> tuple[jax.Array, Any,
     if is_on_host:
         wrong = temperature[~_is_usable(temperature.astype(np.float64))]
         if wrong.size:
-            raise ValueError(f"temperature must be positive and finite in float32, got {wrong[0]}")
+            raise ValueError(f"temperature must be positive, from {_COLDEST} to {_HOTTEST}, got {wrong[0]}")
         temperature = temperature.astype(np.float32)
     return logits, temperature, dtype
 
 
 def _is_usable(temperature: Any) -> Any:
-    return (temperature >= np.finfo(np.float32).tiny) & (temperature <= np.finfo(np.float32).max)
+    return (temperature >= _COLDEST) & (temperature <= _HOTTEST)
 
 
 def _checked_index(index: Any, logits: jax.Array) -> jax.Array:
@@ -163,7 +166,7 @@ class LogProbs(Operation):
         if logits.size == 0:
             return jax.tree.map(jnp.zeros_like, shapes)
         order = self.has_entropy + self.serves_temperature
-        peak, total, *sums = routines.logit_moments(logits, scale_of(temperature), order)
+        peak, total, *sums = routines.logit_moments(logits, temperature, order)
         divisor = jnp.where(total == 0, 1, total)
         mean, square = [x / divisor for x in sums] + [0 * total] * (2 - order)
         # No sign can come out wrong: the peak's own weight is 1, and no gap is positive.

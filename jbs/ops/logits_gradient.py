@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jbs.backends.distribution import FLOOR, LOWEST, Picks, Terms, picked
 from jbs.backends.operand import Operand, joint_batch
@@ -30,11 +29,6 @@ class Summary(NamedTuple):
     total: Any  # the sum of exp(gap), which is 0 for a row of -inf
     mean: Any
     variance: Any
-
-
-def scale_of(temperature: jax.Array) -> jax.Array:
-    """1 / temperature, but never the 0 that would turn a gap of -inf into NaN."""
-    return jnp.maximum(1 / temperature, np.finfo(np.float32).tiny)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +107,7 @@ def _terms(g: jax.Array, h: jax.Array, temperature: jax.Array, summary: Summary,
     g, h = (x.sum(axes, keepdims=True) / summary.total / temperature for x in (g, h))
     terms = Terms(
         peak=jnp.where(is_used, summary.peak, jnp.inf),
-        scale=scale_of(temperature),
+        temperature=temperature,
         constant=jnp.where(is_used, h * summary.mean - g, 0),
         slope=jnp.where(is_used, -h, 0),
     )

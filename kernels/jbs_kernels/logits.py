@@ -20,10 +20,10 @@ FLOOR = tl.constexpr(-160.0)
 @triton.jit
 def logit_moments_kernel(
     x_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
+    temperature_ptr: tl.tensor,
     out_ptr: tl.tensor,
     X: tl.constexpr,
-    SCALE_MAP: tl.constexpr,
+    TEMPERATURE_MAP: tl.constexpr,
     TILES: tl.constexpr,
     ORDER: tl.constexpr,
 ) -> None:
@@ -35,23 +35,23 @@ def logit_moments_kernel(
     DEPTH: tl.constexpr = TILES.depth
     rows, part = _share(X, TILES)
     start = widen(batch_index(rows, X.data_map), X) * X.length
-    scale = tl.load(scale_ptr + batch_index(rows, SCALE_MAP)) * LOG2_E
+    scale = _scale(tl.load(temperature_ptr + batch_index(rows, TEMPERATURE_MAP)))
     zeros = tl.zeros((TILES.rows, TILES.columns, 1), tl.float32)
-    peak = zeros + LOWEST
-    sums = (zeros, zeros, zeros)
+    state = (zeros + LOWEST, zeros + LOWEST, (zeros, zeros, zeros), (zeros, zeros, zeros))
 
     if X.has_ends:
         places, is_end = _ends(start, part, X, TILES)
-        peak, sums = _absorb(peak, sums, (_load(x_ptr + start, places, is_end),), scale, ORDER)
-    for step in tl.range(TILES.repeats, num_stages=TILES.stages):
+        state = _absorb(state, (_load(x_ptr + start, places, is_end),), scale, ORDER)
+    for step in range(TILES.repeats):
         tiles: tl.tuple = ()
         for number in tl.static_range(DEPTH):
             offsets, is_inside = _tile(start, (part * TILES.repeats + step) * DEPTH + number, X, TILES)
             tiles = tiles + (_load(x_ptr, offsets, is_inside),)
-        peak, sums = _absorb(peak, sums, tiles, scale, ORDER)
+        state = _absorb(state, tiles, scale, ORDER)
 
+    peak, base, sums, _ = state
     top = tl.max(peak, 1, keep_dims=True)
-    sums = _lowered(sums, (peak - top) * scale, ORDER)
+    sums = _lowered(sums, (base - top) * scale, ORDER)
     out_ptr += (rows.to(tl.int64) * TILES.splits + part) * (ORDER + 2)
     tl.store(out_ptr, top)
     for power in tl.static_range(ORDER + 1):
@@ -69,7 +69,7 @@ def logit_gradient_kernel(
 ) -> None:
     """For `TILES.depth` tiles of some rows: the sum over a row's terms of `exp(gap) * (constant + slope * gap)`.
 
-    `terms` is `[rows, TERMS, 4]`: a peak, a scale, a constant and a slope. A row of the result begins at the same
+    `terms` is `[rows, TERMS, 4]`: a peak, a temperature, a constant and a slope. A row of the result begins at the same
     place within a vector as the row that it reads.
     """
     DEPTH: tl.constexpr = TILES.depth
@@ -106,8 +106,8 @@ def _tile(start: tl.tensor, number: tl.tensor, X: tl.constexpr, TILES: tl.conste
     """The offsets of a tile of the rows that begin at `start`, and which of its vectors lie wholly within them."""
     first = (start + (X.vector - 1)) // X.vector
     count = ((start + X.length) // X.vector - first).to(tl.int32)
-    places = number * TILES.columns + tl.arange(0, TILES.columns)[None, :, None] - (first % X.line).to(tl.int32)
-    return (first + places) * X.vector + tl.arange(0, X.vector)[None, None, :], (places >= 0) & (places < count)
+    places = number * TILES.columns + tl.arange(0, TILES.columns)[None, :, None]
+    return (first + places) * X.vector + tl.arange(0, X.vector)[None, None, :], places < count
 
 
 @triton.jit
@@ -144,14 +144,24 @@ def _lowered(sums: tl.tuple, drop: tl.tensor, ORDER: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _absorb(peak: tl.tensor, sums: tl.tuple, tiles: tl.tuple, scale: tl.tensor, ORDER: tl.constexpr) -> tl.tuple:
-    """Each thread's peak and sums, with its entries of `tiles` in them."""
-    top = peak
+def _absorb(state: tl.tuple, tiles: tl.tuple, scale: tl.tensor, ORDER: tl.constexpr) -> tl.tuple:
+    """Each thread's state, with its entries of `tiles` in it.
+
+    Sorted or equal logits would make the same rounding error in every step. So gaps are taken from a base that follows
+    the peak only once it is a bit behind, which halves the older errors, and the sums carry what rounding took.
+    """
+    peak, old_base, sums, lost = state
     for number in tl.static_range(len(tiles)):
-        top = tl.maximum(top, tl.max(tiles[number], 2, keep_dims=True))
-    total, first, second = _lowered(sums, (peak - top) * scale, ORDER)
+        peak = tl.maximum(peak, tl.max(tiles[number], 2, keep_dims=True))
+    has_moved = (peak - old_base) * scale > 1
+    base = tl.where(has_moved, peak, old_base)
+    sums = _lowered(sums, (old_base - base) * scale, ORDER)
+
+    total = tl.where(has_moved, 0.0, lost[0])
+    first = tl.where(has_moved, 0.0, lost[1])
+    second = tl.where(has_moved, 0.0, lost[2])
     for number in tl.static_range(len(tiles)):
-        gaps = (tiles[number] - top) * scale  # Subtracting first keeps large logits exact.
+        gaps = (tiles[number] - base) * scale  # Subtracting first keeps large logits exact.
         weights = tl.exp2(gaps)
         total += tl.sum(weights, 2, keep_dims=True)
         if ORDER > 0:
@@ -159,18 +169,21 @@ def _absorb(peak: tl.tensor, sums: tl.tuple, tiles: tl.tuple, scale: tl.tensor, 
             first += tl.sum(weights, 2, keep_dims=True)
         if ORDER > 1:
             second += tl.sum(weights * _floored(gaps), 2, keep_dims=True)
-    return top, (total, first, second)
+    new = (sums[0] + total, sums[1] + first, sums[2] + second)
+    return peak, base, new, (total - (new[0] - sums[0]), first - (new[1] - sums[1]), second - (new[2] - sums[2]))
+
+
+@triton.jit
+def _scale(temperature: tl.tensor) -> tl.tensor:
+    """From a difference of logits to a gap. A plain `/` rounds less exactly."""
+    return tl.div_rn(tl.full(temperature.shape, LOG2_E, tl.float32), temperature)
 
 
 @triton.jit
 def _term(term_ptr: tl.tensor) -> tl.tuple:
     """A term's four numbers, for gaps in bits."""
-    return (
-        tl.load(term_ptr),
-        tl.load(term_ptr + 1) * LOG2_E,
-        tl.load(term_ptr + 2),
-        tl.load(term_ptr + 3) * (1 / LOG2_E),
-    )
+    scale = _scale(tl.load(term_ptr + 1))
+    return tl.load(term_ptr), scale, tl.load(term_ptr + 2), tl.load(term_ptr + 3) * (1 / LOG2_E)
 
 
 @triton.jit

@@ -138,15 +138,8 @@ class Rows:
     data_map: BatchMap  # from the number of a row to the row of logits that it reads
     wide: bool  # whether offsets need 64 bits
     vector: int  # the entries of one aligned load
-    line: int  # tiles begin at a multiple of this many vectors in memory
 
     @property
     def has_ends(self) -> bool:
         """Whether a row can have entries before its first whole vector, or after its last."""
         return self.length % self.vector != 0
-
-    @property
-    def reach(self) -> int:
-        """The vectors that a row's tiles must cover, from the start of its first line."""
-        is_aligned = self.length % (self.vector * self.line) == 0
-        return self.length // self.vector + (0 if is_aligned else self.line - 1)

@@ -16,19 +16,19 @@ from jbs_kernels.logits import logit_gradient_kernel, logit_moments_kernel
 from jbs_kernels.specs import Rows
 
 
-def logit_moments(logits: jax.Array, scale: jax.Array, order: int) -> list[jax.Array]:
-    batch = jnp.broadcast_shapes(logits.shape[:-1], scale.shape[:-1])
+def logit_moments(logits: jax.Array, temperature: jax.Array, order: int) -> list[jax.Array]:
+    batch = jnp.broadcast_shapes(logits.shape[:-1], temperature.shape[:-1])
     rows = _describe(logits, batch, is_written=False)
     tiles = tiling.for_logit_moments(rows, device.target())
     parts = launch(
         logit_moments_kernel,
         logits,
-        scale,
+        temperature,
         out=jax.ShapeDtypeStruct((*batch, tiles.splits, order + 2), jnp.float32),
         programs=-(-rows.count // tiles.rows) * tiles.splits,
         tiles=tiles,
         X=rows,
-        SCALE_MAP=Batches(batch, batch).map_to(scale.shape[:-1]),
+        TEMPERATURE_MAP=Batches(batch, batch).map_to(temperature.shape[:-1]),
         ORDER=order,
     )
     peaks, *sums = jnp.unstack(parts, axis=-1)
@@ -37,7 +37,7 @@ def logit_moments(logits: jax.Array, scale: jax.Array, order: int) -> list[jax.A
         return [peaks, *sums]
     # Each part's gaps drop from its own peak to the row's, and their powers expand binomially.
     peak = peaks.max(-1, keepdims=True)
-    drop = floored((peaks - peak) * scale)
+    drop = floored((peaks - peak) / temperature)
     lowered = (sum(math.comb(n, k) * drop ** (n - k) * sums[k] for k in range(n + 1)) for n in range(order + 1))
     return [peak, *((x * jnp.exp(drop)).sum(-1, keepdims=True) for x in lowered)]
 
@@ -71,5 +71,4 @@ def _describe(logits: jax.Array, batch: Shape, is_written: bool) -> Rows:
         data_map=batches.map_to(logits.shape[:-1]),
         wide=batches.matrices * length > checks.MAX_EXTENT,
         vector=vector,
-        line=8 if length >= 512 * vector else 1,
     )

@@ -224,16 +224,17 @@ def for_scatter(axis: int) -> Tiles:
 
 def _along_logits(rows: Rows, threads: int, depth: int) -> Tiles:
     """One vector a thread, and up to `depth` such tiles at a time. Short rows share a tile."""
-    columns = cover(rows.reach / depth, 2 * rows.vector if rows.has_ends else 1, threads)
-    depth = min(-(-rows.reach // columns), depth)
-    return Tiles(threads // columns, columns, depth, warps=threads // 32, splits=-(-rows.reach // (columns * depth)))
+    vectors = rows.length // rows.vector
+    columns = cover(vectors / depth, 2 * rows.vector if rows.has_ends else 1, threads)
+    depth = min(-(-vectors // columns), depth)
+    return Tiles(threads // columns, columns, depth, warps=threads // 32, splits=-(-vectors // (columns * depth)))
 
 
 def for_logit_moments(rows: Rows, device: Device) -> Tiles:
-    """Tiles for one read of logits. Programs share a row if rows are few, or so long that sums would drift."""
+    """Tiles for one read of logits, 8 KiB a step. Programs share a row only if rows are too few to fill the GPU."""
     tiles = _along_logits(rows, 128, 4)
-    steps, spare = tiles.splits, 16 * device.multiprocessors * tiles.rows // rows.count
-    repeats = -(-steps // min(max(spare, -(-steps // 32)), 256))
+    steps, spare = tiles.splits, max(64 * device.multiprocessors // rows.count, 1)
+    repeats = -(-steps // spare)
     return dataclasses.replace(tiles, repeats=repeats, splits=-(-steps // repeats))
 
 

@@ -12,17 +12,17 @@ from jbs.backends.distribution import LOWEST, Picks, Terms, floored, picked
 _CHUNK = 2**20  # entries, unless one row has more
 
 
-def logit_moments(logits: jax.Array, scale: jax.Array, order: int) -> list[jax.Array]:
+def logit_moments(logits: jax.Array, temperature: jax.Array, order: int) -> list[jax.Array]:
     """Each row's peak, then its sum of `exp(gap) * gap**n` for each n up to `order`. All are float32 `[..., 1]`."""
 
-    def moments(logits: jax.Array, scale: jax.Array) -> jax.Array:
+    def moments(logits: jax.Array, temperature: jax.Array) -> jax.Array:
         logits = logits.astype(jnp.float32)
         peak = logits.max(-1, keepdims=True, initial=LOWEST)
-        gaps = (logits - peak) * scale
+        gaps = (logits - peak) / temperature
         sums = [(jnp.exp(gaps) * floored(gaps) ** power).sum(-1, keepdims=True) for power in range(order + 1)]
         return jnp.concatenate([peak, *sums], axis=-1)
 
-    return jnp.split(_by_chunks(moments, logits, scale), order + 2, axis=-1)
+    return jnp.split(_by_chunks(moments, logits, temperature), order + 2, axis=-1)
 
 
 def logit_gradient(logits: jax.Array, terms: Terms, picks: Picks) -> jax.Array:
