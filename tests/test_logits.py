@@ -254,6 +254,12 @@ def test_empty_axes(rows, vocabulary, count):
     assert of_temperature == 0
 
 
+def test_an_empty_index_leaves_the_entropy_of_shared_logits():
+    log_probs, entropy = jbs.log_probs_and_entropy(jnp.zeros((1, 3)), np.zeros(0, int), temperature=np.float32(1e30))
+    assert log_probs.shape == (0,)
+    np.testing.assert_allclose(entropy, np.float32([np.log(3)]), rtol=1e-6, strict=True)
+
+
 LOGITS, INDEX = np.zeros((2, 3, 5), np.float32), np.zeros((2, 3), np.int32)
 
 

@@ -82,16 +82,17 @@ def test_grad_of_vmap_of_grad_of_vmap(rng):
 @pytest.mark.once
 def test_second_derivatives_stay_finite():
     lowest = np.finfo(np.float32).min
-    logits = jnp.array([[0, 1, -jnp.inf], [0, 1, lowest], [-jnp.inf] * 3, [jnp.nan] * 3])
+    logits = jnp.array([[0, 1, -jnp.inf], [0, 1, lowest], [-jnp.inf] * 3, [jnp.nan] * 3, [0, 1, 2]])
 
     def penalty(x, t):
-        gradients = jax.grad(lambda x, t: fused(x, t, jnp.array([[0], [0], [0], [-1]]))[:3].sum(), (0, 1))(x, t)
+        gradients = jax.grad(lambda x, t: fused(x, t, jnp.array([[0], [0], [0], [-1], [-1]]))[:3].sum(), (0, 1))(x, t)
         return sum(jnp.square(gradient).sum() for gradient in gradients)
 
-    of_logits, of_temperature = jax.jit(jax.grad(penalty, (0, 1)))(logits, 0.5)
-    np.testing.assert_array_equal(of_logits != 0, [[1, 1, 0], [1, 1, 0], [0, 0, 0], [0, 0, 0]])
+    of_logits, of_temperature = jax.jit(jax.grad(penalty, (0, 1)))(logits, jnp.array([0.5, 0.5, 0.5, 0.5, 0]))
+    np.testing.assert_array_equal(of_logits != 0, [[1, 1, 0], [1, 1, 0], [0, 0, 0], [0, 0, 0], [0, 0, 0]])
     np.testing.assert_array_equal(of_logits[0], of_logits[1])
-    assert np.isfinite(of_logits).all() and np.isfinite(of_temperature)
+    assert np.isfinite(of_logits).all() and np.isfinite(of_temperature).all()
+    assert jax.jit(jax.grad(penalty))(logits[:, :0], 0.5).shape == (5, 0)
 
 
 def test_scan_and_checkpoint(rng):
@@ -115,6 +116,14 @@ def test_shard_map(rng, logits_spec):
         return lambda x, t: (jax.shard_map(fn, mesh=mesh(), **specs) if fn is fused else fn)(x, t, index)
 
     check_both(rng, wrap, (4 if logits_spec else 1, 133))
+
+
+@pytest.mark.parametrize("count", [None, 0], ids=["entropy alone", "no index"])
+def test_grad_of_shard_map_without_indices(rng, count):
+    index = indices(rng, 1, 0)
+    fn = jbs.entropy_from_logits if count is None else lambda x: jbs.log_probs_and_entropy(x, index)[1]
+    sharded = jax.shard_map(fn, mesh=mesh(), in_specs=jax.P("data"), out_specs=jax.P("data"))
+    check(sharded, lambda x: twin(x, 1.0, index)[:, 0], Input.random(rng, (4, 70)))
 
 
 @pytest.mark.once

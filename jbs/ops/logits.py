@@ -98,7 +98,8 @@ def _checked(logits: Any, temperature: Any, dtype: Any) -> tuple[jax.Array, Any,
             f"got shape {temperature.shape}"
         )
     if is_on_host:
-        wrong = temperature[~_is_usable(temperature.astype(np.float64))]
+        with np.errstate(over="ignore"):
+            wrong = temperature[~_is_usable(temperature.astype(np.float32))]
         if wrong.size:
             raise ValueError(f"temperature must be positive, from {_COLDEST} to {_HOTTEST}, got {wrong[0]}")
         temperature = temperature.astype(np.float32)
@@ -130,15 +131,18 @@ def _run(
 ) -> tuple[jax.Array, jax.Array]:
     temperature = padding.with_rank(temperature.astype(jnp.float32)[..., None], logits.ndim)
     temperature = jnp.where(_is_usable(temperature), temperature, jnp.nan)
-    index = jnp.zeros((1,) * (logits.ndim - 1) + (0,), jnp.int32) if index is None else index
-    is_single, vocabulary = index.ndim < logits.ndim, logits.shape[-1]
-    index = index if index.dtype.itemsize >= 4 else index.astype(jnp.int32)
-    index = jnp.where((index >= 0) & (index < vocabulary), index, vocabulary).astype(jnp.int32)
-    log_probs, entropy, _ = apply(
-        operation, Vectors(logits), Vectors(temperature), Vectors(index[..., None] if is_single else index)
-    )
-    entropy = _undo_broadcast(entropy, logits.shape[:-1])[..., 0]
-    return (log_probs[..., 0] if is_single else log_probs).astype(dtype), entropy.astype(dtype)
+    rows, vocabulary = logits.shape[:-1], logits.shape[-1]
+    shape = () if index is None else jnp.broadcast_shapes(rows, index.shape[: len(rows)]) + index.shape[len(rows) :]
+    # An ignored index stands in for none: XLA crashes on an empty residual that leaves a `shard_map`.
+    if index is None or index.size == 0:
+        classes = jnp.full((1,) * logits.ndim, vocabulary, jnp.int32)
+    else:
+        classes = index if index.dtype.itemsize >= 4 else index.astype(jnp.int32)
+        classes = jnp.where((classes >= 0) & (classes < vocabulary), classes, vocabulary).astype(jnp.int32)
+        classes = classes[..., None] if index.ndim < logits.ndim else classes
+    log_probs, entropy, _ = apply(operation, Vectors(logits), Vectors(temperature), Vectors(classes))
+    log_probs = jnp.zeros(shape) if index is None or index.size == 0 else log_probs.reshape(shape)
+    return log_probs.astype(dtype), _undo_broadcast(entropy, rows)[..., 0].astype(dtype)
 
 
 def _undo_broadcast(x: jax.Array, batch: checks.Shape) -> jax.Array:
@@ -169,7 +173,7 @@ class LogProbs(Operation):
         peak, total, *sums = routines.logit_moments(logits, temperature, order)
         divisor = jnp.where(total == 0, 1, total)
         mean, square = [x / divisor for x in sums] + [0 * total] * (2 - order)
-        # No sign can come out wrong: the peak's own weight is 1, and no gap is positive.
+        # No sign can come out wrong: the total is at least the peak's own weight of 1, and no gap is positive.
         log_probs = (picked(logits, index) - peak) / temperature - jnp.log(divisor)
         summary = Summary(peak, total, mean, square - mean * mean)
         results = jnp.where(index < logits.shape[-1], log_probs, 0), jnp.log(divisor) - mean, summary

@@ -122,7 +122,9 @@ def _dense_gradients(
     logits, vocabulary = logits.astype(jnp.float32), logits.shape[-1]
     g, h = _effective(g, h, index < vocabulary, (logits != -jnp.inf).any(-1, keepdims=True), joint)
     is_used = (g != 0).any(-1, keepdims=True) | (h != 0).any(-1, keepdims=True)
-    logits = jnp.where(is_used | (logits < jnp.inf), logits, 0)  # NaN stays out of a row that nothing uses.
+    # NaN stays out of a row that nothing uses.
+    logits = jnp.where(is_used | (logits < jnp.inf), logits, 0)
+    temperature = jnp.where(is_used | (temperature > 0), temperature, 1)
 
     differences = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True, initial=LOWEST))
     is_impossible = differences / temperature < LOWEST / 2**32
@@ -134,7 +136,7 @@ def _dense_gradients(
     likely = jnp.where(p == 0, 0, centred)
 
     picks = Picks.merged(jnp.broadcast_to(index, g.shape), g, vocabulary)
-    spread = picks.written(jnp.zeros_like(p), picks.values)
+    spread = picks.written(jnp.zeros_like(p), picks.values) if vocabulary else p
     of_logits = spread - p * (g.sum(-1, keepdims=True) + h * likely)
     of_temperature = (h * p * likely * likely - spread * centred).sum(-1, keepdims=True)
     return of_logits / temperature, of_temperature / temperature
