@@ -1,6 +1,7 @@
 """Times `torch.compile` of two ways to write log-probabilities and entropy."""
 
 import functools
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -23,12 +24,14 @@ def logsumexp(logits: torch.Tensor, index: torch.Tensor, temperature: torch.Tens
 FORMS = {"torch.compile, log_softmax": log_softmax, "torch.compile, logsumexp": logsumexp}
 
 
-def chosen_results(form, wanted, *args: torch.Tensor) -> Tensors:
+def chosen_results(form: Callable[..., Tensors], wanted: Sequence[int], *args: torch.Tensor) -> Tensors:
     results = form(*args)
     return [results[which] for which in wanted]
 
 
-def with_gradient(fn, cotangents: Tensors, logits: torch.Tensor, *rest: torch.Tensor) -> Tensors:
+def with_gradient(
+    fn: Callable[..., Tensors], cotangents: Tensors, logits: torch.Tensor, *rest: torch.Tensor
+) -> Tensors:
     results = fn(logits, *rest)
     return [*(x.detach() for x in results), *torch.autograd.grad(results, logits, cotangents)]
 

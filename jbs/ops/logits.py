@@ -15,6 +15,7 @@ from jbs.backends.distribution import picked
 from jbs.backends.operand import Operand, Vectors, joint_batch
 from jbs.ops.logits_gradient import LogitsGradient, Summary
 from jbs.ops.operation import Operation, Wanted, apply, summed_axes
+from jbs.targets import as_int32
 
 # Within these, float32 holds 1 / temperature with room to spare.
 _COLDEST, _HOTTEST = 1e-30, 1e30
@@ -84,8 +85,7 @@ def _checked(logits: Any, temperature: Any, dtype: Any) -> tuple[jax.Array, Any,
     checks.floating("logits", logits.dtype)
     checks.count("the size of the vocabulary, logits.shape[-1],", logits.shape[-1])
     dtype = logits.dtype if dtype is None else jnp.dtype(dtype)
-    if dtype not in checks.FLOATS:
-        raise TypeError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
+    checks.floating("dtype", dtype)
 
     # The values of a JAX array are not read: that would wait for the device.
     is_on_host = isinstance(temperature, np.ndarray | np.generic | float | int)
@@ -99,10 +99,10 @@ def _checked(logits: Any, temperature: Any, dtype: Any) -> tuple[jax.Array, Any,
         )
     if is_on_host:
         with np.errstate(over="ignore"):
-            wrong = temperature[~_is_usable(temperature.astype(np.float32))]
+            given, temperature = temperature, temperature.astype(np.float32)
+        wrong = given[~_is_usable(temperature)]
         if wrong.size:
             raise ValueError(f"temperature must be positive, from {_COLDEST} to {_HOTTEST}, got {wrong[0]}")
-        temperature = temperature.astype(np.float32)
     return logits, temperature, dtype
 
 
@@ -137,8 +137,8 @@ def _run(
     if index is None or index.size == 0:
         classes = jnp.full((1,) * logits.ndim, vocabulary, jnp.int32)
     else:
-        classes = index if index.dtype.itemsize >= 4 else index.astype(jnp.int32)
-        classes = jnp.where((classes >= 0) & (classes < vocabulary), classes, vocabulary).astype(jnp.int32)
+        classes = as_int32(index)
+        classes = jnp.where((classes >= 0) & (classes < vocabulary), classes, vocabulary)
         classes = classes[..., None] if index.ndim < logits.ndim else classes
     log_probs, entropy, _ = apply(operation, Vectors(logits), Vectors(temperature), Vectors(classes))
     log_probs = jnp.zeros(shape) if index is None or index.size == 0 else log_probs.reshape(shape)
