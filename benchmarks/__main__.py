@@ -18,6 +18,8 @@ PARTS = {
     "attention-peers": "benchmarks.attention.peers",
     "logits": "benchmarks.logits.gpu",
     "logits-peers": "benchmarks.logits.peers",
+    "embedding": "benchmarks.embedding.gpu",
+    "embedding-peers": "benchmarks.embedding.peers",
     "cpu": "benchmarks.cpu",
 }
 # These start both libraries themselves, as commands of `benchmarks.operations`.
@@ -36,7 +38,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for the table and the JSON")
     args = parser.parse_args()
     if any(part.endswith(("peers", "parity")) for part in args.only) and not args.torch_python:
-        parser.error("the peers need --torch-python; to do without, pass --only gpu attention logits operations cpu")
+        others = " ".join(part for part in parts if not part.endswith(("peers", "parity")))
+        parser.error(f"the peers need --torch-python; to do without, pass --only {others}")
     args.out.mkdir(parents=True, exist_ok=True)
 
     records, versions = [], {}

@@ -15,6 +15,12 @@ def judged(text: str, is_met: bool) -> str:
     return text if is_met else f"**{text}**"
 
 
+def fastest(records: Iterable[Record], library: str, work: str) -> Record | None:
+    """The best of a library's forms."""
+    forms = (r for r in records if r.work == work and r.library.startswith(library))
+    return min(forms, key=lambda r: r.seconds, default=None)
+
+
 def speedup(ours: Record, theirs: Record | None, target: float) -> str:
     if theirs is None:
         return "-"

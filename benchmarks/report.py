@@ -4,6 +4,7 @@ from typing import Any
 
 from benchmarks.attention.report import AttentionReport
 from benchmarks.common import PATTERNS, PRODUCTS, Record
+from benchmarks.embedding.report import EmbeddingReport
 from benchmarks.logits.report import LogitsReport
 from benchmarks.markdown import judged, speedup, table
 
@@ -87,6 +88,8 @@ class Report:
             sections.append(AttentionReport(self.records, self.ceiling("device copy")).markdown())
         if "logits" in parts:
             sections.append(LogitsReport(self.records, self.ceiling("device copy")).markdown())
+        if "embedding" in parts:
+            sections.append(EmbeddingReport(self.records, self.ceiling("device copy")).markdown())
         if "gpu" in parts:
             sections += [self.products(), self.memory_bound(), self.overheads()]
         if "cpu" in parts:

@@ -1,9 +1,10 @@
 """Fast block-sparse operations for JAX."""
 
-from jbs import layouts, masks
+from jbs import embedding, layouts, masks, mx4
 from jbs.array import BlockSparse
 from jbs.backends import current_backend, use_backend
 from jbs.backends.inspection import kernels_used
+from jbs.embedding.lookups import embedding_bag
 from jbs.io import from_scipy, load, save, to_scipy
 from jbs.layout import Layout
 from jbs.ops.attention import attention
@@ -31,6 +32,8 @@ __all__ = [
     "broadcast_add",
     "broadcast_sub",
     "current_backend",
+    "embedding",
+    "embedding_bag",
     "entropy_from_logits",
     "exp",
     "from_dense",
@@ -44,6 +47,7 @@ __all__ = [
     "masks",
     "matmul",
     "merge",
+    "mx4",
     "relayout",
     "repeat",
     "row_add",

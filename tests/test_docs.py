@@ -15,7 +15,9 @@ pytestmark = pytest.mark.once
 
 ROOT = Path(__file__).parent.parent
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
-PUBLIC = [getattr(module, name) for module in (jbs, jbs.layouts, jbs.masks) for name in module.__all__]
+PUBLIC = [
+    getattr(module, name) for module in (jbs, jbs.embedding, jbs.layouts, jbs.masks, jbs.mx4) for name in module.__all__
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,7 +4,7 @@ import itertools
 
 from benchmarks.common import Record
 from benchmarks.logits.workloads import FUNCTIONS, OTHERS, PASSES, ROWS, VOCABULARIES, name
-from benchmarks.markdown import judged, speedup, table
+from benchmarks.markdown import fastest, judged, speedup, table
 
 SHARE_OF_A_COPY = 0.85
 
@@ -13,15 +13,10 @@ class LogitsReport:
     def __init__(self, records: list[Record], copy_rate: float) -> None:
         self.records, self.copy_rate = records, copy_rate
 
-    def best(self, library: str, work: str) -> Record | None:
-        """The fastest of a library's forms."""
-        forms = (r for r in self.records if r.work == work and r.library.startswith(library))
-        return min(forms, key=lambda r: r.seconds, default=None)
-
     def figures(self, work: str, rows: int, target: float, peers: list[str]) -> list[str]:
-        r = self.best("jbs", work)
+        r = fastest(self.records, "jbs", work)
         share = judged(f"{r.rate / self.copy_rate:.1%}", r.rate >= target * self.copy_rate)
-        ratios = (speedup(r, self.best(peer, work), 0) for peer in peers)
+        ratios = (speedup(r, fastest(self.records, peer, work), 0) for peer in peers)
         return [f"{r.seconds * 1e3:.3f}", share, *ratios, f"{r.temporaries / rows:,.0f}"]
 
     def targets(self) -> str:

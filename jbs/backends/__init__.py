@@ -1,7 +1,7 @@
 """The choice of backend. A backend is a package of routines, each under the same name and signature.
 
-Routines take `Operand`s, or for logits plain arrays, that all have the same number of batch axes. The last
-`Operand` describes the result. They are never differentiated or mapped: `jbs.ops.operation` does both.
+Routines take `Operand`s, or for logits, embeddings and MX4 plain arrays, that all have the same number of batch axes.
+The last `Operand` describes the result. They are never differentiated or mapped: `jbs.ops.operation` does both.
 """
 
 import contextlib

@@ -5,9 +5,9 @@ buffers. The interpreter is patched only while one of our kernels runs.
 """
 
 import contextlib
-import threading
 import types
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -19,7 +19,10 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-_lock = threading.Lock()  # The interpreter keeps its state in globals.
+# One thread runs every kernel, as the interpreter keeps its state in globals. It starts here, because XLA's threads,
+# and any that they start, flush subnormal floats to zero, which a GPU does not.
+_worker = ThreadPoolExecutor(1)
+_worker.submit(int).result()
 
 
 class _Buffer:
@@ -54,8 +57,12 @@ def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], start: 
 
     inputs = jax.tree.map(bring, args, is_leaf=lambda value: isinstance(value, jax_triton.TensorDescriptor))
     outputs = jax.tree.map(bring, out if start is None else start)
-    with _lock, _patched(buffers), np.errstate(all="ignore"):
-        kernel[(programs,)](*inputs, *jax.tree.leaves(outputs), **constants)
+
+    def interpret() -> None:
+        with _patched(buffers), np.errstate(all="ignore"):
+            kernel[(programs,)](*inputs, *(jax.tree.leaves(outputs) if start is None else [outputs]), **constants)
+
+    _worker.submit(interpret).result()
     return jax.tree.map(lambda buffer: buffer.array, outputs)
 
 

@@ -24,7 +24,7 @@ def save(path: str | os.PathLike[str], x: BlockSparse | Layout) -> None:
         ...     jbs.load(f"{folder}/band.safetensors")
         Layout(shape=(64, 64), block=(16, 16), nnz=7)
     """
-    path = _checked_path(path)
+    path = checked_path(path)
     if not isinstance(x, BlockSparse | Layout):
         raise TypeError(f"x must be a BlockSparse or a Layout, got {type(x).__name__}")
     host.require_concrete("save", "x", x)
@@ -50,7 +50,7 @@ def load(path: str | os.PathLike[str]) -> BlockSparse | Layout:
         ...     jbs.load(f"{folder}/x.safetensors")
         BlockSparse(bfloat16[40, 40], block=(16, 16), capacity=5, dynamic)
     """
-    path = _checked_path(path)
+    path = checked_path(path)
     open(path, "rb").close()  # For Python's errors: safetensors calls a folder "No such device".
     try:
         # A mapped file that shrinks while it is read would kill the process.
@@ -63,7 +63,7 @@ def load(path: str | os.PathLike[str]) -> BlockSparse | Layout:
         raise ValueError(f"cannot load {path!r}: {error}") from None
 
 
-def _checked_path(path: str | os.PathLike[str]) -> str:
+def checked_path(path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a PathLike, got {type(path).__name__}")
     return os.fsdecode(path)

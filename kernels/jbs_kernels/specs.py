@@ -143,3 +143,17 @@ class Rows:
     def has_ends(self) -> bool:
         """Whether a row can have entries before its first whole vector, or after its last."""
         return self.length % self.vector != 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """Dense rows, each cut into MX4 groups of which the last may be short."""
+
+    count: int  # in all the rows
+    size: int
+    length: int  # of a row
+    wide: bool  # whether offsets need 64 bits
+
+    @property
+    def in_a_row(self) -> int:
+        return -(-self.length // self.size)

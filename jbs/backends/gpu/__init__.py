@@ -3,27 +3,37 @@
 from jbs.backends.gpu.attention import attend, attention_gradients
 from jbs.backends.gpu.combine import combine
 from jbs.backends.gpu.convert import to_dense, to_sparse, transpose
+from jbs.backends.gpu.embedding import look_up, weight_gradient
 from jbs.backends.gpu.fibres import scatter
 from jbs.backends.gpu.indexing import gather
 from jbs.backends.gpu.logits import logit_gradient, logit_moments
 from jbs.backends.gpu.move import move
+from jbs.backends.gpu.mx4 import dequantize, quantize
 from jbs.backends.gpu.products import matmul
 from jbs.backends.gpu.rows import reduce_rows, softmax, softmax_gradient
+from jbs.backends.gpu.updates import dense_sums, sparse_sums, step
 
 __all__ = [
     "attend",
     "attention_gradients",
     "combine",
+    "dense_sums",
+    "dequantize",
     "gather",
     "logit_gradient",
     "logit_moments",
+    "look_up",
     "matmul",
     "move",
+    "quantize",
     "reduce_rows",
     "scatter",
     "softmax",
     "softmax_gradient",
+    "sparse_sums",
+    "step",
     "to_dense",
     "to_sparse",
     "transpose",
+    "weight_gradient",
 ]

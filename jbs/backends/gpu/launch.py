@@ -22,7 +22,8 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
     Args:
         kernel: Takes `args`, a pointer for each leaf of `out`, then `TILES` and `constants` by name.
         *args: Arrays, Refs that the kernel may write to, TMA descriptors of either, tuples of these, or None.
-        out: `ShapeDtypeStruct`s, where what the kernel does not write holds anything. Or one array to start from.
+        out: `ShapeDtypeStruct`s, where what the kernel does not write holds anything. Or arrays to start from,
+            which the kernel takes as one argument and changes in place.
         programs: The size of the grid, in clusters if `tiles` has any.
         tiles: Also gives the number of warps and of pipeline stages.
         **constants: Hashable compile-time arguments.
@@ -39,17 +40,17 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
 
 
 def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, Any], target: device.Device) -> Any:
-    tiles = constants["TILES"]
+    tiles, is_in_place = constants["TILES"], any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(out))
     if backends.process_choice() == "interpret":
         from jbs.backends import interpreter
 
-        shapes, start = (jax.ShapeDtypeStruct(out.shape, out.dtype), out) if isinstance(out, jax.Array) else (out, None)
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), out)
         run = functools.partial(interpreter.run, kernel, programs, shapes, constants)
-        return jax.pure_callback(run, shapes, start, *args)
-    if isinstance(out, jax.Array):
-        result = jax.new_ref(out)
+        return jax.pure_callback(run, shapes, out if is_in_place else None, *args)
+    if is_in_place:
+        result = jax.tree.map(jax.new_ref, out)
         _call(kernel, (*args, result), (), programs, constants, target)
-        return jax.freeze(result)
+        return jax.tree.map(jax.freeze, result)
     compiler.install()
     return jax_triton.triton_call(
         *args,

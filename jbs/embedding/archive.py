@@ -1,0 +1,56 @@
+"""jbs's own file of requests: an `.npz` archive, in which each array has a checksum.
+
+Format 1 has `jbs_requests`, which holds that version and the number of requests, and for request `n`:
+
+- `n/indices` and `n/offsets`, in int32;
+- if it has weights, `n/weights` in float32, and their own dtype's name in `n/weights_dtype`;
+- if it has them, `n/batch_sizes` and `n/features`.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from jbs import checks
+from jbs.embedding.request import Request
+
+HEADER = "jbs_requests"
+VERSION = 1
+
+
+def write(path: str, requests: Sequence[Request]) -> None:
+    """Writes requests of NumPy arrays."""
+    arrays = {HEADER: np.array([VERSION, len(requests)])}
+    for number, request in enumerate(requests):
+        fields = {name: value for name, value in vars(request).items() if value is not None}
+        if request.weights is not None:
+            fields |= {"weights": request.weights.astype(np.float32), "weights_dtype": request.weights.dtype.name}
+        arrays |= {f"{number}/{name}": np.asarray(value) for name, value in fields.items()}
+    with open(path, "wb") as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+def read(arrays: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+    """The fields of each request."""
+    header = arrays[HEADER]
+    if header.dtype.kind not in "iu" or header.ndim != 1 or header.size == 0:
+        raise ValueError(f"its {HEADER} must begin with the format version, got {header!r}")
+    if header[0] != VERSION:
+        raise ValueError(f"it has format version {header[0]}, and this release reads version {VERSION}: upgrade jbs")
+    found: dict[str, dict[str, np.ndarray]] = {}
+    for key, array in arrays.items():
+        if key != HEADER:
+            number, _, name = key.partition("/")
+            found.setdefault(number, {})[name] = array
+    if header[1:].tolist() != [len(found)] or set(found) != set(map(str, range(len(found)))):
+        raise ValueError(f"it should hold {header[1:].tolist()} requests, numbered from 0, but has {sorted(found)}")
+    for fields in found.values():
+        if "weights" in fields or "weights_dtype" in fields:
+            name = str(fields.pop("weights_dtype", "missing"))
+            if "weights" not in fields or name not in (dtype.name for dtype in checks.FLOATS):
+                raise ValueError(
+                    f"it must have weights and a floating weights_dtype together, and the latter is {name}"
+                )
+            fields["weights"] = fields["weights"].astype(jnp.dtype(name))
+    return [found[str(number)] for number in range(len(found))]

@@ -1,0 +1,205 @@
+"""Saves requests, and loads them from jbs's own files and from users' traces."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs import checks
+from jbs.checks import Shape
+from jbs.embedding import archive, traces
+from jbs.embedding.request import Request, batch_shapes, batch_sizes, checked
+from jbs.embedding.tables import numbers
+from jbs.embedding.validation import check_offsets
+from jbs.io import atomic, host
+from jbs.io.files import checked_path
+
+type Fields = dict[str, np.ndarray]
+
+
+def save_requests(path: str | os.PathLike[str], requests: Iterable[Request]) -> None:
+    """Writes concrete requests to one file. A file at `path` is replaced whole, or not at all.
+
+    Args:
+        path: The file, with no suffix added. It is an `.npz` archive.
+        requests: Of any sizes, without batch axes, and with offsets that `validate` accepts.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jbs.embedding.save_requests(f"{folder}/trace.npz", jbs.embedding.generate_requests(3, 4, 2, 5, 100))
+        ...     len(jbs.embedding.load_requests(f"{folder}/trace.npz"))
+        3
+    """
+    path = checked_path(path)
+    if not isinstance(requests, Iterable):
+        raise TypeError(f"requests must be a list of Requests, got {type(requests).__name__}")
+    fetched = []
+    for number, request in enumerate(requests):
+        host.require_concrete("save_requests", "requests", request)
+        try:
+            fetched.append(on_host(request))
+            check_offsets(fetched[-1].offsets, len(fetched[-1].indices))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"cannot save requests[{number}]: {error}") from None
+    with atomic.replacing(path) as temporary:
+        archive.write(temporary, fetched)
+
+
+def load_requests(
+    path: str | os.PathLike[str], *, tables: Sequence[int] | None = None, features: int | None = None
+) -> list[Request]:
+    """Reads what `save_requests` or a `Recorder` wrote, or a trace of your own, onto the default device.
+
+    Your own is an `.npz` or a PyTorch `.pt` file, perhaps gzipped, with `indices` and `offsets` of any integer dtype.
+    It may have `weights`, and `batch_sizes` or `[features, B]` `lengths`. With two axes, each row is a request.
+
+    Args:
+        path: The file.
+        tables: The features to keep, in this order. By default, all.
+        features: How many the file has. It is needed to pick some, if the file does not say.
+
+    Raises:
+        ValueError: If the file is damaged, inconsistent or of a later format, or a value does not fit in 32 bits.
+        ImportError: For a `.pt` file, if PyTorch is not installed.
+        OSError: If it cannot be opened.
+
+    Example:
+        >>> import numpy as np, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.savez(f"{folder}/mine.npz", indices=[5, 6, 7], offsets=[0, 1, 3])
+        ...     (request,) = jbs.embedding.load_requests(f"{folder}/mine.npz", tables=[1], features=2)
+        >>> request.indices.tolist(), request.offsets.tolist()
+        ([6, 7], [0, 2])
+    """
+    path = checked_path(path)
+    picks = None if tables is None else numbers("tables", tables)
+    features = None if features is None else checks.count("features", features)
+    where = ""
+    try:
+        arrays, requests = traces.read(path), []
+        is_ours = archive.HEADER in arrays
+        found = archive.read(arrays) if is_ours else _split(arrays)
+        for number, fields in enumerate(found):
+            where = f"in request {number}, " if len(found) > 1 else ""
+            request = _request(fields, features)
+            if not is_ours and "lengths" not in fields:
+                _check_padding(request)
+            requests.append(request if picks is None else _picked(request, picks))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot load {path!r}: {where}{error}") from None
+    return jax.tree.map(jnp.asarray, requests)
+
+
+def on_host(request: Any) -> Request:
+    """One concrete request as NumPy arrays of its own, with int32 indices and offsets."""
+    request = checked(request)
+    require_one(request)
+    indices, offsets = (_int32(name, np.asarray(getattr(request, name))) for name in ("indices", "offsets"))
+    weights = request.weights
+    weights = None if weights is None else np.array(weights, host.jax_dtype(weights.dtype))
+    return dataclasses.replace(request, indices=indices, offsets=offsets, weights=weights)
+
+
+def require_one(request: Request) -> None:
+    """Requires a checked request to have no batch axes."""
+    for name, batch in batch_shapes(request).items():
+        if batch:
+            raise ValueError(f"{name} must have one axis, got shape {getattr(request, name).shape}")
+
+
+def _split(arrays: Fields) -> list[Fields]:
+    """A user's arrays, request by request."""
+    if "indices" not in arrays or "offsets" not in arrays:
+        raise ValueError(f"it must have arrays named indices and offsets, but has {sorted(arrays) or 'none'}")
+    ranks = {"indices": 1, "offsets": 1, "weights": 1, "batch_sizes": 1, "lengths": 2}
+    fields = {name: arrays[name] for name in ranks if name in arrays}
+    if fields["indices"].ndim != 2:
+        return [fields]
+    count = len(fields["indices"])
+    stacked = {name: x for name, x in fields.items() if x.ndim == ranks[name] + 1}
+    for name, x in stacked.items():
+        if len(x) != count:
+            raise ValueError(f"its indices have {count} rows, one a request, but its {name} have {len(x)}")
+    host.require_room(
+        "its requests", count * (2048 + sum(x.nbytes for name, x in fields.items() if name not in stacked))
+    )
+    return [fields | {name: x[number] for name, x in stacked.items()} for number in range(count)]
+
+
+def _request(fields: Fields, features: int | None) -> Request:
+    for name in ("indices", "offsets"):
+        if name not in fields:
+            raise ValueError(f"its {name} are missing")
+    weights, lengths = fields.get("weights"), fields.get("lengths")
+    stated = {features, *([fields["features"].item()] if "features" in fields else [])}
+    stated |= {len(lengths)} if lengths is not None and lengths.ndim == 2 else set()
+    if len(stated - {None}) > 1:
+        raise ValueError(f"features is {features}, but it has {(stated - {features}).pop()}")
+    request = Request(
+        _int32("indices", fields["indices"]),
+        _int32("offsets", fields["offsets"]),
+        None if weights is None else _weights(weights),
+        numbers("batch_sizes", fields["batch_sizes"]) if "batch_sizes" in fields else None,
+        features=next(iter(stated - {None}), None),
+    )
+    require_one(checked(request))
+    check_offsets(request.offsets, len(request.indices))
+    if lengths is not None and not np.array_equal(lengths.ravel(), np.diff(request.offsets)):
+        raise ValueError(f"its lengths, of shape {lengths.shape}, are not the steps between its offsets")
+    return request
+
+
+def _int32(name: str, x: np.ndarray) -> np.ndarray:
+    if x.dtype.kind not in "iu" and x.size:  # NumPy makes an empty list floating.
+        raise TypeError(f"{name} must hold integers, got {x.dtype}")
+    _require_fit(name, x, (x < -(2**31)) | (x >= 2**31), "int32")
+    return x.astype(np.int32)
+
+
+def _weights(x: np.ndarray) -> np.ndarray:
+    if x.dtype in checks.FLOATS:
+        return x
+    if x.dtype.kind not in "fiu":
+        raise TypeError(f"weights must hold real numbers, got {x.dtype}")
+    with np.errstate(over="ignore"):
+        narrow = x.astype(np.float32)
+    _require_fit("weights", x, np.isinf(narrow) & np.isfinite(x), "float32")
+    return narrow
+
+
+def _require_fit(name: str, x: np.ndarray, is_outside: np.ndarray, dtype: str) -> None:
+    if is_outside.any():
+        place = is_outside.argmax()
+        raise ValueError(f"{name}[{place}] is {x.flat[place]}, which does not fit in {dtype}")
+
+
+def _check_padding(request: Request) -> None:
+    """PyTorch's own offsets lack the last entry, and read as ours they would lose the last bag."""
+    rest = request.indices[request.offsets[-1] :]
+    if not (np.all(rest == 0) or np.all(rest < 0)):
+        raise ValueError(
+            f"its offsets end at {request.offsets[-1]}, but it has {len(request.indices)} indices. If offsets has only "
+            "the start of each bag, append the number of indices. If the rest is padding, fill it with -1 or 0"
+        )
+
+
+def _picked(request: Request, picks: Shape) -> Request:
+    if request.features is None:
+        raise ValueError("it does not say how many features it has, so to pick tables give features= too")
+    if max(picks) >= request.features:
+        raise ValueError(f"tables has {max(picks)}, but there are only {request.features} features")
+    sizes = batch_sizes(request, request.features)
+    first_bags = np.cumsum((0, *sizes))
+    edges = [request.offsets[first_bags[feature] : first_bags[feature + 1] + 1] for feature in picks]
+    offsets = np.cumsum(np.concatenate([[0], *map(np.diff, edges)]))
+    checks.count("the number of indices picked", offsets[-1])
+    indices, weights = jax.tree.map(
+        lambda x: np.concatenate([x[own[0] : own[-1]] for own in edges]), (request.indices, request.weights)
+    )
+    kept = None if request.batch_sizes is None else tuple(sizes[feature] for feature in picks)
+    return Request(indices, offsets, weights, kept, features=len(picks))

@@ -1,0 +1,133 @@
+"""Optimisers that change only the rows which a request used."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jbs import backends, checks
+from jbs.backends.operand import Operand, Vectors
+from jbs.embedding.gradient import LookupGrad, SparseGrad, require_tables, scalar, source_of
+from jbs.embedding.request import Request
+from jbs.embedding.tables import Tables, trainable
+from jbs.ops.operation import apply
+from jbs.ops.updates import Step
+
+type Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
+
+
+class OptimizerState(NamedTuple):
+    """The number of steps taken, which a schedule reads, and Adagrad's float32 `[rows]` sums for each table."""
+
+    steps: jax.Array
+    sums: tuple[jax.Array, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Optimizer:
+    """What `sgd` and `rowwise_adagrad` return. Under `jit`, donate the tables and the state for a step in place."""
+
+    lr: Rate
+    eps: ArrayLike | None  # None for SGD
+
+    def init(self, tables: Tables) -> OptimizerState:
+        """The state before the first step."""
+        tables = trainable(tables)
+        sums = tuple(jnp.zeros(shape, jnp.float32) for shape in self._sum_shapes(tables))
+        return OptimizerState(jnp.zeros(tables.batch_shape, jnp.int32), sums)
+
+    def apply(self, tables: Tables, state: OptimizerState, sparse_grad: SparseGrad) -> tuple[Tables, OptimizerState]:
+        """One step. Leading axes of the gradient that the tables lack, as from `all_gather`, are summed over."""
+        tables = trainable(tables)
+        require_tables(sparse_grad, tables.catalog)
+        checks.broadcast_batches(tables=tables.batch_shape, sparse_grad=sparse_grad.rows.shape[:-1])
+        return self._step(tables, state, sparse_grad)
+
+    def update(
+        self, tables: Tables, state: OptimizerState, request: Request, cotangent: Any, *, mode: str = "sum"
+    ) -> tuple[Tables, OptimizerState]:
+        """`sparse_grad` and `apply` in one pass, with no gradient in memory."""
+        tables = trainable(tables)
+        return self._step(tables, state, LookupGrad.checked(tables, request, cotangent, mode))
+
+    def _sum_shapes(self, tables: Tables) -> list[checks.Shape]:
+        return [] if self.eps is None else [x.shape[:-1] for x in tables.arrays]
+
+    def _step(self, tables: Tables, state: Any, gradient: SparseGrad | LookupGrad) -> tuple[Tables, OptimizerState]:
+        if not isinstance(state, OptimizerState):
+            raise TypeError(f"state must be what the optimiser's init returns, got {type(state).__name__}")
+        shapes = [jnp.shape(state.steps), *(x.shape for x in state.sums)]
+        expected = [tables.batch_shape, *self._sum_shapes(tables)]
+        if shapes != expected or any(x.dtype != jnp.float32 for x in state.sums):
+            raise ValueError(
+                f"state is not that of this optimiser and these tables: it must have float32 sums of shapes "
+                f"{expected[1:]}, and steps of shape {expected[0]}, got {shapes[1:]} and {shapes[0]}"
+            )
+
+        def rates(steps: jax.Array) -> jax.Array:
+            lr = scalar("lr", self.lr(steps) if callable(self.lr) else self.lr)
+            return jnp.stack([lr, scalar("eps", 0 if self.eps is None else self.eps)])
+
+        return _step(backends.choice(), tables, state, gradient, jnp.vectorize(rates, signature="()->(2)")(state.steps))
+
+
+def sgd(lr: Rate) -> Optimizer:
+    """Stochastic gradient descent: a row that was used moves by `-lr * g`.
+
+    Args:
+        lr: A number, which may be traced, or a function of the number of steps taken, such as an Optax schedule.
+
+    Example:
+        >>> tables, opt = jbs.embedding.Tables.from_arrays([jnp.zeros((3, 1))]), jbs.embedding.sgd(0.5)
+        >>> request = jbs.embedding.Request(jnp.array([2, 2]), jnp.array([0, 2]))
+        >>> tables, state = opt.update(tables, opt.init(tables), request, jnp.ones((1, 1)))
+        >>> tables.to_arrays()[0].tolist()
+        [[0.0], [0.0], [-1.0]]
+    """
+    return Optimizer(lr if callable(lr) else _checked_number("lr", lr), None)
+
+
+def rowwise_adagrad(lr: Rate, eps: ArrayLike = 1e-8) -> Optimizer:
+    """Adagrad with one sum for each row: `s += mean(g**2)`, and then the row moves by `-lr * g / (sqrt(s) + eps)`.
+
+    Args:
+        lr: A number, which may be traced, or a function of the number of steps taken, such as an Optax schedule.
+        eps: Not negative.
+
+    Example:
+        >>> tables, opt = jbs.embedding.Tables.from_arrays([jnp.zeros((2, 2))]), jbs.embedding.rowwise_adagrad(0.5)
+        >>> request = jbs.embedding.Request(jnp.array([1]), jnp.array([0, 1]))
+        >>> tables, state = opt.update(tables, opt.init(tables), request, jnp.array([[4.0, -4.0]]))
+        >>> tables.to_arrays()[0].tolist(), state.sums[0].tolist()
+        ([[0.0, 0.0], [-0.5, 0.5]], [0.0, 16.0])
+    """
+    return Optimizer(lr if callable(lr) else _checked_number("lr", lr), _checked_number("eps", eps, least=0))
+
+
+def _checked_number(name: str, value: Any, least: float = -math.inf) -> Any:
+    scalar(name, value)
+    if isinstance(value, float | int | np.generic | np.ndarray) and not (
+        math.isfinite(value) and float(value) >= least
+    ):
+        raise ValueError(f"{name} must be finite{' and not negative' if least == 0 else ''}, got {value}")
+    return value
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step(
+    backend: backends.Choice, tables: Tables, state: OptimizerState, gradient: SparseGrad | LookupGrad, rates: jax.Array
+) -> tuple[Tables, OptimizerState]:
+    source, given = source_of(gradient, tables.batch_shape)
+    results = apply(
+        Step(backend, source), *given, Vectors(rates), *map(Operand, tables.arrays), *map(Vectors, state.sums)
+    )
+    arrays = tuple(x.reshape(old.shape) for x, old in zip(results, (*tables.arrays, *state.sums), strict=True))
+    steps = jnp.minimum(state.steps, 2**31 - 2) + 1
+    count = len(tables.arrays)
+    return Tables(arrays[:count], tables.feature_to_table), OptimizerState(steps, arrays[count:])

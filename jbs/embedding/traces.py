@@ -1,0 +1,93 @@
+"""Reads the named arrays in an `.npz` or `.pt` file, which may be compressed with gzip. No code in it is run."""
+
+import gzip
+import importlib
+import io
+import pickle
+import zipfile
+import zlib
+from typing import IO, Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jbs.io import host
+
+_GZIP, _ZIP, _PICKLE = b"\x1f\x8b", b"PK", b"\x80"
+# What the readers of zip, gzip, NumPy's arrays and PyTorch's raise for bytes that they cannot follow.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, SyntaxError, MemoryError)
+
+
+def read(path: str) -> dict[str, np.ndarray]:
+    """The file's content says what it is, whatever its name."""
+    with open(path, "rb") as file:
+        try:
+            return _read(_inflated(file) if file.peek(2)[:2] == _GZIP else file)
+        except _DAMAGE as error:
+            raise ValueError(f"it is truncated or damaged ({error})") from None
+
+
+def _inflated(file: IO[bytes]) -> IO[bytes]:
+    """In memory: both formats are read out of order."""
+    result = io.BytesIO()
+    with gzip.open(file) as stream:
+        while result.write(stream.read(2**24)):
+            host.require_room("its content", 2 * result.tell())
+    result.seek(0)
+    return result
+
+
+def _read(file: IO[bytes]) -> dict[str, np.ndarray]:
+    magic = file.read(2)
+    file.seek(0)
+    if magic.startswith(_PICKLE):
+        return _from_torch(file)
+    if magic != _ZIP:
+        raise ValueError("it is neither an .npz archive nor a PyTorch .pt file" if magic else "it is empty")
+    with zipfile.ZipFile(file) as archive:
+        host.require_room("its arrays", sum(member.file_size for member in archive.infolist()))
+        if not any(name.endswith("/data.pkl") for name in archive.namelist()):
+            names = [name for name in archive.namelist() if name.endswith(".npy") and not name.startswith("__MACOSX/")]
+            return {name.removesuffix(".npy"): _member(archive, name) for name in names}
+    file.seek(0)
+    return _from_torch(file)
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(name) as member:
+        try:
+            array = np.lib.format.read_array(member, allow_pickle=False)
+        except Exception as error:  # A damaged header can fail anywhere in Python's parser.
+            raise ValueError(f"its {name} is damaged, or is no plain array of numbers ({error})") from None
+        if member.read(1):  # Only reaching the end tests the checksum.
+            raise ValueError(f"its {name} is damaged: it is longer than its header says")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _from_torch(file: IO[bytes]) -> dict[str, np.ndarray]:
+    """A dict of tensors, or FBGEMM's tuple: indices, offsets, and then lengths or weights."""
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError as error:
+        raise ImportError(
+            "reading a .pt trace needs PyTorch: install it, or save the indices and offsets with numpy.savez"
+        ) from error
+
+    def to_numpy(tensor: Any) -> np.ndarray:
+        if tensor.dtype == torch.bfloat16:
+            return tensor.detach().float().numpy().astype(jnp.bfloat16)
+        return tensor.detach().numpy()
+
+    try:
+        saved = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ValueError("it is damaged, or holds objects other than tensors, which could run code") from None
+    if isinstance(saved, dict):
+        return {str(name): to_numpy(x) for name, x in saved.items() if torch.is_tensor(x)}
+    given = [x for x in saved if x is not None] if isinstance(saved, tuple | list) else []
+    if len(given) < 2 or not all(map(torch.is_tensor, given)):
+        raise ValueError("it must hold a tuple of tensors that begins with indices and offsets, or a dict of them")
+    names = ["indices", "offsets", *("weights" if x.is_floating_point() else "lengths" for x in given[2:])]
+    if len(set(names)) < len(names):
+        raise ValueError(f"it holds {len(names)} tensors, but only lengths and weights may follow indices and offsets")
+    return dict(zip(names, map(to_numpy, given), strict=True))

@@ -1,0 +1,1 @@
+"""Embedding bags: lookups in many tables at once, and sums of gradients by row."""

@@ -1,0 +1,142 @@
+"""Packs and unpacks MX4. A group is `GROUP / 2` bytes of four-bit values, then one byte of exponent.
+
+That odd length leaves groups unaligned. A thread reads a group as the aligned words that hold it, and shifts them.
+"""
+
+import triton
+import triton.language as tl
+
+from jbs_kernels.access import widen
+
+# `unpacked` gives values that are too small by this factor. It is not in the scale, which could then overflow.
+SHORTFALL = tl.constexpr(2.0**14)
+
+
+@triton.jit
+def quantize_kernel(
+    x_ptr: tl.tensor,
+    noise_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    X: tl.constexpr,
+    TILES: tl.constexpr,
+    NUDGE: tl.constexpr,
+) -> None:
+    """Packs `TILES.rows` groups. `NUDGE`, or a group's noise, is added to the bits of its greatest magnitude."""
+    groups = _groups(X, TILES)[:, None]
+    offsets, is_inside = _elements(groups, X)
+    bits = tl.load(x_ptr + offsets, mask=is_inside, other=0.0).to(tl.float32).to(tl.int32, bitcast=True)
+    magnitudes = bits & 0x7FFFFFFF
+    peak = tl.max(magnitudes, 1, keep_dims=True)
+    is_finite = peak < 0x7F800000
+    if noise_ptr is not None:
+        peak += tl.load(noise_ptr + groups, mask=groups < X.count, other=0)
+    exponent = tl.minimum(tl.maximum(((peak + NUDGE) >> 23) - 2, 0), 252)
+
+    scaled = magnitudes.to(tl.float32, bitcast=True) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    # From 1 up, a code is the float's exponent and first bit. Below, it counts halves.
+    large = tl.minimum((scaled.to(tl.int32, bitcast=True) + (0x200000 - (252 << 22))) >> 22, 7)
+    codes = tl.where(scaled >= 0.75, tl.maximum(large, 2), (scaled >= 0.25).to(tl.int32))
+    codes = codes | ((bits >> 28) & 8)
+    low, high = tl.split(codes.reshape(TILES.rows, X.size // 2, 2))
+
+    out_ptr += groups * (X.size // 2 + 1)
+    pairs = tl.where(is_finite, low + high * 16, 0).to(tl.uint8)
+    tl.store(out_ptr + tl.arange(0, X.size // 2)[None, :], pairs, mask=groups < X.count)
+    tl.store(out_ptr + X.size // 2, tl.where(is_finite, exponent, 255).to(tl.uint8), mask=groups < X.count)
+
+
+@triton.jit
+def dequantize_kernel(packed_ptr: tl.tensor, out_ptr: tl.tensor, X: tl.constexpr, TILES: tl.constexpr) -> None:
+    """Unpacks `TILES.rows` groups."""
+    groups = _groups(X, TILES)
+    source = packed_source(packed_ptr, widen(tl.program_id(0) * 0 + X.count, X) * (X.size // 2 + 1), True)
+    values, scale = unpacked(load_group(source, groups * (X.size // 2 + 1), groups < X.count, X.size, True))
+    offsets, is_inside = _elements(groups[:, None], X)
+    # Adding zero turns -0 into 0.
+    tl.store(out_ptr + offsets, stacked(values) * SHORTFALL * scale[:, None] + 0.0, mask=is_inside)
+
+
+@triton.jit
+def packed_source(packed_ptr: tl.tensor, length: tl.tensor, HAS_TAIL: tl.constexpr) -> tl.tuple:
+    """A buffer of `length` bytes as words: their pointer, how many are whole, and the bytes after those."""
+    tail = tl.zeros((), tl.uint32)
+    if HAS_TAIL:
+        for byte in tl.static_range(3):
+            place = length // 4 * 4 + byte
+            tail |= tl.load(packed_ptr + place, mask=place < length, other=0).to(tl.uint32) << (8 * byte)
+    return packed_ptr.to(tl.pointer_type(tl.uint32)), length // 4, tail
+
+
+@triton.jit
+def load_group(
+    source: tl.tuple, start: tl.tensor, mask: tl.tensor, GROUP: tl.constexpr, HAS_TAIL: tl.constexpr
+) -> tl.tuple:
+    """The words that hold the groups at the bytes `start`, and the bits to shift them by. Zeros where masked."""
+    words_ptr, whole, tail = source
+    first = start >> 2
+    words: tl.tuple = ()
+    for number in tl.static_range(GROUP // 8):
+        words = words + (tl.load(words_ptr + first + number, mask=mask, other=0),)
+    if HAS_TAIL:
+        is_whole = first + GROUP // 8 < whole
+        last = tl.load(words_ptr + first + GROUP // 8, mask=mask & is_whole, other=tl.where(mask, tail, 0))
+    else:
+        last = tl.load(words_ptr + first + GROUP // 8, mask=mask, other=0)
+    return words + (last,), (start.to(tl.uint32) & 3) * 8
+
+
+@triton.jit
+def unpacked(group: tl.tuple) -> tl.tuple:
+    """A float32 tensor for each element of the groups that `load_group` gave, and their scale. See `SHORTFALL`."""
+    words, shift = group
+    values: tl.tuple = ()
+    for number in tl.static_range(len(words) - 1):
+        word = (((words[number + 1].to(tl.uint64) << 32) | words[number].to(tl.uint64)) >> shift).to(tl.uint32)
+        lows: tl.tuple = ()
+        highs: tl.tuple = ()
+        for nibble in tl.static_range(4):
+            # As the sign and the bits from 9 to 11 of a float16, a code means its own value. One word holds two.
+            if nibble == 3:
+                magnitudes = word >> 3
+            else:
+                magnitudes = word << (9 - 4 * nibble)
+            pair = (magnitudes & 0x0E000E00) | ((word << (12 - 4 * nibble)) & 0x80008000)
+            lows = lows + (pair.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32),)
+            highs = highs + ((pair >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32),)
+        values = values + lows + highs
+    exponent = (words[len(words) - 1] >> shift) & 255
+    scale = tl.where(exponent == 255, 0x7FC00000, tl.maximum(exponent << 23, 0x400000))
+    return values, scale.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def stacked(values: tl.tuple) -> tl.tensor:
+    """Up to 64 tensors `[N]` as the columns of one. Their number is a power of two."""
+    ROWS: tl.constexpr = values[0].shape[0]
+    COUNT: tl.constexpr = len(values)
+    for _ in tl.static_range(6):
+        if len(values) > 1:
+            joined: tl.tuple = ()
+            for number in tl.static_range(len(values) // 2):
+                joined = joined + (tl.join(values[number], values[number + len(values) // 2]),)
+            values = joined
+    return values[0].reshape(ROWS, COUNT)
+
+
+@triton.jit
+def _groups(X: tl.constexpr, TILES: tl.constexpr) -> tl.tensor:
+    return widen(tl.program_id(0), X) * TILES.rows + tl.arange(0, TILES.rows)
+
+
+@triton.jit
+def _elements(groups: tl.tensor, X: tl.constexpr) -> tl.tuple:
+    """The offsets of the elements of `[N, 1]` groups, and which of them are no padding."""
+    within = tl.arange(0, X.size)[None, :]
+    if X.length % X.size == 0:
+        offsets = groups * X.size + within
+        is_inside = groups < X.count
+    else:
+        columns = groups % X.in_a_row * X.size + within
+        offsets = groups // X.in_a_row * X.length + columns
+        is_inside = (groups < X.count) & (columns < X.length)
+    return offsets, is_inside

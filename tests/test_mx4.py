@@ -1,0 +1,157 @@
+"""MX4. `data/mx4_vectors.npz` has inputs, and what FBGEMM's reference quantiser (commit 71d6f8b2) made of them."""
+
+import math
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jbs import mx4
+
+VECTORS = dict(np.load(Path(__file__).parent / "data" / "mx4_vectors.npz"))
+ROUNDINGS = ["nearest", "floor", "even", "ceil"]
+MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+
+def twin(row, size, rounding):
+    """The bytes of a row and what they restore as, in Python's floats."""
+    packed, restored = [], []
+    for first in range(0, len(row), size):
+        group = [float(x) for x in row[first : first + size]]
+        if not all(map(math.isfinite, group)):
+            packed, restored = packed + [0] * (size // 2) + [255], restored + [math.nan] * len(group)
+            continue
+        fraction, power = math.frexp(max(map(abs, group)) or 2**-126)
+        limit = {"floor": 2, "ceil": 1, "nearest": math.sqrt(2), "even": 1.75}[rounding]
+        exponent = min(max(power - 3 + (2 * fraction > limit), -127), 125)
+        sizes = [min(range(7, -1, -1), key=lambda n: abs(MAGNITUDES[n] - abs(x) / 2**exponent)) for x in group]
+        codes = [n + 8 * (math.copysign(1, x) < 0) for n, x in zip(sizes, group, strict=True)] + [0] * (
+            size - len(group)
+        )
+        packed += [low + 16 * high for low, high in zip(codes[::2], codes[1::2], strict=True)] + [exponent + 127]
+        restored += [math.copysign(MAGNITUDES[n], x) * 2**exponent + 0.0 for n, x in zip(sizes, group, strict=True)]
+    return packed, restored
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_array_equal(np.signbit(actual)[expected == 0], np.signbit(expected)[expected == 0])
+
+
+def check(x, size=32, rounding="even"):
+    q = mx4.quantize(x, group_size=size, rounding=rounding)
+    packed, restored = zip(*(twin(row, size, rounding) for row in x), strict=True)
+    np.testing.assert_array_equal(q.packed, packed)
+    assert_same_bits(np.asarray(mx4.dequantize(q)), np.array(restored, np.float32))
+
+
+@pytest.mark.parametrize("case", sorted({key.split("/")[0] for key in VECTORS}))
+def test_the_bytes_are_fbgemms(case):
+    x = VECTORS[f"{case}/x"]
+    for rounding in ROUNDINGS:
+        q = mx4.quantize(x, rounding=rounding)
+        np.testing.assert_array_equal(q.packed, VECTORS[f"{case}/{rounding}/packed"])
+        assert_same_bits(np.asarray(mx4.dequantize(q)), VECTORS[f"{case}/{rounding}/restored"][..., : x.shape[-1]])
+
+
+@given(
+    size=st.sampled_from([2, 6, 8, 16, 32, 64, 128]),
+    length=st.integers(1, 140),
+    dtype=st.sampled_from(["float32", "bfloat16", "float16"]),
+    rounding=st.sampled_from(ROUNDINGS),
+    seed=st.integers(0, 2**16),
+)
+def test_any_size_and_dtype(size, length, dtype, rounding, seed):
+    rng = np.random.default_rng(seed)
+    check((rng.normal(size=(3, length)) * np.array([[1e-6], [1], [1e3]])).astype(jnp.dtype(dtype)), size, rounding)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_the_edges_of_float32(rng, rounding):
+    edges = np.array([1, 2**0.5, 1.75, 2**-126, 2**-125, 2**-130, 2**-149, 2**127, 3.4e38], np.float32)
+    peaks = np.concatenate([np.nextafter(edges, np.float32(0)), edges, np.nextafter(edges, np.float32(np.inf))])
+    x = (peaks[:, None] * rng.integers(-32, 33, size=(len(peaks), 32)).astype(np.float64) / 32).astype(np.float32)
+    x[:, 5] = peaks
+    check(x, rounding=rounding)
+
+
+def test_values_on_each_side_of_a_tie():
+    ties = np.array([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], np.float32)
+    row = np.concatenate([np.nextafter(ties, np.float32(0)), ties])
+    check(np.concatenate([row, -row, [6]], dtype=np.float32)[None])
+
+
+def test_a_group_that_is_not_finite_restores_as_nan_alone():
+    x = np.ones((3, 70), np.float32)
+    x[[0, 1, 2], [3, 40, 69]] = np.nan, np.inf, -np.inf
+    check(x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_every_code_with_every_exponent(dtype):
+    packed = np.concatenate([np.tile(np.arange(0x10, 0x100, 0x22), (256, 1)), np.arange(256)[:, None]], axis=1)
+    expected = np.array([*MAGNITUDES, *(-x for x in MAGNITUDES)])[None] * 2.0 ** np.arange(-127, 129)[:, None] + 0.0
+    expected[255] = np.nan
+    with np.errstate(over="ignore"):
+        expected = expected.astype(np.float32).astype(jnp.dtype(dtype)).astype(np.float32)
+    result = mx4.dequantize(mx4.MX4(packed.astype(np.uint8), 16, 16), dtype)
+    assert result.dtype == dtype
+    np.testing.assert_array_equal(np.asarray(result).astype(np.float32), expected)
+
+
+def test_stochastic_rounding_raises_the_exponent_as_often_as_22_bits_do():
+    x = jnp.repeat(jnp.array([[1.25], [1.625], [1.875]]), 8 * 1000, axis=1)
+    first, again, other = (
+        mx4.quantize(x, group_size=8, rounding="stochastic", key=jax.random.key(n)) for n in (0, 0, 1)
+    )
+    groups = np.asarray(first.packed).reshape(3, -1, 5)
+    np.testing.assert_allclose((groups[..., 4] - 125.0).mean(1), [0, 0.25, 0.75], atol=0.04)
+    floor, ceil = (
+        np.asarray(mx4.quantize(x, group_size=8, rounding=r).packed).reshape(groups.shape) for r in ("floor", "ceil")
+    )
+    assert ((groups == floor).all(2) | (groups == ceil).all(2)).all()
+    assert (first.packed == again.packed).all() and (first.packed != other.packed).any()
+
+
+def test_transformations(rng):
+    x = rng.normal(size=(2, 3, 40)).astype(np.float32)
+    mapped = jax.jit(jax.vmap(mx4.quantize, in_axes=1, out_axes=1))(x)
+    np.testing.assert_array_equal(mapped.packed, mx4.quantize(x).packed)
+    np.testing.assert_array_equal(jax.vmap(mx4.dequantize)(mapped), mx4.dequantize(mapped))
+    keys = jax.random.split(jax.random.key(0), 2)
+    noisy = jax.vmap(lambda key: mx4.quantize(x, rounding="stochastic", key=key))(keys)
+    np.testing.assert_array_equal(noisy.packed[1], mx4.quantize(x, rounding="stochastic", key=keys[1]).packed)
+    gradient = jax.grad(lambda x: (x * mx4.dequantize(mx4.quantize(x))).sum())(x)
+    np.testing.assert_array_equal(gradient, mx4.dequantize(mapped))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("shape", "packed"), [((0, 40), (0, 34)), ((3, 0), (3, 0))])
+def test_empty(shape, packed):
+    q = mx4.quantize(jnp.zeros(shape))
+    assert (q.packed.shape, q.shape, mx4.dequantize(q).shape) == (packed, shape, shape)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: mx4.quantize(jnp.ones(4, jnp.int32)), TypeError, "x must be float32"),
+        (lambda: mx4.quantize(1.0), ValueError, "x must have at least 1 axes"),
+        (lambda: mx4.quantize(jnp.ones(4), group_size=3), ValueError, "group_size must be even"),
+        (lambda: mx4.quantize(jnp.ones(4), group_size=0), ValueError, "group_size must be even and positive"),
+        (lambda: mx4.quantize(jnp.ones(4), rounding="up"), ValueError, "rounding must be one of"),
+        (lambda: mx4.quantize(jnp.ones(4), rounding="stochastic"), ValueError, "needs a key"),
+        (lambda: mx4.dequantize(jnp.ones(17, jnp.uint8)), TypeError, "q must be an MX4"),
+        (lambda: mx4.dequantize(mx4.MX4(jnp.ones(17, jnp.int8), 32)), TypeError, "q.packed must be uint8"),
+        (lambda: mx4.dequantize(mx4.MX4(jnp.ones(17, jnp.uint8), 33)), ValueError, "rows of 34 bytes"),
+        (lambda: mx4.dequantize(mx4.quantize(jnp.ones(4)), jnp.int32), TypeError, "dtype must be float32"),
+    ],
+)
+def test_errors(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
