@@ -203,3 +203,28 @@ def test_logits(device, shape, dtype):
             report, code = kernel.assemble(disassembles=True)
             assert " 0 bytes spill stores" in report
             assert shape[1] < 128 or "LDG.E.128" in code, "rows of any length are read 16 bytes at a time"
+
+
+@pytest.mark.parametrize(("dtype", "widths"), [("float32", (128, 3)), ("bfloat16", (1028,))], ids=str)
+def test_embedding_bags(compile_all, dtype, widths):
+    tables = jbs.embedding.Tables(tuple(jax.ShapeDtypeStruct((2**25, w), dtype) for w in widths), (0, len(widths) - 1))
+    opt = jbs.embedding.rowwise_adagrad(0.1) if dtype == "float32" else jbs.embedding.sgd(0.1)
+
+    def train(tables, weights):
+        request = jbs.embedding.Request(jnp.arange(2048), jnp.arange(0, 2049, 32), weights)
+        result = jbs.embedding.lookup(tables, request, mode="mean")
+        tables, request, cotangent = jax.lax.stop_gradient((tables, request, result))
+        return result, opt.update(tables, opt.init(tables), request, cotangent)[0]
+
+    names = compile_all(train, tables, jax.ShapeDtypeStruct((2048,), jnp.float32))
+    assert names == {"lookup_kernel", "weight_gradient_kernel", "partial_sums_kernel", "row_sums_kernel"}
+
+
+@pytest.mark.parametrize(("shape", "group_size"), [((2**25, 128), 32), ((3, 9), 8)], ids=str)
+def test_mx4(compile_all, shape, group_size):
+    def convert(x):
+        q = jbs.mx4.quantize(x, group_size=group_size, rounding="stochastic", key=jax.random.key(0))
+        return jbs.mx4.dequantize(q, x.dtype), jbs.embedding_bag(q, jnp.arange(64), jnp.array([0, 64]))
+
+    names = compile_all(convert, jax.ShapeDtypeStruct(shape, jnp.bfloat16))
+    assert names == {"quantize_kernel", "dequantize_kernel", "lookup_kernel"}

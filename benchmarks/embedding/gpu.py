@@ -42,7 +42,7 @@ def record_step(library: str, case: str, step: Callable[..., Any], model: Any, a
 
 
 def time_plain(case: str, arrays: Sequence[jax.Array], indices: Any, cotangents: Sequence[jax.Array]) -> Any:
-    """Tables of one width are stacked, for a single call. Returns the lookups, and the tables and states after a step."""
+    """Tables of one width are stacked, for a single call. Returns the lookups, and the stepped tables and states."""
     if len({x.shape for x in arrays}) == 1:
         arrays, indices = [jnp.concatenate(arrays)], [workloads.stacked(indices)]
         cotangents = [jnp.concatenate(cotangents)]

@@ -1,6 +1,6 @@
 """jbs's own file of requests: an `.npz` archive, in which each array has a checksum.
 
-Format 1 has `jbs_requests`, which holds that version and the number of requests, and for request `n`:
+Format 1 has `jbs_requests`, which holds that version and the number of other arrays, and for request `n`, from 0:
 
 - `n/indices` and `n/offsets`, in int32;
 - if it has weights, `n/weights` in float32, and their own dtype's name in `n/weights_dtype`;
@@ -8,6 +8,7 @@ Format 1 has `jbs_requests`, which holds that version and the number of requests
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,14 +22,14 @@ VERSION = 1
 
 def write(path: str, requests: Sequence[Request]) -> None:
     """Writes requests of NumPy arrays."""
-    arrays = {HEADER: np.array([VERSION, len(requests)])}
+    arrays: dict[str, Any] = {}
     for number, request in enumerate(requests):
         fields = {name: value for name, value in vars(request).items() if value is not None}
         if request.weights is not None:
             fields |= {"weights": request.weights.astype(np.float32), "weights_dtype": request.weights.dtype.name}
         arrays |= {f"{number}/{name}": np.asarray(value) for name, value in fields.items()}
     with open(path, "wb") as file:
-        np.savez(file, allow_pickle=False, **arrays)
+        np.savez(file, allow_pickle=False, **{HEADER: np.array([VERSION, len(arrays)])} | arrays)
 
 
 def read(arrays: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
@@ -38,13 +39,15 @@ def read(arrays: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
         raise ValueError(f"its {HEADER} must begin with the format version, got {header!r}")
     if header[0] != VERSION:
         raise ValueError(f"it has format version {header[0]}, and this release reads version {VERSION}: upgrade jbs")
+    if header[1:].tolist() != [len(arrays) - 1]:  # The archive's own list of them has no checksum.
+        raise ValueError(f"it is damaged: it has {len(arrays) - 1} arrays, and its {HEADER} is {header.tolist()}")
     found: dict[str, dict[str, np.ndarray]] = {}
     for key, array in arrays.items():
         if key != HEADER:
             number, _, name = key.partition("/")
             found.setdefault(number, {})[name] = array
-    if header[1:].tolist() != [len(found)] or set(found) != set(map(str, range(len(found)))):
-        raise ValueError(f"it should hold {header[1:].tolist()} requests, numbered from 0, but has {sorted(found)}")
+    if set(found) != set(map(str, range(len(found)))):
+        raise ValueError(f"its requests must be numbered from 0, but are {sorted(found)}")
     for fields in found.values():
         if "weights" in fields or "weights_dtype" in fields:
             name = str(fields.pop("weights_dtype", "missing"))

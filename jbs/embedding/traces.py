@@ -14,7 +14,7 @@ import numpy as np
 from jbs.io import host
 
 _GZIP, _ZIP, _PICKLE = b"\x1f\x8b", b"PK", b"\x80"
-# What the readers of zip, gzip, NumPy's arrays and PyTorch's raise for bytes that they cannot follow.
+# What the readers of zip and gzip raise for bytes that they cannot follow.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, SyntaxError, MemoryError)
 
 
@@ -82,6 +82,8 @@ def _from_torch(file: IO[bytes]) -> dict[str, np.ndarray]:
         saved = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError("it is damaged, or holds objects other than tensors, which could run code") from None
+    except Exception as error:  # Its readers fail in many ways.
+        raise ValueError(f"it is truncated or damaged ({error})") from None
     if isinstance(saved, dict):
         return {str(name): to_numpy(x) for name, x in saved.items() if torch.is_tensor(x)}
     given = [x for x in saved if x is not None] if isinstance(saved, tuple | list) else []

@@ -10,6 +10,9 @@ from jbs_kernels.access import widen
 
 # `unpacked` gives values that are too small by this factor. It is not in the scale, which could then overflow.
 SHORTFALL = tl.constexpr(2.0**14)
+RUNS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
+_SELECT = tl.constexpr("lop3.b32 $0, $1, $2, 0x80808080, 0xd8;")
+_WIDEN = tl.constexpr("{ .reg .f16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }")
 
 
 @triton.jit
@@ -92,18 +95,11 @@ def unpacked(group: tl.tuple) -> tl.tuple:
     values: tl.tuple = ()
     for number in tl.static_range(len(words) - 1):
         word = (((words[number + 1].to(tl.uint64) << 32) | words[number].to(tl.uint64)) >> shift).to(tl.uint32)
-        lows: tl.tuple = ()
-        highs: tl.tuple = ()
-        for nibble in tl.static_range(4):
-            # As the sign and the bits from 9 to 11 of a float16, a code means its own value. One word holds two.
-            if nibble == 3:
-                magnitudes = word >> 3
-            else:
-                magnitudes = word << (9 - 4 * nibble)
-            pair = (magnitudes & 0x0E000E00) | ((word << (12 - 4 * nibble)) & 0x80008000)
-            lows = lows + (pair.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32),)
-            highs = highs + ((pair >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32),)
-        values = values + lows + highs
+        # As the sign and the bits from 9 to 11 of a float16, a code means its own value. Each byte is shaped so.
+        even, odd = _with_signs(word << 1, word << 4), _with_signs(word >> 3, word)
+        pairs = (_floats(even << 8), _floats(odd << 8), _floats(even), _floats(odd))
+        for half in tl.static_range(2):
+            values = values + (pairs[0][half], pairs[1][half], pairs[2][half], pairs[3][half])
     exponent = (words[len(words) - 1] >> shift) & 255
     scale = tl.where(exponent == 255, 0x7FC00000, tl.maximum(exponent << 23, 0x400000))
     return values, scale.to(tl.float32, bitcast=True)
@@ -121,6 +117,28 @@ def stacked(values: tl.tuple) -> tl.tensor:
                 joined = joined + (tl.join(values[number], values[number + len(values) // 2]),)
             values = joined
     return values[0].reshape(ROWS, COUNT)
+
+
+@triton.jit
+def _with_signs(word: tl.tensor, signs: tl.tensor) -> tl.tensor:
+    """Takes each byte's top bit from `signs`. The compiler would spend two instructions on it."""
+    if RUNS_PTX:
+        result = tl.inline_asm_elementwise(_SELECT, "=r,r,r", [word, signs], tl.uint32, True, 1)
+    else:
+        result = (word & 0x7F7F7F7F) | (signs & 0x80808080)
+    return result
+
+
+@triton.jit
+def _floats(word: tl.tensor) -> tl.tuple:
+    """The codes in the top byte of each half, as float32. The compiler would mask the halves one by one."""
+    word &= 0x8E008E00
+    if RUNS_PTX:
+        low, high = tl.inline_asm_elementwise(_WIDEN, "=f,=f,r", [word], (tl.float32, tl.float32), True, 1)
+    else:
+        low = word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+        high = (word >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    return low, high
 
 
 @triton.jit

@@ -22,7 +22,7 @@ def for_lookup(bag_length: float, dtype: Any) -> Tiles:
 
 
 def for_packed_lookup(bag_length: float, group_size: int) -> Tiles:
-    return Tiles(0, 16 * group_size, cover(bag_length, 1, 2), warps=2)
+    return Tiles(0, 16 * group_size, cover(bag_length, 1, min(256 // group_size, 8)), warps=1)
 
 
 def for_weight_gradient(bag_length: float, dtype: Any) -> Tiles:
@@ -36,7 +36,7 @@ def for_partial_sums(width: int) -> Tiles:
 
 def for_row_sums() -> Tiles:
     """One warp, so that finding the longest run of a tile needs no barrier."""
-    return Tiles(0, 512, depth=1, warps=1, repeats=4)
+    return Tiles(0, 512, depth=1, warps=1, repeats=2)
 
 
 def row_sum_programs(jobs: int, device: Device) -> int:

@@ -16,6 +16,8 @@ def chunk_size(rows: int, parts: int, width: int) -> int:
 
 def walk(start: Any, stop: Any, size: int, step: Callable[[jax.Array, jax.Array, Any], Any], state: Any) -> Any:
     """Calls `step(places, is_inside, state)` for each chunk of `size` places."""
+    # Constant bounds let XLA count places in 16 bits, where ptxas 13.0 gets `min(place, last) == last` wrong.
+    start, stop = jax.lax.optimization_barrier((start, stop))
 
     def chunk(number: jax.Array, state: Any) -> Any:
         places = start + number * size + jnp.arange(size, dtype=jnp.int32)
@@ -37,20 +39,18 @@ def sum_runs(
 
     `take(state, places, is_last, sums)` gives the next state. A run's sum is at its last place.
     """
+    numbers = jnp.arange(size, dtype=jnp.int32)
 
     def step(places: jax.Array, is_inside: jax.Array, carried: Any) -> Any:
         state, open_key, open_sum = carried
         own = jnp.where(is_inside, keys[places], -1)
+        ranks = jnp.where(is_inside, numbers - jax.lax.cummax(jnp.where(own != jnp.roll(own, 1), numbers, 0)), 0)
 
-        def continues(distance: jax.Array) -> jax.Array:
-            return is_inside & (jnp.arange(size, dtype=jnp.int32) >= distance) & (jnp.roll(own, distance) == own)
+        def double(bit: jax.Array, sums: jax.Array) -> jax.Array:
+            earlier = sums[jnp.maximum(numbers - (1 << bit), 0)]
+            return sums + jnp.where((ranks >= 1 << bit)[:, None], earlier, 0)
 
-        def double(pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            distance, sums = pair
-            earlier = sums[jnp.maximum(jnp.arange(size, dtype=jnp.int32) - distance, 0)]
-            return 2 * distance, sums + jnp.where(continues(distance)[:, None], earlier, 0)
-
-        _, sums = jax.lax.while_loop(lambda pair: continues(pair[0]).any(), double, (jnp.int32(1), terms(places)))
+        sums = jax.lax.fori_loop(jnp.int32(0), 32 - jax.lax.clz(ranks.max()), double, terms(places))
         sums += jnp.where((own == open_key)[:, None], open_sum, 0)
         is_last = is_inside & ((places + 1 == stop) | (keys[places + 1] != own))
         return take(state, places, is_last, sums), own[-1], sums[-1:]
