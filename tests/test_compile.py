@@ -1,5 +1,7 @@
 """Compiles every portable kernel for Ampere and Hopper, without a GPU, and checks that it could be launched."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -218,6 +220,19 @@ def test_embedding_bags(compile_all, dtype, widths):
 
     names = compile_all(train, tables, jax.ShapeDtypeStruct((2048,), jnp.float32))
     assert names == {"lookup_kernel", "weight_gradient_kernel", "partial_sums_kernel", "row_sums_kernel"}
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_swept_lookups_keep_to_their_registers(device, is_plain):
+    def look_up(table, indices):
+        options = {} if is_plain else {"weights": indices.astype(jnp.float32), "mode": "mean"}
+        return jbs.embedding_bag(table, indices, jnp.arange(0, 2**19 + 1, 32), **options)
+
+    args = jax.ShapeDtypeStruct((10**6, 128), jnp.float32), jax.ShapeDtypeStruct((2**19,), jnp.int32)
+    (kernel,) = (x for x in compile_kernels(look_up, args, device, "portable") if x.name == "lookup_kernel")
+    report, code = kernel.assemble(disassembles=True)
+    assert "REDUX.MIN" in code
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 16
 
 
 @pytest.mark.parametrize(("shape", "group_size"), [((2**25, 128), 32), ((3, 9), 8)], ids=str)

@@ -45,6 +45,23 @@ def test_wide_tables_and_long_bags(rng, widths):
     check_case(Case.random(rng, [(6, width) for width in widths], longest=19), rng)
 
 
+@pytest.mark.parametrize(("mode", "weighted", "widths"), [("sum", False, (128,)), ("mean", True, (65, 132))], ids=str)
+def test_bags_that_are_summed_lowest_row_first(rng, monkeypatch, mode, weighted, widths):
+    if jbs.current_backend() != "xla":
+        monkeypatch.setattr("jbs.backends.gpu.embedding_tiling.SWEPT_HEIGHTS", range(2**27))
+    case = Case.random(rng, [(23, width) for width in widths], sizes=5, longest=70)
+    assert len(case.indices) >= 16 * (len(case.offsets) - 1)
+    check_case(case, rng, mode, weighted=weighted)
+
+
+@pytest.mark.large
+def test_many_bags_from_a_tall_table(rng):
+    table, indices = rng.integers(-8, 8, (2**17, 68)).astype("f4"), rng.integers(-1, 2**17 + 1, (1000, 40))
+    indices[0, :4] = 2**27 + 1, 2**31 - 1, -(2**31), 2**17 - 1
+    expected = np.where(((indices >= 0) & (indices < len(table)))[..., None], table[indices % len(table)], 0).sum(1)
+    np.testing.assert_array_equal(jbs.embedding_bag(table, indices.ravel(), np.arange(1001) * 40), expected)
+
+
 def test_more_tables_than_one_branch_picks_from(rng):
     check_case(Case.random(rng, [(2 + n % 3, 2) for n in range(18)], sizes=1), rng, weighted=False)
 

@@ -26,12 +26,16 @@ def look_up(plan: Plan, tables: Arrays, bags: Bags, dtype: Any) -> jax.Array:
     group_size = plan.catalog.group_size
     if group_size and group_size not in GROUP_SIZES:
         return xla.look_up(plan, tables, bags, dtype)
+    shapes = plan.catalog.heights, plan.catalog.widths
+    is_swept = embedding_tiling.is_swept(*shapes, tables[0].dtype, bags.indices.shape[-1], _bag_length(bags))
     if group_size:
         tiles = embedding_tiling.for_packed_lookup(_bag_length(bags), group_size)
+    elif is_swept:
+        tiles = embedding_tiling.for_sweep(bags.weights is None and not plan.is_mean)
     else:
         tiles = embedding_tiling.for_lookup(_bag_length(bags), tables[0].dtype)
     batch = bags.batch(tables[0].shape[:-2])
-    arguments, spec = _describe(plan, tables, bags, batch, tiles, None)
+    arguments, spec = _describe(plan, tables, bags, batch, tiles, is_swept=is_swept)
     out = jax.ShapeDtypeStruct((*batch, plan.units, plan.unit), dtype)
     return launch(lookup_kernel, *arguments, out=out, programs=math.prod(batch) * spec.jobs, tiles=tiles, X=spec)
 
@@ -56,7 +60,7 @@ def _bag_length(bags: Bags) -> float:
 
 
 def _describe(
-    plan: Plan, tables: Arrays, bags: Bags, batch: Shape, tiles: Tiles, cotangent: jax.Array | None
+    plan: Plan, tables: Arrays, bags: Bags, batch: Shape, tiles: Tiles, cotangent: Any = None, is_swept: bool = False
 ) -> tuple[tuple[Any, ...], Lookups]:
     """A kernel's first arguments, and its spec. With a cotangent, a job has all the columns of its bags."""
     catalog, batches = plan.catalog, Batches(batch, batch)
@@ -79,6 +83,7 @@ def _describe(
         unit=plan.unit,
         units=plan.units,
         is_mean=plan.is_mean,
+        is_swept=is_swept,
         group=catalog.group_size,
         has_tail=any(table.size % 4 for table in used),
         table_count=math.prod(tables[0].shape[:-2]),

@@ -14,11 +14,25 @@ from jbs_kernels.specs import Tiles
 # The entries in one partial sum of a long run. Fewer would need more memory, and more would lengthen the serial sums.
 CHUNK = 32
 
+# The heights of the tables that are swept: too large for the L2 cache, and with room beside a row for five more bits.
+SWEPT_HEIGHTS = range(2**17, 2**27)
+
 
 def for_lookup(bag_length: float, dtype: Any) -> Tiles:
     """Short bags leave few rows of one bag to load at once, so a thread then has more bags."""
     depth = cover(bag_length, 1, 8)
     return Tiles(0, 512 // np.dtype(dtype).itemsize, depth, warps=2, repeats=max(4 // depth, 1))
+
+
+def is_swept(heights: Sequence[int], widths: Sequence[int], dtype: Any, indices: int, bag_length: float) -> bool:
+    """Whether bags take their rows lowest first. That needs a warp for each bag, and pays if rows often repeat."""
+    is_suited = dtype == np.float32 and min(widths) > 64 and all(height in SWEPT_HEIGHTS for height in heights)
+    return is_suited and bag_length >= 16 and 4 * indices >= sum(heights)
+
+
+def for_sweep(is_plain: bool) -> Tiles:
+    """As many bags at once as the registers hold. Weights and counts need more of them than a plain sum."""
+    return Tiles(0, 128, depth=2, warps=8, repeats=4, registers=64 if is_plain else 80)
 
 
 def for_packed_lookup(bag_length: float, group_size: int) -> Tiles:

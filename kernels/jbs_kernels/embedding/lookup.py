@@ -10,6 +10,9 @@ from jbs_kernels.access import batch_index
 from jbs_kernels.embedding.tables import FIELDS, aligned, facts_of, last_at_most, pick
 from jbs_kernels.mx4 import SHORTFALL, load_group, packed_source, stacked, unpacked
 
+WINDOW = tl.constexpr(32)  # A warp finds the least of this many in one instruction.
+_DONE = tl.constexpr(2**32 - 1)
+
 
 @triton.jit
 def lookup_kernel(
@@ -66,18 +69,54 @@ def _look_up(
     else:
         table_ptr += batch_index(batch, X.table_map).to(tl.int64) * facts[3] * width
         walk, longest = _walk(request, batch, bags, facts, X)
-        total = tl.zeros((CUT.rows, CUT.columns), tl.float32)
-        count = tl.zeros((CUT.rows, 1), tl.int32)
-        for first in range(0, longest, DEPTH):
-            entries = _entries(walk, first, facts[3], DEPTH)
-            for step in tl.static_range(DEPTH):
-                row, is_used, weight = entries[step]
-                values = tl.load(table_ptr + row * width + columns, mask=is_used & (columns < width), other=0.0)
-                total += weight * values.to(tl.float32)
-                count += is_used.to(tl.int32)
-        total = _reduced(total, count, X)
+        sums = tl.zeros((CUT.rows, CUT.columns), tl.float32), tl.zeros((CUT.rows, 1), tl.int32)
+        if X.is_swept:
+            sums = _sweep(sums, table_ptr, columns, width, walk, longest, facts[3], DEPTH)
+        else:
+            for first in range(0, longest, DEPTH):
+                entries = _entries(walk, first, facts[3], DEPTH)
+                for step in tl.static_range(DEPTH):
+                    sums = _add(sums, table_ptr, columns, width, entries[step])
+        total = _reduced(sums[0], sums[1], X)
     offsets = _result_offsets(batch, bags, facts, X) + columns
     tl.store(out_ptr + offsets, total, mask=(bags < facts[6]) & (columns < width))
+
+
+@triton.jit
+def _sweep(
+    sums: tl.tuple,
+    table_ptr: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    walk: tl.tuple,
+    longest: tl.tensor,
+    height: tl.tensor,
+    DEPTH: tl.constexpr,
+) -> tl.tuple:
+    """Adds the rows of each `WINDOW` places lowest first.
+
+    Bags that run at once then cross their table together, and a row that two of them have is still in the L2 cache.
+    """
+    lanes = tl.arange(0, WINDOW)[None, :]
+    for first in range(0, longest, WINDOW):
+        rows = tl.load(walk[0] + first + lanes, mask=first + lanes < walk[1], other=-1).to(tl.uint32)
+        waiting = tl.where(rows < height.to(tl.uint32), rows * WINDOW + lanes.to(tl.uint32), _DONE)
+        for _ in range(0, tl.minimum(longest - first, WINDOW), DEPTH):
+            for _step in tl.static_range(DEPTH):
+                lowest = tl.min(waiting, 1, keep_dims=True)
+                waiting = tl.where(waiting == lowest, _DONE, waiting)
+                weight = _weight(walk, first + (lowest % WINDOW).to(tl.int32), lowest != _DONE)
+                entry = (lowest // WINDOW).to(tl.int64), lowest != _DONE, weight
+                sums = _add(sums, table_ptr, columns, width, entry)
+    return sums
+
+
+@triton.jit
+def _add(sums: tl.tuple, table_ptr: tl.tensor, columns: tl.tensor, width: tl.tensor, entry: tl.tuple) -> tl.tuple:
+    """The bags' totals and counts, with one more of `_entries`."""
+    row, is_used, weight = entry
+    values = tl.load(table_ptr + row * width + columns, mask=is_used & (columns < width), other=0.0)
+    return sums[0] + weight * values.to(tl.float32), sums[1] + is_used.to(tl.int32)
 
 
 @triton.jit
@@ -194,12 +233,17 @@ def _entries(walk: tl.tuple, first: tl.tensor, height: tl.tensor, DEPTH: tl.cons
     for step in tl.static_range(DEPTH):
         row = tl.load(walk[0] + first + step, mask=first + step < walk[1], other=-1).to(tl.uint32)
         is_used = row < height.to(tl.uint32)
-        if len(walk) == 4:
-            weight = tl.load(walk[3] + first + step, mask=is_used, other=0.0).to(tl.float32)
-        else:
-            weight = tl.full(row.shape, 1.0, tl.float32)
-        entries = entries + ((row.to(tl.int64), is_used, weight),)
+        entries = entries + ((row.to(tl.int64), is_used, _weight(walk, first + step, is_used)),)
     return entries
+
+
+@triton.jit
+def _weight(walk: tl.tuple, place: tl.tensor, is_used: tl.tensor) -> tl.tensor:
+    if len(walk) == 4:
+        weight = tl.load(walk[3] + place, mask=is_used, other=0.0).to(tl.float32)
+    else:
+        weight = tl.full(is_used.shape, 1.0, tl.float32)
+    return weight
 
 
 @triton.jit

@@ -42,6 +42,7 @@ class Lookups:
     unit: int  # the elements that every bag's result begins at a multiple of
     units: int  # in the result of one request
     is_mean: bool
+    is_swept: bool  # whether bags are summed lowest row first, which needs heights below 2**27
     group: int  # the size of an MX4 group, or 0 for floats
     has_tail: bool  # whether an MX4 table ends within a word
     table_count: int  # the batch size of the tables
