@@ -70,6 +70,12 @@ def test_any_size_and_dtype(size, length, dtype, rounding, seed):
     check((rng.normal(size=(3, length)) * np.array([[1e-6], [1], [1e3]])).astype(jnp.dtype(dtype)), size, rounding)
 
 
+@pytest.mark.parametrize("size", [8, 16, 32, 64])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_whole_tiles_of_every_kernel(rng, size, dtype):
+    check(jnp.asarray(rng.normal(size=(16, 512)), dtype), size)
+
+
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 def test_the_edges_of_float32(rng, rounding):
     edges = np.array([1, 2**0.5, 1.75, 2**-126, 2**-125, 2**-130, 2**-149, 2**127, 3.4e38], np.float32)

@@ -28,24 +28,26 @@ def quantize_kernel(
     groups = _groups(X, TILES)[:, None]
     offsets, is_inside = _elements(groups, X)
     bits = tl.load(x_ptr + offsets, mask=is_inside, other=0.0).to(tl.float32).to(tl.int32, bitcast=True)
-    magnitudes = bits & 0x7FFFFFFF
-    peak = tl.max(magnitudes, 1, keep_dims=True)
+    peak = tl.max(bits & 0x7FFFFFFF, 1, keep_dims=True)
     is_finite = peak < 0x7F800000
     if noise_ptr is not None:
         peak += tl.load(noise_ptr + groups, mask=groups < X.count, other=0)
     exponent = tl.minimum(tl.maximum(((peak + NUDGE) >> 23) - 2, 0), 252)
 
-    scaled = magnitudes.to(tl.float32, bitcast=True) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-    # From 1 up, a code is the float's exponent and first bit. Below, it counts halves.
-    large = tl.minimum((scaled.to(tl.int32, bitcast=True) + (0x200000 - (252 << 22))) >> 22, 7)
-    codes = tl.where(scaled >= 0.75, tl.maximum(large, 2), (scaled >= 0.25).to(tl.int32))
-    codes = codes | ((bits >> 28) & 8)
+    # Near the least normal float32, a code is three of the float's own bits. Its lower half could round into them.
+    # They must only move right: ptxas makes zero of a left shift of `tiny`.
+    scale = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    tiny = tl.minimum((bits & 0x7FFF0000).to(tl.float32, bitcast=True) * scale, 6.0) * 2.0**-126
+    codes = ((tiny.to(tl.int32, bitcast=True) + 0x200000) >> 22) | ((bits >> 28) & 8)
     low, high = tl.split(codes.reshape(TILES.rows, X.size // 2, 2))
 
-    out_ptr += groups * (X.size // 2 + 1)
+    # The stores share one address and, in whole tiles, have no mask: the integer units limit this kernel.
+    out_ptr += tl.program_id(0).to(tl.int64) * (TILES.rows * (X.size // 2 + 1))
+    out_ptr += tl.arange(0, TILES.rows)[:, None] * (X.size // 2 + 1)
+    exists = (groups < X.count) | (X.count % TILES.rows == 0)
     pairs = tl.where(is_finite, low + high * 16, 0).to(tl.uint8)
-    tl.store(out_ptr + tl.arange(0, X.size // 2)[None, :], pairs, mask=groups < X.count)
-    tl.store(out_ptr + X.size // 2, tl.where(is_finite, exponent, 255).to(tl.uint8), mask=groups < X.count)
+    tl.store(out_ptr + tl.arange(0, X.size // 2)[None, :], pairs, mask=exists)
+    tl.store(out_ptr + X.size // 2, tl.where(is_finite, exponent, 255).to(tl.uint8), mask=exists)
 
 
 @triton.jit

@@ -59,7 +59,9 @@ def row_sum_programs(jobs: int, device: Device) -> int:
 
 
 def for_quantize(group_size: int, dtype: Any) -> Tiles:
-    return Tiles(8192 // np.dtype(dtype).itemsize // group_size, group_size)
+    """A thread has 32 elements."""
+    warps = np.dtype(dtype).itemsize
+    return Tiles(1024 * warps // group_size, group_size, warps=warps)
 
 
 def for_dequantize() -> Tiles:
