@@ -64,7 +64,7 @@ def huge(*shapes, bags=1):
         (lambda: SGD.update(two(), (), REQUEST, G), TypeError, "state must be what"),
         (lambda: ADAGRAD.update(two(), SGD.init(two()), REQUEST, G), ValueError, "not that of this optimiser"),
         (lambda: ADAGRAD.update(two(), ADAGRAD.init(two(X[1:])), REQUEST, G), ValueError, "sums of shapes"),
-        (lambda: embedding.sgd("0.1"), TypeError, "lr must be"),
+        (lambda: embedding.sgd("0.1"), TypeError, "lr must be a number or a function"),
         (lambda: embedding.sgd(np.inf), ValueError, "lr must be finite"),
         (lambda: embedding.rowwise_adagrad(1, eps=-1), ValueError, "eps must be finite and not negative"),
     ],

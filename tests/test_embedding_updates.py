@@ -173,3 +173,14 @@ def test_a_donated_step_is_in_place(rng, name, is_fused):
     assert compiled.memory_analysis().temp_size_in_bytes < tables.arrays[0].nbytes / 20
     addresses = [x.unsafe_buffer_pointer() for x in tables.arrays]
     assert [x.unsafe_buffer_pointer() for x in compiled(*arguments)[0].arrays] == addresses
+
+
+def test_a_stack_of_gradients_sums_to_one():
+    tables = embedding.Tables.from_arrays([jnp.zeros((8, 1))])
+
+    def gradient(_, indices):
+        return None, embedding.sparse_grad(tables, embedding.Request(indices, jnp.array([0, 2])), jnp.ones((1, 1)))
+
+    total = jax.lax.scan(gradient, None, jnp.array([[5, 1], [1, 2], [1, -1]]))[1].sum()
+    assert total.rows.tolist() == [1, 2, 5, -1, -1, -1]
+    assert total.values[:, 0].tolist() == [3, 1, 1, 0, 0, 0]

@@ -77,6 +77,25 @@ def test_a_users_npz(path, save, dtype):
     )
 
 
+def test_other_arrays_are_not_read(path):
+    np.savez(path, indices=INDICES, offsets=OFFSETS, settings={"rows": 10})
+    assert_same(load_requests(path), [Request(INDICES, OFFSETS)])
+
+
+def test_a_damaged_name_does_not_drop_an_array(path):
+    np.savez(path, indices=INDICES, offsets=OFFSETS, weights=WEIGHTS)
+    path.write_bytes(b"weighty.npy".join(path.read_bytes().rsplit(b"weights.npy", 1)))
+    with pytest.raises(ValueError, match="damaged"):
+        load_requests(path)
+
+
+def test_requests_of_one_shape_keep_one_when_picked(path):
+    np.savez(path, indices=[[4, 5, 6], [7, 8, 9]], offsets=[[0, 1, 3], [0, 2, 3]], weights=np.ones(3))
+    first, second = load_requests(path, tables=[0], features=2)
+    assert (first.indices.tolist(), first.offsets.tolist(), first.weights.tolist()) == ([4, -1], [0, 1], [1, 0])
+    assert (second.indices.tolist(), second.offsets.tolist()) == ([7, 8], [0, 2])
+
+
 def test_a_users_stack_of_padded_requests(path):
     padded = np.asfortranarray([[*INDICES, 0], [*INDICES[::-1], -1]])
     np.savez(path, indices=padded, offsets=OFFSETS, batch_sizes=[3, 1])

@@ -20,6 +20,9 @@ from jbs.io.files import checked_path
 
 type Fields = dict[str, np.ndarray]
 
+# The arrays of a user's trace, and their axes for one request.
+_RANKS = {"indices": 1, "offsets": 1, "weights": 1, "batch_sizes": 1, "lengths": 2}
+
 
 def save_requests(path: str | os.PathLike[str], requests: Iterable[Request]) -> None:
     """Writes concrete requests to one file. A file at `path` is replaced whole, or not at all.
@@ -81,7 +84,7 @@ def load_requests(
     features = None if features is None else checks.count("features", features)
     where = ""
     try:
-        arrays, requests = traces.read(path), []
+        arrays, requests = traces.read(path, lambda name, names: name in _RANKS or archive.HEADER in names), []
         is_ours = archive.HEADER in arrays
         found = archive.read(arrays) if is_ours else _split(arrays)
         for number, fields in enumerate(found):
@@ -90,6 +93,8 @@ def load_requests(
             if not is_ours and "lengths" not in fields:
                 _check_padding(request)
             requests.append(request if picks is None else _picked(request, picks))
+        if picks is not None and len({len(fields["indices"]) for fields in found}) == 1:
+            requests = _padded(requests)
     except (TypeError, ValueError) as error:
         raise ValueError(f"cannot load {path!r}: {where}{error}") from None
     return jax.tree.map(jnp.asarray, requests)
@@ -116,12 +121,11 @@ def _split(arrays: Fields) -> list[Fields]:
     """A user's arrays, request by request."""
     if "indices" not in arrays or "offsets" not in arrays:
         raise ValueError(f"it must have arrays named indices and offsets, but has {sorted(arrays) or 'none'}")
-    ranks = {"indices": 1, "offsets": 1, "weights": 1, "batch_sizes": 1, "lengths": 2}
-    fields = {name: arrays[name] for name in ranks if name in arrays}
+    fields = {name: arrays[name] for name in _RANKS if name in arrays}
     if fields["indices"].ndim != 2:
         return [fields]
     count = len(fields["indices"])
-    stacked = {name: x for name, x in fields.items() if x.ndim == ranks[name] + 1}
+    stacked = {name: x for name, x in fields.items() if x.ndim == _RANKS[name] + 1}
     for name, x in stacked.items():
         if len(x) != count:
             raise ValueError(f"its indices have {count} rows, one a request, but its {name} have {len(x)}")
@@ -203,3 +207,13 @@ def _picked(request: Request, picks: Shape) -> Request:
     )
     kept = None if request.batch_sizes is None else tuple(sizes[feature] for feature in picks)
     return Request(indices, offsets, weights, kept, features=len(picks))
+
+
+def _padded(requests: list[Request]) -> list[Request]:
+    """To one length, so that they still share a compiled shape."""
+    length = max(len(request.indices) for request in requests)
+
+    def pad(x: np.ndarray | None, fill: int) -> np.ndarray | None:
+        return None if x is None else np.pad(x, (0, length - len(x)), constant_values=fill)
+
+    return [dataclasses.replace(x, indices=pad(x.indices, -1), weights=pad(x.weights, 0)) for x in requests]

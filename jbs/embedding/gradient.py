@@ -29,6 +29,8 @@ from jbs.ops.updates import SparseGradient
 class SparseGrad:
     """A pytree of the rows that were used, each once, from `sparse_grad`. It has `+`, and `*` and `/` by a scalar.
 
+    Never add them with `psum` or `tree.map`, which would add the row numbers too. Gather or stack them, and `sum`.
+
     Attributes:
         rows: int32 `[K]`, rising, then -1 in unused places. Rows are numbered through the tables, one after another.
         values: float32 `[K, the greatest width]`, with zeros in unused places and past a table's own width.
@@ -42,6 +44,11 @@ class SparseGrad:
     def to_arrays(self) -> list[jax.Array]:
         """The dense float32 gradient of each table."""
         return list(apply(DenseGradient(backends.choice(), Source(self.catalog, None), FLOAT32), *operands(self)))
+
+    def sum(self) -> SparseGrad:
+        """The sum over all its leading axes, as from `all_gather` or `scan`."""
+        require_tables(self, self.catalog)
+        return _sparse_grad(backends.choice(), (), self)
 
     def __add__(self, other: SparseGrad) -> SparseGrad:
         if not isinstance(other, SparseGrad):

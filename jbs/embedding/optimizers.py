@@ -111,6 +111,8 @@ def rowwise_adagrad(lr: Rate, eps: ArrayLike = 1e-8) -> Optimizer:
 
 
 def _checked_number(name: str, value: Any, least: float = -math.inf) -> Any:
+    if name == "lr" and (value is None or isinstance(value, str | tuple | list)):
+        raise TypeError(f"lr must be a number or a function of the step, got {type(value).__name__}")
     scalar(name, value)
     if isinstance(value, float | int | np.generic | np.ndarray) and not (
         math.isfinite(value) and float(value) >= least

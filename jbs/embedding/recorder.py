@@ -96,8 +96,12 @@ class Recorder:
                 kept.append(request)
 
     def _write(self, captured: dict[int, list[Request]]) -> None:
-        notes = [] if captured or not self._window else [f"no step from {self._window[0]} to {self._window[-1]} ran"]
-        requests = []
+        notes, requests = [], []
+        if self._window and not captured:
+            notes.append(
+                f"no step from {self._window[0]} to {self._window[-1]} ran, or its function was compiled before this "
+                "recorder was entered; jax.clear_caches() makes it compile again"
+            )
         for step in sorted(captured):
             for request in captured[step]:
                 try:

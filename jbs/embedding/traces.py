@@ -6,6 +6,7 @@ import io
 import pickle
 import zipfile
 import zlib
+from collections.abc import Callable, Collection
 from typing import IO, Any
 
 import jax.numpy as jnp
@@ -17,12 +18,14 @@ _GZIP, _ZIP, _PICKLE = b"\x1f\x8b", b"PK", b"\x80"
 # What the readers of zip and gzip raise for bytes that they cannot follow.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, SyntaxError, MemoryError)
 
+type Wanted = Callable[[str, Collection[str]], bool]  # of an array's name, and all the names
 
-def read(path: str) -> dict[str, np.ndarray]:
-    """The file's content says what it is, whatever its name."""
+
+def read(path: str, is_wanted: Wanted) -> dict[str, np.ndarray]:
+    """The file's content says what it is, whatever its name. An array that is not wanted comes back empty."""
     with open(path, "rb") as file:
         try:
-            return _read(_inflated(file) if file.peek(2)[:2] == _GZIP else file)
+            return _read(_inflated(file) if file.peek(2)[:2] == _GZIP else file, is_wanted)
         except _DAMAGE as error:
             raise ValueError(f"it is truncated or damaged ({error})") from None
 
@@ -37,20 +40,30 @@ def _inflated(file: IO[bytes]) -> IO[bytes]:
     return result
 
 
-def _read(file: IO[bytes]) -> dict[str, np.ndarray]:
+def _read(file: IO[bytes], is_wanted: Wanted) -> dict[str, np.ndarray]:
     magic = file.read(2)
     file.seek(0)
     if magic.startswith(_PICKLE):
-        return _from_torch(file)
+        return _from_torch(file, is_wanted)
     if magic != _ZIP:
         raise ValueError("it is neither an .npz archive nor a PyTorch .pt file" if magic else "it is empty")
     with zipfile.ZipFile(file) as archive:
-        host.require_room("its arrays", sum(member.file_size for member in archive.infolist()))
         if not any(name.endswith("/data.pkl") for name in archive.namelist()):
-            names = [name for name in archive.namelist() if name.endswith(".npy") and not name.startswith("__MACOSX/")]
-            return {name.removesuffix(".npy"): _member(archive, name) for name in names}
+            return _from_npz(archive, is_wanted)
+        host.require_room("its arrays", sum(member.file_size for member in archive.infolist()))
     file.seek(0)
-    return _from_torch(file)
+    return _from_torch(file, is_wanted)
+
+
+def _from_npz(archive: zipfile.ZipFile, is_wanted: Wanted) -> dict[str, np.ndarray]:
+    members = {}
+    for member in archive.infolist():
+        if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/"):
+            archive.open(member).close()  # This finds a damaged name, which would pass for one that is not wanted.
+            members[member.filename.removesuffix(".npy")] = member
+    wanted = {name: member for name, member in members.items() if is_wanted(name, members)}
+    host.require_room("its arrays", sum(member.file_size for member in wanted.values()))
+    return dict.fromkeys(members, np.empty(0)) | {name: _member(archive, x.filename) for name, x in wanted.items()}
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
@@ -64,7 +77,7 @@ def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _from_torch(file: IO[bytes]) -> dict[str, np.ndarray]:
+def _from_torch(file: IO[bytes], is_wanted: Wanted) -> dict[str, np.ndarray]:
     """A dict of tensors, or FBGEMM's tuple: indices, offsets, and then lengths or weights."""
     try:
         torch = importlib.import_module("torch")
@@ -85,7 +98,8 @@ def _from_torch(file: IO[bytes]) -> dict[str, np.ndarray]:
     except Exception as error:  # Its readers fail in many ways.
         raise ValueError(f"it is truncated or damaged ({error})") from None
     if isinstance(saved, dict):
-        return {str(name): to_numpy(x) for name, x in saved.items() if torch.is_tensor(x)}
+        tensors = {str(name): x for name, x in saved.items() if torch.is_tensor(x)}
+        return {name: to_numpy(x) if is_wanted(name, tensors) else np.empty(0) for name, x in tensors.items()}
     given = [x for x in saved if x is not None] if isinstance(saved, tuple | list) else []
     if len(given) < 2 or not all(map(torch.is_tensor, given)):
         raise ValueError("it must hold a tuple of tensors that begins with indices and offsets, or a dict of them")
