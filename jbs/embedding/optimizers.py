@@ -90,7 +90,7 @@ def sgd(lr: Rate) -> Optimizer:
         >>> tables.to_arrays()[0].tolist()
         [[0.0], [0.0], [-1.0]]
     """
-    return Optimizer(lr if callable(lr) else _checked_number("lr", lr), None)
+    return Optimizer(_checked_rate(lr), None)
 
 
 def rowwise_adagrad(lr: Rate, eps: ArrayLike = 1e-8) -> Optimizer:
@@ -107,12 +107,16 @@ def rowwise_adagrad(lr: Rate, eps: ArrayLike = 1e-8) -> Optimizer:
         >>> tables.to_arrays()[0].tolist(), state.sums[0].tolist()
         ([[0.0, 0.0], [-0.5, 0.5]], [0.0, 16.0])
     """
-    return Optimizer(lr if callable(lr) else _checked_number("lr", lr), _checked_number("eps", eps, least=0))
+    return Optimizer(_checked_rate(lr), _checked_number("eps", eps, least=0))
+
+
+def _checked_rate(lr: Any) -> Rate:
+    if lr is None or isinstance(lr, str | tuple | list):
+        raise TypeError(f"lr must be a number or a function of the step, got {type(lr).__name__}")
+    return lr if callable(lr) else _checked_number("lr", lr)
 
 
 def _checked_number(name: str, value: Any, least: float = -math.inf) -> Any:
-    if name == "lr" and (value is None or isinstance(value, str | tuple | list)):
-        raise TypeError(f"lr must be a number or a function of the step, got {type(value).__name__}")
     scalar(name, value)
     if isinstance(value, float | int | np.generic | np.ndarray) and not (
         math.isfinite(value) and float(value) >= least
