@@ -62,6 +62,20 @@ def test_many_bags_from_a_tall_table(rng):
     np.testing.assert_array_equal(jbs.embedding_bag(table, indices.ravel(), np.arange(1001) * 40), expected)
 
 
+@pytest.mark.parametrize(
+    ("shapes", "sizes", "features"),
+    [
+        ([(5, 4)] * 3, 3, [2, 1, 0]),
+        ([(9, 4), (6, 8), (3, 12)], [1, 2, 3], None),
+        ([(5, 128)] * 3, [2, 2, 40], None),
+        ([(5, 128)] * 4, [2, 40, 0, 2], [0, 1, 2, 3]),
+    ],
+    ids=str,
+)
+def test_features_that_differ_in_equal_steps_or_nearly(rng, shapes, sizes, features):
+    check_case(Case.random(rng, shapes, sizes, features), rng)
+
+
 def test_more_tables_than_one_branch_picks_from(rng):
     check_case(Case.random(rng, [(2 + n % 3, 2) for n in range(18)], sizes=1), rng, weighted=False)
 
@@ -117,6 +131,16 @@ def test_bad_offsets_are_clipped_and_never_fall(seed):
     check(dataclasses.replace(case, offsets=wild).lookup, read.twin, *case.inputs(rng), floor=1)
 
 
+@pytest.mark.parametrize("length", [2, 70])
+def test_an_offset_raises_all_later_ones_of_its_own_request(rng, length):
+    offsets = np.arange(length) + rng.integers(-9, 3, size=(3, length))
+    offsets[0, length // 3], offsets[1, length // 2 :] = length * 5 // 6, 0
+    indices = rng.integers(7, size=max(length - 3, 1))
+    result = jbs.embedding_bag(np.arange(1, 8, dtype="f4")[:, None], indices, offsets)
+    read = np.maximum.accumulate(offsets.clip(0, len(indices)), axis=1)
+    np.testing.assert_array_equal(result[..., 0], np.diff(np.append(0, np.cumsum(indices + 1))[read]))
+
+
 @pytest.mark.once
 @pytest.mark.parametrize("dtype", ["int64", "uint64", "uint32", "int16", "uint8"])
 def test_integers_of_any_width_never_wrap_into_the_table(dtype):
@@ -138,6 +162,8 @@ def test_integers_of_any_width_never_wrap_into_the_table(dtype):
         ([(3, 20)], 8, "sum"),
         ([(3, 70)], 64, "mean"),
         ([(4, 9)], 6, "sum"),
+        ([(5, 128), (3, 250)], 32, "mean"),
+        ([(6, 30)], 8, "sum"),
     ],
     ids=str,
 )

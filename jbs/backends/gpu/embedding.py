@@ -1,5 +1,6 @@
 """Launches the kernels that read embedding bags."""
 
+import itertools
 import math
 from typing import Any
 
@@ -59,6 +60,12 @@ def _bag_length(bags: Bags) -> float:
     return bags.indices.shape[-1] / (bags.offsets.shape[-1] - 1)
 
 
+def _progression(values: Shape) -> Shape:
+    """The first value and the step to each next one, or nothing if the steps differ."""
+    steps = {later - earlier for earlier, later in itertools.pairwise(values)} or {0}
+    return (values[0], *steps) if len(steps) == 1 else ()
+
+
 def _describe(
     plan: Plan, tables: Arrays, bags: Bags, batch: Shape, tiles: Tiles, cotangent: Any = None, is_swept: bool = False
 ) -> tuple[tuple[Any, ...], Lookups]:
@@ -77,6 +84,7 @@ def _describe(
     spec = Lookups(
         cuts=cuts,
         features=len(features),
+        progressions=tuple(map(_progression, zip(*facts, strict=True))),
         jobs=checks.count("the number of tiles in the result", jobs),
         indices=bags.indices.shape[-1],
         bags=bags.offsets.shape[-1] - 1,
@@ -85,6 +93,7 @@ def _describe(
         is_mean=plan.is_mean,
         is_swept=is_swept,
         group=catalog.group_size,
+        has_whole_words=all(table.shape[-1] % 4 == 0 for table in used),
         has_tail=any(table.size % 4 for table in used),
         table_count=math.prod(tables[0].shape[:-2]),
         table_map=batches.map_to(tables[0].shape[:-2]),

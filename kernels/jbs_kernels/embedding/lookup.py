@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from jbs_kernels.access import batch_index
-from jbs_kernels.embedding.tables import FIELDS, aligned, facts_of, last_at_most, pick
+from jbs_kernels.embedding.tables import aligned, feature_of, pick
 from jbs_kernels.mx4 import SHORTFALL, load_group, packed_source, stacked, unpacked
 
 WINDOW = tl.constexpr(32)  # A warp finds the least of this many in one instruction.
@@ -152,7 +152,12 @@ def _sum_packed(
         groups: tl.tuple = ()
         for step in tl.static_range(DEPTH):
             row, is_used = entries[step][0], entries[step][1]
-            groups = groups + (load_group(source, corner + row * pitch, is_used, GROUP, X.has_tail),)
+            if X.has_whole_words:  # Then a thread's shift is the same for all rows.
+                from_row = source[0] + row * (pitch // 4), source[1], source[2]
+                group = load_group(from_row, corner, is_used, GROUP, False)
+            else:
+                group = load_group(source, corner + row * pitch, is_used, GROUP, X.has_tail)
+            groups = groups + (group,)
             count += is_used.to(tl.int32)
         for step in tl.static_range(DEPTH):
             values, scale = unpacked(groups[step])
@@ -210,7 +215,7 @@ def _multiply(
 def _job(facts_ptr: tl.tensor, X: tl.constexpr) -> tl.tuple:
     """This program's request, its job within its feature, and that feature's facts."""
     job = tl.program_id(0) % X.jobs
-    facts = facts_of(facts_ptr, last_at_most(facts_ptr, job, X.features, FIELDS))
+    facts = feature_of(facts_ptr, job, X)
     return tl.program_id(0) // X.jobs, job - facts[0], facts
 
 

@@ -36,6 +36,7 @@ class Lookups:
 
     cuts: tuple[Cut, ...]
     features: int
+    progressions: tuple[tuple[int, ...], ...]  # for each of the `Facts`: its first value and its one step, or ()
     jobs: int  # for one request
     indices: int
     bags: int
@@ -44,6 +45,7 @@ class Lookups:
     is_mean: bool
     is_swept: bool  # whether bags are summed lowest row first, which needs heights below 2**27
     group: int  # the size of an MX4 group, or 0 for floats
+    has_whole_words: bool  # whether every row of an MX4 table begins at a whole word
     has_tail: bool  # whether an MX4 table ends within a word
     table_count: int  # the batch size of the tables
     table_map: BatchMap

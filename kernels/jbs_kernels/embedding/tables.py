@@ -29,6 +29,25 @@ def facts_of(facts_ptr: tl.tensor, number: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def feature_of(facts_ptr: tl.tensor, job: tl.tensor, X: tl.constexpr) -> tl.tuple:
+    """The facts of a job's feature. Those that change in equal steps are computed, which saves their loads."""
+    if X.features == 1:
+        number = job * 0
+    elif len(X.progressions[0]) == 2:
+        number = tl.minimum(job // X.progressions[0][1], X.features - 1)
+    else:
+        number = last_at_most(facts_ptr, job, X.features, FIELDS)
+    stored = facts_of(facts_ptr, number)
+    fields: tl.tuple = ()
+    for field in tl.static_range(FIELDS):
+        if len(X.progressions[field]) == 2:
+            fields = fields + (number * X.progressions[field][1] + X.progressions[field][0],)
+        else:
+            fields = fields + (stored[field],)
+    return fields
+
+
+@triton.jit
 def pick(pointers: tl.tuple, slot: tl.tensor) -> tl.tensor:
     """`pointers[slot]`. Arguments cannot be indexed at run time, so this branches to 16 of them, and selects."""
     chosen = pointers[0]
