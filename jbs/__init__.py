@@ -15,6 +15,7 @@ from jbs.ops.indexing import gather, scatter
 from jbs.ops.logits import entropy_from_logits, log_probs_and_entropy, selective_log_softmax
 from jbs.ops.matmul import matmul
 from jbs.ops.norms import block_norms
+from jbs.ops.ragged import ragged_dot
 from jbs.ops.rearrange import merge, relayout, repeat, split, tile
 from jbs.ops.rows import map_rows, row_max, row_sum
 from jbs.ops.softmax import softmax
@@ -48,6 +49,7 @@ __all__ = [
     "matmul",
     "merge",
     "mx4",
+    "ragged_dot",
     "relayout",
     "repeat",
     "row_add",

@@ -88,10 +88,23 @@ def dense_array(name: str, value: Any, min_ndim: int = 0) -> jax.Array:
     return array
 
 
+def features(name: str, value: Any, size: int) -> jax.Array:
+    """Returns `value` as a `[..., size]` JAX array."""
+    array = dense_array(name, value)
+    if array.shape[-1:] != (size,):
+        raise ValueError(f"{name} must be [..., {size}], got shape {array.shape}")
+    return array
+
+
 def floating(name: str, dtype: Any) -> None:
     """Requires a dtype that the kernels compute in."""
     if dtype not in FLOATS:
         raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}; convert it with astype")
+
+
+def unless_weak(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`x`, in the other's dtype if its own is only that of a Python scalar."""
+    return x.astype(other.dtype) if jax.typeof(x).weak_type and not jax.typeof(other).weak_type else x
 
 
 def broadcast_batches(**batches: Shape) -> Shape:

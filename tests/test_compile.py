@@ -243,3 +243,19 @@ def test_mx4(compile_all, shape, group_size):
 
     names = compile_all(convert, jax.ShapeDtypeStruct(shape, jnp.bfloat16))
     assert names == {"quantize_kernel", "dequantize_kernel", "lookup_kernel"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "shape", "dtype", "precision"),
+    [
+        (65536, (64, 2048, 1024), "bfloat16", "default"),
+        (100, (64, 2047, 1001), "float16", "default"),
+        (2**22, (8, 1024, 1024), "float32", "default"),
+        (4096, (8, 1024, 1024), "float32", "highest"),
+    ],
+    ids=str,
+)
+def test_ragged_dot(compile_all, rows, shape, dtype, precision):
+    args = [jax.ShapeDtypeStruct(x, dtype) for x in ((rows, shape[1]), shape)]
+    kernels = compile_all(lambda x, w: jbs.ragged_dot(x, w, jnp.zeros(shape[0], int), precision), *args)
+    assert kernels == {"ragged_product_kernel", "ragged_sums_kernel"}

@@ -33,7 +33,7 @@ class Operand:
 
     @property
     def T(self) -> Operand:
-        return Operand(self.data, self.layout, not self.transposed)
+        return dataclasses.replace(self, transposed=not self.transposed)
 
     @property
     def is_sparse(self) -> bool:
@@ -87,6 +87,16 @@ class Vectors(Operand):
     @property
     def data_batch(self) -> Shape:
         return self.data.shape[:-1]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stack(Operand):
+    """Dense `[..., G, M, N]` matrices, one for each group of another operand's rows."""
+
+    @property
+    def data_batch(self) -> Shape:
+        return self.data.shape[:-3]
 
 
 def joint_batch(*operands: Operand) -> Shape:

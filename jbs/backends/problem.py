@@ -66,7 +66,7 @@ class Problem:
     bias: Operand | None  # dense or sparse; a dense one may have a single row or column
     logits: Any  # float32 [..., T, R]: each query times the tables of all the `distances`, side by side
     distances: tuple[Distances, ...]
-    seeds: Any  # uint32 [..., K, G, 1, 2], for dropout
+    seeds: Any  # uint32 [..., 1, 2], for dropout
     heads: Pair = dataclasses.field(metadata={"static": True})
     dropout_rate: float = dataclasses.field(metadata={"static": True})
     precision: Precision = dataclasses.field(metadata={"static": True})

@@ -56,7 +56,8 @@ def matmul(
         (64, 8)
     """
     left, right = _operand("a", a, transpose_a), _operand("b", b, transpose_b)
-    left, right = _unless_weak(left, right), _unless_weak(right, left)
+    left = dataclasses.replace(left, data=checks.unless_weak(left.data, right.data))
+    right = dataclasses.replace(right, data=checks.unless_weak(right.data, left.data))
     if left.data.dtype != right.data.dtype:
         raise TypeError(f"a and b must have one dtype, got {left.data.dtype} and {right.data.dtype}; use astype")
     dtype = left.data.dtype if preferred_element_type is None else jnp.dtype(preferred_element_type)
@@ -86,12 +87,6 @@ def _operand(name: str, x: BlockSparse | ArrayLike, transposed: bool) -> Operand
         checks.count(f"the longer side of {name}", max(operand.data.shape[-2:]))
     checks.floating(name, operand.data.dtype)
     return operand
-
-
-def _unless_weak(x: Operand, other: Operand) -> Operand:
-    """`x`, in the other's dtype if its own is only that of a Python scalar."""
-    yields = jax.typeof(x.data).weak_type and not jax.typeof(other.data).weak_type
-    return dataclasses.replace(x, data=x.data.astype(other.data.dtype)) if yields else x
 
 
 def _check_fit(a: Operand, b: Operand, out_layout: Layout | None) -> None:

@@ -19,6 +19,7 @@ class Matrix:
     ragged_rows: bool  # whether a tile can reach past the last row
     ragged_columns: bool
     tma: bool = False  # whether the kernel is given a TMA descriptor in place of a pointer
+    clipped: bool = False  # whether that descriptor can stop at any row in memory
     sparse: bool = False
     table_map: BatchMap = ()
     capacity: int = 0
@@ -79,14 +80,20 @@ class Tiles:
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """`out = a @ b.T`, for Hopper's kernels."""
+    """`out = a @ b.T`, for Hopper's kernels and those of `ragged_dot`."""
 
     a: Matrix
     b: Matrix
     out: Matrix
     summed: int  # the batch numbers that are summed into one matrix
     jobs: int
-    groups: int = 0  # of blocks, in each matrix of a sparse result
+    groups: int = 0  # in each matrix: of the blocks of a sparse result, or of rows
+    turns: int = 0  # the most tiles that a matrix's groups of rows can make, one above another
+
+    @property
+    def search_steps(self) -> int:
+        """The steps of a binary search among the groups and one more."""
+        return self.groups.bit_length()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -140,6 +140,27 @@ def for_sample(a: Operand, b: Operand, out: Operand, batches: Batches, method: s
     return dataclasses.replace(tiles, band=128 if columns == 512 else 2048 // rows, halves=halves)
 
 
+def for_ragged_product(x: Operand, w: Operand, out: Operand, method: str, device: Device) -> Tiles:
+    """Tiles that are about as tall as a group, so that small groups mostly read their matrix once."""
+    groups = w.data.shape[-3]
+    rows, columns = _largest_tile(cover(1.5 * x.shape[0] / groups, 16, 128), x, method, device)
+    columns = cover(out.shape[1], 16, min(columns, 256 if rows == 128 else 128))
+    turns = math.prod(out.data_batch) * max(x.shape[0] // rows, min(groups, x.shape[0]))
+    while columns > 64 and turns * out.shape[1] < columns * device.multiprocessors:
+        columns //= 2
+    return dataclasses.replace(_product_tiles(rows, columns, cover(x.shape[1], 16, 64), x, method, device), band=8)
+
+
+def for_ragged_sums(x: Operand, out: Operand, method: str, device: Device) -> Tiles:
+    """Tiles for `x.T @ y` in each group. They shrink until there are enough to fill the GPU."""
+    rows, columns = _largest_tile(cover(out.shape[0], 16, 128), x, method, device)
+    columns = cover(out.shape[1], 16, min(columns, 256))
+    while max(rows, columns) > 64 and math.prod(out.data.shape) < 2 * rows * columns * device.multiprocessors:
+        rows, columns = (rows, columns // 2) if columns >= rows else (rows // 2, columns)
+    depth = cover(x.shape[0] / out.data.shape[-3], 16, 64)
+    return dataclasses.replace(_product_tiles(rows, columns, depth, x, method, device), band=8)
+
+
 def for_blocks(source: Operand, out: Operand) -> Tiles:
     """Tiles for a copy into blocks: 8 KiB of whole rows, or squares if they must be transposed."""
     elements = 8192 // out.data.dtype.itemsize

@@ -23,6 +23,7 @@ from jbs.backends.gpu import (
 )
 from jbs.backends.hopper.attention import attend, attention_gradients
 from jbs.backends.hopper.products import matmul
+from jbs.backends.hopper.ragged import ragged_product, ragged_sums
 
 __all__ = [
     "attend",
@@ -37,6 +38,8 @@ __all__ = [
     "matmul",
     "move",
     "quantize",
+    "ragged_product",
+    "ragged_sums",
     "reduce_rows",
     "scatter",
     "softmax",

@@ -35,6 +35,12 @@ def descriptor(x: Any, shape: Shape, strides: Shape, tile: Pair, swizzle: int = 
     return jax_triton.TensorDescriptor(x, shape, strides, (*(1,) * (len(shape) - 2), *tile), layout)
 
 
+def panels(x: Any, tile: Pair) -> jax_triton.TensorDescriptor:
+    """Describes `x` as a stack of matrices."""
+    height, width = x.shape[-2:]
+    return descriptor(x, (x.size // (height * width), height, width), (height * width, width, 1), tile)
+
+
 def launch_resident(kernel: Any, *args: Any, out: Any = (), jobs: int, tiles: Tiles, **constants: Any) -> Any:
     """Runs as many programs as the GPU holds at once, or one cluster for each job if they are fewer."""
     compiler.install()

@@ -4,16 +4,14 @@ import math
 from typing import Any
 
 import jax
-import jax_triton
 from jax.lax import Precision
 
 from jbs.backends import device
 from jbs.backends.gpu import products as portable
 from jbs.backends.gpu.describe import Batches
 from jbs.backends.hopper import strips, tiling
-from jbs.backends.hopper.launch import blanks, descriptor, launch_resident
+from jbs.backends.hopper.launch import blanks, launch_resident, panels
 from jbs.backends.operand import Operand
-from jbs.checks import Pair
 from jbs.layout import grid_of
 from jbs_kernels.hopper.sample import hopper_sample_kernel
 from jbs_kernels.hopper.tensor_cores import HEIGHT
@@ -54,18 +52,13 @@ def _run(
     flags = batches.overflow(out.data.dtype, a.layout, out.layout)
     tickets, result = blanks([a.data, b.data], 1 + (spec.jobs if tiles.cluster > 1 else 0), out.data)
     sources = (
-        _panels(a.data, a.oriented((HEIGHT.value, tiles.depth))),
-        _panels(b.data, b.oriented((out.block[1] if out.is_sparse else tiles.columns, tiles.depth))),
+        panels(a.data, a.oriented((HEIGHT.value, tiles.depth))),
+        panels(b.data, b.oriented((out.block[1] if out.is_sparse else tiles.columns, tiles.depth))),
     )
-    written = tickets, _panels(result, (HEIGHT.value, HEIGHT.value))
+    written = tickets, panels(result, (HEIGHT.value, HEIGHT.value))
     lookups += (() if flags is None else (flags,),)
     launch_resident(kernel, sources, lookups, written, jobs=spec.jobs, tiles=tiles, SPEC=spec)
     return jax.freeze(result)
-
-
-def _panels(x: Any, tile: Pair) -> jax_triton.TensorDescriptor:
-    height, width = x.shape[-2:]
-    return descriptor(x, (x.size // (height * width), height, width), (height * width, width, 1), tile)
 
 
 def _described(a: Operand, b: Operand, out: Operand, batches: Batches) -> tuple[Matrix, Matrix, Matrix]:

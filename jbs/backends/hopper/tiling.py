@@ -11,6 +11,7 @@ from jbs.backends.gpu.describe import Batches, is_aligned
 from jbs.backends.hopper.launch import WARPS
 from jbs.backends.operand import Operand
 from jbs.layout import grid_of
+from jbs_kernels.hopper.products import REACH
 from jbs_kernels.specs import Tiles
 
 # A sparse operand up to this size stays in L2 while the dense one streams past.
@@ -52,3 +53,27 @@ def _for_sample(b: Operand, out: Operand, batches: Batches, device: Device) -> T
     if not (is_filled and is_busy) or is_slower or out.shape[0] % out.block[0] or out.shape[1] % out.block[1]:
         return None
     return dataclasses.replace(tiles, band=32, halves=True)
+
+
+def for_ragged_product(x: Operand, w: Operand, out: Operand, device: Device) -> Tiles | None:
+    """Groups of a few rows only stream their matrices, which the portable kernel's lower tiles do as well."""
+    is_tall = x.shape[0] >= 32 * w.data.shape[-3]
+    return _for_groups((x, w, out), out, device, band=8) if is_tall and _is_in_reach(out) else None
+
+
+def for_ragged_sums(x: Operand, y: Operand, out: Operand, device: Device) -> Tiles | None:
+    return _for_groups((x, y, out), out, device, band=4) if _is_in_reach(x) and _is_in_reach(y) else None
+
+
+def _is_in_reach(x: Operand) -> bool:
+    return math.prod(x.data.shape[:-1]) < REACH.value - _TALL.rows
+
+
+def _for_groups(operands: tuple[Operand, ...], out: Operand, device: Device, band: int) -> Tiles | None:
+    if not device.is_hopper or not all(x.data.dtype.itemsize == 2 and is_aligned(x) for x in operands):
+        return None
+    across = -(-out.shape[1] // _TALL.columns)
+    cluster = 2 if across % 2 == 0 or across > 16 else 1
+    is_filled = -out.shape[1] % (_TALL.columns * cluster) <= out.shape[1] // 4
+    is_busy = math.prod(out.data.shape) >= 2 * device.multiprocessors * _TALL.rows * _TALL.columns
+    return dataclasses.replace(_TALL, band=band, cluster=cluster) if is_filled and is_busy else None

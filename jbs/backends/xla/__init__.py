@@ -9,6 +9,7 @@ from jbs.backends.xla.logits import logit_gradient, logit_moments
 from jbs.backends.xla.move import move
 from jbs.backends.xla.mx4 import dequantize, quantize
 from jbs.backends.xla.products import matmul
+from jbs.backends.xla.ragged import ragged_product, ragged_sums
 from jbs.backends.xla.rows import reduce_rows, softmax, softmax_gradient
 from jbs.backends.xla.updates import dense_sums, sparse_sums, step
 
@@ -25,6 +26,8 @@ __all__ = [
     "matmul",
     "move",
     "quantize",
+    "ragged_product",
+    "ragged_sums",
     "reduce_rows",
     "scatter",
     "softmax",

@@ -111,11 +111,16 @@ def _multiply(left: jax.Array, right: jax.Array, a: Operand, b: Operand, kept: A
     sizes = {axis: kept[axis] for axis in others if kept[axis] != 1 and names[axis] in left_axes + right_axes}
     formula = f"{left_axes}c{'km' if a.transposed else 'mk'},{right_axes}c{'nk' if b.transposed else 'kn'}"
     formula += f"->{''.join(names[axis] for axis in sizes)}cmn"
-    multiply = functools.partial(jnp.einsum, formula, precision=precision, preferred_element_type=jnp.float32)
-    # XLA's CPU runtime lacks some products of 16-bit floats into float32.
-    product = jax.lax.platform_dependent(
-        left, right, default=multiply, cpu=lambda x, y: multiply(x.astype(jnp.float32), y.astype(jnp.float32))
-    )
+    product = in_float32(formula, left, right, precision)
     tail = (chunk, *product.shape[-2:])
     product = product.reshape((*(sizes.get(axis, 1) for axis in others), *(kept[axis] for axis in common), *tail))
     return jnp.broadcast_to(jnp.moveaxis(product, range(rank), others + common), (*kept, *tail))
+
+
+def in_float32(formula: str, left: jax.Array, right: jax.Array, precision: Precision) -> jax.Array:
+    """`jnp.einsum` with a float32 result."""
+    multiply = functools.partial(jnp.einsum, formula, precision=precision, preferred_element_type=jnp.float32)
+    # XLA's CPU runtime lacks some products of 16-bit floats into float32.
+    return jax.lax.platform_dependent(
+        left, right, default=multiply, cpu=lambda x, y: multiply(x.astype(jnp.float32), y.astype(jnp.float32))
+    )

@@ -1,4 +1,4 @@
-"""What the two kernels for products with one sparse matrix share. `jbs_kernels.product` has the conventions.
+"""What the kernels for matrix products share. `jbs_kernels.product` has the conventions.
 
 Each of two warpgroups sums 64 x 256 entries, in steps that are 64 deep. The planner draws jobs and announces them, the
 streamer loads their steps, and the warpgroups know only how long a job is and where its result goes.
@@ -16,6 +16,8 @@ from jbs_kernels.hopper.tensor_cores import HEIGHT, new_tiles
 WIDTH = gl.constexpr(256)
 # How many 64 x 64 tiles of its result a warpgroup can have on their way out, where the two share B.
 STAGED = gl.constexpr(2)
+# The most rows that the memory of a `clipped` matrix may have.
+REACH = gl.constexpr(2**30)
 
 
 class Feed(NamedTuple):
@@ -26,13 +28,13 @@ class Feed(NamedTuple):
 
 
 @gluon.jit
-def new_feed(sources: gl.tuple, SPEC: gl.constexpr, TILES: gl.constexpr) -> Feed:
-    """For jobs of five integers."""
+def new_feed(sources: gl.tuple, SPEC: gl.constexpr, TILES: gl.constexpr, NOTES: gl.constexpr = 5) -> Feed:
+    """For jobs of that many integers."""
     B_TILES: gl.constexpr = TILES.stages * TILES.columns // WIDTH
     B_SHAPE: gl.constexpr = [B_TILES, TILES.depth, WIDTH] if SPEC.b.transposed else [B_TILES, WIDTH, TILES.depth]
     a_tiles = new_tiles(TILES.stages * TILES.rows // HEIGHT, sources[0])
     b_tiles = gl.allocate_shared_memory(a_tiles.dtype, B_SHAPE, a_tiles.layout)
-    return Feed(rings.new_mailbox(5, 3), rings.new_ring(TILES.stages, 2 * TILES.cluster), a_tiles, b_tiles)
+    return Feed(rings.new_mailbox(NOTES, 3), rings.new_ring(TILES.stages, 2 * TILES.cluster), a_tiles, b_tiles)
 
 
 @gluon.jit
@@ -45,10 +47,12 @@ def take_job(feed: Feed, jobs: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def corner_of(X: gl.constexpr, panel: gl.tensor, row: gl.tensor, column: gl.tensor) -> gl.tuple:
-    """TMA's coordinates for an entry of a matrix."""
+    """TMA's coordinates for an entry of a matrix. If that is `clipped`, `panel` is the row in memory to stop at."""
     if X.sparse:
         row, column = row % X.block_rows, column % X.block_columns
-    return (panel, column, row) if X.transposed else (panel, row, column)
+    if X.transposed:
+        row, column = column, row
+    return (gl.to_tensor(REACH), panel, REACH - panel + row, column) if X.clipped else (panel, row, column)
 
 
 @gluon.jit

@@ -1,0 +1,135 @@
+"""Jobs of two strips of 64 rows in a dense result: how a step is loaded, and how each warpgroup sums its strip.
+
+Where A is in blocks of 64 rows, a step may be for one strip alone, and `takers` has a bit for each that a slot is for.
+
+Jobs are short, so a result does not hold up the tensor cores: it is rounded into half its registers, and leaves a
+square at a time during the first steps of the next job.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
+
+from jbs_kernels.hopper import cluster, rings
+from jbs_kernels.hopper.products import STAGED, WIDTH, Feed, corner_of, squares_of, start_step, take_job
+from jbs_kernels.hopper.tensor_cores import HEIGHT, halves_of, rounded_pairs, store, zeros
+
+# How much of a job's work is left to load when the next is drawn.
+LEAD = gl.constexpr(8)
+SQUARES = gl.constexpr(WIDTH // HEIGHT)
+# Two NaNs, in either 16-bit type.
+NANS = gl.constexpr(0x7FFF7FFF)
+
+
+class Job(NamedTuple):
+    matrix: gl.tensor  # -1 when the work has run out
+    upper: gl.tensor  # the first row of a strip
+    lower: gl.tensor
+    column: gl.tensor
+    work: gl.tensor  # the steps of both warpgroups together
+
+
+class Result(NamedTuple):
+    """What a warpgroup has yet to store."""
+
+    squares: gl.tuple  # as pairs of entries, with the next one first
+    sent: gl.tensor
+    matrix: gl.tensor
+    row: gl.tensor
+    column: gl.tensor
+    fill: gl.tensor  # unless negative, the pair to store in place of each
+
+
+@gluon.jit
+def send(
+    feed: Feed,
+    takers: gl.shared_memory_descriptor,
+    sources: gl.tuple,
+    step: gl.tuple,
+    count: gl.tensor,
+    left: gl.tensor,
+    SPEC: gl.constexpr,
+    TILES: gl.constexpr,
+) -> gl.tensor:
+    """Loads a step of a job that has `left` of its work to go, and returns what is left then."""
+    a_corners, b_corner, takes = step
+    slot = rings.claim(feed.ring, count)
+    barrier, is_shared = feed.ring.full.index(slot), gl.to_tensor(takes[0] & takes[1])
+    if SPEC.a.block_rows == HEIGHT:
+        rings.write(takers, slot, takes[0] + 2 * takes[1].to(gl.int32))
+    mbarrier.expect(barrier, 2 * (WIDTH + 2 * HEIGHT) * TILES.depth, is_shared)
+    mbarrier.expect(barrier, 2 * (WIDTH + HEIGHT) * TILES.depth, ~is_shared)
+    for group in gl.static_range(2):
+        tile = feed.a_tiles.index(2 * slot + group)
+        cluster.load_for_all(sources[0], a_corners[group], barrier, tile, count + group, takes[group], TILES)
+    tma.async_load(sources[1], b_corner, barrier, feed.b_tiles.index(slot))
+    after = left - takes[0] - takes[1]
+    rings.release(feed.jobs.ring, 0, (left > LEAD) & (after <= LEAD))
+    return after
+
+
+@gluon.jit
+def multiply(
+    feed: Feed,
+    takers: gl.shared_memory_descriptor,
+    flags: gl.tuple,
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    GROUP: gl.constexpr,
+    SPEC: gl.constexpr,
+    TILES: gl.constexpr,
+) -> None:
+    cluster.meet(TILES)
+    total, count, jobs, nothing = zeros(WIDTH), 0, 0, gl.to_tensor(0)
+    result = Result(_rounded(total, out), nothing + SQUARES, nothing, nothing, nothing, nothing)
+    while result.matrix >= 0:  # The notice of the end is a job of no steps, in which the last result leaves.
+        job = Job(*take_job(feed, jobs)[:5])
+        left, has_sum = job.work, False
+        while left > 0:
+            slot = rings.receive(feed.ring, count)
+            bits = rings.read(takers, slot) if SPEC.a.block_rows == HEIGHT else 3
+            if (bits >> GROUP) & 1:
+                pending = start_step(feed, slot, total, has_sum, GROUP, SPEC, TILES)
+                if result.sent < SQUARES:
+                    result = _store_square(result, out, staging, GROUP, SPEC, TILES)
+                total, has_sum = warpgroup_mma_wait(0, (pending,)), True
+            cluster.release(feed.ring, slot, TILES)
+            count, left = count + 1, left - (bits & 1) - (bits >> 1)
+        while result.sent < SQUARES:
+            result = _store_square(result, out, staging, GROUP, SPEC, TILES)
+        fill = gl.where(has_sum, -1, 0)
+        if len(flags) > 0:
+            fill = gl.where(gl.load(flags[0] + gl.maximum(job.matrix, 0)) != 0, NANS, fill)
+        result = Result(_rounded(total, out), nothing, job.matrix, job.lower if GROUP else job.upper, job.column, fill)
+        jobs += 1
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _rounded(total: gl.tensor, out: tma.tensor_descriptor) -> gl.tuple:
+    squares = squares_of(total)
+    pairs: gl.tuple = ()
+    for index in gl.static_range(SQUARES):
+        pairs = pairs + (rounded_pairs(squares[index], out.dtype),)
+    return pairs
+
+
+@gluon.jit
+def _store_square(
+    result: Result,
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    GROUP: gl.constexpr,
+    SPEC: gl.constexpr,
+    TILES: gl.constexpr,
+) -> Result:
+    squares, sent, matrix, row, column, fill = result
+    values = halves_of(gl.where(fill < 0, squares[0], fill.to(gl.uint32)), out.dtype)
+    tile = staging.index(GROUP * STAGED + sent % STAGED)
+    tma.store_wait(STAGED - 1)
+    corner = corner_of(SPEC.out, matrix, row, column + sent * HEIGHT)
+    # L2 is needed for the operands.
+    store(out, corner, tile, values.permute(1, 0) if SPEC.out.transposed else values, EVICT_FIRST=True)
+    return Result(squares[1:] + squares[3:], sent + 1, matrix, row, column, fill)
