@@ -1,5 +1,8 @@
 """Fast block-sparse operations for JAX."""
 
+import importlib
+from types import ModuleType
+
 from jbs import embedding, layouts, masks, mx4
 from jbs.array import BlockSparse
 from jbs.backends import current_backend, use_backend
@@ -68,3 +71,10 @@ __all__ = [
     "transpose",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `jbs.nn`, and with it Flax, on first use. It stays out of `__all__`, so that `import *` needs no Flax."""
+    if name == "nn":
+        return importlib.import_module("jbs.nn")
+    raise AttributeError(f"module 'jbs' has no attribute {name!r}")

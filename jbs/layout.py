@@ -319,17 +319,18 @@ class Layout:
         return self._derive(other, shape, block, patterns.product, self.capacity * other.capacity)
 
     @functools.cached_property
-    def _content(self) -> tuple[Any, ...]:
-        digest = hashlib.sha256(self.tables.rows.tobytes() + self.tables.columns.tobytes()).digest()
-        return self.shape, self.block, self.batch_shape, digest
+    def digest(self) -> tuple[Any, ...]:
+        """For the library: what a static layout is compared by."""
+        pattern = hashlib.sha256(self.tables.rows.tobytes() + self.tables.columns.tobytes()).digest()
+        return self.shape, self.block, self.batch_shape, pattern
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Layout) and self.is_static and other.is_static:
-            return self._content == other._content
+            return self.digest == other.digest
         return self is other
 
     def __hash__(self) -> int:
-        return hash(self._content) if self.is_static else id(self)
+        return hash(self.digest) if self.is_static else id(self)
 
     def __repr__(self) -> str:
         fields = f"shape={self.shape}, block={self.block}"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs import checks, tables
+from jbs import checks, sharding, tables
 from jbs.checks import Pair, Shape
 from jbs.layout import Block, Layout, checked_capacity, covered_shape, grid_of
 from jbs.tables import Table
@@ -128,8 +128,8 @@ def top_k(scores: ArrayLike, k: int, block: Block, *, shape: Pair | None = None,
     if jnp.issubdtype(values.dtype, jnp.floating):
         # lax.top_k would order by sign both zeros and NaNs.
         values = jnp.where(values == 0, 0, jnp.where(jnp.isnan(values), jnp.inf, values))
-    best, index = jax.lax.top_k(values, min(checks.count("k", k), values.shape[-1]))
-    index = jnp.where(jnp.isneginf(best), -1, index)
+    index = sharding.top_k(values, min(checks.count("k", k), values.shape[-1]))
+    index = jnp.where(jnp.isneginf(jnp.take_along_axis(values, index, -1, mode="promise_in_bounds")), -1, index)
     if per_row:
         return Layout.from_indices(index, block, shape=shape)
     return Layout.from_entries(*jnp.divmod(index, max(width, 1)), shape, block, index.shape[-1])

@@ -10,6 +10,7 @@ import numpy as np
 
 from jbs.checks import Shape
 from jbs.layout import Layout
+from jbs.sharding import batched
 
 
 def with_rank(array: Any, rank: int) -> jax.Array:
@@ -41,6 +42,18 @@ def is_stored(layout: Layout, rank: int) -> jax.Array:
     return stored
 
 
+def first_real(values: jax.Array, is_real: jax.Array, default: jax.Array) -> jax.Array:
+    """The first of the `values` where `is_real`, whose axes lead theirs, or else `default`.
+
+    It takes two sums, where `argmax` and indexing would gather sharded arrays.
+    """
+    places = jnp.arange(is_real.size, dtype=jnp.int32).reshape(is_real.shape)
+    first = jnp.where(is_real, places, is_real.size).min()
+    is_first = jnp.expand_dims(places == first, range(is_real.ndim, values.ndim))
+    found = jnp.where(is_first, values, jnp.zeros((), values.dtype)).sum(range(is_real.ndim), values.dtype)
+    return jnp.where(first < is_real.size, found, default)
+
+
 def overflow(batch: Shape, *layouts: Layout | None) -> jax.Array | None:
     """For each matrix of a result, nonzero if a layout that it draws on has overflowed. None if none can."""
     return any_flag(batch, overflow_flags(*layouts))
@@ -70,6 +83,7 @@ def poison(values: jax.Array, flags: jax.Array | None) -> jax.Array:
 
 
 @jax.jit
+@batched(3, 1, 3, gives=3)
 def _clean(blocks: jax.Array, layout: Layout, filler: Any) -> jax.Array:
     flags = overflow(blocks.shape[:-3], layout)
     filler = jnp.zeros((), blocks.dtype) if filler is None else filler

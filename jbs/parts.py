@@ -7,6 +7,7 @@ import numpy as np
 from jbs import checks, patterns, tables
 from jbs.checks import Pair
 from jbs.layout import Layout
+from jbs.sharding import batched
 from jbs.tables import Table
 
 
@@ -46,6 +47,7 @@ def merged(layout: Layout, axis: int, parts: int) -> Layout:
     return layout.rebuilt(*patterns.flattened(*lists, axes=3), shape, layout.block, flags)
 
 
+@batched(1)
 def stretched(layout: Layout, axis: int, factor: int) -> Layout:
     """Each row (`axis=-2`) or column repeated `factor` times."""
     xp, length, block = tables.namespace(layout), layout.shape[axis], layout.block[axis]

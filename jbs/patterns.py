@@ -9,6 +9,7 @@ import scipy.sparse
 
 from jbs import tables
 from jbs.checks import Pair, Shape, is_traced
+from jbs.sharding import batched
 from jbs.tables import Table, Tables
 
 type Builder = Callable[[Tables, Tables, Pair, int | None], Tables]
@@ -20,16 +21,19 @@ def _coordinates(a: Tables, b: Tables) -> tuple[Shape, list[Table]]:
     return batch, [xp.broadcast_to(t, (*batch, t.shape[-1])) for t in (a.rows, a.columns, b.rows, b.columns)]
 
 
+@batched(1, 1)
 def union(a: Tables, b: Tables, grid: Pair, capacity: int | None) -> Tables:
     xp, (_, lists) = tables.namespace(a, b), _coordinates(a, b)
     return tables.from_entries(xp.concatenate(lists[::2], -1), xp.concatenate(lists[1::2], -1), grid, capacity)
 
 
+@batched(1, 1)
 def intersection(a: Tables, b: Tables, grid: Pair, capacity: int | None) -> Tables:
     slots = tables.find(b, a.rows, a.columns)
     return tables.from_entries(tables.take(b.rows, slots), tables.take(b.columns, slots), grid, capacity)
 
 
+@batched(1, 1)
 def product(a: Tables, b: Tables, grid: Pair, capacity: int | None) -> Tables:
     inner = b.row_starts.shape[-1] - 1
     batch, lists = _coordinates(a, b)
@@ -76,6 +80,7 @@ def flattened(*lists: Table, axes: int) -> tuple[Table, Table]:
     return first, second
 
 
+@batched(1)
 def reblocked(a: Tables, shape: Pair, old: Pair, new: Pair) -> tuple[Table, Table]:
     """The rows and columns of the `new` blocks that overlap each `old` one. Some repeat, or lie off the grid."""
     xp = tables.namespace(a)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbs.checks import Pair, is_traced
+from jbs.sharding import batched
 
 type Table = Any  # an integer or boolean array, of NumPy or of JAX
 
@@ -53,6 +54,7 @@ def arange_like(table: Table, size: int) -> Table:
     return namespace(table).arange(size, dtype=np.int32).reshape((1,) * (table.ndim - 1) + (size,))
 
 
+@batched(1, 1)
 def take(table: Table, index: Table) -> Table:
     """`table[..., index]` matrix by matrix, and -1 where `index` is out of range."""
     xp, size = namespace(table, index), table.shape[-1]
@@ -63,6 +65,7 @@ def take(table: Table, index: Table) -> Table:
     return xp.where((index >= 0) & (index < size), found, -1)
 
 
+@batched(1, 1)
 def count_below(ascending: Table, limits: Table) -> Table:
     """How many entries of `ascending`, which are not negative, lie below each of `limits`."""
     ascending, limits = _aligned(ascending, limits)
@@ -105,6 +108,7 @@ def _fit(total: Table, capacity: int | None) -> int:
     return capacity
 
 
+@batched(1)
 def select(keep: Table, capacity: int | None) -> tuple[Table, Table]:
     """The first `capacity` positions where `keep` holds, then -1; and how many there are in all."""
     if not is_traced(keep):
@@ -142,6 +146,7 @@ def _from_row_major(row_starts: Table, rows: Table, columns: Table, width: int, 
     )
 
 
+@batched(2)
 def from_mask(mask: Table, capacity: int | None) -> Tables:
     """Tables for a boolean `[..., block rows, block columns]` mask."""
     xp, (*batch, height, width) = namespace(mask), mask.shape
@@ -177,6 +182,7 @@ def _from_words(mask: jax.Array, capacity: int | None) -> Tables:
     return _from_row_major(jnp.minimum(before[..., ::per_row], slots.shape[-1]), rows, columns, width, total)
 
 
+@batched(1, 1)
 def sort_entries(rows: Table, columns: Table) -> tuple[Table, Table]:
     """The stable row-major order of some coordinates, and which, in that order, are no repeat."""
     xp = namespace(rows, columns)
@@ -190,6 +196,7 @@ def sort_entries(rows: Table, columns: Table) -> tuple[Table, Table]:
     return order, ~repeats | (arange_like(order, order.shape[-1]) == 0)
 
 
+@batched(1, 1)
 def from_entries(rows: Table, columns: Table, grid: Pair, capacity: int | None) -> Tables:
     """Tables for `[..., n]` block coordinates in any order. Repeats and those off the grid are ignored."""
     rows, columns = namespace(rows, columns).broadcast_arrays(*_aligned(rows, columns))
@@ -201,6 +208,7 @@ def from_entries(rows: Table, columns: Table, grid: Pair, capacity: int | None) 
     return _from_row_major(_starts(rows, grid[0]), rows, columns, grid[1], total)
 
 
+@batched(1)
 def transpose(tables: Tables) -> Tables:
     """The tables of the transposed matrices."""
     xp = namespace(tables)
@@ -215,6 +223,7 @@ def transpose(tables: Tables) -> Tables:
     )
 
 
+@batched(1, 1, 1)
 def find(tables: Tables, rows: Table, columns: Table) -> Table:
     """The slot of the block at each of the `[..., n]` coordinates, or -1 if it is not stored."""
     xp = namespace(tables, rows, columns)
@@ -227,6 +236,7 @@ def find(tables: Tables, rows: Table, columns: Table) -> Table:
     return xp.where((rows >= 0) & (slot < end) & (take(stored, slot) == columns), slot, -1)
 
 
+@batched(1, gives=2)
 def slot_grid(tables: Tables) -> Table:
     """`[..., block rows, block columns]`: the slot of each block, or -1 if it is not stored."""
     rows, columns = tables.rows, tables.columns

@@ -12,6 +12,7 @@ from jbs import checks, padding, patterns, tables
 from jbs.array import BlockSparse, checked
 from jbs.checks import Pair, Shape
 from jbs.layout import Layout, checked_capacity, grid_of
+from jbs.sharding import batched
 
 # Up to this many targets, a block's indices are ORed into words of bits, which XLA does in one pass.
 _BITS = 256
@@ -144,6 +145,7 @@ def _marked(rows: jax.Array, columns: jax.Array, grid: Pair) -> jax.Array:
     return mark(rows, columns)
 
 
+@batched(3, 1)
 def _within_matrix(blocks: jax.Array, source: Layout, axis: int, shape: Shape, capacity: int | None) -> Layout:
     matrix, block = checks.matrix_shape(shape[-2:]), source.block
     longest, lines = _longest_line(source, axis), source.grid[-3 - axis]
@@ -159,6 +161,7 @@ def _within_matrix(blocks: jax.Array, source: Layout, axis: int, shape: Shape, c
     return Layout.from_mask(_marked(rows, columns, grid), block, shape=matrix, capacity=capacity)
 
 
+@batched(3, 1)
 def _across_batch(blocks: jax.Array, source: Layout, axis: int, shape: Shape, capacity: int | None) -> Layout:
     """Marks, for each matrix aimed at, the blocks among those that any matrix of the index stores."""
     along, size = axis + 2 + len(source.batch_shape), shape[axis]

@@ -8,8 +8,9 @@ import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Any
 
 import jax
 
@@ -76,3 +77,23 @@ def routines(chosen: Choice, *, on_cuda: bool) -> ModuleType:
         return importlib.import_module("jbs.backends.xla")
     importlib.import_module("jbs.backends.toolchain").load(interpret=name == "interpret")
     return importlib.import_module("jbs.backends.hopper" if name == "triton" else "jbs.backends.gpu")
+
+
+def settings(chosen: Choice, module: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Keeps what routines read from their surroundings, for those that are traced only when XLA compiles `module`."""
+    device = importlib.import_module("jbs.backends.device")
+    contexts = [
+        functools.partial(jax.enable_x64, jax.config.jax_enable_x64),
+        functools.partial(device.assume, device.assume.value),
+    ]
+    if chosen == "interpret":
+        contexts.append(importlib.import_module("jbs.backends.callbacks").relay_through(module))
+
+    @contextlib.contextmanager
+    def restored() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context())
+            yield
+
+    return restored

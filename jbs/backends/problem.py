@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -149,6 +150,10 @@ class Parts:
                 kinds.append(type(leaf) if isinstance(leaf, Operand | Layout) else jax.Array)
                 operands.append({Operand: leaf, Layout: Operand(None, leaf)}.get(type(leaf), Operand(leaf)))
         return cls(tree, tuple(kinds)), operands
+
+    def places(self, operands: Sequence[Operand]) -> Any:
+        """The pytree, with each operand's place for its data."""
+        return self.join(map(Operand, range(len(operands))))
 
     def join(self, operands: Any) -> Any:
         remaining = iter(operands)

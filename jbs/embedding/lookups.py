@@ -69,10 +69,14 @@ def lookup(tables: Tables, request: Request, *, mode: str = "sum") -> Any:
     return _run(Lookup(backends.choice(), plan, dtype), tables, request)
 
 
-def plan_of(tables: Tables, request: Request, mode: Any) -> Plan:
-    """For arguments that have been checked one by one."""
+def check_mode(mode: Any) -> None:
     if not isinstance(mode, str) or mode not in ("sum", "mean"):
         raise ValueError(f"mode must be 'sum' or 'mean', got {mode!r}")
+
+
+def plan_of(tables: Tables, request: Request, mode: Any) -> Plan:
+    """For arguments that have been checked one by one."""
+    check_mode(mode)
     sizes = requests.batch_sizes(request, len(tables.feature_to_table))
     plan = Plan(tables.catalog, tables.feature_to_table, sizes, request.batch_sizes is None, mode == "mean")
     checks.count("the size of the result, over the greatest common divisor of the widths,", plan.units)

@@ -13,6 +13,7 @@ import numpy as np
 from jbs import checks
 from jbs.checks import Pair, Shape
 from jbs.layout import grid_of
+from jbs.sharding import batched
 
 CELL = 16
 EMPTY, FULL = 0, 1  # the first two slots
@@ -31,6 +32,7 @@ class Bitmap:
 
 
 @jax.jit
+@batched(2, gives=2)
 def from_array(mask: jax.Array) -> Bitmap:
     """For a boolean `[..., T, S]` array that is not empty."""
     edges = [(0, 0)] * (mask.ndim - 2) + [(0, -size % CELL) for size in mask.shape[-2:]]
@@ -63,6 +65,7 @@ def from_function(
 
 
 @jax.jit
+@batched(2, gives=3)
 def _packed(mask: jax.Array) -> jax.Array:
     """`[..., cell rows, cell columns, 16]` words."""
     *batch, height, width = mask.shape
@@ -83,6 +86,7 @@ def _with_fixed_slots(words: jax.Array) -> jax.Array:
 
 
 @jax.jit
+@batched(3, gives=2)
 def _uncompacted(words: jax.Array) -> Bitmap:
     """A bitmap with a slot for every cell."""
     is_partial, fixed = _classified(words)

@@ -14,6 +14,7 @@ from jbs.checks import Pair
 from jbs.layout import Layout, checked_capacity
 from jbs.masks import plan as plans
 from jbs.masks.rule import Rule
+from jbs.sharding import batched
 
 # About how many entries, or how many full blocks, are looked at in one step.
 _ENTRIES, _BLOCKS = 2**22, 2**16
@@ -45,6 +46,7 @@ def _most_blocks(rule: Rule, block: Pair) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
+@batched(2)
 def _blocks(rule: Rule, block: Pair, room: int) -> tuple[jax.Array, jax.Array]:
     """The rows and columns of the first `room` blocks, in any order, and then -1."""
     plan, batch = plans.build(rule, block), rule.batch_shape

@@ -17,6 +17,7 @@ from jbs.checks import Pair
 from jbs.layout import Block, Layout
 from jbs.masks import bitmaps, coarsen
 from jbs.masks.rule import MAX_POSITION, Rule, Term
+from jbs.sharding import batched
 
 type MaskLike = Mask | Layout | ArrayLike
 type Offset = int | jax.Array  # 0, or int32 `[...]`
@@ -75,6 +76,7 @@ class Mask(abc.ABC):
 
 
 @jax.jit
+@batched(2, gives=2)
 def _dense(rule: Rule) -> jax.Array:
     corner = jnp.zeros(1, jnp.int32)
     dense = jnp.broadcast_to(rule.visible(corner, corner, rule.shape)[..., 0, :, :], rule.batch_shape + rule.shape)

@@ -1,7 +1,7 @@
 """Fused attention under a sparse mask."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,7 @@ from jbs.backends.operand import Operand
 from jbs.backends.problem import DIFFERENTIABLE, Parts, Problem, Statistics
 from jbs.masks.mask import MaskLike
 from jbs.ops.attention_arguments import Arguments
+from jbs.ops.division import Axes, Axis, Name, divided
 from jbs.ops.operation import Operation, Wanted, after_summing, apply, summed_axes
 from jbs.ops.precision import resolve_precision
 from jbs.relative import Relative
@@ -36,6 +37,7 @@ def attention(
     relative: Relative | Sequence[Relative] | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
+    broadcast_dropout: bool = False,
     precision: Any = None,
     reproducible: bool = True,
     return_lse: bool = False,
@@ -61,6 +63,7 @@ def attention(
         relative: One `Relative` or several.
         dropout_rate: The share of the weights to drop, a Python float below 1.
         dropout_key: A PRNG key, needed for dropout. It gives the same pattern on every backend.
+        broadcast_dropout: Whether all batch entries and heads drop the same weights.
         precision: For float32, as in `jnp.matmul`.
         reproducible: False allows a faster backward pass, in which the last bits of the gradient of `q` can vary.
         return_lse: Also returns the float32 `[..., T, N]` log-sum-exp of the scores and sinks.
@@ -88,7 +91,7 @@ def attention(
         bias=given.bias(bias),
         logits=logits,
         distances=distances,
-        seeds=given.seeds(dropout_rate, dropout_key),  # last, when the batch shape is known
+        seeds=given.seeds(dropout_rate, dropout_key, broadcast_dropout),  # last, when the batch shape is known
         heads=given.heads,
         dropout_rate=float(dropout_rate),
         precision=given.precision,
@@ -115,6 +118,13 @@ class Attention(Operation):
         problem = self.parts.join(operands)
         return problem.output, problem.per_query, problem.per_query
 
+    def axes(self, *operands: Operand) -> Axes:
+        places = self.parts.places(operands)
+        return _axes(self.parts.join(operands), {places.q: "q", places.k: "k", places.v: "v"}, ["out"])
+
+    def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
+        return dataclasses.replace(self, parts=Parts.of(_own_heads(self.parts.join(operands), parts))[0])
+
     def forward(self, routines: ModuleType, *operands: Operand) -> Any:
         problem = _opaque(self.parts.join(operands))
         if problem.shape[1]:
@@ -132,7 +142,7 @@ class Attention(Operation):
 
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
         operands, (out, lse, residue) = residuals
-        problem, places = self.parts.join(operands), self.parts.join(map(Operand, range(len(operands))))
+        problem, places = self.parts.join(operands), self.parts.places(operands)
         place_of = {name: places.data(name) for name in DIFFERENTIABLE if isinstance(problem.data(name), jax.Array)}
         batches = {name: batch for name, place in place_of.items() if (batch := wanted[place]) is not None}
 
@@ -171,6 +181,15 @@ class AttentionGradients(Operation):
 
         return {name: like(problem.data(name), axes) for name, axes in self.summed}
 
+    def axes(self, *operands: Operand) -> Axes:
+        places, g, kept = self.parts.places(operands)
+        roles = {places.q: "q", places.k: "k", places.v: "v", g: "out", kept.out: "out"}
+        return _axes(self.parts.join(operands)[0], roles, sorted(name for name, _ in self.summed))
+
+    def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
+        problem, *rest = self.parts.join(operands)
+        return dataclasses.replace(self, parts=Parts.of((_own_heads(problem, parts), *rest))[0])
+
     def forward(self, routines: ModuleType, *operands: Operand) -> dict[str, jax.Array]:
         problem, g, kept = self.parts.join(operands)
         wanted, joint = self.result(*operands), _joint(problem, operands)
@@ -189,6 +208,21 @@ class AttentionGradients(Operation):
         raise NotImplementedError(
             "jbs.attention has no second derivative: for one, write attention with jbs.matmul and jbs.softmax"
         )
+
+
+def _axes(problem: Problem, operands: dict[int, str], results: list[str]) -> Axes:
+    """Finds the last two batch axes, which are the heads, inside the last axis of the arrays of tokens."""
+    heads: dict[str, tuple[Axis]] = {"q": ((-2, -1),), "k": ((-2,),), "v": ((-2,),), "out": ((-2, -1),)}
+    return Axes(
+        operands={place: heads[name] for place, name in operands.items()},
+        results={place: heads[name] for place, name in enumerate(results) if name in heads},
+        sizes={-2: problem.heads[0], -1: problem.heads[1]},
+    )
+
+
+def _own_heads(problem: Problem, parts: Mapping[Name, int]) -> Problem:
+    key_heads, group = divided(problem.heads, parts)
+    return dataclasses.replace(problem, heads=(key_heads, group))
 
 
 def _joint(problem: Problem, operands: Sequence[Operand]) -> tuple[int, ...]:

@@ -184,7 +184,7 @@ class Arguments:
 
         return Distances(side("q", self.shape[0]), side("kv", self.shape[1]), int(low), int(high))
 
-    def seeds(self, rate: Any, key: Any) -> jax.Array | None:
+    def seeds(self, rate: Any, key: Any, is_shared: bool) -> jax.Array | None:
         if checks.is_traced(rate):
             raise TypeError("dropout_rate must be a Python float, not a traced value")
         if not 0 <= self._scalar("dropout_rate", rate) < 1:
@@ -193,8 +193,9 @@ class Arguments:
             return None
         if key is None:
             raise ValueError(f"dropout_rate={rate} needs a dropout_key, such as jax.random.key(0)")
+        batch = () if is_shared else (*self.batch, *self.heads)
         try:
-            return jax.random.bits(key, (*self.batch, *self.heads, 1, 2), jnp.uint32)
+            return jax.random.bits(key, (*batch, 1, 2), jnp.uint32)
         except (TypeError, ValueError) as error:
             raise TypeError(f"dropout_key must be one PRNG key, such as jax.random.key(0): {error}") from error
 

@@ -185,5 +185,5 @@ def _rows_of(catalog: Catalog, tables: Sequence[jax.Array], rows: jax.Array) -> 
         if table.size:
             places = jnp.where(rows >= first, rows - first, table.shape[-2])[..., None]
             found = jnp.take_along_axis(table, places, -2, mode="fill", fill_value=0)
-            total = total.at[..., : table.shape[-1]].add(found)
+            total += jnp.pad(found, [(0, 0)] * (found.ndim - 1) + [(0, catalog.width - table.shape[-1])])
     return total

@@ -16,6 +16,7 @@ from jbs.backends.operand import Operand, dense_result, joint_batch, sparse_resu
 from jbs.checks import Pair
 from jbs.layout import Block, Layout, checked_capacity, grid_of
 from jbs.ops.operation import Operation, Wanted, after_summing, apply, summed_axes
+from jbs.sharding import batched
 
 
 def to_sparse(dense: ArrayLike, layout: Layout) -> BlockSparse:
@@ -85,6 +86,7 @@ def from_dense(dense: ArrayLike, block: Block, *, capacity: int | None = None) -
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@batched(2, gives=2)
 def _nonzero_blocks(dense: jax.Array, block: Pair) -> jax.Array:
     if dense.dtype in checks.FLOATS:  # By the bits without the sign: a comparison may flush subnormals to 0.
         dense = dense.view(f"uint{8 * dense.dtype.itemsize}") << 1

@@ -12,6 +12,7 @@ from jbs import backends, checks, padding, tables
 from jbs.array import BlockSparse, checked
 from jbs.layout import Layout
 from jbs.ops.spread import spread
+from jbs.sharding import batched
 
 type Binary = Callable[[Any, Any], jax.Array]
 
@@ -39,12 +40,12 @@ def map_stored(x: BlockSparse, fn: Callable[[jax.Array], jax.Array]) -> BlockSpa
 
 
 @jax.jit
+@batched(3, 1, gives=3)
 def _stored_entry(blocks: jax.Array, layout: Layout) -> jax.Array:
     """An entry that each matrix really holds. An empty matrix borrows one, or takes 1 if all are empty."""
     first = blocks[..., :1, :1, :1]
     is_real = jnp.broadcast_to(padding.is_stored(layout, blocks.ndim)[..., :1, :1, :1], first.shape)
-    first = jnp.where(is_real, first, jnp.ones((), blocks.dtype))
-    return jnp.where(is_real, first, first.ravel()[jnp.argmax(is_real)])
+    return jnp.where(is_real, first, padding.first_real(first, is_real, jnp.ones((), blocks.dtype)))
 
 
 def on_union(fn: Binary, symbol: str, a: Any, b: Any) -> BlockSparse:
@@ -73,6 +74,7 @@ def _check_alike(symbol: str, a: BlockSparse, b: BlockSparse) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@batched(None, 3, 3, 1, gives=3)
 def _combine(fn: Binary, a: BlockSparse, b: BlockSparse, layout: Layout) -> BlockSparse:
     rank = max(a.blocks.ndim, b.blocks.ndim)
     return BlockSparse(padding.clean(fn(_moved(a, layout, rank), _moved(b, layout, rank)), layout), layout)
@@ -100,8 +102,12 @@ def scale(fn: Binary, symbol: str, x: BlockSparse, factor: ArrayLike) -> BlockSp
     if not checks.broadcasts_to(dense.shape[-2:], x.layout.shape):
         raise ValueError(f"the factor of {symbol} must broadcast against shape {x.shape}, got {jnp.shape(factor)}")
     batch = checks.broadcast_batches(x=x.shape[:-2], factor=dense.shape[:-2])
-    layout, rank = x.layout, len(batch) + 3
+    return _scaled(fn, x, dense, batch)
 
+
+@batched(None, 3, 2, gives=3)
+def _scaled(fn: Binary, x: BlockSparse, dense: jax.Array, batch: checks.Shape) -> BlockSparse:
+    layout, rank = x.layout, len(batch) + 3
     if dense.shape[-2:] == (1, 1):
         factors = jnp.broadcast_to(dense[..., None], (*batch, 1, 1, 1))
     else:

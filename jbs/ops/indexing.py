@@ -1,6 +1,7 @@
 """Gather and scatter along any axis. Each is the gradient of the other."""
 
 import dataclasses
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from jbs.backends.directory import without
 from jbs.backends.operand import Operand, joint_batch, of_one_rank, sparse_result
 from jbs.checks import Shape
 from jbs.layout import Layout
+from jbs.ops.division import Axes, Name, divided
 from jbs.ops.operation import Operation, Wanted, after_summing, apply, summed_axes
 from jbs.ops.rearrange import tile
 from jbs.targets import as_int32, checked_index, wrapped
@@ -153,6 +155,12 @@ class Gather(Operation):
         x, index = operands
         return sparse_result(after_summing(self._joint(x, index), self.summed), index.pattern, x.data.dtype).data
 
+    def axes(self, *operands: Operand) -> Axes:
+        return Axes(whole=(self.axis + 2,))
+
+    def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
+        return dataclasses.replace(self, batch=divided(self.batch, parts))
+
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
         x, index, out = of_one_rank(*operands, Operand(self.result(*operands), operands[1].layout))
         zero = jnp.zeros((), x.data.dtype)
@@ -188,6 +196,12 @@ class Scatter(Operation):
         x, index, out = operands
         joint = np.broadcast_shapes(without(joint_batch(x, index), self.axis), out.layout_batch, self.batch)
         return sparse_result(after_summing(joint, self.summed), out.pattern, x.data.dtype).data
+
+    def axes(self, *operands: Operand) -> Axes:
+        return Axes(whole=(self.axis + 2,))
+
+    def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
+        return dataclasses.replace(self, batch=divided(self.batch, parts))
 
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
         x, index, out = of_one_rank(*operands[:2], Operand(self.result(*operands), operands[2].layout))

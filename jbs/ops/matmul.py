@@ -15,6 +15,7 @@ from jbs.array import BlockSparse, checked, checked_layout
 from jbs.backends.operand import Operand, dense_result, joint_batch, sparse_result
 from jbs.checks import Shape
 from jbs.layout import Layout
+from jbs.ops.division import Axes, product_axes
 from jbs.ops.operation import Operation, Wanted, after_summing, apply, summed_axes
 from jbs.ops.precision import resolve_precision
 
@@ -120,6 +121,10 @@ class Product(Operation):
 
     def result(self, *operands: Operand) -> jax.ShapeDtypeStruct:
         return self._describe(*operands).data
+
+    def axes(self, *operands: Operand) -> Axes:
+        a, b, out = product_axes(*zip(operands, ("mk", "kn", "mn"), strict=True))
+        return Axes(operands={0: a, 1: b}, results={0: out})
 
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
         a, b, out = *operands[:2], self._describe(*operands)

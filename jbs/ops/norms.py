@@ -11,6 +11,7 @@ from jbs import checks, padding, patterns, tables
 from jbs.array import BlockSparse, checked
 from jbs.checks import Pair
 from jbs.layout import Block, Layout, grid_of
+from jbs.sharding import batched
 
 
 def block_norms(x: BlockSparse | ArrayLike, block: Block | None = None) -> jax.Array:
@@ -51,11 +52,13 @@ def _root(squares: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@batched(2, gives=2)
 def _of_dense(dense: jax.Array, block: Pair) -> jax.Array:
     return _root(_squares(dense, block), dense.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@batched(3, gives=2)
 def _of_sparse(x: BlockSparse, block: Pair) -> jax.Array:
     layout, rank = x.layout, x.blocks.ndim
     piece = min(block[0], layout.block[0]), min(block[1], layout.block[1])

@@ -4,7 +4,8 @@
 
 - lowers to the routine of the backend that was chosen, or that suits the platform;
 - under `vmap`, takes the mapped axis as one more batch axis, so that a kernel is launched once;
-- under `grad`, becomes a `jax.custom_vjp` around the operation's own `backward`.
+- under `grad`, becomes a `jax.custom_vjp` around the operation's own `backward`;
+- on a mesh, runs on each device's part of the arrays: see `jbs.ops.division`.
 
 The primitive lies outside `custom_vjp` so that `backward` sees the mapped axis too, and can sum a
 shared operand's gradient as it makes it. `backward` calls `apply` again, so the rules nest.
@@ -13,7 +14,7 @@ shared operand's gradient as it makes it. `backward` calls `apply` again, so the
 import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -22,9 +23,12 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jbs import backends
+import jbs
+from jbs import backends, sharding
 from jbs.backends.operand import Operand
 from jbs.checks import Shape
+from jbs.ops import partitioner
+from jbs.ops.division import Axes, Division, Name, Placement, own_layout
 from jbs.padding import with_rank
 
 type Wanted = tuple[Shape | None, ...]
@@ -43,6 +47,14 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def forward(self, routines: ModuleType, *operands: Any) -> Any:
         """Computes the result with a backend's routines. Never called for an empty result."""
+
+    def axes(self, *operands: Any) -> Axes:
+        """Which axes devices can divide among them. The operands may be abstract."""
+        return Axes()
+
+    def on_device(self, parts: Mapping[Name, int], *operands: Any) -> "Operation":
+        """What a device runs on these operands, when some axes are divided into that many parts."""
+        return self
 
     def before_backward(self, wanted: Wanted) -> "Operation":
         """What runs in this operation's place when those gradients are wanted. Its result has the same shapes."""
@@ -63,6 +75,11 @@ class Operation(abc.ABC):
 
 def apply(operation: Operation, *operands: Operand) -> Any:
     """Runs an operation, under whatever transformations are active."""
+    with jax.named_scope(f"jbs.{type(operation).__name__}"):
+        return _apply(operation, operands)
+
+
+def _apply(operation: Operation, operands: Sequence[Operand]) -> Any:
     rank = max(len(batch) for x in operands for batch in (x.data_batch, x.layout_batch))
     leaves, tree = jax.tree.flatten(tuple(_with_batch_rank(operand, rank) for operand in operands))
     # Under `shard_map` every input is made to vary alike. That cast's gradient sums over devices.
@@ -72,8 +89,7 @@ def apply(operation: Operation, *operands: Operand) -> Any:
         jax.lax.pcast(leaf, tuple(axes - own), to="varying") if axes - own else leaf
         for leaf, own in zip(leaves, varying, strict=True)
     ]
-    with jax.named_scope(f"jbs.{type(operation).__name__}"):
-        return _bind(operation, tree, leaves)
+    return _bind(operation, tree, leaves)
 
 
 def summed_axes(batch: Shape, joint: Shape) -> tuple[int, ...]:
@@ -97,26 +113,47 @@ def _with_batch_rank(operand: Operand, rank: int) -> Operand:
 
 
 def _bind(operation: Operation, tree: Any, leaves: Sequence[Any]) -> Any:
-    results = _primitive.bind(*leaves, operation=operation, tree=tree)
+    bind = _primitive.bind if sharding.explicit_mesh(leaves) is None else _on_explicit_axes
+    results = bind(*leaves, operation=operation, tree=tree)
     return jax.tree.unflatten(jax.tree.structure(operation.result(*tree.unflatten(leaves))), results)
 
 
+def _division(operation: Operation, operands: Sequence[Operand]) -> Division:
+    return Division.of(operation.axes(*operands), operands, operation.result(*operands))
+
+
+def _on_device(operation: Operation, tree: Any, division: Division, placement: Placement, *leaves: Any) -> list[Any]:
+    """One device's program."""
+    operands = [own_layout(x, placement) for x in tree.unflatten(leaves)]
+    own = operation.on_device({name: jax.lax.axis_size(axes) for name, axes in placement.items()}, *operands)
+    return division.summed(jax.tree.leaves(_apply(own, operands)), placement)
+
+
+@functools.partial(jax.jit, static_argnames=("operation", "tree"))
+def _on_explicit_axes(*leaves: Any, operation: Operation, tree: Any) -> list[Any]:
+    """A `shard_map` outside the primitive, so that `backward` too sees only one device's arrays."""
+    mesh, division = sharding.explicit_mesh(leaves), _division(operation, tree.unflatten(leaves))
+    placement = division.place(dict(enumerate(map(sharding.spec_of, leaves))), mesh)
+    specs = division.specs(placement)
+    for leaf, spec in zip(leaves, specs, strict=False):
+        sharding.require(f"an operand of jbs's {type(operation).__name__}", leaf, spec)
+    on_device = functools.partial(_on_device, operation, tree, division, placement)
+    results = [jax.P(*spec) for spec in specs[len(leaves) :]]
+    return sharding.on_each_device(on_device, mesh, specs[: len(leaves)], results)(*leaves)
+
+
 def _abstract_eval(*avals: Any, operation: Operation, tree: Any) -> list[Any]:
-    for aval in avals:
-        if any(axis is not None for axis in aval.sharding.spec):
-            raise ValueError(
-                f"jbs cannot take an array that is sharded over an Explicit mesh axis, got {aval}; "
-                "call the operation inside jax.shard_map"
-            )
-    sharding = avals[0].sharding.update(spec=jax.P())
+    whole = avals[0].sharding.update(spec=jax.P())
     return [
-        avals[0].update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding)
+        avals[0].update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=whole)
         for result in jax.tree.leaves(operation.result(*tree.unflatten(avals)))
     ]
 
 
 def _lower(ctx: Any, *values: Any, operation: Operation, tree: Any, on_cuda: bool) -> Any:
     routines = backends.routines(operation.backend, on_cuda=on_cuda)
+    if partitioner.is_needed(ctx):
+        return _lower_on_auto_axes(ctx, values, operation, tree)
 
     def forward(*leaves: jax.Array) -> list[jax.Array]:
         if all(aval.size == 0 for aval in ctx.avals_out):
@@ -126,6 +163,16 @@ def _lower(ctx: Any, *values: Any, operation: Operation, tree: Any, on_cuda: boo
     # A routine works on one device's arrays, and need not know the axes that they vary over.
     local = [aval.update(manual_axis_type=type(aval.manual_axis_type)()) for aval in ctx.avals_in]
     return mlir.lower_fun(forward, multiple_results=True)(ctx.replace(avals_in=local), *values)
+
+
+def _lower_on_auto_axes(ctx: Any, values: Sequence[Any], operation: Operation, tree: Any) -> Any:
+    operands = tree.unflatten(ctx.avals_in)
+    division, patterns = _division(operation, operands), [x.layout for x in operands if x.is_sparse]
+    identity = repr((jbs.__version__, operation, tree, [x.digest for x in patterns if x.is_static]))
+    on_device = functools.partial(_on_device, operation, tree, division)
+    return partitioner.lower(
+        ctx, values, division, on_device, backends.settings(operation.backend, ctx.module_context), identity
+    )
 
 
 def _batch(leaves: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[list[Any], list[int]]:
@@ -141,7 +188,7 @@ def _batch(leaves: Sequence[Any], axes: Sequence[int | None], **params: Any) -> 
     unflatten = params["tree"].unflatten
     operands = zip(unflatten(leaves), unflatten([-1 if axis is None else axis for axis in axes]), strict=True)
     moved = [leaf for x, at in operands for leaf in (*lead(x.data, at.data), *lead(x.layout, at.layout))]
-    results = _primitive.bind(*moved, **params)
+    results = jax.tree.leaves(_bind(params["operation"], params["tree"], moved))
     return results, [0] * len(results)
 
 

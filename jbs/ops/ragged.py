@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jbs import backends, checks
 from jbs.backends.operand import Operand, Stack, Vectors, joint_batch
 from jbs.checks import Shape
+from jbs.ops.division import Axes
 from jbs.ops.operation import Operation, Wanted, after_summing, apply, summed_axes
 from jbs.ops.precision import resolve_precision
 from jbs.targets import as_int32
@@ -106,6 +107,9 @@ class RaggedProduct(Operation):
         x, w, _ = operands
         return jax.ShapeDtypeStruct((*joint_batch(*operands), x.shape[0], w.shape[1]), self.dtype)
 
+    def axes(self, *operands: Operand) -> Axes:
+        return Axes(operands={0: (("k",),), 1: operands[1].oriented((("k",), ("n",)))}, results={0: (("n",),)})
+
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
         out = self.result(*operands)
         if operands[1].data.size == 0:
@@ -138,6 +142,9 @@ class RaggedSums(Operation):
         x, y, bounds = operands
         batch = after_summing(joint_batch(*operands), self.summed)
         return jax.ShapeDtypeStruct((*batch, bounds.data.shape[-1] - 1, x.shape[1], y.shape[1]), self.dtype)
+
+    def axes(self, *operands: Operand) -> Axes:
+        return Axes(operands={0: (("k",),), 1: (("n",),)}, results={0: (("k",), ("n",))})
 
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
         out = self.result(*operands)

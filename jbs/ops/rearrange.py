@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +18,9 @@ from jbs.backends.directory import Cut, Route
 from jbs.backends.operand import Operand, joint_batch, of_one_rank, sparse_result
 from jbs.checks import Shape
 from jbs.layout import Layout
+from jbs.ops.division import Axes, Name, divided
 from jbs.ops.operation import Operation, Wanted, after_summing, apply, summed_axes
+from jbs.sharding import batched
 
 
 def relayout(x: BlockSparse, layout: Layout) -> BlockSparse:
@@ -161,6 +163,7 @@ def _copied(x: BlockSparse, counts: list[int], interleaved: bool, out_layout: La
     return BlockSparse(_copies(x, out_layout, backends.choice(), tuple(counts), interleaved), out_layout)
 
 
+@batched(1)
 def _layout_of_copies(layout: Layout, counts: list[int], interleaved: bool) -> Layout:
     for axis in (-2, -1):
         if counts[axis] != 1 and interleaved:
@@ -170,14 +173,14 @@ def _layout_of_copies(layout: Layout, counts: list[int], interleaved: bool) -> L
     xp, built = tables.namespace(layout), layout.tables
     for axis, (size, count) in enumerate(zip(layout.batch_shape[::-1], counts[-3::-1], strict=False)):
         if size != 1 != count:
-            matrices = np.repeat(np.arange(size), count) if interleaved else np.tile(np.arange(size), count)
-            built = tables.Tables(
-                *(xp.take(xp.asarray(t), matrices, len(layout.batch_shape) - 1 - axis) for t in built)
-            )
+            along = len(layout.batch_shape) - 1 - axis
+            copies = (xp.expand_dims(t, along + interleaved).repeat(count, along + interleaved) for t in built)
+            built = tables.Tables(*(t.reshape(*t.shape[:along], size * count, *t.shape[along + 2 :]) for t in copies))
     return layout if built is layout.tables else layout.with_tables(built)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@batched(3, 1, gives=3)
 def _copies(x: BlockSparse, layout: Layout, backend: backends.Choice, counts: Shape, interleaved: bool) -> jax.Array:
     rank = max(len(counts) - 2, len(layout.batch_shape))
 
@@ -226,6 +229,12 @@ class Move(Operation):
         joint = self._joint(joint_batch(*operands), self.batch)
         batch = after_summing(joint, (*self.summed, -2, -1) if self.merges else self.summed)
         return sparse_result(batch, operands[1].pattern, operands[0].data.dtype).data
+
+    def axes(self, *operands: Operand) -> Axes:
+        return Axes(whole=(-2, -1))
+
+    def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
+        return dataclasses.replace(self, batch=divided(self.batch, parts))
 
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
         source, out = of_one_rank(operands[0], Operand(self.result(*operands), operands[1].layout))

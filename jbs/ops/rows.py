@@ -15,6 +15,7 @@ from jbs.layout import Layout
 from jbs.ops.convert import to_dense, to_sparse
 from jbs.ops.operation import Wanted, apply
 from jbs.ops.spread import LineSums, line_sums, reduce_lines, spread
+from jbs.sharding import batched
 from jbs.tables import Table
 
 
@@ -71,6 +72,7 @@ def map_rows(x: BlockSparse, fn: Callable[[jax.Array], jax.Array]) -> BlockSpars
     )
 
 
+@batched(1)
 def _packed(layout: Layout) -> tuple[Layout, Table]:
     """`layout` without its empty block rows, with every block in the same slot; and which of its rows are real."""
     xp, (height, _), size = tables.namespace(layout), layout.shape, layout.block[0]
@@ -87,11 +89,12 @@ def _packed(layout: Layout) -> tuple[Layout, Table]:
 
 
 @jax.jit
+@batched(2, 1, gives=2)
 def _without_gaps(rows: jax.Array, is_real: jax.Array) -> jax.Array:
     """`rows`, with a copy of the first real row in place of the others. The stand-in for none can be normalised."""
     is_real = jnp.broadcast_to(is_real, rows.shape[:-1])
-    first = jax.lax.stop_gradient(rows)[jnp.unravel_index(jnp.argmax(is_real), is_real.shape)]
-    first = jnp.where(is_real.any(), first, (1 + jnp.arange(rows.shape[-1]) % 2).astype(rows.dtype))
+    firsts = jnp.take_along_axis(jax.lax.stop_gradient(rows), is_real.argmax(-1)[..., None, None], -2)[..., 0, :]
+    first = padding.first_real(firsts, is_real.any(-1), (1 + jnp.arange(rows.shape[-1]) % 2).astype(rows.dtype))
     return jnp.where(is_real[..., None], rows, padding.with_rank(first, rows.ndim))
 
 

@@ -16,6 +16,7 @@ from jbs.masks.mask import MaskLike, as_mask, lower
 from jbs.masks.rule import Rule
 from jbs.ops.operation import Operation, Wanted, apply
 from jbs.ops.spread import line_sums, spread
+from jbs.sharding import batched
 
 
 def softmax(x: BlockSparse, *, where: MaskLike | None = None) -> BlockSparse:
@@ -43,6 +44,7 @@ def softmax(x: BlockSparse, *, where: MaskLike | None = None) -> BlockSparse:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@batched(None, 3, 2, gives=3)
 def _masked(operation: "Softmax", x: BlockSparse, rule: Rule) -> jax.Array:
     """Masked on both sides of the softmax, so that NaN at an excluded entry reaches neither it nor its gradient."""
     if x.blocks.size == 0 or 0 in rule.shape:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jbs.backends.entries import stepped
 from jbs.backends.operand import Operand, Vectors
 from jbs.ops.bags import ABSENT, FLOAT32, DenseGradient, Gradients, Source
+from jbs.ops.division import Axes
 from jbs.ops.operation import Operation, Wanted, apply
 
 
@@ -26,6 +27,9 @@ class SparseGradient(Operation):
     def result(self, *operands: Operand) -> Any:
         rows = jax.ShapeDtypeStruct((*self.source.batch(*operands), self.capacity), jnp.int32)
         return rows, jax.ShapeDtypeStruct((*rows.shape, self.source.catalog.width), jnp.float32)
+
+    def axes(self, *operands: Operand) -> Axes:
+        return Axes(whole=self.source.summed)
 
     def forward(self, routines: ModuleType, *operands: Operand) -> Any:
         entries = self.source.entries(operands, self.source.batch(*operands))
@@ -55,6 +59,9 @@ class Step(Operation):
         return tuple(
             jax.ShapeDtypeStruct(batch + x.data.shape[len(x.data_batch) :], x.data.dtype) for x in operands[5:]
         )
+
+    def axes(self, *operands: Operand) -> Axes:
+        return Axes(whole=self.source.summed)
 
     def forward(self, routines: ModuleType, *operands: Operand) -> Any:
         batch = self.source.batch(*operands)

@@ -42,11 +42,11 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
 def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, Any], target: device.Device) -> Any:
     tiles, is_in_place = constants["TILES"], any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(out))
     if backends.process_choice() == "interpret":
-        from jbs.backends import interpreter
+        from jbs.backends import callbacks, interpreter
 
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), out)
         run = functools.partial(interpreter.run, kernel, programs, shapes, constants)
-        return jax.pure_callback(run, shapes, out if is_in_place else None, *args)
+        return callbacks.call(run, shapes, out if is_in_place else None, *args)
     if is_in_place:
         result = jax.tree.map(jax.new_ref, out)
         _call(kernel, (*args, result), (), programs, constants, target)
