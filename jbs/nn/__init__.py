@@ -1,0 +1,8 @@
+"""Flax layers. They need the `flax` extra."""
+
+from jbs.nn.attention import attention_fn
+from jbs.nn.embedding import EmbeddingBag
+from jbs.nn.linear import LayoutVariable, SparseLinear
+from jbs.nn.moe import MoE
+
+__all__ = ["EmbeddingBag", "LayoutVariable", "MoE", "SparseLinear", "attention_fn"]

@@ -1,0 +1,140 @@
+"""A linear layer with a block-sparse weight."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+from jax.lax import PrecisionLike
+from jax.nn import initializers
+from jax.nn.initializers import Initializer
+from jax.typing import ArrayLike, DTypeLike
+
+from jbs import checks, padding
+from jbs.array import BlockSparse, checked_layout
+from jbs.layout import Layout
+from jbs.ops.convert import to_sparse
+from jbs.ops.matmul import matmul
+from jbs.ops.rearrange import relayout
+
+_LECUN = initializers.lecun_normal()
+
+
+class LayoutVariable(nnx.Variable[Layout]):
+    """Holds a dynamic Layout. It is no Param, so optimisers leave it alone, and checkpoints keep its tables."""
+
+
+class SparseLinear(nnx.Module):
+    """`nnx.Linear` with only the blocks of `layout` in its weight.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: That of the output's.
+        layout: Of shape `(in_features, out_features)`, with no batch axes. Its capacity is the layer's for good.
+        use_bias: Whether to add a dense bias.
+        dtype: Of the computation. By default, that of the input and the parameters together.
+        param_dtype: Of the parameters.
+        precision: For float32, as in `jnp.matmul`.
+        kernel_init: It is asked for a matrix as tall as the stored part of an average column, so that an initialiser
+            which scales by fan-in gives the output the variance of a dense layer's.
+        bias_init: For the bias.
+        rngs: Its `params` stream is used.
+        kernel_metadata: For the Param, such as its sharding.
+        bias_metadata: Likewise.
+
+    Attributes:
+        kernel: A Param of `[capacity, bm, bn]` blocks.
+        layout: A `LayoutVariable`. A new pattern in it does not recompile.
+
+    Example:
+        >>> layer = jbs.nn.SparseLinear(64, 64, jbs.layouts.banded((64, 64), 16, 1, 0), rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((5, 64))).shape, layer.kernel.shape
+        ((5, 64), (7, 16, 16))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        layout: Layout,
+        *,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
+        kernel_init: Initializer = _LECUN,
+        bias_init: Initializer = initializers.zeros,
+        rngs: nnx.Rngs,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        bias_metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.in_features = checks.count("in_features", in_features)
+        self.out_features = checks.count("out_features", out_features)
+        self.use_bias, self.dtype, self.param_dtype, self.precision = use_bias, dtype, param_dtype, precision
+        self._check_fit(layout)
+        self.kernel = nnx.Param(_blocks(kernel_init, rngs.params(), layout, param_dtype), **(kernel_metadata or {}))
+        self.layout = LayoutVariable(_as_state(layout, layout.capacity))
+        self.bias: nnx.Param[jax.Array] | None = nnx.data(None)
+        if use_bias:
+            self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype), **(bias_metadata or {}))
+
+    def _check_fit(self, layout: Any) -> None:
+        shape = (self.in_features, self.out_features)
+        if checked_layout("layout", layout).shape != shape or layout.batch_shape:
+            raise ValueError(f"layout must be one matrix of shape (in_features, out_features), {shape}, got {layout}")
+
+    @property
+    def weight(self) -> BlockSparse:
+        """The `[in_features, out_features]` matrix."""
+        return BlockSparse(self.kernel[...], self.layout.get_value())
+
+    def __call__(self, inputs: ArrayLike) -> jax.Array:
+        """From `[..., in_features]` to `[..., out_features]`."""
+        x, bias = checks.features("inputs", inputs, self.in_features), None if self.bias is None else self.bias[...]
+        x, blocks, bias = promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
+        y = matmul(x, BlockSparse(blocks, self.layout.get_value()), precision=self.precision)
+        return y if bias is None else y + padding.with_rank(bias, y.ndim)
+
+    def relayout(self, layout: Layout, *companions: nnx.Variable) -> None:
+        """Moves the layer to another pattern, in place. Blocks that stay keep their values, and new ones are zero.
+
+        Args:
+            layout: With the layer's block size, and no more blocks than its capacity. It may be traced.
+            *companions: Variables shaped like `kernel` that move with it, such as Adam's two moments.
+        """
+        self._check_fit(layout)
+        old = self.layout.get_value()
+        if layout.block != old.block:
+            raise ValueError(f"layout must keep the layer's block size {old.block}, got {layout.block}")
+        for variable in companions:
+            if not isinstance(variable, nnx.Variable) or jnp.shape(variable.get_value()) != self.kernel.shape:
+                raise ValueError(f"each companion must be a Variable of shape {self.kernel.shape}, got {variable!r}")
+        new, variables = _as_state(layout, old.capacity), (self.kernel, *companions)
+        moved = [relayout(BlockSparse(variable[...], old), new).blocks for variable in variables]
+        for variable, blocks in zip(variables, moved, strict=True):
+            variable.set_value(blocks)
+        self.layout.set_value(new)
+
+
+def _as_state(layout: Layout, capacity: int) -> Layout:
+    """A dynamic layout with tables of its own, since a step that donates the layer deletes them."""
+    return jax.tree.map(
+        jnp.copy, layout if not layout.is_static and layout.capacity == capacity else layout.with_capacity(capacity)
+    )
+
+
+def _blocks(initializer: Initializer, key: jax.Array, layout: Layout, dtype: DTypeLike) -> jax.Array:
+    """Cuts them from a matrix of about their own size. For a full layout that is the dense weight."""
+    (bm, bn), (rows, columns), capacity = layout.block, layout.shape, layout.capacity
+    stored = capacity if checks.is_traced(layout) else int(layout.nnz)
+    if stored == 0:
+        return jnp.zeros((capacity, bm, bn), dtype)
+    share = stored / math.prod(layout.grid)
+    if share == 1:
+        return to_sparse(initializer(key, (rows, columns), dtype), layout).blocks
+    height = max(round(min(share, 1) * rows), 1)
+    values = initializer(key, (height, -(-capacity * bm * bn // height)), dtype)
+    return padding.clean(values.ravel()[: capacity * bm * bn].reshape(capacity, bm, bn), layout)

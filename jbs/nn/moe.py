@@ -1,0 +1,174 @@
+"""A mixture of experts that drops no token."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+from jax.lax import PrecisionLike
+from jax.nn import initializers
+from jax.nn.initializers import Initializer
+from jax.typing import ArrayLike, DTypeLike
+
+from jbs import checks, sharding
+from jbs.checks import Shape
+from jbs.ops.ragged import ragged_dot
+from jbs.targets import as_int32
+
+_LECUN = initializers.lecun_normal()
+
+
+class MoE(nnx.Module):
+    """Sends each token to its `top_k` likeliest experts, and adds up their outputs, weighted by the router.
+
+    Expert `e` computes `(silu(x @ gate[e]) * (x @ up[e])) @ down[e]`. The router works in float32.
+
+    Args:
+        features: The size of a token.
+        hidden_features: That of an expert's hidden layer.
+        num_experts: How many there are.
+        top_k: How many each token visits. Ties go to the lower index.
+        normalize: Whether a token's weights are scaled to sum to 1. By default they are, unless `top_k` is 1, where
+            that would leave the router without a gradient.
+        dtype: Of the experts' computation. By default, that of the input and the parameters together.
+        param_dtype: Of the parameters.
+        precision: For float32, as in `jnp.matmul`.
+        kernel_init: For each matrix of each expert.
+        router_init: For the router's matrix.
+        rngs: Its `params` stream is used.
+        kernel_metadata: For the experts' three Params, such as their sharding.
+
+    Attributes:
+        router: A Param, `[features, num_experts]`.
+        gate, up: Params, `[num_experts, features, hidden_features]`.
+        down: A Param, `[num_experts, hidden_features, features]`.
+
+    Example:
+        >>> y, balance = jbs.nn.MoE(16, 32, num_experts=4, top_k=2, rngs=nnx.Rngs(0))(jnp.ones((3, 10, 16)))
+        >>> y.shape, balance.shape
+        ((3, 10, 16), ())
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        normalize: bool | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
+        kernel_init: Initializer = _LECUN,
+        router_init: Initializer = _LECUN,
+        rngs: nnx.Rngs,
+        kernel_metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.features = checks.count("features", features)
+        self.hidden_features = checks.count("hidden_features", hidden_features)
+        self.num_experts, self.top_k = checks.count("num_experts", num_experts), checks.count("top_k", top_k)
+        if not 1 <= top_k <= num_experts:
+            raise ValueError(f"top_k must be from 1 to num_experts, {num_experts}, got {top_k}")
+        self.normalize = top_k > 1 if normalize is None else normalize
+        self.dtype, self.param_dtype, self.precision = dtype, param_dtype, precision
+
+        def experts(*shape: int) -> nnx.Param[jax.Array]:
+            keys = jax.random.split(rngs.params(), num_experts)
+            return nnx.Param(
+                jax.vmap(lambda key: kernel_init(key, shape, param_dtype))(keys), **(kernel_metadata or {})
+            )
+
+        self.router = nnx.Param(router_init(rngs.params(), (features, num_experts), param_dtype))
+        self.gate, self.up = experts(features, hidden_features), experts(features, hidden_features)
+        self.down = experts(hidden_features, features)
+
+    def __call__(self, inputs: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        """Takes `[..., features]`. Returns an array of that shape, and the balance loss of `route`."""
+        experts, weights, balance = self.route(inputs)
+        return self.mix(inputs, experts, weights), balance
+
+    def route(self, inputs: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Each token's experts and their float32 weights, both `[..., top_k]`, and the balance loss.
+
+        That is the Switch Transformer's: `num_experts` times the sum, over the experts, of their share of the visits
+        times their mean probability. It is 1 if the load is even.
+        """
+        x = checks.features("inputs", inputs, self.features).astype(jnp.float32)
+        logits = jnp.tensordot(x, self.router[...].astype(jnp.float32), 1, precision=self.precision)
+        probabilities = jax.nn.softmax(logits)
+        experts = sharding.top_k(jax.lax.stop_gradient(logits), self.top_k)
+        is_chosen = jax.nn.one_hot(experts, self.num_experts, dtype=jnp.float32)
+        weights = (is_chosen * probabilities[..., None, :]).sum(-1)
+        tokens, axes = max(math.prod(x.shape[:-1]), 1), range(x.ndim - 1)
+        shares = is_chosen.sum((*axes, -2)) / (tokens * self.top_k)
+        balance = self.num_experts * (shares * probabilities.sum(axes)).sum() / tokens
+        return experts, weights / weights.sum(-1, keepdims=True) if self.normalize else weights, balance
+
+    def mix(self, inputs: ArrayLike, experts: ArrayLike, weights: ArrayLike) -> jax.Array:
+        """The weighted sum of the outputs of each token's `[..., k]` experts. One that the layer lacks adds nothing."""
+        x = checks.features("inputs", inputs, self.features)
+        experts, weights = checks.dense_array("experts", experts, 1), checks.dense_array("weights", weights)
+        if not jnp.issubdtype(experts.dtype, jnp.integer):
+            raise TypeError(f"experts must hold integers, got {experts.dtype}")
+        if experts.shape[:-1] != x.shape[:-1] or experts.shape[-1] == 0 or weights.shape != experts.shape:
+            raise ValueError(
+                f"experts and weights must both be [..., k] for inputs {x.shape}, "
+                f"got {experts.shape} and {weights.shape}"
+            )
+        x, *matrices = promote_dtype((x, self.gate[...], self.up[...], self.down[...]), dtype=self.dtype)
+        return _mixed(x, as_int32(experts), weights, matrices, sharding.parts_of(x)[:-1], self.precision)
+
+
+@sharding.batched(1, 1, 1, 3)
+def _mixed(
+    x: jax.Array,
+    experts: jax.Array,
+    weights: jax.Array,
+    matrices: list[jax.Array],
+    parts: Shape,
+    precision: PrecisionLike,
+) -> jax.Array:
+    """The tokens are cut into the `parts` that devices may hold, and each part is sorted by expert on its own."""
+    (gate, up, down), rank = matrices, len(parts)
+    sizes = tuple(size // count for size, count in zip(x.shape, parts, strict=False))
+    pairs = tuple(size for pair in zip(parts, sizes, strict=True) for size in pair)
+
+    def cut(tokens: jax.Array) -> jax.Array:
+        tokens = jnp.moveaxis(tokens.reshape(*pairs, tokens.shape[-1]), range(0, 2 * rank, 2), range(rank))
+        return tokens.reshape(*parts, math.prod(sizes), tokens.shape[-1])
+
+    visits = jax.lax.collapse(cut(jnp.where((experts >= 0) & (experts < len(gate)), experts, len(gate))), -2)
+    order = jnp.argsort(visits, axis=-1).astype(jnp.int32)
+    places = jnp.argsort(order, axis=-1).astype(jnp.int32)
+    counts = jax.nn.one_hot(visits, len(gate), dtype=jnp.int32).sum(-2)
+    product = functools.partial(ragged_dot, group_sizes=counts, precision=precision)
+    rows = _reordered(cut(x), order, places, experts.shape[-1])
+    outputs = _reordered(product(jax.nn.silu(product(rows, gate)) * product(rows, up), down), places, order, 1)
+    outputs = jnp.moveaxis(
+        outputs.reshape(*parts, *sizes, experts.shape[-1], x.shape[-1]), range(rank), range(0, 2 * rank, 2)
+    )
+    outputs = outputs.reshape(*experts.shape, x.shape[-1]).astype(jnp.float32)
+    return (outputs * weights[..., None].astype(jnp.float32)).sum(-2).astype(x.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _reordered(rows: jax.Array, order: jax.Array, inverse: jax.Array, copies: int) -> jax.Array:
+    """Repeats each row and permutes them. The gradient gathers too, where JAX's own would add in no fixed order."""
+    return jnp.take_along_axis(rows, order[..., None] // copies, axis=-2, mode="promise_in_bounds")
+
+
+def _reordered_forward(rows: jax.Array, order: jax.Array, inverse: jax.Array, copies: int) -> tuple[jax.Array, Any]:
+    return _reordered(rows, order, inverse, copies), (order, inverse)
+
+
+def _reordered_backward(copies: int, permutation: Any, cotangent: jax.Array) -> tuple[jax.Array, None, None]:
+    (order, inverse), (*parts, visits, width) = permutation, cotangent.shape
+    return _reordered(cotangent, inverse, order, 1).reshape(*parts, visits // copies, copies, width).sum(-2), None, None
+
+
+_reordered.defvjp(_reordered_forward, _reordered_backward)
