@@ -20,6 +20,8 @@ PARTS = {
     "logits-peers": "benchmarks.logits.peers",
     "embedding": "benchmarks.embedding.gpu",
     "embedding-peers": "benchmarks.embedding.peers",
+    "models": "benchmarks.models.gpu",
+    "models-peers": "benchmarks.models.peers",
     "cpu": "benchmarks.cpu",
 }
 # These start both libraries themselves, as commands of `benchmarks.operations`.

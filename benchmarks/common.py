@@ -38,6 +38,7 @@ class Record:
     block: int = 0
     density: float = 0
     temporaries: int = 0
+    peak: int = 0  # the bytes of the arguments, results and temporaries together
 
     @property
     def rate(self) -> float:
@@ -68,8 +69,8 @@ def product_masks(work: str, block: int, density: float, size: int = SIZE) -> tu
     return masks, 2 * block**3 * int(pairs[masks[2]].sum())
 
 
-def measure(call: Callable[[], Any], wait: Callable[[Any], Any]) -> tuple[Any, float, float]:
-    """The result, the median time of a call over seven batches of about 30 ms, and the first call's time."""
+def measure(call: Callable[[], Any], wait: Callable[[Any], Any], batches: int = 7) -> tuple[Any, float, float]:
+    """The result, the median time of a call over batches of about 30 ms, and the first call's time."""
 
     def batch(calls: int) -> tuple[Any, float]:
         start = time.perf_counter()
@@ -79,6 +80,6 @@ def measure(call: Callable[[], Any], wait: Callable[[Any], Any]) -> tuple[Any, f
         return result, (time.perf_counter() - start) / calls
 
     result, first = batch(1)
-    calls = max(2, min(200, round(0.03 / min(batch(2)[1] for _ in range(3)))))
+    calls = max(2, min(200, round(0.03 / min(batch(2)[1] for _ in range(batches // 2)))))
     batch(calls)  # lets the memory pool grow to hold a batch's results
-    return result, statistics.median(batch(calls)[1] for _ in range(7)), first
+    return result, statistics.median(batch(calls)[1] for _ in range(batches)), first

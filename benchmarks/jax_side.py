@@ -39,10 +39,17 @@ def relative_error(result: Any, expected: Any) -> float:
 
 
 def record(
-    library: str, work: str, fn: Any, args: Sequence[Any], expected: Any, part: Any = lambda x: x, **facts: Any
+    library: str,
+    work: str,
+    fn: Any,
+    args: Sequence[Any],
+    expected: Any,
+    part: Any = lambda x: x,
+    compiler_options: Any = None,
+    **facts: Any,
 ) -> None:
     """Times `jax.jit(fn)`, and compares that `part` of its result with `expected`."""
-    jitted, args = jax.jit(fn), jax.block_until_ready((args, expected))[0]
+    jitted, args = jax.jit(fn, compiler_options=compiler_options), jax.block_until_ready((args, expected))[0]
     result, seconds, first = measure(lambda: jitted(*args), jax.block_until_ready)
     temporaries = jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes
     Record(

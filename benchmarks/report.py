@@ -7,6 +7,7 @@ from benchmarks.common import PATTERNS, PRODUCTS, Record
 from benchmarks.embedding.report import EmbeddingReport
 from benchmarks.logits.report import LogitsReport
 from benchmarks.markdown import judged, speedup, table
+from benchmarks.models.report import ModelsReport
 
 SHARE_OF_CUBLAS = {128: 0.9, 64: 0.62, 32: 0.33}
 PRODUCT_PEERS = {"PyTorch BSR": 1.5, "blksprs": 2, "portable": 1}
@@ -90,6 +91,8 @@ class Report:
             sections.append(LogitsReport(self.records, self.ceiling("device copy")).markdown())
         if "embedding" in parts:
             sections.append(EmbeddingReport(self.records, self.ceiling("device copy")).markdown())
+        if "models" in parts:
+            sections.append(ModelsReport(self.records).markdown())
         if "gpu" in parts:
             sections += [self.products(), self.memory_bound(), self.overheads()]
         if "cpu" in parts:

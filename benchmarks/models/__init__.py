@@ -1,0 +1,1 @@
+"""Experts, a sparse layer and a whole transformer."""
