@@ -12,6 +12,8 @@ from jbs.checks import is_traced
 
 type MeshAxes = tuple[str, ...]
 
+UNBATCHED = -1  # For `batched`: arrays with no batch axes, whose sharding the caller has checked.
+
 
 def spec_of(x: Any) -> tuple[MeshAxes, ...]:
     """For each axis of an array, the Explicit mesh axes that it is sharded over."""
@@ -42,17 +44,30 @@ def require(name: str, x: Any, spec: Sequence[MeshAxes]) -> None:
             )
 
 
+def varying_alike(*arrays: Any) -> list[Any]:
+    """Under `shard_map`, each varies as any does. A `custom_vjp` needs that cast, whose gradient sums over devices."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    axes = frozenset().union(*varying)
+    return [
+        jax.lax.pcast(x, tuple(axes - own), to="varying") if axes - own else x
+        for x, own in zip(arrays, varying, strict=True)
+    ]
+
+
 def on_each_device(fn: Callable[..., Any], mesh: Any, in_specs: Sequence[Any], out_specs: Any) -> Callable[..., Any]:
     """`shard_map` over the Explicit axes, for arrays that may still be whole along some of them."""
     specs = tuple(jax.P(*spec) for spec in in_specs)
-    mapped = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=out_specs, axis_names=set(mesh.explicit_axes))
+    names = set(() if mesh.are_all_axes_explicit else mesh.explicit_axes)  # The default leaves out those of `vmap`.
+    if mesh.manual_axes:  # JAX gives wrong shapes to the residuals that a `shard_map` inside another makes.
+        fn = jax.checkpoint(fn, prevent_cse=False)
+    mapped = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=out_specs, axis_names=names)
     return lambda *arrays: mapped(*jax.reshard(arrays, tuple(jax.NamedSharding(mesh, spec) for spec in specs)))
 
 
 def batched[**P, R](*takes: int | None, gives: int = 1) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """For a function that treats each matrix of a batch alone, in ways for which JAX has no Explicit rule.
 
-    If a traced argument is sharded over Explicit axes, the function runs with those as Auto axes, and its results are
+    If a traced argument lies on a mesh with Explicit axes, the function runs with those as Auto axes. Its results are
     sharded along the batch axes as the arguments were. Layouts and their tables count as one axis after the batch.
 
     Args:
@@ -64,16 +79,19 @@ def batched[**P, R](*takes: int | None, gives: int = 1) -> Callable[[Callable[P,
         @functools.wraps(fn)
         def on_auto_axes(*args: P.args, **kwargs: P.kwargs) -> R:
             arrays = [(x, core) for x, core in zip(args, takes, strict=False) if core is not None]
-            mesh = explicit_mesh([x for x, _ in arrays]) if is_traced([x for x, _ in arrays]) else None
+            # An array that looks whole may be sharded along an axis that `vmap` hides.
+            meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays) if is_traced(x))
+            mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
             if mesh is None:
                 return fn(*args, **kwargs)
-            batch = _joint_spec([pair for x, core in arrays for pair in _with_cores(x, core)])
+            batch = _joint_spec([pair for x, core in arrays if core != UNBATCHED for pair in _with_cores(x, core)])
             auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto))
             with jax.sharding.use_abstract_mesh(auto):
                 given: Any = [
                     x if core is None else _resharded(x, auto, ()) for x, core in zip(args, takes, strict=False)
                 ]
-                result = fn(*given, *args[len(takes) :], **kwargs)
+                given += args[len(takes) :]
+                result = fn(*given, **kwargs)
             x, core = _with_cores(result, gives)[0]
             with jax.sharding.use_abstract_mesh(mesh):
                 return _resharded(result, mesh, ((),) * (x.ndim - core - len(batch)) + batch)
@@ -118,6 +136,11 @@ def parts_of(x: jax.Array) -> tuple[int, ...]:
     return tuple(math.gcd(size, count(mesh, own)) for size, own in zip(x.shape, axes, strict=True))
 
 
+def argsort(keys: Any, *, descending: bool = False) -> jax.Array:
+    """Stable, in int32. Under `shard_map`, the result of `jnp.argsort` claims to be the same on every device."""
+    return varying_alike(jnp.argsort(keys, stable=True, descending=descending).astype(jnp.int32), keys)[0]
+
+
 def top_k(values: jax.Array, k: int) -> jax.Array:
     """The indices that `lax.top_k` gives. XLA gathers the input of that, so on a mesh they come from a sort."""
     mesh = jax.typeof(values).sharding.mesh
@@ -128,4 +151,4 @@ def top_k(values: jax.Array, k: int) -> jax.Array:
 
 @batched(1)
 def _sorted_down(values: jax.Array) -> jax.Array:
-    return jnp.argsort(values, axis=-1, stable=True, descending=True).astype(jnp.int32)
+    return argsort(values, descending=True)

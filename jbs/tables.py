@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbs import sharding
 from jbs.checks import Pair, is_traced
 from jbs.sharding import batched
 
@@ -47,6 +48,11 @@ def _aligned(*arrays: Table) -> list[Table]:
     """The arrays in one namespace, with leading axes of size 1 added up to one rank."""
     xp, rank = namespace(arrays), max(array.ndim for array in arrays)
     return [xp.asarray(array).reshape((1,) * (rank - array.ndim) + array.shape) for array in arrays]
+
+
+def argsort(keys: Table) -> Table:
+    """The stable order along the last axis."""
+    return sharding.argsort(keys) if is_traced(keys) else np.argsort(np.asarray(keys), stable=True).astype(np.int32)
 
 
 def arange_like(table: Table, size: int) -> Table:
@@ -134,7 +140,7 @@ def _starts(lines: Table, size: int) -> Table:
 
 def _from_row_major(row_starts: Table, rows: Table, columns: Table, width: int, total: Table) -> Tables:
     xp = namespace(rows, columns)
-    slots = xp.argsort(xp.where(columns < 0, width, columns), axis=-1, stable=True).astype(np.int32)
+    slots = argsort(xp.where(columns < 0, width, columns))
     return Tables(
         row_starts=row_starts,
         rows=rows,
@@ -218,7 +224,7 @@ def transpose(tables: Tables) -> Tables:
         columns=tables.column_rows,
         column_starts=tables.row_starts,
         column_rows=tables.columns,
-        column_slots=xp.argsort(xp.asarray(tables.column_slots), axis=-1, stable=True).astype(np.int32),
+        column_slots=argsort(xp.asarray(tables.column_slots)),
         overflowed=tables.overflowed,
     )
 

@@ -63,3 +63,19 @@ def check_sharded(mesh, fn, args, specs, out=None, whole=None, allowed=()):
     if out is not None:
         first = jax.tree.leaves(actual)[0]
         assert first.sharding.is_equivalent_to(jax.NamedSharding(mesh, out), first.ndim)
+
+
+def on_mesh(mesh, specs, out):
+    """A `transform` for `reference.check` that shards the inputs and the cotangent, and lets no array move."""
+
+    def transform(fn):
+        def run(leaves, layouts, cotangent):
+            args = put(mesh, leaves, specs), layouts, *put(mesh, [cotangent], [out])
+            with jax.set_mesh(mesh):
+                compiled = jax.jit(fn).lower(*args).compile()
+            assert not collectives(compiled) & MOVES
+            return compiled(*args)
+
+        return run
+
+    return transform

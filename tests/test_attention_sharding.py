@@ -39,7 +39,7 @@ OPTIONS = {
     "an array": (lambda seen: {"mask": seen}, (normal(4, 4, LENGTH, LENGTH) > 0, BY_HEAD)),
     "a function": (lambda ids: {"mask": masks.from_fn(lambda i, j, x: x[:, i] <= x[:, j], ids)}, (IDS, BY_BATCH)),
     "a function with a capacity": (
-        lambda n: {"mask": masks.from_fn(lambda i, j, n: (i - j) % n[:, None, None] == 0, n, capacity=4)},
+        lambda n: {"mask": masks.from_fn(lambda i, j, n: (i - j)[None] % n[:, None, None] == 0, n, capacity=4)},
         (integers(3, 4) + 2, BY_BATCH),
     ),
     "a mask's layout": (

@@ -122,7 +122,7 @@ def test_batch_axes_stay_sharded(name, kind):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-@pytest.mark.parametrize("name", ["dense @ shared", "ragged_dot", "union", "map_rows", "embedding_bag", "top_k"])
+@pytest.mark.parametrize("name", CASES)
 def test_vmap_over_sharded_axes(name, kind):
     fn, *given = CASES[name]
     axes = tuple(None if isinstance(x, list) else 0 for x in given)
@@ -206,9 +206,23 @@ def test_a_mesh_with_both_kinds_of_axis():
     check_sharded(mesh_of("mixed"), jbs.matmul, [DENSE, WEIGHT], [BOTH, P()], BOTH)
 
 
-def test_shard_map_over_some_of_the_axes():
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_shard_map_over_some_of_the_axes(kind):
     mapped = jax.shard_map(jbs.matmul, in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"})
-    check_sharded(mesh_of("auto"), mapped, [DENSE, WEIGHT], [BOTH, P()], whole=jbs.matmul)
+    check_sharded(mesh_of(kind), mapped, [DENSE, WEIGHT], [BOTH, P()], whole=jbs.matmul)
+
+
+@pytest.mark.parametrize("names", [{"data"}, {"data", "model"}], ids=["one axis", "both"])
+def test_a_layout_made_under_shard_map_is_known_to_vary(names):
+    """Otherwise the gradient of what the devices share would be summed in the wrong place."""
+
+    def picked(scores, dense):
+        layout = layouts.top_k(scores, 1, 16, shape=SHAPE)
+        assert len({jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves((scores, layout, layout.T))}) == 1
+        return jbs.to_sparse(dense, layout)
+
+    mapped = jax.shard_map(picked, in_specs=(P("data"), P()), out_specs=P("data"), axis_names=names)
+    check_sharded(mesh_of("auto"), mapped, [SCORES, DENSE[0, 0]], [P("data"), P()], whole=picked)
 
 
 def request_step(tables, request, cotangent):

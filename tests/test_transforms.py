@@ -184,8 +184,6 @@ def test_shard_map_on_an_explicit_mesh(rng):
         result = jax.jit(jax.shard_map(jbs.matmul, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data")))(
             split, w.operand
         )
-        with pytest.raises(ValueError, match=r"inside jax\.shard_map"):
-            jbs.matmul(split, w.operand)
     assert_close(result, x.values.astype(float) @ (w.values * w.pattern.entries))
 
 

@@ -37,7 +37,7 @@ def call(fn: Callable[..., Any], shapes: Any, *args: Any) -> Any:
     if relay is None:
         return jax.pure_callback(fn, shapes, *args)
     (leaves, tree), (results, result_tree) = jax.tree.flatten(args), jax.tree.flatten(shapes)
-    relay.targets.append(lambda *arrays: fn(*tree.unflatten(arrays)))
+    relay.targets.append(lambda *arrays: fn(*jax.tree.unflatten(tree, arrays)))
     target = "xla_ffi_python_cpu_callback"
     number, index = np.int32(len(relay.targets) - 1), np.uint64(relay.index)
-    return result_tree.unflatten(jax.ffi.ffi_call(target, results)(number, *leaves, index=index))
+    return jax.tree.unflatten(result_tree, jax.ffi.ffi_call(target, results)(number, *leaves, index=index))

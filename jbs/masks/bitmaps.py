@@ -79,6 +79,7 @@ def _classified(words: jax.Array) -> tuple[jax.Array, jax.Array]:
     return (words != 0).any(-1) & ~is_full, jnp.where(is_full, FULL, EMPTY).astype(jnp.int32)
 
 
+@batched(2, gives=2)
 def _with_fixed_slots(words: jax.Array) -> jax.Array:
     checks.count("the number of 16-bit words in a mask", (words.shape[-2] + 2) * CELL)
     fixed = jnp.broadcast_to(np.array([[0], [_ALL_BITS]], np.uint16), (*words.shape[:-2], 2, CELL))
@@ -96,6 +97,7 @@ def _uncompacted(words: jax.Array) -> Bitmap:
 
 
 @jax.jit
+@batched(2, 0, 3, 1, gives=2)
 @functools.partial(jnp.vectorize, signature="(k,w),(),(r,c,w),(r)->(k,w),(),(r,c)")
 def _append(kept: jax.Array, count: jax.Array, words: jax.Array, is_row: jax.Array) -> tuple[jax.Array, ...]:
     """Adds a strip's partial cells to the `count` that were found before. Also returns the strip's slots."""

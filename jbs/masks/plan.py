@@ -232,7 +232,7 @@ def _ranges(xp: Any, reaches: list[_Reach], flagged: Any, width: int) -> tuple[l
     is_full, is_plain = is_in(x.whole for x in reaches), is_in(x.some for x in reaches if x.flagged is None)
     first, count, lists = begin, xp.where(is_plain, end - begin, 0), [xp.arange(width, dtype=np.int32)]
     if flagged is not False:
-        lists.append(xp.argsort(~flagged, axis=-1, stable=True).astype(np.int32))
+        lists.append(tables.argsort(~flagged))
         before = xp.cumulative_sum(flagged.astype(np.int32), axis=-1, dtype=np.int32, include_initial=True)
         before = take(before[..., None, :], edges)
         is_sparse = is_in(x.some for x in reaches) & xp.logical_not(is_plain)
@@ -263,7 +263,7 @@ def _listed(
     # A filler keeps the list from being empty.
     key = _joined(xp, [*keys, np.array([2 * grid[0]], np.int32)])
     tiles = _joined(xp, [*listed, np.zeros(1, np.int32)])
-    order = xp.argsort(key, axis=-1, stable=True).astype(np.int32)
+    order = tables.argsort(key)
     starts = tables.count_below(take(key, order), xp.arange(2 * grid[0] + 1, dtype=np.int32))
     return xp.clip(take(tiles, order), 0, grid[1] - 1), starts
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import Precision
 
-from jbs import checks, masks
+from jbs import checks, masks, sharding
 from jbs.array import BlockSparse, checked
 from jbs.backends.operand import Operand
 from jbs.backends.problem import Distances
@@ -54,6 +54,19 @@ class Arguments:
         self.heads, self.shape = (key_heads, self.query_heads // key_heads), (q.shape[-3], k.shape[-3])
         self.batch = checks.broadcast_batches(q=q.shape[:-3], k=k.shape[:-3], v=v.shape[:-3])
         self.precision = precision
+        self._check_sharding()
+
+    def _check_sharding(self) -> None:
+        for name, x in zip("qkv", (self.q, self.k, self.v), strict=True):
+            *batch, _, heads, _ = sharding.spec_of(x)
+            sharding.require(name, x, (*batch, (), heads, ()))
+        axes, (key_heads, group) = sharding.spec_of(self.q)[-2], self.heads
+        counts = [sharding.count(jax.typeof(self.q).sharding.mesh, axes[:end]) for end in range(len(axes) + 1)]
+        if key_heads % counts[-1] and key_heads not in counts:
+            raise ValueError(
+                f"the heads of q are sharded over {counts[-1]} devices, which do not divide the {key_heads} heads of "
+                f"k; repeat the heads of k and v up to {group} times, or gather q with jax.reshard"
+            )
 
     def _split(self, name: str, batch: Shape, *, may_group: bool = False) -> Shape:
         """Checks batch axes that end in the heads, and splits those into `(K, G)`."""
@@ -178,8 +191,8 @@ class Arguments:
                 if array.shape[-1:] != (length,):
                     raise ValueError(f"{label} must be [..., {length}], got shape {array.shape}")
             batch = checks.broadcast_batches(**{names[0]: positions.shape[:-1], names[1]: valid.shape[:-1]})
-            both = [jnp.broadcast_to(x, (*batch, length)) for x in (positions, valid)]
-            stacked = jnp.stack([saturated(both[0], 2**31 - 1), both[1].astype(jnp.int32)], axis=-2)
+            both = saturated(positions, 2**31 - 1), valid.astype(jnp.int32)
+            stacked = _stacked(*(jnp.broadcast_to(x, (*batch, length)) for x in both))
             return self._with_heads(names[0], stacked[..., None, :, :])
 
         return Distances(side("q", self.shape[0]), side("kv", self.shape[1]), int(low), int(high))
@@ -198,6 +211,11 @@ class Arguments:
             return jax.random.bits(key, (*batch, 1, 2), jnp.uint32)
         except (TypeError, ValueError) as error:
             raise TypeError(f"dropout_key must be one PRNG key, such as jax.random.key(0): {error}") from error
+
+
+@sharding.batched(1, 1, gives=2)
+def _stacked(first: jax.Array, second: jax.Array) -> jax.Array:
+    return jnp.stack([first, second], axis=-2)
 
 
 def _floats(name: str, array: Any) -> jax.Array:

@@ -82,14 +82,7 @@ def apply(operation: Operation, *operands: Operand) -> Any:
 def _apply(operation: Operation, operands: Sequence[Operand]) -> Any:
     rank = max(len(batch) for x in operands for batch in (x.data_batch, x.layout_batch))
     leaves, tree = jax.tree.flatten(tuple(_with_batch_rank(operand, rank) for operand in operands))
-    # Under `shard_map` every input is made to vary alike. That cast's gradient sums over devices.
-    varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
-    axes = frozenset().union(*varying)
-    leaves = [
-        jax.lax.pcast(leaf, tuple(axes - own), to="varying") if axes - own else leaf
-        for leaf, own in zip(leaves, varying, strict=True)
-    ]
-    return _bind(operation, tree, leaves)
+    return _bind(operation, tree, sharding.varying_alike(*leaves))
 
 
 def summed_axes(batch: Shape, joint: Shape) -> tuple[int, ...]:

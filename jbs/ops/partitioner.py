@@ -79,7 +79,8 @@ def lower(
 
 def _rule(division: Division, shapes: list[Shape]) -> SdyShardingRule:
     """What has no name gets a factor of its own, which cannot be sharded."""
-    mappings, sizes, whole, alone = [], {}, [], set()
+    mappings, whole, alone = [], [], set()
+    sizes: dict[str, int] = {}
     for array, (axes, shape) in enumerate(zip(division.arrays, shapes, strict=True)):
         mapping = []
         for place, (axis, size) in enumerate(zip(axes, shape, strict=True)):

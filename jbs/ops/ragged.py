@@ -64,6 +64,7 @@ def ragged_dot(
 
 
 def _checked_sizes(group_sizes: Any, rows: int, groups: int) -> Any:
+    sizes: Any
     if checks.is_traced(group_sizes):
         sizes = jnp.asarray(group_sizes)
     else:
