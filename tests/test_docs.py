@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import jbs
 
@@ -15,9 +16,8 @@ pytestmark = pytest.mark.once
 
 ROOT = Path(__file__).parent.parent
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
-PUBLIC = [
-    getattr(module, name) for module in (jbs, jbs.embedding, jbs.layouts, jbs.masks, jbs.mx4) for name in module.__all__
-]
+MODULES = jbs, jbs.embedding, jbs.layouts, jbs.masks, jbs.mx4, jbs.nn
+PUBLIC = [getattr(module, name) for module in MODULES for name in module.__all__]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -33,5 +33,5 @@ def test_page(page):
 def test_docstring(public):
     assert public.__doc__
     runner = doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(public, globs={"jax": jax, "jnp": jnp, "jbs": jbs}):
+    for test in doctest.DocTestFinder().find(public, globs={"jax": jax, "jnp": jnp, "jbs": jbs, "nnx": nnx}):
         assert runner.run(test).failed == 0

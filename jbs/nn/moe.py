@@ -121,10 +121,14 @@ class MoE(nnx.Module):
                 f"got {experts.shape} and {weights.shape}"
             )
         x, *matrices = promote_dtype((x, self.gate[...], self.up[...], self.down[...]), dtype=self.dtype)
+        hidden = sharding.spec_of(matrices[0])[-1]
+        specs = {"gate": ((), (), hidden), "up": ((), (), hidden), "down": ((), hidden, ())}
+        for (name, spec), matrix in zip(specs.items(), matrices, strict=True):
+            sharding.require(name, matrix, spec)
         return _mixed(x, as_int32(experts), weights, matrices, sharding.parts_of(x)[:-1], self.precision)
 
 
-@sharding.batched(1, 1, 1, 3)
+@sharding.batched(1, 1, 1, sharding.UNBATCHED)
 def _mixed(
     x: jax.Array,
     experts: jax.Array,
@@ -143,11 +147,11 @@ def _mixed(
         return tokens.reshape(*parts, math.prod(sizes), tokens.shape[-1])
 
     visits = jax.lax.collapse(cut(jnp.where((experts >= 0) & (experts < len(gate)), experts, len(gate))), -2)
-    order = jnp.argsort(visits, axis=-1).astype(jnp.int32)
-    places = jnp.argsort(order, axis=-1).astype(jnp.int32)
+    order = sharding.argsort(visits)
+    places = sharding.argsort(order)
     counts = jax.nn.one_hot(visits, len(gate), dtype=jnp.int32).sum(-2)
     product = functools.partial(ragged_dot, group_sizes=counts, precision=precision)
-    rows = _reordered(cut(x), order, places, experts.shape[-1])
+    rows = _reordered(*sharding.varying_alike(cut(x), order, places), experts.shape[-1])
     outputs = _reordered(product(jax.nn.silu(product(rows, gate)) * product(rows, up), down), places, order, 1)
     outputs = jnp.moveaxis(
         outputs.reshape(*parts, *sizes, experts.shape[-1], x.shape[-1]), range(rank), range(0, 2 * rank, 2)

@@ -1,0 +1,178 @@
+"""`SparseLinear`, `MoE` and `EmbeddingBag` against their dense twins."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from layer_twins import EXPERT_PARAMS, dense_bags, dense_moe, params_of, with_params
+from reference import Input, Pattern, assert_close, check
+
+import jbs
+from jbs.nn import EmbeddingBag, MoE, SparseLinear
+
+BAND = jbs.layouts.banded((32, 48), 16, 0, 1)
+
+
+@pytest.mark.once
+def test_jbs_works_without_flax():
+    code = """
+import sys
+sys.modules["flax"] = None
+from jbs import *
+import jbs, numpy
+print(jbs.ragged_dot(numpy.full((1, 1), 2.0), numpy.full((1, 1, 1), 3.0), [1]))
+jbs.nn
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "[[6.]]\n"
+    assert "ModuleNotFoundError" in done.stderr and "flax" in done.stderr.splitlines()[-1]
+
+
+class TestSparseLinear:
+    @pytest.mark.parametrize("batch", [(), (5,), (2, 3)], ids=str)
+    def test_values_and_gradients(self, rng, dynamic, batch):
+        pattern = Pattern.random(rng, (40, 50), dynamic=dynamic)
+        layer = SparseLinear(40, 50, pattern.layout, rngs=nnx.Rngs(0))
+        check(
+            lambda x, w, bias: with_params(layer, kernel=w.blocks, bias=bias)(x),
+            lambda x, w, bias: x @ w + bias,
+            Input.random(rng, (*batch, 40)),
+            Input.random(rng, (40, 50), pattern),
+            Input.random(rng, (50,)),
+        )
+
+    def test_with_a_full_layout_it_is_flaxs_layer(self, rng):
+        sparse = SparseLinear(40, 50, jbs.Layout.full((40, 50), 16), use_bias=False, rngs=nnx.Rngs(0))
+        dense, x = nnx.Linear(40, 50, use_bias=False, rngs=nnx.Rngs(0)), rng.normal(size=(3, 40)).astype("f")
+        np.testing.assert_array_equal(jbs.to_dense(sparse.weight), dense.kernel[...])
+        assert_close(sparse(x), np.asarray(dense(x), float))
+        assert list(nnx.state(sparse, nnx.Param)) == ["kernel"]
+
+    @pytest.mark.once
+    @pytest.mark.parametrize("density", [0.1, 0.5])
+    def test_it_starts_with_the_variance_of_a_dense_layer(self, density):
+        layer = SparseLinear(512, 256, jbs.layouts.random(jax.random.key(0), (512, 256), 16, density), rngs=nnx.Rngs(0))
+        assert float((jbs.to_dense(layer.weight) ** 2).sum(0).mean()) == pytest.approx(1, abs=0.05)
+
+    def test_an_empty_layout_leaves_the_bias(self):
+        empty = jbs.Layout.from_mask(np.zeros((2, 3)), 16)
+        layer = SparseLinear(32, 48, empty, bias_init=jax.nn.initializers.ones, rngs=nnx.Rngs(0))
+        np.testing.assert_array_equal(layer(jnp.ones((2, 32))), np.ones((2, 48)))
+
+    def test_dtypes(self):
+        layer = SparseLinear(32, 48, BAND, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        assert layer(jnp.ones((2, 32))).dtype == jnp.bfloat16
+        gradient = nnx.grad(lambda layer: layer(jnp.ones((2, 32))).sum())(layer)
+        assert gradient["kernel"].dtype == gradient["bias"].dtype == jnp.float32
+        assert SparseLinear(32, 48, BAND, param_dtype=jnp.float16, rngs=nnx.Rngs(0)).weight.dtype == jnp.float16
+
+    @pytest.mark.once
+    @pytest.mark.parametrize(
+        ("call", "message"),
+        [
+            (lambda layer: SparseLinear(48, 32, BAND, rngs=nnx.Rngs(0)), r"\(in_features, out_features\), \(48, 32\)"),
+            (lambda layer: layer(jnp.ones((2, 31))), "32"),
+            (lambda layer: layer.relayout(jbs.Layout.full((32, 48), 16)), "capacity"),
+            (lambda layer: layer.relayout(BAND.with_block(32)), "block size"),
+            (lambda layer: layer.relayout(jbs.layouts.banded((32, 48), 16, 0, 0), layer.bias), "companion"),
+        ],
+    )
+    def test_bad_input_changes_nothing(self, call, message):
+        layer = SparseLinear(32, 48, BAND, rngs=nnx.Rngs(0))
+        before = jbs.to_dense(layer.weight)
+        with pytest.raises(ValueError, match=message):
+            call(layer)
+        np.testing.assert_array_equal(jbs.to_dense(layer.weight), before)
+
+
+def check_moe(layer, x, **options):
+    """The balance loss is added to the output, so that its gradient is checked too."""
+
+    def ours(x, *params):
+        y, balance = with_params(layer, **dict(zip(EXPERT_PARAMS, params, strict=True)))(x)
+        return y + balance.astype(y.dtype)
+
+    def twin(*arrays):
+        return sum(dense_moe(*arrays, layer.top_k, layer.normalize))
+
+    check(ours, twin, x, *params_of(layer, EXPERT_PARAMS), floor=0.1, **options)
+
+
+class TestMoE:
+    @pytest.mark.parametrize(("batch", "top_k"), [((37,), 1), ((2, 21), 2), ((), 2), ((9,), 5)], ids=str)
+    def test_values_and_gradients(self, rng, batch, top_k):
+        layer = MoE(12, 20, 5, top_k, rngs=nnx.Rngs(0))
+        assert layer.normalize == (top_k > 1)
+        check_moe(layer, Input.random(rng, (*batch, 12)))
+
+    @settings(max_examples=5)
+    @given(st.integers(1, 40), st.integers(1, 6), st.integers(0, 5), st.booleans())
+    @pytest.mark.once
+    def test_any_size(self, tokens, experts, more, normalize):
+        layer = MoE(8, 8, experts, 1 + more % experts, normalize=normalize, rngs=nnx.Rngs(tokens))
+        check_moe(layer, Input.random(np.random.default_rng(tokens), (tokens, 8)))
+
+    def test_no_token_is_dropped_when_all_pick_the_same_experts(self, rng):
+        layer = MoE(12, 20, 8, 2, router_init=jax.nn.initializers.zeros, rngs=nnx.Rngs(0))
+        x = Input.random(rng, (150, 12))
+        np.testing.assert_array_equal(layer.route(x.values)[0], [[0, 1]] * 150)
+        check_moe(layer, x)
+
+    def test_bfloat16(self, rng):
+        layer, x = MoE(16, 32, 4, 2, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)), Input.random(rng, (40, 16))
+        check_moe(layer, x, dtype=jnp.bfloat16, tolerance=0.04)
+
+    def test_no_tokens(self):
+        y, balance = MoE(12, 20, 5, 2, rngs=nnx.Rngs(0))(jnp.ones((0, 12)))
+        assert y.shape == (0, 12) and balance == 0
+
+    def test_an_expert_that_the_layer_lacks_adds_nothing(self, rng):
+        layer, x = MoE(12, 20, 3, 1, rngs=nnx.Rngs(0)), rng.normal(size=(4, 12)).astype("f")
+        some = layer.mix(x, np.array([[2, -1], [3, 0], [-7, 99], [1, 3]]), np.ones((4, 2), "f"))
+        alone = layer.mix(x, np.array([[2], [0], [0], [1]]), np.array([[1], [1], [0], [1]], "f"))
+        assert_close(some, np.asarray(alone, float))
+
+    def test_a_bad_token_spoils_no_other(self, rng):
+        layer, x = MoE(12, 20, 3, 2, rngs=nnx.Rngs(0)), jnp.asarray(rng.normal(size=(9, 12)), "f")
+        assert_close(layer(x.at[0].set(jnp.nan))[0][1:], np.asarray(layer(x)[0][1:], float))
+
+    @pytest.mark.once
+    def test_bad_input(self):
+        with pytest.raises(ValueError, match="top_k must be from 1 to num_experts, 3, got 4"):
+            MoE(12, 20, 3, 4, rngs=nnx.Rngs(0))
+        layer = MoE(12, 20, 3, 2, rngs=nnx.Rngs(0))
+        with pytest.raises(ValueError, match="12"):
+            layer(jnp.ones((2, 11)))
+        with pytest.raises(ValueError, match=r"both be \[\.\.\., k\]"):
+            layer.mix(jnp.ones((2, 12)), jnp.zeros((2, 2), int), jnp.ones((2, 1)))
+        with pytest.raises(TypeError, match="integers"):
+            layer.mix(jnp.ones((2, 12)), jnp.zeros((2, 2)), jnp.ones((2, 2)))
+
+
+class TestEmbeddingBag:
+    INDICES, OFFSETS = np.array([3, 0, 3, 8, 1, 5]), np.array([0, 3, 3, 5])
+
+    @pytest.mark.parametrize(("mode", "counts"), [("sum", 1), ("mean", np.array([[3], [1], [2]]))])
+    def test_values_and_gradients(self, rng, mode, counts):
+        layer = EmbeddingBag(9, 5, mode=mode, rngs=nnx.Rngs(0))
+        check(
+            lambda table, weights: with_params(layer, embedding=table)(self.INDICES, self.OFFSETS, weights),
+            lambda table, weights: dense_bags(table, self.INDICES, self.OFFSETS, weights) / counts,
+            *params_of(layer, ["embedding"]),
+            Input.random(rng, (6,)),
+        )
+
+    def test_it_starts_as_flaxs_table_does(self):
+        ours, theirs = (kind(9, 5, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)) for kind in (EmbeddingBag, nnx.Embed))
+        np.testing.assert_array_equal(ours(self.INDICES, np.arange(7)), theirs(jnp.asarray(self.INDICES)), strict=True)
+
+    @pytest.mark.once
+    def test_a_bad_mode_is_refused_at_once(self):
+        with pytest.raises(ValueError, match="'sum' or 'mean'"):
+            EmbeddingBag(9, 5, mode="max", rngs=nnx.Rngs(0))
