@@ -64,6 +64,22 @@ def on_each_device(fn: Callable[..., Any], mesh: Any, in_specs: Sequence[Any], o
     return lambda *arrays: mapped(*jax.reshard(arrays, tuple(jax.NamedSharding(mesh, spec) for spec in specs)))
 
 
+def as_auto(fn: Callable[..., Any], mesh: Any, out_specs: Sequence[Any]) -> Callable[..., Any]:
+    """For a function from arrays to a list of them: runs it with the Explicit axes as Auto axes."""
+
+    def call(*arrays: Any) -> list[Any]:
+        with jax.sharding.use_abstract_mesh(auto := _made_auto(mesh)):
+            results = fn(*_resharded(arrays, auto, ()))
+        with jax.sharding.use_abstract_mesh(mesh):
+            return [_resharded(x, mesh, spec) for x, spec in zip(results, out_specs, strict=True)]
+
+    return call
+
+
+def _made_auto(mesh: Any) -> Any:
+    return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto))
+
+
 def batched[**P, R](*takes: int | None, gives: int = 1) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """For a function that treats each matrix of a batch alone, in ways for which JAX has no Explicit rule.
 
@@ -85,7 +101,7 @@ def batched[**P, R](*takes: int | None, gives: int = 1) -> Callable[[Callable[P,
             if mesh is None:
                 return fn(*args, **kwargs)
             batch = _joint_spec([pair for x, core in arrays if core != UNBATCHED for pair in _with_cores(x, core)])
-            auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto))
+            auto = _made_auto(mesh)
             with jax.sharding.use_abstract_mesh(auto):
                 given: Any = [
                     x if core is None else _resharded(x, auto, ()) for x, core in zip(args, takes, strict=False)

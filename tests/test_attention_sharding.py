@@ -71,6 +71,10 @@ def test_batch_and_heads_stay_sharded(name, kind):
     check_sharded(mesh_of(kind), lambda q, k, v, *rest: jbs.attention(q, k, v, **options(*rest)), args, specs, HEADS)
 
 
+def test_a_mesh_with_both_kinds_of_axis():
+    check_sharded(mesh_of("mixed"), jbs.attention, tokens(), [HEADS] * 3, HEADS)
+
+
 def test_batch_and_heads_under_shard_map():
     def attend(q, k, v, ids):
         return jbs.attention(q, k, v, masks.segments(ids))

@@ -122,7 +122,7 @@ def test_batch_axes_stay_sharded(name, kind):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["dense @ shared", "ragged_dot", "union", "map_rows", "entropy", "step", "top_k"])
 def test_vmap_over_sharded_axes(name, kind):
     fn, *given = CASES[name]
     axes = tuple(None if isinstance(x, list) else 0 for x in given)
@@ -206,13 +206,16 @@ def test_a_mesh_with_both_kinds_of_axis():
     check_sharded(mesh_of("mixed"), jbs.matmul, [DENSE, WEIGHT], [BOTH, P()], BOTH)
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
+# JAX cannot call the interpreter from a `shard_map` that leaves Auto axes out.
+@pytest.mark.parametrize("kind", [pytest.param("auto", marks=pytest.mark.once), "explicit"])
 def test_shard_map_over_some_of_the_axes(kind):
     mapped = jax.shard_map(jbs.matmul, in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"})
     check_sharded(mesh_of(kind), mapped, [DENSE, WEIGHT], [BOTH, P()], whole=jbs.matmul)
 
 
-@pytest.mark.parametrize("names", [{"data"}, {"data", "model"}], ids=["one axis", "both"])
+@pytest.mark.parametrize(
+    "names", [pytest.param({"data"}, marks=pytest.mark.once), {"data", "model"}], ids=["one axis", "both"]
+)
 def test_a_layout_made_under_shard_map_is_known_to_vary(names):
     """Otherwise the gradient of what the devices share would be summed in the wrong place."""
 

@@ -130,6 +130,9 @@ def _on_explicit_axes(*leaves: Any, operation: Operation, tree: Any) -> list[Any
     specs = division.specs(placement)
     for leaf, spec in zip(leaves, specs, strict=False):
         sharding.require(f"an operand of jbs's {type(operation).__name__}", leaf, spec)
+    if mesh.auto_axes and not mesh.manual_axes:  # Inside a `shard_map`, XLA would not divide along the Auto axes.
+        bind = functools.partial(_primitive.bind, operation=operation, tree=tree)
+        return sharding.as_auto(bind, mesh, specs[len(leaves) :])(*leaves)
     on_device = functools.partial(_on_device, operation, tree, division, placement)
     results = [jax.P(*spec) for spec in specs[len(leaves) :]]
     return sharding.on_each_device(on_device, mesh, specs[: len(leaves)], results)(*leaves)
