@@ -44,6 +44,12 @@ def require(name: str, x: Any, spec: Sequence[MeshAxes]) -> None:
             )
 
 
+def gathered(x: jax.Array) -> jax.Array:
+    """`x`, whole along every Explicit axis."""
+    mesh = explicit_mesh(x)
+    return x if mesh is None else jax.reshard(x, jax.NamedSharding(mesh, jax.P()))
+
+
 def varying_alike(*arrays: Any) -> list[Any]:
     """Under `shard_map`, each varies as any does. A `custom_vjp` needs that cast, whose gradient sums over devices."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
@@ -146,10 +152,14 @@ def _resharded(tree: Any, mesh: Any, leading: tuple[MeshAxes, ...]) -> Any:
 
 
 def parts_of(x: jax.Array) -> tuple[int, ...]:
-    """Into how many parts devices may divide each axis. Auto axes, which XLA places, all count for the first."""
-    mesh = jax.typeof(x).sharding.mesh
-    axes = [own + (mesh.auto_axes if axis == 0 else ()) for axis, own in enumerate(spec_of(x))]
-    return tuple(math.gcd(size, count(mesh, own)) for size, own in zip(x.shape, axes, strict=True))
+    """Into how many parts devices may divide each axis. Auto axes, which XLA places, count for the first that fit."""
+    mesh, parts = jax.typeof(x).sharding.mesh, []
+    unplaced = count(mesh, mesh.auto_axes)
+    for size, axes in zip(x.shape, spec_of(x), strict=True):
+        taken = math.gcd(size // count(mesh, axes), unplaced)
+        parts.append(count(mesh, axes) * taken)
+        unplaced //= taken
+    return tuple(parts)
 
 
 def argsort(keys: Any, *, descending: bool = False) -> jax.Array:

@@ -65,6 +65,23 @@ class TestSparseLinear:
         layer = SparseLinear(32, 48, empty, bias_init=jax.nn.initializers.ones, rngs=nnx.Rngs(0))
         np.testing.assert_array_equal(layer(jnp.ones((2, 32))), np.ones((2, 48)))
 
+    @pytest.mark.once
+    def test_the_saved_form_of_the_layout(self):
+        """Released checkpoints hold it, so it must not change."""
+        saved = [0, 2, 4, 0, 0, 1, 1, 0, 1, 1, 2, 0, 1, 3, 4, 0, 0, 1, 1, 0, 1, 2, 3, 0]
+        layer = SparseLinear(32, 48, BAND, rngs=nnx.Rngs(0))
+        assert layer.layout[...].tolist() == saved
+        np.testing.assert_array_equal(layer.weight.layout.to_mask(), BAND.to_mask())
+
+    @pytest.mark.once
+    def test_a_layout_can_be_assigned(self):
+        layer, mask = SparseLinear(32, 48, BAND, rngs=nnx.Rngs(0)), np.array([[1, 0, 1], [1, 1, 0]])
+        layer.layout[...] = jbs.Layout.from_mask(mask, 16)
+        np.testing.assert_array_equal(layer.weight.layout.to_mask(), mask)
+        layer.layout.set_value(jbs.Layout.full((32, 48), 16))
+        with pytest.raises(ValueError, match="change the pattern with relayout"):
+            layer(jnp.ones(32))
+
     def test_dtypes(self):
         layer = SparseLinear(32, 48, BAND, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
         assert layer(jnp.ones((2, 32))).dtype == jnp.bfloat16

@@ -5,6 +5,7 @@ import contextlib
 import jax
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from layer_twins import EXPERT_PARAMS, dense_bags, dense_moe, params_of, with_params
@@ -37,11 +38,38 @@ def test_sparse_linear(kind):
     check_layer(kind, SparseLinear(WIDTH, WIDTH, BAND, rngs=nnx.Rngs(0)), [normal(4, 6, WIDTH)], P("data", "model"))
 
 
+def test_weights_that_are_stored_sharded_are_gathered(kind):
+    x, stored = normal(4, 6, WIDTH), P(None, "data")
+    linear, experts = SparseLinear(WIDTH, WIDTH, BAND, rngs=nnx.Rngs(0)), MoE(WIDTH, 8, 4, 2, rngs=nnx.Rngs(0))
+    check_layer(kind, linear, [x], P("data"), {"kernel": stored}, allowed=MOVES)
+    check_layer(kind, experts, [x], P("data"), dict.fromkeys(EXPERT_PARAMS[1:], stored), allowed=MOVES)
+
+
+def test_a_sharded_layer_moves_to_a_new_pattern_and_is_restored_into_an_abstract_one(kind, tmp_path):
+    def build():
+        return SparseLinear(WIDTH, WIDTH, BAND, kernel_metadata={"out_sharding": (None, "data")}, rngs=nnx.Rngs(0))
+
+    with jax.set_mesh(mesh_of(kind)), ocp.StandardCheckpointer() as checkpointer:
+        layer, x = build(), np.eye(WIDTH, dtype="f")
+        stored, expected = layer.kernel.sharding, np.asarray(layer(x), float) * np.kron(np.eye(2), np.ones((16, 16)))
+        layer.relayout(BAND.T)
+        assert kind == "auto" or layer.kernel.sharding.is_equivalent_to(stored, 3)
+        checkpointer.save(tmp_path / "layer", nnx.state(layer))
+        checkpointer.wait_until_finished()
+        graph, state = nnx.get_abstract_model(build, mesh_of(kind))
+        restored = nnx.merge(graph, checkpointer.restore(tmp_path / "layer", state))
+        assert_close(restored(x), expected)
+
+
 def test_embedding_bag(kind):
     check_layer(kind, EmbeddingBag(9, 4, rngs=nnx.Rngs(0)), [integers(9, 4, 6), np.sort(integers(7, 4, 3))], P("data"))
 
 
-@pytest.mark.parametrize(("shape", "spec"), [((4, 6), P("data")), ((16,), P(("data", "model")))], ids=["batch", "flat"])
+@pytest.mark.parametrize(
+    ("shape", "spec"),
+    [((4, 6), P("data")), ((16,), P(("data", "model"))), ((4, 6), P("data", "model")), ((1, 16), P(None, "data"))],
+    ids=["batch", "flat", "both", "sequence"],
+)
 def test_each_device_sorts_its_own_tokens_by_expert(kind, shape, spec):
     check_layer(kind, MoE(8, 16, 4, 2, rngs=nnx.Rngs(0)), [normal(*shape, 8)], spec)
 

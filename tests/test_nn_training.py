@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from meshes import assert_same
 from reference import assert_close
 
@@ -106,6 +106,13 @@ def test_an_orbax_checkpoint_resumes_with_the_same_loss_and_pattern(tmp_path):
         nnx.update(second, checkpointer.restore(tmp_path / "step", nnx.state(second)))
     np.testing.assert_array_equal(entries_of(second[0].block.linear), entries_of(first[0].block.linear))
     assert [train(*second) for _ in range(2)] == [train(*first) for _ in range(2)]
+
+
+def test_flaxs_own_serialization_keeps_the_pattern():
+    saved, fresh = (SparseLinear(WIDTH, WIDTH, random_layout(seed), rngs=nnx.Rngs(seed)) for seed in range(2))
+    data = serialization.to_bytes(nnx.to_pure_dict(nnx.state(saved)))
+    nnx.update(fresh, serialization.msgpack_restore(data))
+    np.testing.assert_array_equal(fresh(X), saved(X))
 
 
 def test_scan_and_remat_over_layers_with_their_own_patterns():

@@ -13,18 +13,15 @@ from jax.nn import initializers
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from jbs import checks, padding
+from jbs import checks, padding, sharding
 from jbs.array import BlockSparse, checked_layout
 from jbs.layout import Layout
+from jbs.nn.layout_variable import LayoutVariable, packed, unpacked
 from jbs.ops.convert import to_sparse
 from jbs.ops.matmul import matmul
 from jbs.ops.rearrange import relayout
 
 _LECUN = initializers.lecun_normal()
-
-
-class LayoutVariable(nnx.Variable[Layout]):
-    """Holds a dynamic Layout. It is no Param, so optimisers leave it alone, and checkpoints keep its tables."""
 
 
 class SparseLinear(nnx.Module):
@@ -42,12 +39,12 @@ class SparseLinear(nnx.Module):
             which scales by fan-in gives the output the variance of a dense layer's.
         bias_init: For the bias.
         rngs: Its `params` stream is used.
-        kernel_metadata: For the Param, such as its sharding.
+        kernel_metadata: For the Param, such as its sharding. Sharded blocks are gathered for each call.
         bias_metadata: Likewise.
 
     Attributes:
         kernel: A Param of `[capacity, bm, bn]` blocks.
-        layout: A `LayoutVariable`. A new pattern in it does not recompile.
+        layout: A `LayoutVariable`. A new pattern in it does not recompile. Read it as `weight.layout`.
 
     Example:
         >>> layer = jbs.nn.SparseLinear(64, 64, jbs.layouts.banded((64, 64), 16, 1, 0), rngs=nnx.Rngs(0))
@@ -76,7 +73,7 @@ class SparseLinear(nnx.Module):
         self.use_bias, self.dtype, self.param_dtype, self.precision = use_bias, dtype, param_dtype, precision
         self._check_fit(layout)
         self.kernel = nnx.Param(_blocks(kernel_init, rngs.params(), layout, param_dtype), **(kernel_metadata or {}))
-        self.layout = LayoutVariable(_as_state(layout, layout.capacity))
+        self.layout = LayoutVariable(packed(layout))
         self.bias: nnx.Param[jax.Array] | None = nnx.data(None)
         if use_bias:
             self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype), **(bias_metadata or {}))
@@ -89,13 +86,17 @@ class SparseLinear(nnx.Module):
     @property
     def weight(self) -> BlockSparse:
         """The `[in_features, out_features]` matrix."""
-        return BlockSparse(self.kernel[...], self.layout.get_value())
+        return BlockSparse(self.kernel[...], self._pattern())
+
+    def _pattern(self) -> Layout:
+        *_, capacity, bm, bn = self.kernel.shape
+        return unpacked(self.layout[...], (self.in_features, self.out_features), (bm, bn), capacity)
 
     def __call__(self, inputs: ArrayLike) -> jax.Array:
         """From `[..., in_features]` to `[..., out_features]`."""
         x, bias = checks.features("inputs", inputs, self.in_features), None if self.bias is None else self.bias[...]
         x, blocks, bias = promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
-        y = matmul(x, BlockSparse(blocks, self.layout.get_value()), precision=self.precision)
+        y = matmul(x, BlockSparse(sharding.gathered(blocks), self._pattern()), precision=self.precision)
         return y if bias is None else y + padding.with_rank(bias, y.ndim)
 
     def relayout(self, layout: Layout, *companions: nnx.Variable) -> None:
@@ -106,24 +107,22 @@ class SparseLinear(nnx.Module):
             *companions: Variables shaped like `kernel` that move with it, such as Adam's two moments.
         """
         self._check_fit(layout)
-        old = self.layout.get_value()
+        old = self._pattern()
         if layout.block != old.block:
             raise ValueError(f"layout must keep the layer's block size {old.block}, got {layout.block}")
         for variable in companions:
             if not isinstance(variable, nnx.Variable) or jnp.shape(variable.get_value()) != self.kernel.shape:
                 raise ValueError(f"each companion must be a Variable of shape {self.kernel.shape}, got {variable!r}")
-        new, variables = _as_state(layout, old.capacity), (self.kernel, *companions)
-        moved = [relayout(BlockSparse(variable[...], old), new).blocks for variable in variables]
+        new, variables = layout.with_capacity(old.capacity), (self.kernel, *companions)
+        moved = [_moved(variable[...], old, new) for variable in variables]
         for variable, blocks in zip(variables, moved, strict=True):
             variable.set_value(blocks)
         self.layout.set_value(new)
 
 
-def _as_state(layout: Layout, capacity: int) -> Layout:
-    """A dynamic layout with tables of its own, since a step that donates the layer deletes them."""
-    return jax.tree.map(
-        jnp.copy, layout if not layout.is_static and layout.capacity == capacity else layout.with_capacity(capacity)
-    )
+def _moved(blocks: jax.Array, old: Layout, new: Layout) -> jax.Array:
+    moved = relayout(BlockSparse(sharding.gathered(blocks), old), new).blocks
+    return jax.reshard(moved, jax.typeof(blocks).sharding) if sharding.explicit_mesh(blocks) else moved
 
 
 def _blocks(initializer: Initializer, key: jax.Array, layout: Layout, dtype: DTypeLike) -> jax.Array:

@@ -121,10 +121,8 @@ class MoE(nnx.Module):
                 f"got {experts.shape} and {weights.shape}"
             )
         x, *matrices = promote_dtype((x, self.gate[...], self.up[...], self.down[...]), dtype=self.dtype)
-        hidden = sharding.spec_of(matrices[0])[-1]
-        specs = {"gate": ((), (), hidden), "up": ((), (), hidden), "down": ((), hidden, ())}
-        for (name, spec), matrix in zip(specs.items(), matrices, strict=True):
-            sharding.require(name, matrix, spec)
+        for name, matrix in zip(("gate", "up", "down"), matrices, strict=True):
+            sharding.require(name, matrix, ((), *sharding.spec_of(matrix)[1:]))
         return _mixed(x, as_int32(experts), weights, matrices, sharding.parts_of(x)[:-1], self.precision)
 
 
