@@ -26,7 +26,8 @@ def random_layout(seed):
 
 class Block(nnx.Module):
     def __init__(self, layout, rngs):
-        self.attention = nnx.MultiHeadAttention(2, WIDTH, attention_fn=ATTEND, decode=False, rngs=rngs)
+        # A bias on the keys has no gradient but rounding noise.
+        self.attention = nnx.MultiHeadAttention(2, WIDTH, attention_fn=ATTEND, use_bias=False, decode=False, rngs=rngs)
         self.linear = SparseLinear(WIDTH, WIDTH, layout, rngs=rngs)
         self.experts = MoE(WIDTH, 16, 3, 2, rngs=rngs)
 

@@ -36,12 +36,13 @@ CASES = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_kernels_compile_for_eight_gpus_with_no_array_moved(kind):
-    env = os.environ | {"JAX_MOCK_GPU_TOPOLOGY": "1x8x1", "XLA_FLAGS": "--xla_gpu_shard_autotuning=false"}
+    env = os.environ | {"XLA_FLAGS": "--xla_gpu_shard_autotuning=false"}
     done = subprocess.run([sys.executable, __file__, kind], env=env, capture_output=True, text=True, timeout=600)
     assert done.stdout.split() == list(CASES), done.stderr
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_mock_gpu_topology", "1x8x1")
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (4, 2)), ("data", "model"), (KINDS[sys.argv[1]],) * 2)
     for name, (fn, *arrays) in CASES.items():
         args = [jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, at)) for shape, at in arrays]
