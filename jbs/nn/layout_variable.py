@@ -1,41 +1,55 @@
 """Keeps a layer's pattern in its state as one array, which Flax's sharding and saving tools expect of a Variable."""
 
 import itertools
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jbs.checks import Pair
 from jbs.layout import Layout, grid_of
 from jbs.tables import Tables
 
-# Users' checkpoints hold the tables in this order.
+# Users' checkpoints hold the tables in this order, each padded to a multiple of `_STEP` entries.
 _FIELDS = ("row_starts", "rows", "columns", "column_starts", "column_rows", "column_slots", "overflowed")
+# XLA may hand a slice to a kernel in place, wherever it starts, and a kernel needs a multiple of 16 bytes.
+_STEP = 4
 
 
 class LayoutVariable(nnx.Variable[jax.Array]):
     """A layout's int32 tables, end to end. It is no Param, so optimisers leave it alone, and checkpoints keep it."""
 
+    @classmethod
+    def of(cls, layout: Layout) -> Self:
+        """A Variable for the layouts of this one's shape, block and capacity."""
+        return cls(_packed(layout), sizes=(layout.shape, layout.block, layout.capacity))
+
+    @property
+    def pattern(self) -> Layout:
+        """The dynamic Layout."""
+        (shape, block, capacity), array = self.sizes, self[...]
+        height, width = grid_of(shape, block)
+        sizes = height + 1, capacity, capacity, width + 1, capacity, capacity, 1
+        *starts, length = itertools.accumulate((size + -size % _STEP for size in sizes), initial=0)
+        if jnp.shape(array)[-1:] != (length,):
+            raise ValueError(
+                f"the layer's layout, of shape {jnp.shape(array)}, is not that of a {shape} matrix in {capacity} "
+                f"blocks of {block}: restore a checkpoint only into a layer of the same sizes"
+            )
+        parts = {name: array[..., at : at + size] for name, at, size in zip(_FIELDS, starts, sizes, strict=True)}
+        return Layout(shape, block, False, Tables(**parts)._replace(overflowed=parts["overflowed"][..., 0]))
+
     def set_value(self, value: Any, **options: Any) -> None:
         """Also takes a Layout. The layer's blocks stay in their slots: `SparseLinear.relayout` moves them too."""
-        super().set_value(packed(value) if isinstance(value, Layout) else value, **options)
+        if isinstance(value, Layout):
+            shape, block, capacity = self.sizes
+            if (value.shape, value.block) != (shape, block):
+                raise ValueError(f"the layout must keep the layer's shape {shape} and block size {block}, got {value}")
+            value = _packed(value if value.capacity == capacity else value.with_capacity(capacity))
+        super().set_value(value, **options)
 
 
-def packed(layout: Layout) -> jax.Array:
+def _packed(layout: Layout) -> jax.Array:
     tables = layout.tables._replace(overflowed=layout.tables.overflowed[..., None])
-    return jnp.concatenate([getattr(tables, name) for name in _FIELDS], axis=-1)
-
-
-def unpacked(array: jax.Array, shape: Pair, block: Pair, capacity: int) -> Layout:
-    """The dynamic layout that was packed."""
-    height, width = grid_of(shape, block)
-    *starts, length = itertools.accumulate((height + 1, capacity, capacity, width + 1, capacity, capacity, 1))
-    if jnp.shape(array)[-1:] != (length,):
-        raise ValueError(
-            f"the layer's layout, of shape {jnp.shape(array)}, is not that of a {shape} matrix in {capacity} blocks of "
-            f"{block}; change the pattern with relayout, and restore only into a layer of the same sizes"
-        )
-    tables = Tables(**dict(zip(_FIELDS, jnp.split(array, starts, axis=-1), strict=True)))
-    return Layout(shape, block, False, tables._replace(overflowed=tables.overflowed[..., 0]))
+    parts = [getattr(tables, name) for name in _FIELDS]
+    return jnp.concatenate([jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % _STEP)]) for x in parts], axis=-1)

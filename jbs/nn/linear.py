@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jbs import checks, padding, sharding
 from jbs.array import BlockSparse, checked_layout
 from jbs.layout import Layout
-from jbs.nn.layout_variable import LayoutVariable, packed, unpacked
+from jbs.nn.layout_variable import LayoutVariable
 from jbs.ops.convert import to_sparse
 from jbs.ops.matmul import matmul
 from jbs.ops.rearrange import relayout
@@ -44,7 +44,7 @@ class SparseLinear(nnx.Module):
 
     Attributes:
         kernel: A Param of `[capacity, bm, bn]` blocks.
-        layout: A `LayoutVariable`. A new pattern in it does not recompile. Read it as `weight.layout`.
+        layout: A `LayoutVariable`. A new pattern in it does not recompile.
 
     Example:
         >>> layer = jbs.nn.SparseLinear(64, 64, jbs.layouts.banded((64, 64), 16, 1, 0), rngs=nnx.Rngs(0))
@@ -73,7 +73,7 @@ class SparseLinear(nnx.Module):
         self.use_bias, self.dtype, self.param_dtype, self.precision = use_bias, dtype, param_dtype, precision
         self._check_fit(layout)
         self.kernel = nnx.Param(_blocks(kernel_init, rngs.params(), layout, param_dtype), **(kernel_metadata or {}))
-        self.layout = LayoutVariable(packed(layout))
+        self.layout = LayoutVariable.of(layout)
         self.bias: nnx.Param[jax.Array] | None = nnx.data(None)
         if use_bias:
             self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype), **(bias_metadata or {}))
@@ -86,17 +86,13 @@ class SparseLinear(nnx.Module):
     @property
     def weight(self) -> BlockSparse:
         """The `[in_features, out_features]` matrix."""
-        return BlockSparse(self.kernel[...], self._pattern())
-
-    def _pattern(self) -> Layout:
-        *_, capacity, bm, bn = self.kernel.shape
-        return unpacked(self.layout[...], (self.in_features, self.out_features), (bm, bn), capacity)
+        return BlockSparse(self.kernel[...], self.layout.pattern)
 
     def __call__(self, inputs: ArrayLike) -> jax.Array:
         """From `[..., in_features]` to `[..., out_features]`."""
         x, bias = checks.features("inputs", inputs, self.in_features), None if self.bias is None else self.bias[...]
         x, blocks, bias = promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
-        y = matmul(x, BlockSparse(sharding.gathered(blocks), self._pattern()), precision=self.precision)
+        y = matmul(x, BlockSparse(sharding.gathered(blocks), self.layout.pattern), precision=self.precision)
         return y if bias is None else y + padding.with_rank(bias, y.ndim)
 
     def relayout(self, layout: Layout, *companions: nnx.Variable) -> None:
@@ -107,7 +103,7 @@ class SparseLinear(nnx.Module):
             *companions: Variables shaped like `kernel` that move with it, such as Adam's two moments.
         """
         self._check_fit(layout)
-        old = self._pattern()
+        old = self.layout.pattern
         if layout.block != old.block:
             raise ValueError(f"layout must keep the layer's block size {old.block}, got {layout.block}")
         for variable in companions:
