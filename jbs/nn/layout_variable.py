@@ -39,14 +39,16 @@ class LayoutVariable(nnx.Variable[jax.Array]):
         parts = {name: array[..., at : at + size] for name, at, size in zip(_FIELDS, starts, sizes, strict=True)}
         return Layout(shape, block, False, Tables(**parts)._replace(overflowed=parts["overflowed"][..., 0]))
 
+    def fitted(self, layout: Layout) -> Layout:
+        """`layout` as a dynamic one of this capacity. It must have this shape and block size."""
+        shape, block, capacity = self.sizes
+        if (layout.shape, layout.block) != (shape, block):
+            raise ValueError(f"the layout must keep the layer's shape {shape} and block size {block}, got {layout}")
+        return layout if not layout.is_static and layout.capacity == capacity else layout.with_capacity(capacity)
+
     def set_value(self, value: Any, **options: Any) -> None:
         """Also takes a Layout. The layer's blocks stay in their slots: `SparseLinear.relayout` moves them too."""
-        if isinstance(value, Layout):
-            shape, block, capacity = self.sizes
-            if (value.shape, value.block) != (shape, block):
-                raise ValueError(f"the layout must keep the layer's shape {shape} and block size {block}, got {value}")
-            value = _packed(value if value.capacity == capacity else value.with_capacity(capacity))
-        super().set_value(value, **options)
+        super().set_value(_packed(self.fitted(value)) if isinstance(value, Layout) else value, **options)
 
 
 def _packed(layout: Layout) -> jax.Array:

@@ -103,13 +103,11 @@ class SparseLinear(nnx.Module):
             *companions: Variables shaped like `kernel` that move with it, such as Adam's two moments.
         """
         self._check_fit(layout)
-        old = self.layout.pattern
-        if layout.block != old.block:
-            raise ValueError(f"layout must keep the layer's block size {old.block}, got {layout.block}")
+        old, new = self.layout.pattern, self.layout.fitted(layout)
         for variable in companions:
             if not isinstance(variable, nnx.Variable) or jnp.shape(variable.get_value()) != self.kernel.shape:
                 raise ValueError(f"each companion must be a Variable of shape {self.kernel.shape}, got {variable!r}")
-        new, variables = layout.with_capacity(old.capacity), (self.kernel, *companions)
+        variables = self.kernel, *companions
         moved = [_moved(variable[...], old, new) for variable in variables]
         for variable, blocks in zip(variables, moved, strict=True):
             variable.set_value(blocks)
