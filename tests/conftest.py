@@ -34,6 +34,13 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.fixture
+def default_promotion():
+    """JAX's own rules, which Flax's layers and the docs' examples rely on."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 @pytest.fixture(params=[80, 90], ids=["ampere", "hopper"])
 def architecture(request):
     """Takes that architecture's portable tiles, for a GPU so small that little problems get the largest ones."""

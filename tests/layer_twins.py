@@ -29,10 +29,3 @@ def dense_moe(x, router, gate, up, down, top_k, normalize=True):
     hidden = jax.nn.silu(jnp.einsum("...d,edh->...eh", x, gate)) * jnp.einsum("...d,edh->...eh", x, up)
     shares, means = (y.reshape(-1, len(gate)).mean(0, dtype=x.dtype) for y in (ranks < top_k, probabilities))
     return jnp.einsum("...eh,ehd,...e->...d", hidden, down, weights), len(gate) * (shares / top_k * means).sum()
-
-
-def dense_bags(table, indices, offsets, weights=1.0):
-    """The sums, as a product with each bag's count of each row."""
-    places = np.arange(len(indices))
-    is_member = (offsets[:-1, None] <= places) & (places < offsets[1:, None])
-    return (is_member * weights) @ (indices[:, None] == np.arange(len(table))).astype(float) @ table

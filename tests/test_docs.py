@@ -21,12 +21,12 @@ PUBLIC = [getattr(module, name) for module in MODULES for name in module.__all__
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.usefixtures("default_promotion")
 def test_page(page):
     """The examples on a page share their names, and hold their own assertions."""
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     assert "assert" in code
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        exec(compile(code, str(page), "exec"), {})
+    exec(compile(code, str(page), "exec"), {})
 
 
 @pytest.mark.parametrize("public", [x for x in PUBLIC if not inspect.ismodule(x)], ids=lambda x: x.__name__)

@@ -12,17 +12,13 @@ from reference import Input, assert_close
 from jbs import masks
 from jbs.nn import attention_fn
 
+pytestmark = pytest.mark.usefixtures("default_promotion")
+
 LENGTH = 20
 X = np.random.default_rng(0).normal(size=(2, LENGTH, 16)).astype("f")
 IDS = np.stack([np.arange(LENGTH) // 7, np.arange(LENGTH) // 11])
 DISTANCE = np.arange(LENGTH)[:, None] - np.arange(LENGTH)
 WINDOW, SAME_DOCUMENT = (DISTANCE >= 0) & (DISTANCE <= 4), IDS[:, None, :, None] == IDS[:, None, None, :]
-
-
-@pytest.fixture(autouse=True)
-def promotion_as_flax_needs_it():
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 def in_nnx(decode=False, **options):

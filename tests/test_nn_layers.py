@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from embedding_twin import Case
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layer_twins import EXPERT_PARAMS, dense_bags, dense_moe, params_of, with_params
+from layer_twins import EXPERT_PARAMS, dense_moe, params_of, with_params
 from reference import Input, Pattern, assert_close, check
 
 import jbs
@@ -187,12 +188,13 @@ class TestMoE:
 class TestEmbeddingBag:
     INDICES, OFFSETS = np.array([3, 0, 3, 8, 1, 5]), np.array([0, 3, 3, 5])
 
-    @pytest.mark.parametrize(("mode", "counts"), [("sum", 1), ("mean", np.array([[3], [1], [2]]))])
-    def test_values_and_gradients(self, rng, mode, counts):
+    @pytest.mark.parametrize("mode", ["sum", "mean"])
+    def test_values_and_gradients(self, rng, mode):
         layer = EmbeddingBag(9, 5, mode=mode, rngs=nnx.Rngs(0))
+        case = Case([(9, 5)], [0], [3], self.INDICES, self.OFFSETS)
         check(
             lambda table, weights: with_params(layer, embedding=table)(self.INDICES, self.OFFSETS, weights),
-            lambda table, weights: dense_bags(table, self.INDICES, self.OFFSETS, weights) / counts,
+            lambda table, weights: case.twin(weights, table, mode=mode),
             *params_of(layer, ["embedding"]),
             Input.random(rng, (6,)),
         )

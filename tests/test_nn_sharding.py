@@ -7,8 +7,9 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from embedding_twin import Case, adagrad
 from flax import nnx
-from layer_twins import EXPERT_PARAMS, dense_bags, dense_moe, params_of, with_params
+from layer_twins import EXPERT_PARAMS, dense_moe, params_of, with_params
 from meshes import MOVES, assert_same, check_sharded, collectives, mesh_of, on_mesh, put
 from reference import Input, assert_close, check
 from test_sharding import integers, normal
@@ -74,6 +75,7 @@ def test_each_device_sorts_its_own_tokens_by_expert(kind, shape, spec):
     check_layer(kind, MoE(8, 16, 4, 2, rngs=nnx.Rngs(0)), [normal(*shape, 8)], spec)
 
 
+@pytest.mark.usefixtures("default_promotion")
 def test_a_model_trains_on_a_mesh_as_on_one_device(kind):
     class Model(nnx.Module):
         def __init__(self, rngs):
@@ -97,10 +99,9 @@ def test_a_model_trains_on_a_mesh_as_on_one_device(kind):
         return losses, collectives(jitted.lower(model, optimizer, *batch).compile())
 
     mesh, batch = mesh_of(kind), [normal(4, 12, WIDTH), np.sort(integers(2, 4, 12))]
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        expected, _ = train(batch)
-        with jax.set_mesh(mesh):
-            actual, used = train(put(mesh, batch, [P("data")] * 2))
+    expected, _ = train(batch)
+    with jax.set_mesh(mesh):
+        actual, used = train(put(mesh, batch, [P("data")] * 2))
     assert_same(actual, expected)
     assert not used & MOVES
 
@@ -136,11 +137,11 @@ def test_experts_sharded_outside_shard_map_are_gathered_or_refused(kind):
         check_layer(kind, layer, [normal(4, 6, 8)], P("data"), specs, allowed=MOVES)
 
 
-INDICES, OFFSETS = np.array([9, 0, 3, -1, 15, 3, 16, 8, 9]), np.array([0, 4, 4, 7, 9])
+BAGS = Case([(16, 4)], [0], [4], np.array([9, 0, 3, -1, 15, 3, 16, 8, 9]), np.array([0, 4, 4, 7, 9]))
 
 
 def own_request(table):
-    return embedding.Request(INDICES - jax.lax.axis_index("data") * len(table), OFFSETS)
+    return embedding.Request(BAGS.indices - jax.lax.axis_index("data") * len(table), BAGS.offsets)
 
 
 def test_a_table_sharded_by_rows(rng, kind):
@@ -152,18 +153,15 @@ def test_a_table_sharded_by_rows(rng, kind):
 
     check(
         lambda table: look_up(*put(mesh, [table], [P("data")])),
-        lambda table: dense_bags(table, INDICES, OFFSETS),
+        lambda table: BAGS.twin(None, table),
         Input.random(rng, (16, 4)),
         transform=on_mesh(mesh, [P("data")], P()),
     )
 
 
 def test_a_step_on_a_table_sharded_by_rows_needs_no_collective(kind):
-    mesh, optimizer, (table, cotangent) = (
-        mesh_of(kind),
-        embedding.rowwise_adagrad(0.1, 1),
-        (normal(16, 4), normal(4, 4)),
-    )
+    mesh, optimizer = mesh_of(kind), embedding.rowwise_adagrad(0.1, 1)
+    table, cotangent = normal(16, 4), normal(4, 4)
 
     @jax.shard_map(mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
     def step(table, cotangent):
@@ -171,6 +169,6 @@ def test_a_step_on_a_table_sharded_by_rows_needs_no_collective(kind):
         return optimizer.update(tables, optimizer.init(tables), own_request(table), cotangent)[0].arrays[0]
 
     args = put(mesh, [table, cotangent], [P("data"), P()])
-    gradient = np.asarray(dense_bags(np.eye(16), INDICES, OFFSETS)).T @ cotangent
-    assert_close(jax.jit(step)(*args), table - 0.1 * gradient / (np.sqrt((gradient**2).mean(1, keepdims=True)) + 1))
+    (gradient,) = BAGS.gradients(None, [cotangent])
+    assert_close(jax.jit(step)(*args), adagrad(table, 0, gradient, lr=0.1, eps=1)[0])
     assert not collectives(jax.jit(step).lower(*args).compile())

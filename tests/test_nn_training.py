@@ -13,6 +13,8 @@ from reference import assert_close
 import jbs
 from jbs.nn import EmbeddingBag, MoE, SparseLinear, attention_fn
 
+pytestmark = pytest.mark.usefixtures("default_promotion")
+
 RNG, WIDTH = np.random.default_rng(0), 48
 X, Y = RNG.normal(size=(2, 20, WIDTH)).astype("f")
 INDICES, OFFSETS = RNG.integers(30, size=60), np.arange(0, 61, 3)
@@ -43,12 +45,6 @@ class Model(nnx.Module):
     def __call__(self):
         y, balance = self.block(self.bag(INDICES, OFFSETS))
         return ((y - Y) ** 2).mean() + 0.01 * balance
-
-
-@pytest.fixture(autouse=True)
-def promotion_as_flax_needs_it():
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 ADAMW = optax.adamw(1e-2, weight_decay=0.1)

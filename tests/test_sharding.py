@@ -122,7 +122,9 @@ def test_batch_axes_stay_sharded(name, kind):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-@pytest.mark.parametrize("name", ["dense @ shared", "ragged_dot", "union", "map_rows", "entropy", "step", "top_k"])
+@pytest.mark.parametrize(
+    "name", ["dense @ shared", "ragged_dot", "union", "map_rows", "entropy", "embedding_bag", "step", "top_k"]
+)
 def test_vmap_over_sharded_axes(name, kind):
     fn, *given = CASES[name]
     axes = tuple(None if isinstance(x, list) else 0 for x in given)
