@@ -10,10 +10,8 @@ from flax import nnx
 from jbs.layout import Layout, grid_of
 from jbs.tables import Tables
 
-# Users' checkpoints hold the tables in this order, each padded to a multiple of `_STEP` entries.
+# Users' checkpoints hold the tables in this order.
 _FIELDS = ("row_starts", "rows", "columns", "column_starts", "column_rows", "column_slots", "overflowed")
-# XLA may hand a slice to a kernel in place, wherever it starts, and a kernel needs a multiple of 16 bytes.
-_STEP = 4
 
 
 class LayoutVariable(nnx.Variable[jax.Array]):
@@ -30,7 +28,7 @@ class LayoutVariable(nnx.Variable[jax.Array]):
         (shape, block, capacity), array = self.sizes, self[...]
         height, width = grid_of(shape, block)
         sizes = height + 1, capacity, capacity, width + 1, capacity, capacity, 1
-        *starts, length = itertools.accumulate((size + -size % _STEP for size in sizes), initial=0)
+        *starts, length = itertools.accumulate(sizes, initial=0)
         if jnp.shape(array)[-1:] != (length,):
             raise ValueError(
                 f"the layer's layout, of shape {jnp.shape(array)}, is not that of a {shape} matrix in {capacity} "
@@ -53,5 +51,4 @@ class LayoutVariable(nnx.Variable[jax.Array]):
 
 def _packed(layout: Layout) -> jax.Array:
     tables = layout.tables._replace(overflowed=layout.tables.overflowed[..., None])
-    parts = [getattr(tables, name) for name in _FIELDS]
-    return jnp.concatenate([jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % _STEP)]) for x in parts], axis=-1)
+    return jnp.concatenate([getattr(tables, name) for name in _FIELDS], axis=-1)

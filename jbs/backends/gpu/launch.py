@@ -11,6 +11,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jbs import backends
 from jbs.backends import device, inspection
 from jbs.backends.gpu import compiler
+from jbs.backends.gpu.alignment import aligned
 from jbs_kernels.specs import Tiles
 
 _MAX_PROGRAMS = 2**31 - 1
@@ -33,10 +34,17 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, tiles: Tiles, **con
     target = device.target()
     if programs == 0:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), out)
-    args = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Ref) else jnp.asarray(leaf), args)
+    args = jax.tree.map(_operand, args)
     constants = {"TILES": tiles, **constants}
     with set_xla_metadata(**{inspection.LABEL: kernel.__name__}):
-        return _call(kernel, args, out, programs, constants, target)
+        results = _call(kernel, args, out, programs, constants, target)
+    return jax.tree.map(aligned, results)
+
+
+def _operand(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Ref):
+        return leaf
+    return aligned(leaf) if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
 
 
 def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, Any], target: device.Device) -> Any:
