@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_twin import check_rounded, dense_attention, tokens
+from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layer_twins import with_params
 from mask_twins import Twins, name_of
-from reference import TOLERANCE, Input, Pattern, assert_close
+from reference import TOLERANCE, Input, Pattern, assert_close, check
 from test_attention_safety import check_with_nan
 from test_matmul import check_product
 from test_ragged import check_ragged
@@ -238,6 +240,30 @@ def test_short_jobs_on_the_whole_gpu_are_exact(rng, dynamic, block, width):
     with device.assume(device.attached()):
         assert fast_kernels(jbs.matmul, *args) == {"walk"}
         np.testing.assert_array_equal(np.asarray(jax.jit(jbs.matmul)(*args), "f"), (a * pattern.entries) @ b)
+
+
+@pytest.mark.parametrize(("block", "dtype"), [(64, "float16"), (128, "bfloat16"), ((64, 256), "bfloat16")], ids=str)
+@pytest.mark.parametrize("density", [0.03, 0.6], ids=["empty columns", "dense"])
+def test_a_layers_bias_is_added_in_the_kernel(rng, block, dtype, density):
+    pattern = Pattern.random(rng, (1024, 1000), block, density)
+    layer = jbs.nn.SparseLinear(1024, 1000, pattern.layout, rngs=nnx.Rngs(0))
+    x, w, bias = (
+        Input.random(rng, *args, dtype) for args in (((2, 504, 1024), None), ((1024, 1000), pattern), ((1000,), None))
+    )
+    check(
+        lambda x, w, bias: with_params(layer, kernel=w.blocks, bias=8 * bias)(x),
+        lambda x, w, bias: x @ w + 8 * bias,
+        *(x, w, bias),
+        transform=on({"walk"}),
+    )
+
+
+def test_a_bias_hides_no_overflow():
+    layer = jbs.nn.SparseLinear(1024, 1024, jbs.layouts.banded((1024, 1024), 128, 0, 0), dtype="f2", rngs=nnx.Rngs(0))
+    nnx.jit(lambda layer, cells: layer.relayout(jbs.Layout.from_mask(cells, 128, capacity=8)))(layer, np.tri(8) > 0)
+    x = jnp.ones((1024, 1024))
+    assert fast_kernels(lambda x: layer(x), x) == {"walk"}
+    assert jnp.isnan(layer(x)).all()
 
 
 def test_short_sums_into_groups_of_an_odd_number_of_blocks(rng):

@@ -16,6 +16,7 @@ from reference import Pattern
 import jbs
 from jbs import masks
 from jbs.backends.device import AMPERE, HOPPER, assume
+from jbs.ops.linear import linear
 
 pytestmark = pytest.mark.compile
 
@@ -106,6 +107,14 @@ def product(block, rows=8192, dtype="bfloat16", size=8192, dynamic=False, **opti
 )
 def test_products_fit(block, options):
     check_fit(*product(block, 2048, size=16384, **options), {WALK, SAMPLE})
+
+
+@pytest.mark.parametrize("block", [64, 128])
+def test_a_product_with_a_bias_fits(block):
+    layout = blocks(block, 16384, dynamic=True)
+    shapes = (2048, 16384), (layout.capacity, block, block), (16384,)
+    args = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
+    check_fit(lambda x, stored, bias: linear(x, jbs.BlockSparse(stored, layout), bias, None), args, {WALK, SAMPLE})
 
 
 @pytest.mark.parametrize(("rows", "cluster"), [(4096, 2), (2304, 1), (4352, 2)])

@@ -48,7 +48,40 @@ class TestSparseLinear:
             Input.random(rng, (50,)),
         )
 
-    def test_tables_that_xla_hands_to_the_kernels_in_place(self, rng):
+    @pytest.mark.parametrize("axes", [(0, None, None), (None, 0, None), (None, None, 0), (1, 0, 0)], ids=str)
+    def test_vmap_over_the_input_or_the_parameters(self, rng, axes):
+        pattern = Pattern.random(rng, (40, 50))
+        layer = SparseLinear(40, 50, pattern.layout, rngs=nnx.Rngs(0))
+        of_x, of_w, of_bias = (() if axis is None else (3,) for axis in axes)
+        mapped = jax.vmap(lambda x, blocks, bias: with_params(layer, kernel=blocks, bias=bias)(x), axes)
+        check(
+            lambda x, w, bias: mapped(x, w.blocks, bias),
+            jax.vmap(lambda x, w, bias: x @ w + bias, axes),
+            Input.random(rng, (*of_x, 3, 5, 40)),
+            Input.random(rng, (*of_w, 40, 50), pattern),
+            Input.random(rng, (*of_bias, 50)),
+        )
+
+    def test_second_derivatives(self, rng):
+        pattern = Pattern.random(rng, (40, 50))
+        layer = SparseLinear(40, 50, pattern.layout, rngs=nnx.Rngs(0))
+
+        def slope(fn):
+            return jax.grad(lambda *args: (fn(*args) ** 2).sum(), 2)
+
+        check(
+            slope(lambda x, w, bias: with_params(layer, kernel=w.blocks, bias=bias)(x)),
+            slope(lambda x, w, bias: x @ w + bias),
+            *(Input.random(rng, *args) for args in (((5, 40),), ((40, 50), pattern), ((50,),))),
+        )
+
+    def test_no_tokens(self):
+        layer = SparseLinear(32, 48, BAND, rngs=nnx.Rngs(0))
+        gradients = nnx.grad(lambda layer: layer(jnp.ones((2, 0, 32))).sum())(layer)
+        np.testing.assert_array_equal(gradients["bias"][...], np.zeros(48))
+        np.testing.assert_array_equal(gradients["kernel"][...], np.zeros((4, 16, 16)))
+
+    def test_tables_that_xla_offers_the_kernels_in_place(self, rng):
         """On a GPU it does so with slices of a multiple of 256 bytes."""
         pattern = Pattern(np.ones((8, 8), bool), (16, 16), (128, 128))
         layer = SparseLinear(128, 128, pattern.layout, use_bias=False, rngs=nnx.Rngs(0))
@@ -106,6 +139,7 @@ class TestSparseLinear:
         [
             (lambda layer: SparseLinear(48, 32, BAND, rngs=nnx.Rngs(0)), r"\(in_features, out_features\), \(48, 32\)"),
             (lambda layer: layer(jnp.ones((2, 31))), "32"),
+            (lambda layer: with_params(layer, bias=jnp.ones(47))(jnp.ones(32)), r"bias must have shape \(48,\)"),
             (lambda layer: layer.relayout(jbs.Layout.full((32, 48), 16)), "capacity"),
             (lambda layer: layer.layout.set_value(jbs.Layout.full((32, 48), 16)), "capacity"),
             (lambda layer: layer.layout.set_value(BAND.T), "keep the layer's shape"),

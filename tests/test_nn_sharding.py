@@ -42,7 +42,7 @@ def test_sparse_linear(kind):
 def test_weights_that_are_stored_sharded_are_gathered(kind):
     x, stored = normal(4, 6, WIDTH), P(None, "data")
     linear, experts = SparseLinear(WIDTH, WIDTH, BAND, rngs=nnx.Rngs(0)), MoE(WIDTH, 8, 4, 2, rngs=nnx.Rngs(0))
-    check_layer(kind, linear, [x], P("data"), {"kernel": stored}, allowed=MOVES)
+    check_layer(kind, linear, [x], P("data"), {"kernel": stored, "bias": P("data")}, allowed=MOVES)
     check_layer(kind, experts, [x], P("data"), dict.fromkeys(EXPERT_PARAMS[1:], stored), allowed=MOVES)
 
 

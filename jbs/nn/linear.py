@@ -18,6 +18,7 @@ from jbs.array import BlockSparse, checked_layout
 from jbs.layout import Layout
 from jbs.nn.layout_variable import LayoutVariable
 from jbs.ops.convert import to_sparse
+from jbs.ops.linear import linear
 from jbs.ops.matmul import matmul
 from jbs.ops.rearrange import relayout
 
@@ -92,8 +93,10 @@ class SparseLinear(nnx.Module):
         """From `[..., in_features]` to `[..., out_features]`."""
         x, bias = checks.features("inputs", inputs, self.in_features), None if self.bias is None else self.bias[...]
         x, blocks, bias = promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
-        y = matmul(x, BlockSparse(sharding.gathered(blocks), self.layout.pattern), precision=self.precision)
-        return y if bias is None else y + padding.with_rank(bias, y.ndim)
+        weight = BlockSparse(sharding.gathered(blocks), self.layout.pattern)
+        if bias is None:
+            return matmul(x, weight, precision=self.precision)
+        return linear(x, weight, sharding.gathered(bias), self.precision)
 
     def relayout(self, layout: Layout, *companions: nnx.Variable) -> None:
         """Moves the layer to another pattern, in place. Blocks that stay keep their values, and new ones are zero.

@@ -133,7 +133,7 @@ class Product(Operation):
             return padding.poison(jnp.zeros(out.data.shape, self.dtype), flags)
         if not (a.is_sparse or b.is_sparse or out.is_sparse):
             routines = backends.routines("xla", on_cuda=False)  # XLA's dense product is cuBLAS
-        return routines.matmul(*_fold(a, b, out), self.precision).reshape(out.data.shape)
+        return routines.matmul(*folded(a, b, out), self.precision).reshape(out.data.shape)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         return *operands[:2], operands[2].layout
@@ -157,7 +157,7 @@ class Product(Operation):
         return jnp.broadcast_to(gradient, kept + gradient.shape[len(kept) :])
 
 
-def _fold(a: Operand, b: Operand, out: Operand) -> tuple[Operand, Operand, Operand]:
+def folded(a: Operand, b: Operand, out: Operand) -> tuple[Operand, Operand, Operand]:
     """Merges the last batch axes into the rows of two dense matrices, if the third does not have them.
 
     A batch of inputs to one weight becomes one tall matrix, forward and backward, so that no tile is

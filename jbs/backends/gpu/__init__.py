@@ -9,7 +9,7 @@ from jbs.backends.gpu.indexing import gather
 from jbs.backends.gpu.logits import logit_gradient, logit_moments
 from jbs.backends.gpu.move import move
 from jbs.backends.gpu.mx4 import dequantize, quantize
-from jbs.backends.gpu.products import matmul
+from jbs.backends.gpu.products import linear, matmul
 from jbs.backends.gpu.ragged import ragged_product, ragged_sums
 from jbs.backends.gpu.rows import reduce_rows, softmax, softmax_gradient
 from jbs.backends.gpu.updates import dense_sums, sparse_sums, step
@@ -21,6 +21,7 @@ __all__ = [
     "dense_sums",
     "dequantize",
     "gather",
+    "linear",
     "logit_gradient",
     "logit_moments",
     "look_up",

@@ -30,6 +30,10 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
     return _walk(b.T, a, out.T, method) if b.is_sparse else _sample(a, b.T, out, method)
 
 
+def linear(x: Operand, weight: Operand, out: Operand, bias: jax.Array, precision: Precision) -> jax.Array:
+    return matmul(x, weight, out, precision) + bias
+
+
 def _walk(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
     batches = Batches.of(a, b, out)
     tiles = tiling.for_walk(a, b, out, batches, method, device.target())

@@ -22,7 +22,7 @@ from jbs.backends.gpu import (
     weight_gradient,
 )
 from jbs.backends.hopper.attention import attend, attention_gradients
-from jbs.backends.hopper.products import matmul
+from jbs.backends.hopper.products import linear, matmul
 from jbs.backends.hopper.ragged import ragged_product, ragged_sums
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "dense_sums",
     "dequantize",
     "gather",
+    "linear",
     "logit_gradient",
     "logit_moments",
     "look_up",

@@ -29,12 +29,19 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
     return (_sample if out.is_sparse else _walk)(*operands, batches, tiles)
 
 
-def _walk(a: Operand, b: Operand, out: Operand, batches: Batches, tiles: Tiles) -> jax.Array:
+def linear(x: Operand, weight: Operand, out: Operand, bias: jax.Array, precision: Precision) -> jax.Array:
+    operands = weight.T, x, out.T
+    batches = Batches.of(*operands)
+    tiles = tiling.choose(*operands, batches, device.target())
+    return portable.linear(x, weight, out, bias, precision) if tiles is None else _walk(*operands, batches, tiles, bias)
+
+
+def _walk(a: Operand, b: Operand, out: Operand, batches: Batches, tiles: Tiles, *bias: jax.Array) -> jax.Array:
     # A static layout's order costs nothing at run time.
     order = (strips.order_of(a),) if a.pattern.is_static and batches.summed == 1 else ()
     jobs = batches.matrices * math.prod(grid_of(out.shape, (tiles.rows, tiles.columns * tiles.cluster)))
     spec = Product(*_described(a, b, out, batches), batches.summed, jobs)
-    return _run(hopper_walk_kernel, (a, b, out), (a.lines, order), batches, spec, tiles)
+    return _run(hopper_walk_kernel, (a, b, out), (a.lines, order, bias), batches, spec, tiles)
 
 
 def _sample(a: Operand, b: Operand, out: Operand, batches: Batches, tiles: Tiles) -> jax.Array:

@@ -8,7 +8,7 @@ from jbs.backends.xla.indexing import gather, scatter
 from jbs.backends.xla.logits import logit_gradient, logit_moments
 from jbs.backends.xla.move import move
 from jbs.backends.xla.mx4 import dequantize, quantize
-from jbs.backends.xla.products import matmul
+from jbs.backends.xla.products import linear, matmul
 from jbs.backends.xla.ragged import ragged_product, ragged_sums
 from jbs.backends.xla.rows import reduce_rows, softmax, softmax_gradient
 from jbs.backends.xla.updates import dense_sums, sparse_sums, step
@@ -20,6 +20,7 @@ __all__ = [
     "dense_sums",
     "dequantize",
     "gather",
+    "linear",
     "logit_gradient",
     "logit_moments",
     "look_up",

@@ -29,6 +29,10 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
     return slabs.multiply(functools.partial(_by_panels, precision=precision), a, b, out)
 
 
+def linear(x: Operand, weight: Operand, out: Operand, bias: jax.Array, precision: Precision) -> jax.Array:
+    return matmul(x, weight, out, precision) + bias
+
+
 def _by_panels(a: Operand, b: Operand, out: Operand, stacked: set[str], precision: Precision) -> jax.Array:
     matrices = {"mk": a, "kn": b, "mn": out}
     sparse = sorted(

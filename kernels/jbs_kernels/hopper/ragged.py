@@ -37,8 +37,8 @@ def _run(sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.conste
     cluster.publish_barriers(TILES)
     gl.warp_specialize(
         [
-            (strips.multiply, (feed, takers, (), out, staging, 0, SPEC, TILES)),
-            (strips.multiply, (feed, takers, (), out, staging, 1, SPEC, TILES)),
+            (strips.multiply, (feed, takers, (), (), out, staging, 0, SPEC, TILES)),
+            (strips.multiply, (feed, takers, (), (), out, staging, 1, SPEC, TILES)),
             (_stream, (feed, takers, sources, tables, SPEC, TILES)),
             (_plan, (feed, tables, tickets_ptr, SPEC, TILES)),
             (cluster.meet, (TILES,)),  # the warps that fill up the third warpgroup

@@ -74,6 +74,7 @@ def send(
 def multiply(
     feed: Feed,
     takers: gl.shared_memory_descriptor,
+    biases: gl.tuple,
     flags: gl.tuple,
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
@@ -86,7 +87,11 @@ def multiply(
     result = Result(_rounded(total, out), nothing + SQUARES, nothing, nothing, nothing, nothing)
     while result.matrix >= 0:  # The notice of the end is a job of no steps, in which the last result leaves.
         job = Job(*take_job(feed, jobs)[:5])
-        left, has_sum = job.work, False
+        row, left, has_sum = job.lower if GROUP else job.upper, job.work, False
+        if len(biases) > 0:
+            rows = row + gl.arange(0, HEIGHT, gl.SliceLayout(1, total.type.layout))
+            bias = gl.load(biases[0] + rows, rows < SPEC.out.rows, 0)
+            total, has_sum = zeros(WIDTH), True  # Choosing between a sum and zeros afterwards spills registers.
         while left > 0:
             slot = rings.receive(feed.ring, count)
             bits = rings.read(takers, slot) if SPEC.a.block_rows == HEIGHT else 3
@@ -99,10 +104,12 @@ def multiply(
             count, left = count + 1, left - (bits & 1) - (bits >> 1)
         while result.sent < SQUARES:
             result = _store_square(result, out, staging, GROUP, SPEC, TILES)
+        if len(biases) > 0:
+            total += bias.to(gl.float32)[:, None]
         fill = gl.where(has_sum, -1, 0)
         if len(flags) > 0:
             fill = gl.where(gl.load(flags[0] + gl.maximum(job.matrix, 0)) != 0, NANS, fill)
-        result = Result(_rounded(total, out), nothing, job.matrix, job.lower if GROUP else job.upper, job.column, fill)
+        result = Result(_rounded(total, out), nothing, job.matrix, row, job.column, fill)
         jobs += 1
     tma.store_wait(0)
 

@@ -30,15 +30,15 @@ class Cursor(NamedTuple):
 def hopper_walk_kernel(
     sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.constexpr, TILES: gl.constexpr
 ) -> None:
-    """`tables` holds A's lines, any order in which to take its strips, and any overflow flags."""
+    """`tables` holds A's lines, any order in which to take its strips, any rows' biases, and any overflow flags."""
     tickets_ptr, out = written
     feed, staging = new_feed(sources, SPEC, TILES), new_tiles(2 * STAGED, out)
     takers = rings.new_notes(TILES.stages)
     cluster.publish_barriers(TILES)
     gl.warp_specialize(
         [
-            (strips.multiply, (feed, takers, tables[2], out, staging, 0, SPEC, TILES)),
-            (strips.multiply, (feed, takers, tables[2], out, staging, 1, SPEC, TILES)),
+            (strips.multiply, (feed, takers, tables[2], tables[3], out, staging, 0, SPEC, TILES)),
+            (strips.multiply, (feed, takers, tables[2], tables[3], out, staging, 1, SPEC, TILES)),
             (_stream, (feed, takers, sources, tables[0], SPEC, TILES)),
             (_plan, (feed, tables, tickets_ptr, SPEC, TILES)),
             (cluster.meet, (TILES,)),  # the warps that fill up the third warpgroup
