@@ -8,12 +8,14 @@ import math
 
 import jax
 
-_ALIGNMENT = 16
+from jbs.backends.gpu.describe import is_aligned
+from jbs.backends.operand import Operand
+
 # Below this, a copy takes little longer than its launch.
 _LARGE_BYTES = 2**22
 
 
 def aligned(x: jax.Array) -> jax.Array:
     """`x`, in a buffer of its own unless it is large and its rows are aligned, as one layer of a stack is."""
-    has_aligned_rows = math.prod(x.shape[:-1]) > 1 and x.shape[-1] * x.dtype.itemsize % _ALIGNMENT == 0
+    has_aligned_rows = math.prod(x.shape[:-1]) > 1 and is_aligned(Operand(x))
     return x if has_aligned_rows and x.nbytes >= _LARGE_BYTES else jax.lax.optimization_barrier(x)
