@@ -22,6 +22,7 @@ from jbs.ops.ragged import ragged_dot
 from jbs.ops.rearrange import merge, relayout, repeat, split, tile
 from jbs.ops.rows import map_rows, row_max, row_sum
 from jbs.ops.softmax import softmax
+from jbs.pictures.figure import plot
 from jbs.relative import Relative
 
 __version__ = "0.1.0"
@@ -52,6 +53,7 @@ __all__ = [
     "matmul",
     "merge",
     "mx4",
+    "plot",
     "ragged_dot",
     "relayout",
     "repeat",

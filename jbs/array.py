@@ -135,6 +135,11 @@ class BlockSparse:
             f"{size}={layout.capacity}{'' if layout.is_static else ', dynamic'})"
         )
 
+    def _repr_html_(self) -> str | None:
+        from jbs.pictures import thumbnail  # It imports this module.
+
+        return thumbnail.card(self)
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int | None]:
         key = jax.tree_util.GetAttrKey
         return [(key("blocks"), self.blocks), (key("layout"), self._layout)], self._rank

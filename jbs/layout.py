@@ -341,6 +341,11 @@ class Layout:
         size = "nnz" if self.is_static and not self.batch_shape else "capacity"
         return f"Layout({fields}, {size}={self.capacity}{'' if self.is_static else ', dynamic'})"
 
+    def _repr_html_(self) -> str | None:
+        from jbs.pictures import thumbnail  # It imports this module.
+
+        return thumbnail.card(self)
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         if self.is_static:
             return [], self
