@@ -1,7 +1,7 @@
 VENV := .venv/bin
 PYTEST := $(VENV)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test lint dev
+.PHONY: demo test lint docs dev notebooks
 
 # make demo TEXT=book.txt trains on that file.
 unexport TEXT
@@ -23,3 +23,10 @@ lint: dev
 	$(VENV)/ruff check .
 	$(VENV)/ruff format --check .
 	$(VENV)/mypy
+
+# Builds the manual into site/. MkDocs finds ruff, which wraps long signatures, on the PATH.
+docs: dev
+	PATH="$(CURDIR)/$(VENV):$$PATH" NO_MKDOCS_2_WARNING=1 $(VENV)/mkdocs build --strict
+
+notebooks: dev
+	$(VENV)/python tools/run-notebooks notebooks/*.ipynb
