@@ -58,7 +58,7 @@ class SparseGrad:
         return _add(backends.choice(), self, other)
 
     def __radd__(self, other: int) -> SparseGrad:
-        """Lets `sum` start from 0."""
+        """For the library: lets `sum` start from 0."""
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __mul__(self, factor: ArrayLike) -> SparseGrad:

@@ -23,7 +23,12 @@ type Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
 
 
 class OptimizerState(NamedTuple):
-    """The number of steps taken, which a schedule reads, and Adagrad's float32 `[rows]` sums for each table."""
+    """What an optimiser keeps between steps, from its `init`.
+
+    Attributes:
+        steps: The number of steps taken, which a schedule reads.
+        sums: Adagrad's float32 `[rows]` sums for each table. SGD has none.
+    """
 
     steps: jax.Array
     sums: tuple[jax.Array, ...]

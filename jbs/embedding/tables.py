@@ -23,6 +23,10 @@ MAX_TABLES = 1024
 class Tables:
     """An immutable pytree whose leaves are the tables. Make one with `from_arrays`.
 
+    Attributes:
+        arrays: The tables.
+        feature_to_table: The table that each feature reads.
+
     Example:
         >>> jbs.embedding.Tables.from_arrays([jnp.ones((100, 8)), jnp.ones((5, 3))], feature_to_table=[0, 0, 1])
         Tables(float32[100, 8], float32[5, 3], feature_to_table=(0, 0, 1))
@@ -53,11 +57,13 @@ class Tables:
 
     @property
     def catalog(self) -> Catalog:
+        """For the library: the sizes of the tables."""
         heights, widths = zip(*(x.shape[-2:] for x in self.arrays), strict=True)
         return Catalog(heights, widths, getattr(self.arrays[0], "group_size", 0))
 
     @property
     def batch_shape(self) -> Shape:
+        """The leading axes, which all the tables share."""
         return self.arrays[0].shape[:-2]
 
     def __repr__(self) -> str:

@@ -25,7 +25,7 @@ class EmbeddingBag(nnx.Module):
         mode: "sum" or "mean".
         dtype: Of the result. By default, `param_dtype`. The table is never converted.
         param_dtype: Of the table.
-        embedding_init: For the table.
+        embedding_init: For the table. By default, normal with a variance of `1 / features`.
         rngs: Its `params` stream is used.
         embedding_metadata: For the Param, such as its sharding.
 

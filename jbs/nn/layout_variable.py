@@ -19,7 +19,7 @@ class LayoutVariable(nnx.Variable[jax.Array]):
 
     @classmethod
     def of(cls, layout: Layout) -> Self:
-        """A Variable for the layouts of this one's shape, block and capacity."""
+        """For the library: a Variable for the layouts of this one's shape, block and capacity."""
         return cls(_packed(layout), sizes=(layout.shape, layout.block, layout.capacity))
 
     @property
@@ -38,7 +38,7 @@ class LayoutVariable(nnx.Variable[jax.Array]):
         return Layout(shape, block, False, Tables(**parts)._replace(overflowed=parts["overflowed"][..., 0]))
 
     def fitted(self, layout: Layout) -> Layout:
-        """`layout` as a dynamic one of this capacity. It must have this shape and block size."""
+        """For the library: `layout` as a dynamic one of this capacity. It must have this shape and block size."""
         shape, block, capacity = self.sizes
         if (layout.shape, layout.block) != (shape, block):
             raise ValueError(f"the layout must keep the layer's shape {shape} and block size {block}, got {layout}")

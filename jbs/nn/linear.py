@@ -37,7 +37,7 @@ class SparseLinear(nnx.Module):
         param_dtype: Of the parameters.
         precision: For float32, as in `jnp.matmul`.
         kernel_init: It is asked for a matrix as tall as the stored part of an average column, so that an initialiser
-            which scales by fan-in gives the output the variance of a dense layer's.
+            which scales by fan-in gives the output the variance of a dense layer's. By default, LeCun normal.
         bias_init: For the bias.
         rngs: Its `params` stream is used.
         kernel_metadata: For the Param, such as its sharding. Sharded blocks are gathered for each call.
@@ -46,6 +46,7 @@ class SparseLinear(nnx.Module):
     Attributes:
         kernel: A Param of `[capacity, bm, bn]` blocks.
         layout: A `LayoutVariable`. A new pattern in it does not recompile.
+        bias: A Param, `[out_features]`, or None.
 
     Example:
         >>> layer = jbs.nn.SparseLinear(64, 64, jbs.layouts.banded((64, 64), 16, 1, 0), rngs=nnx.Rngs(0))

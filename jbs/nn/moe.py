@@ -37,14 +37,15 @@ class MoE(nnx.Module):
         dtype: Of the experts' computation. By default, that of the input and the parameters together.
         param_dtype: Of the parameters.
         precision: For float32, as in `jnp.matmul`.
-        kernel_init: For each matrix of each expert.
-        router_init: For the router's matrix.
+        kernel_init: For each matrix of each expert. By default, LeCun normal.
+        router_init: For the router's matrix, with the same default.
         rngs: Its `params` stream is used.
         kernel_metadata: For the experts' three Params, such as their sharding.
 
     Attributes:
         router: A Param, `[features, num_experts]`.
-        gate, up: Params, `[num_experts, features, hidden_features]`.
+        gate: A Param, `[num_experts, features, hidden_features]`.
+        up: A Param of the same shape.
         down: A Param, `[num_experts, hidden_features, features]`.
 
     Example:
