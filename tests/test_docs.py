@@ -1,7 +1,8 @@
-"""Runs the examples in the README, the docs and the docstrings."""
+"""Runs the examples in the README, the docs and the docstrings, and checks that the API reference is whole."""
 
 import doctest
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
@@ -15,23 +16,50 @@ import jbs
 pytestmark = pytest.mark.once
 
 ROOT = Path(__file__).parent.parent
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))
+}
 MODULES = jbs, jbs.embedding, jbs.layouts, jbs.masks, jbs.mx4, jbs.nn
-PUBLIC = [getattr(module, name) for module in MODULES for name in module.__all__]
+PUBLIC = {
+    f"{module.__name__}.{name}": public
+    for module in MODULES
+    for name in module.__all__
+    if not inspect.ismodule(public := getattr(module, name))
+}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def doctests(public):
+    """Those of its own docstring and, for a class, of its members."""
+    return doctest.DocTestFinder().find(public, globs={"jax": jax, "jnp": jnp, "jbs": jbs, "nnx": nnx})
+
+
+@pytest.mark.parametrize("page", sorted(page for page, text in PAGES.items() if "```py" in text))
 @pytest.mark.usefixtures("default_promotion")
 def test_page(page):
     """The examples on a page share their names, and hold their own assertions."""
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+    assert len(blocks) == PAGES[page].count("```py"), "only a block that opens with ```python alone is run"
+    code = "\n".join(blocks)
     assert "assert" in code
-    exec(compile(code, str(page), "exec"), {})
+    exec(compile(code, page, "exec"), {})
 
 
-@pytest.mark.parametrize("public", [x for x in PUBLIC if not inspect.ismodule(x)], ids=lambda x: x.__name__)
-def test_docstring(public):
-    assert public.__doc__
+@pytest.mark.parametrize("name", PUBLIC)
+def test_docstring(name):
+    assert PUBLIC[name].__doc__
     runner = doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(public, globs={"jax": jax, "jnp": jnp, "jbs": jbs, "nnx": nnx}):
+    for test in doctests(PUBLIC[name]):
         assert runner.run(test).failed == 0
+
+
+def test_no_docstring_has_an_example_that_is_not_run():
+    sources = "\n".join(path.read_text() for path in ROOT.glob("jbs/**/*.py"))
+    written = re.findall(r"^ *>>> (.*)", sources, re.MULTILINE)
+    run = [example for public in PUBLIC.values() for test in doctests(public) for example in test.examples]
+    assert sorted(written) == sorted(example.source.splitlines()[0] for example in run)
+
+
+def test_the_reference_has_every_public_name_once_and_no_other():
+    text = "\n".join(text for page, text in PAGES.items() if page.startswith("docs/api/"))
+    listed = re.findall(r"^::: (\S+)", text, re.MULTILINE)
+    assert sorted(name for name in listed if not inspect.ismodule(pkgutil.resolve_name(name))) == sorted(PUBLIC)

@@ -1,0 +1,78 @@
+site_name: jbs
+site_description: Sparse attention, block-sparse operations and embedding bags for JAX
+use_directory_urls: false # so that the pages also open from disk
+hooks: [tools/manual_links.py]
+watch: [README.md, jbs]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.indexes, navigation.sections]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [dataclasses, tools/manual_docstrings.py] # The first needs the fields that the second removes.
+            filters: [] # The extension chooses the members.
+            group_by_category: false
+            heading_level: 3
+            line_length: 80
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - Home: index.md
+  - Topics:
+      - layouts.md
+      - attention.md
+      - operations.md
+      - flax.md
+      - sharding.md
+      - logits.md
+      - embedding.md
+      - requests.md
+      - mx4.md
+      - files.md
+      - from-blksprs.md
+      - backends.md
+      - performance.md
+  - API reference:
+      - api/index.md
+      - api/layouts.md
+      - api/operations.md
+      - api/attention.md
+      - api/logits.md
+      - api/embedding.md
+      - api/mx4.md
+      - api/flax.md
+      - api/utilities.md
+  - Project:
+      - compatibility.md
+      - architecture.md
+      - development.md
