@@ -133,3 +133,11 @@ def recipes(leaves):
 
 def name_of(recipe):
     return recipe if isinstance(recipe, str) else f"({' '.join(map(name_of, recipe))})"
+
+
+def by_block(dense, block, reduce, outside):
+    edges = [(0, 0)] * (dense.ndim - 2) + [
+        (0, -size % step) for size, step in zip(dense.shape[-2:], block, strict=True)
+    ]
+    padded = np.pad(dense, edges, constant_values=outside)
+    return reduce(padded.reshape((*dense.shape[:-2], -1, block[0], padded.shape[-1] // block[1], block[1])), (-3, -1))

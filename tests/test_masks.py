@@ -10,21 +10,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from mask_twins import COMBINED, KINDS, Twins, name_of, recipes
+from mask_twins import COMBINED, KINDS, Twins, by_block, name_of, recipes
 
 from jbs import masks
 from jbs.masks import plan as plans
 from jbs.masks.mask import as_mask, lower
 
 pytestmark = pytest.mark.once
-
-
-def by_block(dense, block, reduce, outside):
-    edges = [(0, 0)] * (dense.ndim - 2) + [
-        (0, -size % step) for size, step in zip(dense.shape[-2:], block, strict=True)
-    ]
-    padded = np.pad(dense, edges, constant_values=outside)
-    return reduce(padded.reshape((*dense.shape[:-2], -1, block[0], padded.shape[-1] // block[1], block[1])), (-3, -1))
 
 
 def assert_same(actual, expected):

@@ -13,7 +13,7 @@ PARTIAL, FULL = 0, 1
 COLOURS = "#e8912d", "#1f5fa8"  # partial, full
 EMPTY_COLOUR = "#f0f0f0"
 # The strength of a cell with a single block, so that a thin band shows however large the matrix is.
-_FAINTEST = 0.35
+_FAINTEST = 0.5
 
 
 @dataclasses.dataclass
@@ -23,6 +23,7 @@ class Census:
     Attributes:
         counts: `[2, cell rows, cell columns]`, the partial and the full blocks.
         entries: For a small matrix with partial blocks, which of its entries are set.
+        is_exact: If not, a block that counts as partial may be empty or full.
     """
 
     shape: Pair
@@ -30,6 +31,7 @@ class Census:
     most: int
     overflowed: bool = False
     entries: np.ndarray | None = None
+    is_exact: bool = True
 
     def __post_init__(self) -> None:
         self.grid = grid_of(self.shape, self.block)

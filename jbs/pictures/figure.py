@@ -155,7 +155,7 @@ def _draw(ax: Axes, census: Census, labels: tuple[str, str], title: str) -> None
 
     if 0 not in census.shape:
         pixels, (height, width) = _image(census)
-        smoothing = "nearest" if max(pixels.shape[:2]) <= 128 else "hanning"  # Dropped pixels would hide thin lines.
+        smoothing = "hanning" if max(pixels.shape[:2]) > _MOST_RULED else "nearest"  # which can drop a thin line
         ax.imshow(pixels, extent=(0, width, height, 0), aspect="auto", interpolation=smoothing)
     height, width = (max(size, 1) for size in census.shape)
     if max(census.grid) <= _MOST_RULED:
@@ -180,8 +180,10 @@ def _explain(ax: Axes, censuses: list[Census], scope: str) -> None:
 
     colours = {"full": COLOURS[FULL], "partial": COLOURS[PARTIAL], "empty": EMPTY_COLOUR}
     totals = {kind: sum(census.totals[kind] for census in censuses) for kind in colours}
+    bound = {} if all(census.is_exact for census in censuses) else {"partial": "up to "}
+    labels = {kind: f"{bound.get(kind, '')}{total:,} {kind}" for kind, total in totals.items() if total}
     ax.legend(
-        handles=[Patch(color=colours[kind], label=f"{total:,} {kind}") for kind, total in totals.items() if total],
+        handles=[Patch(color=colours[kind], label=label) for kind, label in labels.items()],
         title="blocks of {} x {}{}".format(*censuses[0].block, scope),
         title_fontsize="small",
         fontsize="small",

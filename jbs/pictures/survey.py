@@ -18,11 +18,12 @@ from jbs.pictures.census import FULL, PARTIAL, Census, coordinates_at, of_layout
 
 type Survey = Callable[[Shape], Census]  # from the index of a matrix
 
-CELLS = 256  # along a side of the picture
+CELLS = 128  # along a side of the picture
 _DETAILED = 1024  # Up to this size, partial blocks show their entries.
 _MOST_CHECKED, _CHECKED_AT_ONCE = 2**29, 2**22  # entries of the blocks that attention would mask
 
-_plan = jax.jit(plans.build, static_argnums=1)
+# Folding the bounds of a million rows takes XLA longer than running them, and makes it print a warning.
+_plan = jax.jit(plans.build, static_argnums=1, compiler_options={"xla_disable_hlo_passes": "constant_folding"})
 
 
 def stored(layout: Layout) -> Survey:
@@ -77,6 +78,7 @@ def visible(rule: Rule, block: Pair) -> Survey:
         _add_spans(census, FULL, firsts[masked:], counts[masked:], tiles)
         firsts, counts = firsts[:masked], counts[:masked]
         if counts.sum() * math.prod(block) > _MOST_CHECKED:
+            census.is_exact = False
             _add_spans(census, PARTIAL, firsts, counts, tiles)
         else:
             rows = np.indices(counts.shape)[1].ravel().repeat(counts.ravel())
