@@ -125,7 +125,7 @@ def test_twin_blocks_with_odd_rows_and_unused_slots(rng, architecture, dynamic, 
 
 @pytest.mark.gpu
 def test_result_blocks_taken_in_bands(rng, monkeypatch, dynamic):
-    monkeypatch.setattr("jbs.backends.gpu.tiling._HOPPER_CACHED_BYTES", 0)
+    monkeypatch.setattr("jbs.backends.gpu.product_tiling._HOPPER_CACHED_BYTES", 0)
     check_product(rng, "sss", (40, 640, 1100), batches=((), (), (2,)), dynamic=dynamic)
 
 

@@ -62,6 +62,11 @@ class Operand:
         return self.oriented(self.pattern.block)
 
     @property
+    def slots_per_row(self) -> float:
+        """The mean over the block rows."""
+        return self.pattern.capacity / self.oriented(self.pattern.grid)[0]
+
+    @property
     def coordinates(self) -> tuple[Table, Table]:
         """Each slot's block row and block column."""
         return self.oriented(self.pattern.coordinates)

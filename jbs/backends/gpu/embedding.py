@@ -93,7 +93,6 @@ def _describe(
         is_mean=plan.is_mean,
         is_swept=is_swept,
         group=catalog.group_size,
-        has_whole_words=all(table.shape[-1] % 4 == 0 for table in used),
         has_tail=any(table.size % 4 for table in used),
         table_count=math.prod(tables[0].shape[:-2]),
         table_map=batches.map_to(tables[0].shape[:-2]),

@@ -9,7 +9,7 @@ from jax.lax import Precision
 
 from jbs import tables
 from jbs.backends import device
-from jbs.backends.gpu import tiling
+from jbs.backends.gpu import product_tiling as tiling
 from jbs.backends.gpu.describe import Batches, product_method, tile_source
 from jbs.backends.gpu.launch import launch
 from jbs.backends.operand import Operand
@@ -57,14 +57,12 @@ def _walk(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
     run = functools.partial(run, programs=batches.matrices * per_matrix)
     if tiles.repeats > 1:
         starts = a.lines[0]
-        return run(strip_kernel, a_source, a.lines, b_source, order_of(starts[..., :-1] - starts[..., 1:]), overflow)
+        return run(
+            strip_kernel, a_source, a.lines, b_source, tables.argsort(starts[..., :-1] - starts[..., 1:]), overflow
+        )
     b_lines, coordinates = b.lines if b.is_sparse else None, out.coordinates if out.is_sparse else None
-    order = order_of(out.coordinates[1] // tiles.band) if out.is_sparse and tiles.band > 1 else None
+    order = tables.argsort(out.coordinates[1] // tiles.band) if out.is_sparse and tiles.band > 1 else None
     return run(walk_kernel, a_source, a.lines, b_source, b_lines, coordinates, order, overflow, SUMMED=batches.summed)
-
-
-def order_of(keys: Table) -> Table:
-    return tables.namespace(keys).argsort(keys, axis=-1, stable=True).astype(jnp.int32)
 
 
 def _sample(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:

@@ -10,7 +10,7 @@ from jax.lax import Precision
 
 from jbs import checks
 from jbs.backends import device
-from jbs.backends.gpu import tiling
+from jbs.backends.gpu import product_tiling as tiling
 from jbs.backends.gpu.describe import Batches, product_method, tile_source
 from jbs.backends.gpu.launch import launch
 from jbs.backends.groups import first_tiles

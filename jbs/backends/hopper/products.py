@@ -20,20 +20,24 @@ from jbs_kernels.specs import Matrix, Product, Tiles
 
 
 def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Array:
+    result = _product(a, b, out)
+    return portable.matmul(a, b, out, precision) if result is None else result
+
+
+def linear(x: Operand, weight: Operand, out: Operand, bias: jax.Array, precision: Precision) -> jax.Array:
+    result = _product(x, weight, out, bias)
+    return portable.linear(x, weight, out, bias, precision) if result is None else result
+
+
+def _product(a: Operand, b: Operand, out: Operand, *bias: jax.Array) -> jax.Array | None:
+    """None if Hopper's kernels do not serve. Only a dense result takes a bias."""
     # The kernels take the second operand transposed, so swapping the two transposes the result.
     operands = (b.T, a, out.T) if b.is_sparse else (a, b.T, out)
     batches = Batches.of(*operands)
     tiles = tiling.choose(*operands, batches, device.target())
     if tiles is None:
-        return portable.matmul(a, b, out, precision)
-    return (_sample if out.is_sparse else _walk)(*operands, batches, tiles)
-
-
-def linear(x: Operand, weight: Operand, out: Operand, bias: jax.Array, precision: Precision) -> jax.Array:
-    operands = weight.T, x, out.T
-    batches = Batches.of(*operands)
-    tiles = tiling.choose(*operands, batches, device.target())
-    return portable.linear(x, weight, out, bias, precision) if tiles is None else _walk(*operands, batches, tiles, bias)
+        return None
+    return _sample(*operands, batches, tiles) if out.is_sparse else _walk(*operands, batches, tiles, *bias)
 
 
 def _walk(a: Operand, b: Operand, out: Operand, batches: Batches, tiles: Tiles, *bias: jax.Array) -> jax.Array:

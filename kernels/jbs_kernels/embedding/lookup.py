@@ -152,12 +152,7 @@ def _sum_packed(
         groups: tl.tuple = ()
         for step in tl.static_range(DEPTH):
             row, is_used = entries[step][0], entries[step][1]
-            if X.has_whole_words:  # Then a thread's shift is the same for all rows.
-                from_row = source[0] + row * (pitch // 4), source[1], source[2]
-                group = load_group(from_row, corner, is_used, GROUP, False)
-            else:
-                group = load_group(source, corner + row * pitch, is_used, GROUP, X.has_tail)
-            groups = groups + (group,)
+            groups = groups + (load_group(source, corner + row * pitch, is_used, GROUP, X.has_tail),)
             count += is_used.to(tl.int32)
         for step in tl.static_range(DEPTH):
             values, scale = unpacked(groups[step])

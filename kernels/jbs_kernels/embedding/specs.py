@@ -45,7 +45,6 @@ class Lookups:
     is_mean: bool
     is_swept: bool  # whether bags are summed lowest row first, which needs heights below 2**27
     group: int  # the size of an MX4 group, or 0 for floats
-    has_whole_words: bool  # whether every row of an MX4 table begins at a whole word
     has_tail: bool  # whether an MX4 table ends within a word
     table_count: int  # the batch size of the tables
     table_map: BatchMap
