@@ -1,5 +1,8 @@
 import dataclasses
+import os
 import re
+import subprocess
+import sys
 from pydoc_data.topics import topics
 
 import jax
@@ -56,3 +59,12 @@ def test_a_bad_file_gets_one_line(tmp_path, content, message):
     with pytest.raises(SystemExit, match=message) as error:
         main([str(path)])
     assert "\n" not in error.value.code
+
+
+@pytest.mark.parametrize(("backend", "message"), [("triton", "needs a CUDA GPU"), ("cuda", "must be one of")])
+def test_a_backend_that_cannot_run_gets_one_line(backend, message):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JBS_BACKEND": backend}
+    done = subprocess.run([sys.executable, "-m", "jbs.demo"], env=environment, capture_output=True, text=True)
+    last = done.stderr.splitlines()[-1]
+    assert done.returncode == 1 and last.startswith("jbs.demo: ") and message in last
+    assert "Traceback" not in done.stderr

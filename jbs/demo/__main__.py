@@ -49,6 +49,14 @@ def read_text(path: Path | None) -> np.ndarray:
     return data
 
 
+def check_backend() -> None:
+    """Exits with the library's advice, and no traceback, if the backend cannot run here."""
+    try:
+        jbs.to_sparse(jnp.ones((16, 32)), jbs.layouts.banded((16, 32), 16, 0, 0))
+    except (RuntimeError, ValueError) as error:
+        sys.exit(f"jbs.demo: {error}")
+
+
 def run(text: np.ndarray, steps: int | None) -> None:
     backend, device = jbs.current_backend(), jax.devices()[0]
     on_gpu = device.platform == "gpu"
@@ -87,7 +95,9 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.steps is not None and args.steps < 2:
         parser.error("--steps must be at least 2")
-    run(read_text(args.text_file), args.steps)
+    text = read_text(args.text_file)
+    check_backend()
+    run(text, args.steps)
 
 
 if __name__ == "__main__":
