@@ -108,7 +108,7 @@ def test_moves_reductions_and_indexing(compile_all, block, dtype, _, size, dynam
     [
         ("sum", "bfloat16", None, 9590, {"scatter_window_kernel", "to_blocks_kernel"}),
         ("set", "float32", 900, 9590, {"scatter_window_kernel", "to_blocks_kernel"}),
-        ("sum", "float16", 2049, 65_537, {"scatter_rows_kernel"}),
+        ("sum", "float16", 2049, 65_537, {"scatter_window_kernel", "to_blocks_kernel"}),
     ],
 )
 def test_scatter_collects_lines_in_shared_memory_if_they_fit(compile_all, reduce, dtype, capacity, height, kernels):
@@ -121,6 +121,17 @@ def test_scatter_collects_lines_in_shared_memory_if_they_fit(compile_all, reduce
         return jbs.scatter(x, x.astype(jnp.int32), -2, layout, reduce=reduce).blocks
 
     assert compile_all(scatter, jax.ShapeDtypeStruct((layout.capacity, 32, 32), dtype)) == kernels | {"gather_kernel"}
+
+
+@pytest.mark.parametrize(("reduce", "dtype"), [("sum", "uint8"), ("sum", "int32"), ("set", "bool")])
+def test_scatter_of_other_dtypes_takes_shared_memory(compile_all, reduce, dtype):
+    layout, blocks, _ = operands((32, 32), jnp.float32, 256)
+
+    def scatter(blocks):
+        x = jbs.BlockSparse(blocks, layout)
+        return jbs.scatter(x.astype(dtype), x.astype(jnp.int32), -1, layout, reduce=reduce).blocks.astype(jnp.float32)
+
+    assert compile_all(scatter, blocks) == {"scatter_window_kernel"}
 
 
 @pytest.mark.parametrize("axis", [-1, -2])

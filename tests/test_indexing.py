@@ -157,9 +157,11 @@ def test_sums_have_one_order_and_are_made_in_float32(rng, axis, size):
         np.testing.assert_array_equal(jbs.to_dense(result), expected.astype(dtype), strict=True)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "complex64"])
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "int32", "uint32", "complex64"])
 def test_any_dtype(rng, dtype):
-    layout, values = jbs.Layout.full((16, 16), 16), rng.integers(0, 9, (16, 16)).astype(dtype)
+    """Integers use all their bits, so their sums wrap around."""
+    limit = 2**32 if "int" in dtype else 9
+    layout, values = jbs.Layout.full((16, 16), 16), rng.integers(0, limit, (16, 16)).astype(dtype)
     dense = rng.integers(-2, 18, (16, 16)).astype(np.int8)
     x, index = jbs.to_sparse(values, layout), jbs.to_sparse(dense, layout)
     np.testing.assert_array_equal(jbs.gather(x, index, 1).blocks[0], jnp.take_along_axis(values, dense, 1), strict=True)
@@ -167,7 +169,7 @@ def test_any_dtype(rng, dtype):
         expected = np.zeros_like(values)
         for (i, j), k in np.ndenumerate(dense):
             if k < 16:
-                expected[i, k] = values[i, j] + expected[i, k] if reduce == "sum" else values[i, j]
+                expected[i, k] = np.add(values[i, j], expected[i, k]) if reduce == "sum" else values[i, j]
         np.testing.assert_array_equal(jbs.scatter(x, index, 1, layout, reduce=reduce).blocks[0], expected, strict=True)
 
 
@@ -242,8 +244,12 @@ def test_scatter_undoes_a_gather_by_a_permutation(seed, shape, axis):
 
 @pytest.mark.large
 @pytest.mark.parametrize("axis", [-1, -2])
-@pytest.mark.parametrize("size", [9000, 70000], ids=["two windows", "too many windows"])
-def test_scatter_into_long_rows_equals_a_loop(rng, size, axis):
+@pytest.mark.parametrize(
+    ("size", "short_rows"),
+    [(9000, 0), (70000, 0), (140_000, 64)],
+    ids=["two windows", "too many windows", "many windows in a few rows"],
+)
+def test_scatter_into_long_rows_equals_a_loop(rng, size, short_rows, axis):
     values = rng.standard_normal((20, 700), np.float32)
     targets = rng.choice(rng.integers(0, size, 200), values.shape).astype(np.int32)
     expected = {"sum": np.zeros((20, size), np.float32), "set": np.zeros((20, size), np.float32)}
@@ -254,7 +260,12 @@ def test_scatter_into_long_rows_equals_a_loop(rng, size, axis):
     def turned(array):
         return array.T if axis == -2 else array
 
-    x, index = (jbs.to_sparse(turned(a), jbs.Layout.full(turned(a).shape, 32)) for a in (values, targets))
+    shape = 20 + short_rows, size
+    stored = np.zeros((-(-shape[0] // 16), -(-size // 16)), bool)
+    stored[:2] = stored[:, 3] = True
+    layout = jbs.Layout.from_mask(stored, 16, shape=shape, capacity=int(stored.sum()) if short_rows else None)
+    padded = (turned(np.pad(a, [(0, short_rows), (0, 0)])) for a in (values, targets))
+    x, index = (jbs.to_sparse(a, jbs.Layout.full(a.shape, 32)) for a in padded)
     for reduce, wanted in expected.items():
-        result = jbs.scatter(x, index, axis, jbs.Layout.full(turned(wanted).shape, 16), reduce=reduce)
-        np.testing.assert_array_equal(jbs.to_dense(result), turned(wanted))
+        result = jbs.scatter(x, index, axis, turned(layout), reduce=reduce)
+        np.testing.assert_array_equal(jbs.to_dense(result), turned(np.pad(wanted, [(0, short_rows), (0, 0)])))

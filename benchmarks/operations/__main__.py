@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.common import SIZE
 from benchmarks.operations import parity, speed
-from benchmarks.operations.catalog import BUILDS, CASES, OPERATIONS
+from benchmarks.operations.catalog import BUILDS, CASES, HARD_SCATTERS, OPERATIONS
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
     if args.processes < 1:
         parser.error("--processes must be at least 1")
     if args.command == "parity":
-        known = [name for name, operation in OPERATIONS.items() if operation.shared]
+        known = [name for name, operation in OPERATIONS.items() if operation.shared and name not in HARD_SCATTERS]
     else:
         known = [name for name, operation in OPERATIONS.items() if operation.timed] + list(BUILDS)
     for start in args.only:

@@ -24,10 +24,14 @@ class Operation(NamedTuple):
     timed: bool = True
     streams: bool = False  # a copy or a row operation, which has a target of its own
     tolerance: float = 1e-5  # on the largest difference, relative to the largest value
+    blocks: tuple[int, ...] = tuple(CASES)  # those that it is timed with
 
 
 X = ("x",)
 TF32 = 5e-3
+# `scatter_sum_columns` of integers, into a dynamic layout that is WIDER, and into rows that store LONGER times as much.
+HARD_SCATTERS = {"scatter_int32_columns": "counts", "scatter_wide_columns": "x", "scatter_long_columns": "x"}
+WIDER, LONGER = 16, 32
 OPERATIONS = {
     "attention": Operation(("q", "k", "values", "visible"), timed=False, tolerance=TF32),
     "matmul": Operation(("x", "y"), timed=False, tolerance=TF32),
@@ -45,6 +49,7 @@ OPERATIONS = {
     **{f"gather_{axis}": Operation(("x", f"index_{axis}")) for axis in AXES},
     **{f"scatter_sum_{axis}": Operation(("x", f"index_{axis}")) for axis in AXES},
     **{f"scatter_set_{axis}": Operation(("x", f"distinct_{axis}"), gradient=False) for axis in AXES},
+    **{name: Operation((x, "index_columns"), blocks=(128,)) for name, x in HARD_SCATTERS.items()},
     **{f"from_targets_{axis}": Operation((f"narrow_{axis}",), gradient=False) for axis in AXES},
     **dict.fromkeys(("tile_batch", "tile_columns", "repeat_batch"), Operation(X, streams=True)),
     **dict.fromkeys(("repeat_rows", "repeat_columns"), Operation(X, shared=False, streams=True)),
@@ -59,11 +64,13 @@ def axis_of(name: str) -> int | None:
 
 def stem_of(name: str) -> str:
     """The name without its axis."""
+    if name in HARD_SCATTERS:
+        return "scatter_sum"
     return name.rpartition("_")[0] if axis_of(name) else name
 
 
 def is_sparse(operand: str) -> bool:
-    return operand in ("x", "y") or axis_of(operand) is not None
+    return operand in ("x", "y", "counts") or axis_of(operand) is not None
 
 
 def expanded(mask: np.ndarray, factor: int) -> np.ndarray:
@@ -72,7 +79,7 @@ def expanded(mask: np.ndarray, factor: int) -> np.ndarray:
 
 @dataclasses.dataclass
 class Problem:
-    """Square matrices. `y` lies on `other` and all other sparse operands on `mask`; 2-D masks serve the whole batch."""
+    """`y` lies on `other` and all other sparse operands on `mask`; 2-D masks serve the whole batch."""
 
     block: int
     batch: int
@@ -80,9 +87,15 @@ class Problem:
     other: np.ndarray
 
     @classmethod
-    def timed(cls, block: int, size: int = SIZE, batch: int | None = None) -> "Problem":
+    def timed(cls, name: str, block: int, size: int = SIZE, batch: int | None = None) -> "Problem":
+        """Square, but for two of the `HARD_SCATTERS`."""
         density, usual = CASES[block]
-        return cls(block, batch or usual, *(random_mask(block, density, seed, size) for seed in (0, 1)))
+        masks = [random_mask(block, density, seed, size) for seed in (0, 1)]
+        if name == "scatter_wide_columns":
+            masks = [np.kron(mask, np.arange(WIDER) == 0) for mask in masks]
+        if name == "scatter_long_columns":
+            masks = [mask.reshape(max(len(mask) // LONGER, 1), -1) for mask in masks]
+        return cls(block, batch or usual, *masks)
 
     @property
     def size(self) -> int:
@@ -90,7 +103,7 @@ class Problem:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.batch, self.size, self.size
+        return self.batch, self.mask.shape[-2] * self.block, self.size
 
     def dense_shape(self, operand: str) -> tuple[int, ...]:
         shapes = {"u": self.shape[:2], "v": self.shape[:2], "term": self.shape[1:], "bias": self.shape[2:]}

@@ -32,6 +32,8 @@ def function(name: str, p: Problem) -> Callable[..., Any]:
     # Along the batch, the number of matrices to scatter into is that of the layout.
     batched = axis == -3 and name.startswith("scatter")
     target = jbs.Layout.from_mask(np.broadcast_to(p.mask, (p.batch, *layout.grid)), p.block) if batched else layout
+    if name == "scatter_wide_columns":
+        target = layout.with_capacity(layout.capacity)
 
     def attention(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
         return jbs.attention(q[:, :, None], k[:, :, None], v[:, :, None], visible[:, None])[:, :, 0]
@@ -110,6 +112,8 @@ def operands(name: str, p: Problem) -> list[Any]:
     stored = (p.batch, layout.capacity, p.block, p.block)
 
     def operand(key: str) -> Any:
+        if key == "counts":
+            return jbs.BlockSparse((100 * values(stored)).astype(jnp.int32), layout)
         if axis := axis_of(key):
             return jbs.BlockSparse(indices(stored, axis == -3, *p.choices(axis)), layout)
         return jbs.BlockSparse(values(stored), layout) if is_sparse(key) else values(p.dense_shape(key))
@@ -155,9 +159,10 @@ class Timer:
         self.jobs, self.size, self.batch = list(map(worker.parsed, jobs)), size, batch
         self.programs: dict[tuple[str, int], Future[Any]] = {}
 
-    def compile(self, p: Problem) -> None:
+    def compile(self, block: int) -> None:
         with ThreadPoolExecutor(8) as pool:
-            for name in (name for name, block in self.jobs if block == p.block):
+            for name in (name for name, own in self.jobs if own == block):
+                p = Problem.timed(name, block, self.size, self.batch)
                 try:
                     args = jax.eval_shape(functools.partial(operands, name, p))
                     lowered = jax.jit(jnp.copy if name == COPY else function(name, p)).lower(*args)
@@ -169,9 +174,9 @@ class Timer:
     def __call__(self, name: str, block: int) -> worker.Answer:
         if name in BUILDS:
             return {"seconds": build_seconds(name, self.size)}
-        p = Problem.timed(block, self.size, self.batch)
+        p = Problem.timed(name, block, self.size, self.batch)
         if (name, block) not in self.programs:
-            self.compile(p)
+            self.compile(block)
         program, args = self.programs.pop((name, block)).result(), jax.block_until_ready(operands(name, p))
         return {
             "bytes": least_bytes(name, p, args, program(*args)),

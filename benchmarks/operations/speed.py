@@ -87,10 +87,11 @@ def run(
 ) -> tuple[str, bool]:
     """The tables, and whether everything ran. A missed target is marked, and is no failure."""
     timings, timed = Timings(), [name for name in names if name in OPERATIONS]
+    cases = {block: [name for name in timed if block in OPERATIONS[name].blocks] for block in blocks}
     jobs = {
-        "jbs": [f"{name}:{block}" for block in blocks if timed for name in (COPY, *timed)]
+        "jbs": [f"{name}:{block}" for block in blocks if cases[block] for name in (COPY, *cases[block])]
         + [f"{name}:16" for name in names if name in BUILDS],
-        "blksprs": [f"{name}:{block}" for block in blocks for name in timed if OPERATIONS[name].shared],
+        "blksprs": [f"{name}:{block}" for block in blocks for name in cases[block] if OPERATIONS[name].shared],
     }
     options = ["speed", "--size", str(size), *(["--batch", str(batch)] if batch else [])]
     for library, command in commands.items():

@@ -112,6 +112,8 @@ def operand(key: str, p: Problem) -> torch.Tensor:
     """A random operand made on the device. Indices point at stored entries."""
     count, axis = int(p.mask.sum()), axis_of(key)
     stored = (p.batch * count, p.block, p.block)
+    if key == "counts":
+        return torch.randint(-100, 100, stored, device=DEVICE, dtype=torch.int32)
     if axis is None:
         shape = stored if is_sparse(key) else p.dense_shape(key)
         return torch.empty(shape, device=DEVICE, dtype=torch.bfloat16).uniform_(-1, 1)
@@ -126,7 +128,7 @@ def operand(key: str, p: Problem) -> torch.Tensor:
 @torch.no_grad()
 def speed(size: int, batch: int | None, only_warm: bool, name: str, block: int) -> worker.Answer:
     torch.cuda.empty_cache()
-    p = Problem.timed(block, size, batch)
+    p = Problem.timed(name, block, size, batch)
     call = prepared(name, p, [operand(key, p) for key in OPERATIONS[name].operands])
     if only_warm:
         call()

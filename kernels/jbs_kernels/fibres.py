@@ -11,30 +11,38 @@ import triton.language as tl
 from jbs_kernels.access import line_column, line_range, look_up, offsets, panel_index
 from jbs_kernels.indexing import wrapped
 
-# $1 is an address, or -1 for a lane that sends nothing.
-_ADD = tl.constexpr("""{
-    .reg .b32 peers, earlier, rank, last, turn; .reg .f32 sum; .reg .pred p;
-    match.any.sync.b32 peers, $1, -1;
-    mov.u32 earlier, %lanemask_lt; and.b32 peers, peers, earlier; popc.b32 rank, peers;
-    setp.lt.s32 p, $1, 0; selp.b32 rank, -1, rank, p;
-    redux.sync.max.s32 last, rank, -1;
-    mov.b32 turn, 0; mov.f32 sum, 0f00000000;
-    AGAIN:
-    setp.eq.s32 p, rank, turn;
-    @p ld.shared.f32 sum, [$1]; add.f32 sum, sum, $2; @p st.shared.f32 [$1], sum;
-    bar.warp.sync -1;
-    add.s32 turn, turn, 1; setp.le.s32 p, turn, last; @p bra.uni AGAIN;
-    mov.b32 $0, 0;
-}""")
-_SET = tl.constexpr("""{
-    .reg .b32 peers, later; .reg .pred p;
-    match.any.sync.b32 peers, $1, -1;
-    mov.u32 later, %lanemask_gt; and.b32 peers, peers, later;
-    setp.ge.s32 p, $1, 0; setp.eq.and.s32 p, peers, 0, p;
-    @p st.shared.b32 [$1], $2;
-    bar.warp.sync -1;
-    mov.b32 $0, 0;
-}""")
+_CLEAR = tl.constexpr("st.shared.v4.b32 [$1], {0, 0, 0, 0}; bar.warp.sync -1; mov.b32 $0, 0;")
+_READ = tl.constexpr("ld.shared.b32 $0, [$1];")
+
+
+@triton.constexpr_function
+def _sending(adds: bool, dtype: tl.dtype) -> str:
+    """$1 is an address, or -1 for a lane that sends nothing."""
+    if not adds:
+        return """{
+            .reg .b32 peers, later; .reg .pred p;
+            match.any.sync.b32 peers, $1, -1;
+            mov.u32 later, %lanemask_gt; and.b32 peers, peers, later;
+            setp.ge.s32 p, $1, 0; setp.eq.and.s32 p, peers, 0, p;
+            @p st.shared.b32 [$1], $2;
+            bar.warp.sync -1;
+            mov.b32 $0, 0;
+        }"""
+    kind = "f32" if dtype.is_floating() else "s32"
+    return f"""{{
+        .reg .b32 peers, earlier, rank, last, turn, sum; .reg .pred p;
+        match.any.sync.b32 peers, $1, -1;
+        mov.u32 earlier, %lanemask_lt; and.b32 peers, peers, earlier; popc.b32 rank, peers;
+        setp.lt.s32 p, $1, 0; selp.b32 rank, -1, rank, p;
+        redux.sync.max.s32 last, rank, -1;
+        mov.b32 turn, 0; mov.b32 sum, 0;
+        AGAIN:
+        setp.eq.s32 p, rank, turn;
+        @p ld.shared.b32 sum, [$1]; add.{kind} sum, sum, $2; @p st.shared.b32 [$1], sum;
+        bar.warp.sync -1;
+        add.s32 turn, turn, 1; setp.le.s32 p, turn, last; @p bra.uni AGAIN;
+        mov.b32 $0, 0;
+    }}"""
 
 
 @triton.constexpr_function
@@ -57,62 +65,89 @@ def scatter_window_kernel(
     ADDS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """A row has `splits` windows, each a multiple of 128 entries. The warp reads `depth` steps ahead."""
+    """A row's `splits` programs take its windows in turn. A window is a multiple of 128 entries."""
     tl.static_assert(TILES.warps == 1)
-    AHEAD: tl.constexpr = TILES.depth
-    BITS: tl.constexpr = tl.int16 if x_ptr.dtype.element_ty.primitive_bitwidth == 16 else tl.int32
-    lanes = tl.arange(0, 32)
     row = tl.program_id(0) // TILES.splits % X.rows
     first = tl.program_id(0) // (TILES.splits * X.rows) * TERMS
-    origin = tl.program_id(0) % TILES.splits * TILES.columns
     out_begin, out_end = line_range(out_lines, OUT, first, row // OUT.block_rows)
-    count = tl.minimum(tl.minimum(out_end - out_begin, OUT.grid_columns) * OUT.block_columns - origin, TILES.columns)
-    if count <= 0:
-        return
-
+    length = tl.minimum(out_end - out_begin, OUT.grid_columns) * OUT.block_columns
     window = tl.inline_asm_elementwise(_declaration(TILES.columns), "=r", [], tl.int32, False, 1)
-    for start in range(0, count, 128):
-        clear: tl.constexpr = "st.shared.v4.b32 [$1], {0, 0, 0, 0}; bar.warp.sync -1; mov.b32 $0, 0;"
-        tl.inline_asm_elementwise(clear, "=r,r", [window + 4 * start + 16 * lanes], tl.int32, False, 1)
+    for number in range(tl.program_id(0) % TILES.splits, tl.cdiv(length, TILES.columns), TILES.splits):
+        origin = number * TILES.columns
+        count = tl.minimum(length - origin, TILES.columns)
+        for start in range(0, count, 128):
+            tl.inline_asm_elementwise(_CLEAR, "=r,r", [window + 4 * start + 16 * tl.arange(0, 32)], tl.int32, False, 1)
+        for term in range(TERMS):
+            target = (directory, first, out_begin, origin, count, window)
+            _collect(x_ptr, index_ptr, lines, first + term, row, target, X, INDEX, OUT, ADDS, TILES.depth)
+        for start in range(0, count, 128):
+            places = start + tl.arange(0, 128)
+            words = tl.inline_asm_elementwise(_READ, "=r,r", [window + 4 * places], tl.int32, False, 1)
+            panel = panel_index(OUT, first, out_begin + (origin + places) // OUT.block_columns)
+            at = offsets(OUT, panel, row % OUT.block_rows, (origin + places) % OUT.block_columns)
+            tl.store(out_ptr + at, _from_words(words, out_ptr.dtype.element_ty, ADDS), mask=places < count)
+        tl.debug_barrier()
 
-    for term in range(TERMS):
-        batch = first + term
-        begin, end = line_range(lines, X, batch, row // X.block_rows)
-        length = tl.minimum(end - begin, X.grid_columns) * X.block_columns
-        for start in range(0, length, 32 * AHEAD):
-            parcels: tl.tuple = ()
-            for ahead in tl.static_range(AHEAD):
-                entries = start + 32 * ahead + lanes
-                slot = tl.minimum(begin + (entries >> _log2(X.block_columns)), X.capacity - 1)
-                down, across = row % X.block_rows, entries & (X.block_columns - 1)
-                index = tl.load(index_ptr + offsets(INDEX, panel_index(INDEX, batch, slot), down, across))
-                value = tl.load(x_ptr + offsets(X, panel_index(X, batch, slot), down, across))
-                index, is_sent = wrapped(index, OUT.columns)
-                is_sent &= entries < length
-                if X.ragged_columns:
-                    is_sent &= line_column(lines, X, batch, slot) * X.block_columns + across < X.columns
-                target = look_up(directory, OUT, first, row, index) - out_begin
-                place = target * OUT.block_columns + (index & (OUT.block_columns - 1)) - origin
-                is_sent &= (place >= 0) & (place < count)
-                parcels = parcels + ((tl.where(is_sent, window + 4 * place, -1), value),)
-            for ahead in tl.static_range(AHEAD):
-                address, value = parcels[ahead]
-                if ADDS:
-                    tl.inline_asm_elementwise(_ADD, "=r,r,f", [address, value.to(tl.float32)], tl.int32, False, 1)
-                else:
-                    bits = value.to(BITS, bitcast=True).to(tl.int32)
-                    tl.inline_asm_elementwise(_SET, "=r,r,r", [address, bits], tl.int32, False, 1)
 
-    for start in range(0, count, 128):
-        places = start + tl.arange(0, 128)
-        bits = tl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [window + 4 * places], tl.int32, False, 1)
-        if ADDS:
-            values = bits.to(tl.float32, bitcast=True).to(out_ptr.dtype.element_ty)
-        else:
-            values = bits.to(BITS).to(out_ptr.dtype.element_ty, bitcast=True)
-        panel = panel_index(OUT, first, out_begin + (origin + places) // OUT.block_columns)
-        at = offsets(OUT, panel, row % OUT.block_rows, (origin + places) % OUT.block_columns)
-        tl.store(out_ptr + at, values, mask=places < count)
+@triton.jit
+def _collect(
+    x_ptr: tl.tensor,
+    index_ptr: tl.tensor,
+    lines: tl.tuple,
+    batch: tl.tensor,
+    row: tl.tensor,
+    target: tl.tuple,
+    X: tl.constexpr,
+    INDEX: tl.constexpr,
+    OUT: tl.constexpr,
+    ADDS: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """Sends the entries of one row that point into the window. The warp reads `AHEAD` steps ahead."""
+    directory, first, out_begin, origin, count, window = target
+    SEND: tl.constexpr = _sending(ADDS, x_ptr.dtype.element_ty)
+    begin, end = line_range(lines, X, batch, row // X.block_rows)
+    length = tl.minimum(end - begin, X.grid_columns) * X.block_columns
+    for start in range(0, length, 32 * AHEAD):
+        parcels: tl.tuple = ()
+        for ahead in tl.static_range(AHEAD):
+            entries = start + 32 * ahead + tl.arange(0, 32)
+            slot = tl.minimum(begin + (entries >> _log2(X.block_columns)), X.capacity - 1)
+            down, across = row % X.block_rows, entries & (X.block_columns - 1)
+            index = tl.load(index_ptr + offsets(INDEX, panel_index(INDEX, batch, slot), down, across))
+            value = tl.load(x_ptr + offsets(X, panel_index(X, batch, slot), down, across))
+            index, is_sent = wrapped(index, OUT.columns)
+            is_sent &= entries < length
+            if X.ragged_columns:
+                is_sent &= line_column(lines, X, batch, slot) * X.block_columns + across < X.columns
+            block = look_up(directory, OUT, first, row, index) - out_begin
+            place = block * OUT.block_columns + (index & (OUT.block_columns - 1)) - origin
+            is_sent &= (place >= 0) & (place < count)
+            parcels = parcels + ((tl.where(is_sent, window + 4 * place, -1), value),)
+        for ahead in tl.static_range(AHEAD):
+            address, value = parcels[ahead]
+            tl.inline_asm_elementwise(SEND, "=r,r,r", [address, _to_words(value, ADDS)], tl.int32, False, 1)
+
+
+@triton.jit
+def _to_words(values: tl.tensor, ADDS: tl.constexpr) -> tl.tensor:
+    """The window holds sums of floats as float32, and everything else as its bits."""
+    if ADDS and values.dtype.is_floating():
+        values = values.to(tl.float32)
+    return values.to(_bits(values.dtype), bitcast=True).to(tl.int32)
+
+
+@triton.jit
+def _from_words(words: tl.tensor, DTYPE: tl.constexpr, ADDS: tl.constexpr) -> tl.tensor:
+    if ADDS and DTYPE.is_floating():
+        return words.to(tl.float32, bitcast=True).to(DTYPE)
+    else:
+        return words.to(_bits(DTYPE)).to(DTYPE, bitcast=True)
+
+
+@triton.constexpr_function
+def _bits(dtype: tl.dtype) -> tl.dtype:
+    return {8: tl.int8, 16: tl.int16, 32: tl.int32}[dtype.primitive_bitwidth]
 
 
 @triton.constexpr_function

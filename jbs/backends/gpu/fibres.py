@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbs import backends, checks, padding
+from jbs import backends, padding
 from jbs.backends.directory import directory
 from jbs.backends.gpu import indexing
 from jbs.backends.gpu.convert import transpose
+from jbs.backends.gpu.dtypes import for_any_dtype
 from jbs.backends.gpu.launch import launch
 from jbs.backends.operand import Operand, joint_batch, sparse_result
 from jbs.layout import Layout
@@ -18,10 +19,10 @@ _WINDOW = 8192  # entries of 4 bytes
 _MOST_WINDOWS = 8  # Each reads the whole row again.
 
 
+@for_any_dtype
 def scatter(x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None) -> jax.Array:
-    has_dtype = x.data.dtype in checks.FLOATS or (x.data.dtype == jnp.int32 and not adds)
-    runs_ptx = backends.process_choice() != "interpret"
-    tiles = _tiles(out.T if axis == -2 else out) if axis >= -2 and has_dtype and runs_ptx else None
+    serves = axis >= -2 and x.data.dtype.itemsize <= 4 and backends.process_choice() != "interpret"
+    tiles = _tiles(out.T if axis == -2 else out) if serves else None
     if tiles is None:
         return indexing.scatter(x, out, index=index, axis=axis, adds=adds, flags=flags)
     if axis == -1:
@@ -37,16 +38,18 @@ def _transposed(x: Operand, layout: Layout) -> Operand:
 
 
 def _tiles(out: Operand) -> Tiles | None:
-    """Windows that cover the longest row of the result, unless they would be too many."""
+    """Windows for the rows of the result, unless the average entry lies in a row that needs too many."""
     if out.pattern.is_static:
-        blocks = int(np.diff(out.lines[0]).max())
+        lengths = np.maximum(np.diff(out.lines[0]), 1) * float(out.block[1])
+        longest, usual = int(lengths.max()), np.average(lengths, weights=lengths)
     else:
-        blocks = min(out.pattern.capacity, out.oriented(out.pattern.grid)[1])
-    length = max(blocks, 1) * out.block[1]
-    splits = -(-length // _WINDOW)
-    if splits > _MOST_WINDOWS:
+        width = out.oriented(out.pattern.grid)[1]
+        longest = max(min(out.pattern.capacity, width), 1) * out.block[1]
+        usual = min(out.slots_per_row, width) * out.block[1]
+    if usual > _MOST_WINDOWS * _WINDOW:
         return None
-    return Tiles(1, -(-length // (128 * splits)) * 128, depth=8, warps=1, splits=splits)
+    windows = -(-longest // _WINDOW)
+    return Tiles(1, -(-longest // (128 * windows)) * 128, depth=8, warps=1, splits=min(windows, _MOST_WINDOWS))
 
 
 def _along_rows(x: Operand, index: Operand, out: Operand, adds: bool, tiles: Tiles) -> jax.Array:

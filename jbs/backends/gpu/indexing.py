@@ -73,7 +73,6 @@ def scatter_batches(x: Operand, index: Operand, out: Operand, axis: int) -> Batc
     return Batches(np.broadcast_shapes(joint_batch(x, index), result), result)
 
 
-@for_any_dtype
 def scatter(x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None) -> jax.Array:
     x, index, out = along_rows(axis, x, index, out)
     batches, tiles = scatter_batches(x, index, out, axis), tiling.for_scatter(axis)
