@@ -55,8 +55,8 @@ def _facts(x: Layout | BlockSparse, layout: Layout) -> list[str]:
     each = math.prod(batch) * dtype.itemsize
     dense = each * math.prod(layout.shape)
     size = each * layout.capacity * math.prod(layout.block) + sum(table.nbytes for table in layout.tables)
-    saving = f"saves {_bytes(dense - size)} of" if size <= dense else f"takes {_bytes(size - dense)} more than"
-    facts.append(f"{saving} the dense {_bytes(dense)}{'' if is_array else ' in float32'}")
+    saving = f"and saves {_bytes(dense - size)} of" if size <= dense else f"or {_bytes(size - dense)} more than"
+    facts.append(f"takes {_bytes(size)}, {saving} the dense {_bytes(dense)}{'' if is_array else ' in float32'}")
     if matrices > _MOST_MATRICES:
         facts.append(f"the first {_MOST_MATRICES} of {matrices:,} patterns are shown")
     if layout.overflowed.any():
