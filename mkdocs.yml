@@ -59,6 +59,7 @@ nav:
       - requests.md
       - mx4.md
       - files.md
+      - pictures.md
       - from-blksprs.md
       - backends.md
       - performance.md
