@@ -48,6 +48,7 @@ plugins:
 
 nav:
   - Home: index.md
+  - notebooks.md
   - Topics:
       - layouts.md
       - attention.md
