@@ -78,5 +78,9 @@ __all__ = [
 def __getattr__(name: str) -> ModuleType:
     """Imports `jbs.nn`, and with it Flax, on first use. It stays out of `__all__`, so that `import *` needs no Flax."""
     if name == "nn":
-        return importlib.import_module("jbs.nn")
+        try:
+            return importlib.import_module("jbs.nn")
+        except ModuleNotFoundError as error:
+            error.add_note("jbs.nn needs Flax, from jbs's flax extra: pip install flax")
+            raise
     raise AttributeError(f"module 'jbs' has no attribute {name!r}")

@@ -55,6 +55,7 @@ class BlockSparse:
 
     @property
     def layout(self) -> Layout:
+        """Where the `blocks` lie."""
         if self._rank is not None and getattr(self.blocks, "ndim", self._rank) < self._rank:
             raise _mapped_error("this BlockSparse", self)  # It no longer says where these blocks lie.
         return self._layout
@@ -66,10 +67,12 @@ class BlockSparse:
 
     @property
     def dtype(self) -> jnp.dtype:
+        """The dtype of the blocks."""
         return self.blocks.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes of the dense array."""
         return len(self.shape)
 
     @property

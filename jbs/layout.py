@@ -267,7 +267,7 @@ class Layout:
         return dataclasses.replace(layout, tables=layout.tables._replace(overflowed=flags))
 
     def broadcast_to(self, batch_shape: Shape) -> Layout:
-        """A dynamic layout with its tables repeated over `batch_shape`. A static one needs no copies."""
+        """For the library: a dynamic layout with its tables repeated over `batch_shape`. A static one is left alone."""
         if self.is_static or self.batch_shape == batch_shape:
             return self
         rank = len(self.batch_shape)
@@ -275,7 +275,7 @@ class Layout:
         return dataclasses.replace(self, tables=Tables(*repeated))
 
     def reshape_batch(self, batch_shape: Shape) -> Layout:
-        """The same matrices in the same order, on other batch axes."""
+        """For the library: the same matrices in the same order, on other batch axes."""
         rank = len(self.batch_shape)
         reshaped = (table.reshape(batch_shape + table.shape[rank:]) for table in self.tables)
         return self if batch_shape == self.batch_shape else dataclasses.replace(self, tables=Tables(*reshaped))
