@@ -64,6 +64,7 @@ nav:
       - from-blksprs.md
       - backends.md
       - performance.md
+      - tuning.md
   - API reference:
       - api/index.md
       - api/layouts.md
