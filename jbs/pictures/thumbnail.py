@@ -49,9 +49,8 @@ def _facts(x: Layout | BlockSparse, layout: Layout) -> list[str]:
         f"block {layout.block[0]} x {layout.block[1]}, {kind}",
     ]
     if matrices:
-        ends, cells = sorted({int(layout.nnz.min()), int(layout.nnz.max())}), math.prod(layout.grid)
-        shares = " to ".join(f"{100 * end / max(cells, 1):.3g}%" for end in ends)
-        facts.append(f"density {shares}: {' to '.join(f'{end:,}' for end in ends)} of {cells:,} blocks")
+        shares, counts = _range(100 * layout.density, "{:.3g}%"), _range(layout.nnz, "{:,}")
+        facts.append(f"density {shares}: {counts} of {math.prod(layout.grid):,} blocks")
     each = math.prod(batch) * dtype.itemsize
     dense = each * math.prod(layout.shape)
     size = each * layout.capacity * math.prod(layout.block) + sum(table.nbytes for table in layout.tables)
@@ -62,6 +61,11 @@ def _facts(x: Layout | BlockSparse, layout: Layout) -> list[str]:
     if layout.overflowed.any():
         facts.append("overflowed: it has lost blocks, and gives NaN")
     return facts
+
+
+def _range(values: np.ndarray, form: str) -> str:
+    """The least and the greatest, or the one value that all have."""
+    return " to ".join(map(form.format, np.unique([values.min(), values.max()])))
 
 
 def _bytes(count: int) -> str:
