@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from reference import Input, Pattern, check
 
 import jbs
@@ -54,13 +55,13 @@ def test_both_in_a_loop(rng):
 
 
 @pytest.mark.large
-def test_a_large_matrix_in_a_vector_behind_a_barrier(rng):
-    x = Input.random(rng, (1 + 2**20,))
-    check(
-        lambda x: jbs.entropy_from_logits(jax.lax.optimization_barrier(x[1:].reshape(16, -1))),
-        lambda x: entropy(x[1:].reshape(16, -1)),
-        x,
-    )
+def test_large_parameters_from_ravel_pytree(rng):
+    unravel = ravel_pytree((jnp.zeros(3, "f"), jnp.zeros((16, 2**16), "f")))[1]
+
+    def twin(x):
+        return entropy(x[3:].reshape(16, -1))
+
+    check(lambda x: jbs.entropy_from_logits(unravel(x)[1]), twin, Input.random(rng, (3 + 2**20,)))
 
 
 @pytest.mark.gpu
