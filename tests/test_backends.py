@@ -149,3 +149,16 @@ def test_the_interpreter_shows_missed_writes_and_stray_reads(tmp_path):
 def test_arrays_on_the_cpu_of_a_gpu_machine_use_xla():
     code = X + "print(jbs.current_backend(), jbs.to_dense(jax.device_put(x, jax.devices('cpu')[0])).device.platform)"
     assert "triton cpu" in python(code, JAX_PLATFORMS="")
+
+
+def test_a_first_launch_makes_no_function_compile_again():
+    code = """
+        import jax, jbs
+        traces = []
+        other = jax.jit(lambda x: traces.append("other") or x + 1)
+        launching = jax.jit(lambda x: traces.append("launching") or jbs.entropy_from_logits(x))
+        for _ in range(2):
+            launching(other(jax.numpy.ones((2, 8)))).block_until_ready()
+        print(*traces)
+    """
+    assert python(code, JBS_BACKEND="interpret").strip() == "other launching"

@@ -14,11 +14,12 @@ from typing import Any
 
 import jax
 
+from jbs.backends import contexts
+
 # None means the default, which is settled by the platform that an operation is compiled for.
 type Choice = str | None
 
 _NAMES = ("triton", "portable", "xla", "interpret")
-_override = jax.make_user_context(None)
 
 
 @functools.cache
@@ -32,7 +33,7 @@ def process_choice() -> Choice:
 
 def choice() -> Choice:
     """The backend asked for here. Public functions read it once: gradient rules may run elsewhere."""
-    return _override.value or process_choice()
+    return contexts.backend.value or process_choice()
 
 
 def current_backend() -> str:
@@ -61,7 +62,7 @@ def use_backend(name: str) -> Iterator[None]:
             "Triton either interprets or compiles for a whole process: "
             f"start Python with JBS_BACKEND={name} to use {name!r}"
         )
-    with _override(name):
+    with contexts.backend(name):
         yield
 
 
@@ -81,18 +82,17 @@ def routines(chosen: Choice, *, on_cuda: bool) -> ModuleType:
 
 def settings(chosen: Choice, module: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Keeps what routines read from their surroundings, for those that are traced only when XLA compiles `module`."""
-    device = importlib.import_module("jbs.backends.device")
-    contexts = [
+    kept = [
         functools.partial(jax.enable_x64, jax.config.jax_enable_x64),
-        functools.partial(device.assume, device.assume.value),
+        functools.partial(contexts.device, contexts.device.value),
     ]
     if chosen == "interpret":
-        contexts.append(importlib.import_module("jbs.backends.callbacks").relay_through(module))
+        kept.append(importlib.import_module("jbs.backends.callbacks").relay_through(module))
 
     @contextlib.contextmanager
     def restored() -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for context in contexts:
+            for context in kept:
                 stack.enter_context(context())
             yield
 

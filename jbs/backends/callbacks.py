@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-_relay = jax.make_user_context(None)
+from jbs.backends import contexts
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,12 +28,12 @@ def relay_through(module: Any) -> Callable[[], Any]:
     """Adds a relay to a module that is being lowered. Returns a context in which `call` uses it."""
     relay = _Relay(len(module.host_callbacks), [])
     module.add_host_callback(relay)
-    return functools.partial(_relay, relay)
+    return functools.partial(contexts.relay, relay)
 
 
 def call(fn: Callable[..., Any], shapes: Any, *args: Any) -> Any:
     """`jax.pure_callback`."""
-    relay = _relay.value
+    relay = contexts.relay.value
     if relay is None:
         return jax.pure_callback(fn, shapes, *args)
     (leaves, tree), (results, result_tree) = jax.tree.flatten(args), jax.tree.flatten(shapes)

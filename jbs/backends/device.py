@@ -5,6 +5,7 @@ import dataclasses
 import jax
 
 from jbs import backends
+from jbs.backends import contexts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,7 @@ AMPERE = Device(80, 108)
 HOPPER = Device(90, 132)
 
 # `with assume(AMPERE):` chooses tiles for that GPU and, on a machine that has none, compiles for it.
-assume = jax.make_user_context(None)
+assume = contexts.device
 
 
 def attached() -> Device | None:
