@@ -54,8 +54,12 @@ def tokens(rng, shape, heads=(2, 1), sizes=(16, 16), batch=(), dtype="float32"):
 
 
 def check_rounded(fn, twin, q, *others, looseness=2, **options):
-    """Allows for the rounding of the weights, and of the output that the gradients are made from."""
-    check(fn, twin, q, *others, tolerance=looseness * TOLERANCE[q.values.dtype.name], floor=0.25, **options)
+    """Allows for the rounding of the weights, and of the output that the gradients are made from.
+
+    The gradient of a query with few keys can cancel to less than that. Its neighbours show the size of its terms.
+    """
+    tolerance = looseness * TOLERANCE[q.values.dtype.name]
+    check(fn, twin, q, *others, tolerance=tolerance, floor=0.25, neighbours=3, **options)
 
 
 def check_attention(qkv, mask=None, visible=True, *, learned=None, **options):

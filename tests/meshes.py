@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType
-from reference import assert_close
+from reference import TOLERANCE, assert_close
 
 KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
 MOVES = {"all-gather", "all-to-all", "collective-permute"}
@@ -42,9 +42,10 @@ def with_gradients(fn):
 
 
 def assert_same(actual, expected):
+    """Both sides are rounded, so each may be off by the tolerance."""
     for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         if jnp.issubdtype(ours.dtype, jnp.floating):
-            assert_close(ours, np.asarray(theirs, np.float64), floor=0.1)
+            assert_close(ours, np.asarray(theirs, np.float64), 2 * TOLERANCE[ours.dtype.name], floor=0.1)
         else:
             np.testing.assert_array_equal(ours, theirs)
 

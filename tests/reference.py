@@ -9,7 +9,7 @@ import numpy as np
 
 import jbs
 
-# The error allowed in any entry, as a share of the largest: one rounding to the dtype, and a little more.
+# The error allowed in any entry, as a share of the largest in its row: one rounding to the dtype, and a little more.
 TOLERANCE = {"float32": 2e-5, "bfloat16": 1e-2, "float16": 2e-3}
 
 
@@ -87,11 +87,29 @@ class Input:
         return jnp.asarray(self.values) if self.pattern is None else self.pattern.sparse(self.values)
 
 
-def assert_close(actual, expected, tolerance=None, floor=0):
+def row_scales(expected, floor=0, neighbours=0, xp=np):
+    """What each row's error is judged against: its own largest entry, so that large rows hide no error in small ones.
+
+    A row can be small because its terms cancel, and its error is then not. So it counts as at least a share of the
+    median row: all of it for short rows, which cancel by chance. If the whole array is below `floor`, that counts.
+    A row also counts as large as that many `neighbours` on either side.
+    """
+    sizes = xp.where(xp.isfinite(expected), xp.abs(expected), 0).max(-1, keepdims=True, initial=0)
+    for _ in range(neighbours if sizes.size else 0):
+        line = xp.pad(sizes.ravel(), 1)
+        sizes = xp.maximum(sizes, xp.maximum(line[:-2], line[2:]).reshape(sizes.shape))
+    nonzero = xp.count_nonzero(sizes)
+    median = xp.sort(sizes.ravel())[-1 - nonzero // 2] if sizes.size else 0
+    least = median / 4 if expected.shape[-1] >= 16 else median
+    return xp.maximum(sizes, xp.where(sizes.max(initial=0) < floor, floor, least))
+
+
+def assert_close(actual, expected, tolerance=None, floor=0, neighbours=0):
     assert actual.shape == expected.shape
     tolerance = TOLERANCE[actual.dtype.name] if tolerance is None else tolerance
-    bound = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=floor)
-    np.testing.assert_allclose(np.asarray(actual).astype(np.float64), expected, rtol=0, atol=bound)
+    actual, expected = (np.atleast_1d(np.asarray(x).astype(np.float64)) for x in (actual, expected))
+    scales = np.maximum(row_scales(expected, floor, neighbours), 1e-300)
+    np.testing.assert_allclose(actual / scales, expected / scales, rtol=0, atol=tolerance)
 
 
 @contextlib.contextmanager
@@ -101,7 +119,7 @@ def _plain_float64():
         yield
 
 
-def check(fn, twin, *inputs, out=None, dtype=None, tolerance=None, floor=0, transform=jax.jit):
+def check(fn, twin, *inputs, out=None, dtype=None, tolerance=None, floor=0, neighbours=0, transform=jax.jit):
     """Requires `fn` to match `twin` in its result and in the gradient of every input.
 
     Padding holds NaN in the inputs and the cotangent, and must be zero in the result and the gradients.
@@ -113,7 +131,8 @@ def check(fn, twin, *inputs, out=None, dtype=None, tolerance=None, floor=0, tran
         out: The result's `Pattern`, if it is sparse. The twin's result is read only there.
         dtype: The result's dtype, by default the first input's.
         tolerance: By default, that of each array's dtype.
-        floor: The least size that the tolerance is a share of, for sums that can cancel to nothing.
+        floor: The least size that the tolerance is a share of, for whole arrays that can cancel to nothing.
+        neighbours: As for `row_scales`.
         transform: Wraps the whole computation.
     """
     operands = [x.operand for x in inputs]
@@ -150,10 +169,11 @@ def check(fn, twin, *inputs, out=None, dtype=None, tolerance=None, floor=0, tran
     if out is not None:
         assert (layout.shape, layout.block) == (out.shape, out.block)
         np.testing.assert_array_equal(*np.broadcast_arrays(np.asarray(layout.to_mask()), out.mask))
-    assert_close(result, expected, tolerance, floor)
+    assert_close(result, expected, tolerance, floor, neighbours)
     for x, actual, gradient in zip(inputs, actual_gradients, gradients, strict=True):
         assert actual.dtype == x.values.dtype
-        assert_close(actual, x.pattern.pack(gradient, actual.shape[-3], 0) if x.pattern else gradient, tolerance, floor)
+        gradient = x.pattern.pack(gradient, actual.shape[-3], 0) if x.pattern else gradient
+        assert_close(actual, gradient, tolerance, floor, neighbours)
 
 
 def dense_softmax(x, visible):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_twin import check_attention, tokens
+from attention_twin import check_attention, check_rounded, dense_attention, tokens
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mask_twins import COMBINED, KINDS, Twins, name_of, recipes
@@ -77,6 +77,18 @@ def test_decoding_splits_the_keys(rng, dtype):
     check_attention(qkv, masks.causal(), visible, q_offset=offset, learned={"sinks": Input.random(rng, (4,))})
 
 
+@pytest.mark.once
+def test_the_tolerance_sees_an_error_in_the_last_rows(rng):
+    """Under a causal mask they are many times smaller than the first."""
+    qkv, factors = tokens(rng, (2048, 2048), (1, 1), dtype="bfloat16"), np.where(np.arange(2048) < 1920, 1, 1.15)
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        check_rounded(
+            lambda *x: jbs.attention(*x, is_causal=True) * factors[:, None, None].astype(jnp.bfloat16),
+            lambda *x: dense_attention(*x, np.tri(2048, dtype=bool))[0],
+            *qkv,
+        )
+
+
 def test_many_queries_on_few_keys(rng):
     check_attention(tokens(rng, (600, 3), dtype="bfloat16"))
 
@@ -88,7 +100,7 @@ def test_batch_axes_broadcast(rng, batches):
 
 
 def test_only_the_mask_has_a_batch(rng):
-    check_attention(tokens(rng, (40, 40)), *Twins(rng, (40, 40), (3,))("documents"))
+    check_attention(tokens(rng, (40, 40), batch=(1,)), *Twins(rng, (40, 40), (3,))("documents"))
 
 
 @pytest.mark.parametrize(("batch", "shape"), [((), (0, 5)), ((), (5, 0)), ((0,), (5, 5))], ids=str)

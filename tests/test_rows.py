@@ -126,12 +126,14 @@ def test_map_rows_skips_empty_block_rows():
 
 
 def dense_norms(x, block):
-    """A tiny floor gives a block of zeros the gradient 0."""
+    def norm(cell):  # A tiny floor gives a block of zeros the gradient 0.
+        return jnp.sqrt((cell**2).sum((-2, -1)) + 2.0**-600) - 2.0**-300
+
     rows = [
         jnp.split(strip, list(range(block[1], x.shape[-1], block[1])), -1)
         for strip in jnp.split(x, list(range(block[0], x.shape[-2], block[0])), -2)
     ]
-    return jnp.stack([jnp.stack([jnp.sqrt((cell**2).sum((-2, -1)) + 1e-200) for cell in row], -1) for row in rows], -2)
+    return jnp.stack([jnp.stack([norm(cell) for cell in row], -1) for row in rows], -2)
 
 
 @pytest.mark.once
