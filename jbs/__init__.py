@@ -8,7 +8,7 @@ from jbs.array import BlockSparse
 from jbs.backends import current_backend, use_backend
 from jbs.backends.inspection import kernels_used
 from jbs.embedding.lookups import embedding_bag
-from jbs.io import from_scipy, load, save, to_scipy
+from jbs.io import from_scipy, load, migrate_checkpoint, save, to_scipy
 from jbs.layout import Layout
 from jbs.ops.attention import attention
 from jbs.ops.broadcast import add_stored, broadcast_add, broadcast_sub, row_add, row_sub
@@ -52,6 +52,7 @@ __all__ = [
     "masks",
     "matmul",
     "merge",
+    "migrate_checkpoint",
     "mx4",
     "plot",
     "ragged_dot",

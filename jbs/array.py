@@ -18,6 +18,8 @@ from jbs.layout import Layout
 if TYPE_CHECKING:
     import jbs.ops.elementwise
 
+_SLICED = -1
+
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -42,7 +44,8 @@ class BlockSparse:
     blocks: jax.Array
     _layout: Layout
     # A static layout has no leaves for `vmap` or `scan` to slice along with the blocks. If it has
-    # batch axes, the rank of `blocks` is kept here, so that such a slice is noticed.
+    # batch axes, the rank of `blocks` is kept here, so that such a slice is noticed. After one it is `_SLICED`
+    # for good, since the axis may come back in another place.
     _rank: int | None
 
     __array_ufunc__ = None  # NumPy arrays then leave `array @ x` and `array * x` to this class.
@@ -56,7 +59,7 @@ class BlockSparse:
     @property
     def layout(self) -> Layout:
         """Where the `blocks` lie."""
-        if self._rank is not None and getattr(self.blocks, "ndim", self._rank) < self._rank:
+        if self._rank == _SLICED:
             raise _mapped_error("this BlockSparse", self)  # It no longer says where these blocks lie.
         return self._layout
 
@@ -149,8 +152,11 @@ class BlockSparse:
 
     @classmethod
     def tree_unflatten(cls, rank: int | None, children: Any) -> BlockSparse:
-        x = object.__new__(cls)
-        vars(x).update(blocks=children[0], _layout=children[1], _rank=rank)
+        x, (blocks, layout) = object.__new__(cls), children
+        if rank is not None and isinstance(layout, Layout):  # Other leaves, such as norms or axes, are no slices.
+            shape = getattr(blocks, "shape", ())
+            rank = _SLICED if len(shape) < rank and shape[-3:] == (layout.capacity, *layout.block) else rank
+        vars(x).update(blocks=blocks, _layout=layout, _rank=rank)
         return x
 
 

@@ -55,6 +55,13 @@ def _as_table(value: Any) -> Table:
     return tables.namespace(value).asarray(value)
 
 
+def _lost(built: Tables) -> Table:
+    return ((_as_table(built.overflowed) != 0) | tables.are_damaged(built)).astype(np.int32)
+
+
+_lost_on_device = jax.jit(_lost)
+
+
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Layout:
@@ -75,6 +82,9 @@ class Layout:
     block: Pair
     is_static: bool
     tables: Tables
+    # A static layout's one child as a pytree. It is named after the pattern, so that Orbax refuses a checkpoint of
+    # another. It has no leaves, except in the trees of names and settings that Orbax makes while it works.
+    _child: Any = ()
 
     __array_ufunc__ = None
 
@@ -156,8 +166,8 @@ class Layout:
     def _assemble(cls, shape: Pair, block: Pair, is_static: bool, built: Tables, *sources: Layout) -> Layout:
         """Puts new tables where their kind of layout keeps them. Overflow passes on from `sources`."""
         for source in sources:
-            xp = tables.namespace(built.overflowed, source.tables)
-            flags = xp.broadcast_arrays(built.overflowed, source.tables.overflowed)
+            xp, theirs = tables.namespace(built.overflowed, source.tables), source.tables
+            flags = xp.broadcast_arrays(built.overflowed, theirs.overflowed if source.is_static else _lost(theirs))
             built = built._replace(overflowed=xp.asarray(xp.maximum(*flags)))
         if is_static:
             built = Tables(*(np.asarray(table, np.int32, order="C") for table in built))
@@ -195,8 +205,34 @@ class Layout:
 
     @property
     def overflowed(self) -> Table:
-        """Whether each matrix had more blocks than `capacity`. Its results are then NaN."""
-        return self.tables.overflowed != 0
+        """Whether each matrix has lost its pattern, so that its results are NaN.
+
+        Either it had more blocks than `capacity`, or arithmetic on a pytree's leaves changed its tables.
+        """
+        with checks.keeping_concrete(self):
+            return self.lost != 0
+
+    @property
+    def lost(self) -> Table:
+        """For the library: `overflowed` in int32. The table of that name records only an overflow."""
+        if self.is_static:
+            return self.tables.overflowed
+        with checks.keeping_concrete(self):
+            return _lost_on_device(self.tables)
+
+    def require_undamaged(self, name: str) -> None:
+        """For the library: refuses a concrete layout whose tables contradict each other."""
+        if not self.is_static and tables.are_damaged(self.tables).any():
+            raise ValueError(
+                f"the tables of {name} have been changed, as by jax.tree.map, psum or an optimiser. "
+                "Apply those to the blocks alone, and build the BlockSparse again"
+            )
+
+    def require_whole(self, name: str) -> None:
+        """For the library: refuses a concrete layout that has lost its pattern."""
+        if np.asarray(self.tables.overflowed).any():
+            raise ValueError(f"{name} has overflowed and lost blocks: build it again with a larger capacity")
+        self.require_undamaged(name)
 
     @property
     def coordinates(self) -> tuple[Table, Table]:
@@ -213,7 +249,7 @@ class Layout:
         return self._transpose()
 
     def _transpose(self) -> Layout:
-        return self._assemble(self.shape[::-1], self.block[::-1], self.is_static, tables.transpose(self.tables))
+        return self._assemble(self.shape[::-1], self.block[::-1], self.is_static, tables.transpose(self.tables), self)
 
     def to_mask(self) -> Table:
         """The boolean block mask: a NumPy array if the layout is static, and a JAX array if not."""
@@ -223,8 +259,8 @@ class Layout:
     def with_capacity(self, capacity: int | None) -> Layout:
         """The same pattern as a dynamic layout of that capacity, or for None as a static layout."""
         capacity = checked_capacity("the layout", self, capacity)
-        if capacity is None and np.asarray(self.tables.overflowed).any():
-            raise ValueError("the layout has overflowed and lost blocks: build it again with a larger capacity")
+        if capacity is None:
+            self.require_whole("the layout")
         built = tables.from_entries(*self.coordinates, self.grid, capacity)
         return self._assemble(self.shape, self.block, capacity is None, built, self)
 
@@ -250,9 +286,7 @@ class Layout:
         room = min(rows.shape[-1], math.prod(grid_of(shape, block)))
         capacity = None if self.is_static else checks.count("the result's capacity", room)
         layout = self.from_entries(rows, columns, shape, block, capacity)
-        return (
-            layout if self.is_static else layout.flagged(self.tables.overflowed if overflowed is None else overflowed)
-        )
+        return layout if self.is_static else layout.flagged(self.lost if overflowed is None else overflowed)
 
     def with_tables(self, built: Tables) -> Layout:
         """For the library: a layout of this one's kind, shape and block, with other tables."""
@@ -319,10 +353,11 @@ class Layout:
         return self._derive(other, shape, block, patterns.product, self.capacity * other.capacity)
 
     @functools.cached_property
-    def digest(self) -> tuple[Any, ...]:
-        """For the library: what a static layout is compared by."""
-        pattern = hashlib.sha256(self.tables.rows.tobytes() + self.tables.columns.tobytes()).digest()
-        return self.shape, self.block, self.batch_shape, pattern
+    def digest(self) -> str:
+        """For the library: what a static layout is compared by. Checkpoints record it, so it must never change."""
+        sizes = np.array([*self.shape, *self.block, len(self.batch_shape), *self.batch_shape], "<i8")
+        coordinates = (table.astype("<i4", copy=False).tobytes() for table in self.coordinates)
+        return hashlib.sha256(b"".join([sizes.tobytes(), *coordinates])).hexdigest()[:32]
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Layout) and self.is_static and other.is_static:
@@ -348,9 +383,12 @@ class Layout:
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         if self.is_static:
-            return [], self
+            return [(jax.tree_util.DictKey(f"pattern_{self.digest}"), self._child)], self
         return [(jax.tree_util.GetAttrKey("tables"), self.tables)], (self.shape, self.block)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Layout:
-        return static if isinstance(static, Layout) else cls(static[0], static[1], False, *children)
+        (child,) = children
+        if not isinstance(static, Layout):
+            return cls(static[0], static[1], False, child)
+        return static if child is static._child else dataclasses.replace(static, _child=child)

@@ -61,7 +61,7 @@ def overflow(batch: Shape, *layouts: Layout | None) -> jax.Array | None:
 
 def overflow_flags(*layouts: Layout | None) -> list[jax.Array]:
     """The int32 flags, over their own batch axes, of the layouts that can overflow."""
-    return [x.tables.overflowed for x in layouts if x is not None and not x.is_static]
+    return [x.lost for x in layouts if x is not None and not x.is_static]
 
 
 def any_flag(batch: Shape, flags: list[jax.Array]) -> jax.Array | None:
@@ -73,11 +73,20 @@ def any_flag(batch: Shape, flags: list[jax.Array]) -> jax.Array | None:
     return joint.max(summed, keepdims=True, initial=0) if summed else joint
 
 
+def sentinel(dtype: np.dtype) -> Any:
+    """What stands for no value, as in JAX: NaN, the least signed integer, the greatest unsigned one, or True."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return dtype.type(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max)
+    return True if dtype == jnp.bool_ else np.nan
+
+
 def poison(values: jax.Array, flags: jax.Array | None) -> jax.Array:
-    """`values`, with NaN in the flagged matrices and in their gradient."""
-    if flags is None or not jnp.issubdtype(values.dtype, jnp.inexact):
+    """`values`, with NaN in the flagged matrices and in their gradient, or the `sentinel` of a dtype with no NaN."""
+    if flags is None:
         return values
     flagged = jnp.expand_dims(flags != 0, range(flags.ndim, values.ndim))
+    if not jnp.issubdtype(values.dtype, jnp.inexact):
+        return jnp.where(flagged, jnp.full((), sentinel(values.dtype), values.dtype), values)
     # A product carries NaN into the gradient; the outer `where` leaves other matrices bit for bit alone.
     return jnp.where(flagged, values * jnp.where(flagged, jnp.nan, 1.0).astype(values.dtype), values)
 
@@ -92,5 +101,5 @@ def _clean(blocks: jax.Array, layout: Layout, filler: Any) -> jax.Array:
 
 
 def clean(blocks: jax.Array, layout: Layout, filler: Any = None) -> jax.Array:
-    """`blocks` with zeros, or `filler`, in the padding, and all NaN where the layout has overflowed."""
+    """`blocks` with zeros, or `filler`, in the padding, and poisoned where the layout has overflowed."""
     return _clean(blocks, layout, filler) if has_padding(layout) else blocks

@@ -43,7 +43,7 @@ def merged(layout: Layout, axis: int, parts: int) -> Layout:
     begin, end = _extents(lists[axis][..., 0], block, length)
     origin = xp.swapaxes(tables.arange_like(begin, parts), -1, -2) * length
     lists[axis] = _touched(origin + begin, origin + end, block, count)
-    flags = xp.asarray(layout.tables.overflowed).max(-1, initial=0)
+    flags = xp.asarray(layout.lost).max(-1, initial=0)
     return layout.rebuilt(*patterns.flattened(*lists, axes=3), shape, layout.block, flags)
 
 
@@ -77,5 +77,5 @@ def split(layout: Layout, axis: int, parts: int) -> Layout:
     begin, end = (xp.clip(edge - origin, 0, length) for edge in _extents(lines, block, layout.shape[axis]))
     count = min(-(-length // block), 2 if length % block and parts > 1 else 1)
     lists = patterns.flattened(_touched(begin, end, block, count), others[..., None], axes=2)
-    shape, flags = _resized(layout.shape, axis, length), xp.asarray(layout.tables.overflowed)[..., None]
+    shape, flags = _resized(layout.shape, axis, length), xp.asarray(layout.lost)[..., None]
     return layout.rebuilt(*(lists if axis == -2 else lists[::-1]), shape, layout.block, flags)

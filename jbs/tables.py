@@ -229,6 +229,21 @@ def transpose(tables: Tables) -> Tables:
     )
 
 
+@batched(1, gives=0)
+def are_damaged(tables: Tables) -> Table:
+    """For each matrix, whether its tables contradict each other, as they do after arithmetic on a pytree's leaves."""
+    xp = namespace(tables)
+    row_starts, rows, columns, column_starts, column_rows, column_slots, _ = map(xp.asarray, tables)
+    places, count = arange_like(rows, rows.shape[-1]), row_starts[..., -1:]
+
+    def lies_in(starts: Table, lines: Table) -> Table:
+        return (lines >= 0) & (take(starts, lines) <= places) & (places < take(starts, lines + 1))
+
+    by_column = lies_in(column_starts, take(columns, column_slots)) & (take(rows, column_slots) == column_rows)
+    is_right = xp.where(places < count, lies_in(row_starts, rows) & by_column, rows == -1)
+    return ~(is_right & (count <= rows.shape[-1])).all(-1)
+
+
 @batched(1, 1, 1)
 def find(tables: Tables, rows: Table, columns: Table) -> Table:
     """The slot of the block at each of the `[..., n]` coordinates, or -1 if it is not stored."""

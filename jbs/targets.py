@@ -64,8 +64,8 @@ def from_targets(index: BlockSparse, axis: int, shape: Shape, *, capacity: int |
     if ours[-2:] != theirs[-2:]:
         raise ValueError(f"shape must match index's shape {index.shape} but for axis {axis}, got {shape}")
     checks.broadcast_batches(index=tuple(ours[:-2]), shape=tuple(theirs[:-2]))
-    if capacity is None and np.asarray(index.layout.overflowed).any():
-        raise ValueError("index's layout has overflowed and lost blocks: build it again with a larger capacity")
+    if capacity is None:
+        index.layout.require_whole("index's layout")
 
     with checks.keeping_concrete(index):
         source = index.layout.reshape_batch(
@@ -75,7 +75,7 @@ def from_targets(index: BlockSparse, axis: int, shape: Shape, *, capacity: int |
         layout = build(index.blocks, source, axis, shape, capacity)
         if source.is_static or layout.is_static:
             return layout
-        flags = source.tables.overflowed
+        flags = source.lost
         return layout.flagged(flags.max(axis + 2, keepdims=True, initial=0) if axis < -2 else flags)
 
 

@@ -1,8 +1,12 @@
 """What users' checkpoints hold: the names, shapes and meaning of the leaves. A change here needs a migration."""
 
+import shutil
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
@@ -72,3 +76,44 @@ def test_a_saved_sparse_linear_keeps_its_meaning():
     outputs, pull_back = jax.vjp(layer, jnp.eye(32))  # The two directions read different tables.
     np.testing.assert_array_equal(outputs, weight)
     np.testing.assert_array_equal(pull_back(jnp.eye(32, 48))[0], weight.T[:32])
+
+
+def state_on(mask, fill=None):
+    """With `MASK`, what `data/checkpoint_0.1.zip` holds. Release 0.1 wrote it with Orbax: never write it again."""
+    layout, blocks = jbs.Layout.from_mask(mask, 16), jnp.arange(4 * 256.0).reshape(4, 16, 16)
+    state = {
+        "static": jbs.BlockSparse(blocks[:3], layout),
+        "dynamic": jbs.BlockSparse(blocks, layout.with_capacity(4)),
+        "layout": layout.T,
+        "step": jnp.int32(7),
+    }
+    return state if fill is None else jax.tree.map(lambda x: jnp.full_like(x, fill), state)
+
+
+@pytest.mark.parametrize("part", ["static", "layout"])
+def test_a_checkpoint_is_restored_only_onto_its_own_static_pattern(tmp_path, part):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", state_on(MASK))
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "saved", state_on(MASK, fill=0))
+        jax.tree.map(np.testing.assert_array_equal, restored, state_on(MASK))
+        with pytest.raises(ValueError, match="pattern_"):
+            checkpointer.restore(tmp_path / "saved", state_on(MASK) | {part: state_on(MASK[::-1])[part]})
+
+
+def test_the_name_of_a_static_pattern():
+    paths = jax.tree.leaves_with_path(jbs.Layout.from_mask(MASK, 16), is_leaf=lambda node: node == ())
+    assert [jax.tree_util.keystr(path, simple=True) for path, _ in paths] == [
+        "pattern_d06c0447f29b165876122091fe04b504"
+    ]
+
+
+def test_a_checkpoint_from_release_0_1(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "data" / "checkpoint_0.1.zip", tmp_path / "old")
+    with ocp.StandardCheckpointer() as checkpointer:
+        state = jbs.migrate_checkpoint(lambda x: checkpointer.restore(tmp_path / "old", x), state_on(MASK, fill=0))
+        checkpointer.save(tmp_path / "new", state)
+        checkpointer.wait_until_finished()
+        for restored in (state, checkpointer.restore(tmp_path / "new", state_on(MASK, fill=0))):
+            jax.tree.map(np.testing.assert_array_equal, restored, state_on(MASK))
+            np.testing.assert_array_equal(jbs.to_dense(restored["dynamic"]), jbs.to_dense(restored["static"]))

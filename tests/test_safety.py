@@ -96,3 +96,41 @@ def test_garbage_in_the_kernels_for_large_products(rng, block, sizes):
 
     with assume(Device(90, multiprocessors=1)), portable():
         check_garbage(rng, step, *(Pattern.random(rng, shape, block, 0.9, dynamic=True).layout for shape in shapes))
+
+
+def index_of(x):
+    return columns(x.layout)
+
+
+MOVES = {
+    "to_sparse": lambda x: jbs.to_sparse(ONES.astype(x.dtype), x.layout),
+    "to_dense": jbs.to_dense,
+    "transpose": jbs.transpose,
+    "relayout": lambda x: jbs.relayout(x, BAND),
+    "tile": lambda x: jbs.tile(x, (2, 1)),
+    "map": lambda x: x.map(jnp.zeros_like),
+    "gather": lambda x: jbs.gather(x, columns(BAND), -1),
+    "scatter": lambda x: jbs.scatter(x, index_of(x), -1, BAND, reduce="set"),
+}
+SUMS = {
+    "scatter's sum": lambda x: jbs.scatter(x, index_of(x), -1, BAND),
+    "add_stored": lambda x: jbs.add_stored(x, ONES.astype(x.dtype)),
+    "sum": lambda x: x + x,
+}
+SENTINELS = {"int32": -(2**31), "uint8": 255, "int4": -8, "bool": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "int32") for name in MOVES | SUMS]
+    + [(name, dtype) for name in ("to_dense", "relayout", "gather", "scatter") for dtype in ("uint8", "int4", "bool")],
+)
+def test_overflow_gives_a_sentinel_where_there_is_no_nan(name, dtype):
+    @jax.jit
+    def result(masks):
+        layout = jbs.Layout.from_mask(masks, 16, shape=(40, 40), capacity=4)
+        return jax.tree.leaves((MOVES | SUMS)[name](jbs.BlockSparse(jnp.zeros((2, 4, 16, 16), dtype), layout)))[0]
+
+    lost, whole = np.asarray(result(np.stack([np.ones((3, 3), bool), np.eye(3, dtype=bool)]))).astype(np.int64)
+    assert (lost == SENTINELS[dtype]).all()
+    assert np.isin(whole, [0, 1]).all() and not whole.all()

@@ -118,8 +118,7 @@ def to_scipy(x: BlockSparse) -> scipy.sparse.coo_array:
     x = checked("x", x)
     host.require_concrete("to_scipy", "x", x)
     host.require_numbers("x", x.dtype)
-    if np.asarray(x.layout.tables.overflowed).any():
-        raise ValueError("x's layout has overflowed and lost blocks: build it again with a larger capacity")
+    x.layout.require_whole("x's layout")
     blocks = np.asarray(x.blocks).astype(_scipy_dtype(x.dtype), copy=False)
     (rows, row_is_inside), (columns, column_is_inside) = (
         _lines(np.asarray(coordinates), block, size, blocks.shape[:-2])

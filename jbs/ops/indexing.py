@@ -118,19 +118,13 @@ def _shared_layout(ours: Layout, theirs: Layout) -> Layout:
         raise ValueError(message.format(ours, "pattern", theirs))
     if ours.is_static and theirs.is_static:
         return ours
-    return ours.flagged(differs | (xp.broadcast_to(xp.asarray(theirs.tables.overflowed), differs.shape) != 0))
+    return ours.flagged(differs | (xp.broadcast_to(xp.asarray(theirs.lost), differs.shape) != 0))
 
 
 def _overflow(batch: Shape, axis: int, source: Operand, out: Operand) -> jax.Array | None:
     """Across a batch, every result draws on every matrix of the source."""
     drawn = padding.overflow(without(batch, axis), source.layout)
     return padding.any_flag(batch, padding.overflow_flags(out.layout) + ([] if drawn is None else [drawn]))
-
-
-def _fill_value(dtype: np.dtype) -> Any:
-    if jnp.issubdtype(dtype, jnp.integer):
-        return jnp.iinfo(dtype).min or jnp.iinfo(dtype).max
-    return True if dtype == jnp.bool_ else np.nan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +158,7 @@ class Gather(Operation):
     def forward(self, routines: ModuleType, *operands: Operand) -> jax.Array:
         x, index, out = of_one_rank(*operands, Operand(self.result(*operands), operands[1].layout))
         zero = jnp.zeros((), x.data.dtype)
-        fill = jnp.full((), _fill_value(x.data.dtype), x.data.dtype) if self.fills else zero
+        fill = jnp.full((), padding.sentinel(x.data.dtype), x.data.dtype) if self.fills else zero
         flags = _overflow(out.data_batch, self.axis, x, out)
         if 0 in (x.data.size, *x.shape, *out.shape, *self._joint(x, index)):
             size = (*joint_batch(x), *x.shape)[self.axis]

@@ -85,7 +85,7 @@ def _packed(layout: Layout) -> tuple[Layout, Table]:
     capacity = None if layout.is_static else layout.capacity
     packed = Layout.from_entries(places, layout.tables.columns, (count * size, layout.shape[1]), layout.block, capacity)
     rows = xp.repeat(kept, size, -1) * size + tables.arange_like(kept, count * size) % size
-    return packed if layout.is_static else packed.flagged(layout.tables.overflowed), (rows >= 0) & (rows < height)
+    return packed if layout.is_static else packed.flagged(layout.lost), (rows >= 0) & (rows < height)
 
 
 @jax.jit

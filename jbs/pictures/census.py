@@ -71,7 +71,7 @@ def coordinates_at(layout: Layout, index: Shape) -> tuple[np.ndarray, np.ndarray
 
 def of_layout(layout: Layout, index: Shape, most: int, is_full: Any = True) -> Census:
     """The stored blocks of the matrix at `index`. `is_full` has a flag for each slot."""
-    overflowed = bool(pick(layout.tables.overflowed, len(layout.batch_shape), index))
+    overflowed = bool(pick(layout.lost, len(layout.batch_shape), index))
     census = Census(layout.shape, layout.block, most, overflowed)
     census.add(is_full, *coordinates_at(layout, index))
     return census

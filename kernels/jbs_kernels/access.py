@@ -179,8 +179,16 @@ def load_tile(
 
 @triton.jit
 def poisoned(values: tl.tensor, overflow_ptr: tl.tensor, matrix: tl.tensor) -> tl.tensor:
-    """NaN in place of `values` if a layout behind this matrix of the result has overflowed."""
+    """NaN in place of `values` if a layout behind this matrix of the result has overflowed.
+
+    For integers it is the least signed one, or the greatest unsigned one.
+    """
     if overflow_ptr is not None:
-        nan = tl.cast(float("nan"), tl.float32).to(values.dtype)
-        values = tl.where(tl.load(overflow_ptr + matrix) != 0, nan, values)
+        if values.dtype.is_floating():
+            sentinel = tl.cast(float("nan"), tl.float32).to(values.dtype)
+        elif values.dtype.is_int_signed():
+            sentinel = tl.full((), values.dtype.get_int_min_value(), values.dtype)
+        else:
+            sentinel = tl.full((), values.dtype.get_int_max_value(), values.dtype)
+        values = tl.where(tl.load(overflow_ptr + matrix) != 0, sentinel, values)
     return values

@@ -19,7 +19,7 @@ def combine(a: Operand, b: Operand, out: Operand, subtracts: bool) -> jax.Array:
         a.data,
         b.data,
         out.coordinates,
-        batches.overflow(out.data.dtype, out.layout),
+        batches.overflow(out.layout),
         out=out.data,
         programs=batches.matrices * -(-out.pattern.capacity // tiles.depth) * per_run,
         tiles=tiles,

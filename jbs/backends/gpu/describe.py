@@ -55,9 +55,9 @@ class Batches:
         turns = Batches(self.result, groups)
         return Schedule(turns.map_to(self.result), turns.summed, self.summed)
 
-    def overflow(self, dtype: Any, *layouts: Layout | None) -> jax.Array | None:
-        """A flag for each matrix of the result, if it can hold NaN and a layout can overflow."""
-        flags = padding.overflow(self.result, *layouts) if jnp.issubdtype(dtype, jnp.floating) else None
+    def overflow(self, *layouts: Layout | None) -> jax.Array | None:
+        """A flag for each matrix of the result, if a layout can overflow."""
+        flags = padding.overflow(self.result, *layouts)
         return None if flags is None else jnp.broadcast_to(flags, self.result)
 
     def describe(self, x: Operand, reach: Pair | None = None) -> Matrix:

@@ -33,7 +33,9 @@ def for_any_dtype(routine: Callable[..., jax.Array]) -> Callable[..., jax.Array]
             return routine(*operands, **options)
         if jnp.issubdtype(dtype, jnp.complexfloating):
             return jax.lax.complex(through(jnp.real), through(jnp.imag))
-        wide = jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int8
+        if jnp.issubdtype(dtype, jnp.signedinteger):  # The maximum turns int8's sentinel into that of `dtype`.
+            return jnp.maximum(through(lambda data: data.astype(jnp.int8)), jnp.iinfo(dtype).min).astype(dtype)
+        wide = jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.uint8
         return through(lambda data: data.astype(wide)).astype(dtype)
 
     return extended

@@ -47,7 +47,6 @@ def gather(x: Operand, fill: Operand, out: Operand, *, index: Operand, axis: int
     joint = np.broadcast_shapes(without(joint_batch(x), axis), joint_batch(index, out))
     batches, tiles = Batches(joint, out.data_batch), tiling.for_gather(out, axis)
     per_block = math.prod(out.block) // (tiles.rows * tiles.columns)
-    holds_nan = jnp.issubdtype(out.data.dtype, jnp.floating)
     return launch(
         gather_kernel,
         x.data,
@@ -56,7 +55,7 @@ def gather(x: Operand, fill: Operand, out: Operand, *, index: Operand, axis: int
         out.coordinates,
         out.lines[2] if out.transposed else None,
         fill.data,
-        jnp.broadcast_to(flags, out.data_batch) if holds_nan and flags is not None else None,
+        None if flags is None else jnp.broadcast_to(flags, out.data_batch),
         out=out.data,
         programs=batches.matrices * -(-out.pattern.capacity // tiles.depth) * per_block,
         tiles=tiles,

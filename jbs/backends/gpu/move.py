@@ -24,7 +24,7 @@ def move(source: Operand, out: Operand, *, route: Route) -> jax.Array:
         source.data,
         directory(source),
         out.coordinates,
-        batches.overflow(out.data.dtype, source.layout, out.layout),
+        batches.overflow(source.layout, out.layout),
         out=out.data,
         programs=batches.matrices * -(-count // (tiles.depth * tiles.band)) * tiles.band,
         tiles=tiles,

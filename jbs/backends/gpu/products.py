@@ -45,7 +45,7 @@ def _walk(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
     a_source, a_matrix = tile_source(a, batches.describe(a), tiles.rows, tiles, method)
     b_matrix = batches.describe(b, None if b.is_sparse else (reach[1], a.block[1]))
     b_source, b_matrix = tile_source(b, b_matrix, tiles.columns, tiles, method)
-    overflow = batches.overflow(out.data.dtype, a.layout, b.layout, out.layout)
+    overflow = batches.overflow(a.layout, b.layout, out.layout)
     run = functools.partial(
         launch, out=out.data, tiles=tiles, A=a_matrix, B=b_matrix, OUT=batches.describe(out, reach), PRECISION=method
     )
@@ -89,7 +89,7 @@ def _sample(a: Operand, b: Operand, out: Operand, method: str) -> jax.Array:
         b_source,
         (rows, columns, *slots),
         groups,
-        batches.overflow(dtype, out.layout),
+        batches.overflow(out.layout),
         out=shares,
         programs=tiles.splits * batches.matrices * count * per_group,
         tiles=tiles,

@@ -60,7 +60,7 @@ def _run(
     kernel: Any, operands: tuple[Operand, ...], lookups: tuple[Any, ...], batches: Batches, spec: Product, tiles: Tiles
 ) -> jax.Array:
     a, b, out = operands
-    flags = batches.overflow(out.data.dtype, a.layout, out.layout)
+    flags = batches.overflow(a.layout, out.layout)
     tickets, result = blanks([a.data, b.data], 1 + (spec.jobs if tiles.cluster > 1 else 0), out.data)
     sources = (
         panels(a.data, a.oriented((HEIGHT.value, tiles.depth))),
