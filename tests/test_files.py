@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import stat
+import zlib
 from pathlib import Path
 
 import jax
@@ -163,8 +164,28 @@ def test_the_documented_format(path):
     assert_same(jbs.load(path), x)
     jbs.save(path, x)
     with safe_open(path, "numpy") as file:
-        assert json.loads(file.metadata()["jbs"]) == HEADER
+        facts = b'[[20,40],[16,16],false,"float32",[3,16,16],[3],[],[3]]'
+        checksum = zlib.crc32(facts + b"".join(TENSORS[name].tobytes() for name in sorted(TENSORS)))
+        assert json.loads(file.metadata()["jbs"]) == HEADER | {"version": 2, "crc32": checksum}
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), load_file(path), TENSORS)
+
+
+def test_a_file_of_format_2():
+    """It stands for those that users have. Never write it again."""
+    layout = Layout.from_mask([[0, 0, 1], [1, 0, 0]], 16, shape=(20, 40), capacity=3)
+    expected = BlockSparse(np.arange(768, dtype="f").reshape(3, 16, 16), layout)
+    assert_same(jbs.load(DATA / "format2_dynamic_float32.safetensors"), expected)
+
+
+def test_any_flipped_bit_is_noticed(path):
+    jbs.save(
+        path, BlockSparse(np.ones((1, 16, 16), "u1"), Layout.from_mask([[0, 0, 1]], 16, shape=(9, 40), capacity=1))
+    )
+    whole = path.read_bytes()
+    for place, bit in np.ndindex(len(whole), 8):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match="cannot load"):
+            jbs.load(path)
 
 
 def no_slots(*batch):
@@ -173,7 +194,8 @@ def no_slots(*batch):
 
 
 WRONG = [
-    (dict(version=2, shape="of another form", extra=ints()), "format version 2.*upgrade"),
+    (dict(version=3, shape="of another form", extra=ints()), "format version 3.*upgrade"),
+    (dict(version=2), "crc32 .* got nothing"),
     (dict(version="1"), "version .* positive int"),
     (dict(version=ABSENT), "version .* got nothing"),
     (dict(shape=[20, 40, 1]), "shape .* two ints"),

@@ -1,12 +1,13 @@
-"""Format 1, which docs/files.md specifies: a BlockSparse or a Layout as tensors and a line of JSON.
+"""The format that docs/files.md specifies: a BlockSparse or a Layout as tensors and a line of JSON.
 
-Saved files must open in every later release. So a change takes a new version, and this reader stays.
+Saved files must open in every later release. So a change takes a new version, and the earlier ones are still read.
 """
 
 import dataclasses
 import json
 import math
 import reprlib
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ from jbs.checks import Pair, Shape
 from jbs.io import host
 from jbs.layout import Layout, grid_of
 
-VERSION = 1
+VERSION = 2
 # The one key of the metadata. safetensors writes several in a random order, so equal values would give unequal files.
 KEY = "jbs"
 
@@ -41,9 +42,15 @@ def encode(x: BlockSparse | Layout) -> tuple[dict[str, np.ndarray], dict[str, st
     """The tensors and metadata for a concrete value. Refuses what `decode` would."""
     with checks.keeping_concrete():
         layout = x if isinstance(x, Layout) else x.layout.broadcast_to(x.shape[:-2])
-    header = {"version": VERSION, "shape": layout.shape, "block": layout.block, "static": layout.is_static}
+    header: dict[str, Any] = {
+        "version": VERSION,
+        "shape": layout.shape,
+        "block": layout.block,
+        "static": layout.is_static,
+    }
     rows, columns = (np.asarray(table, order="C") for table in layout.coordinates)
     _check_coordinates(rows, columns, layout.grid, layout.is_static)
+    layout.require_undamaged("the layout")
     tensors = {"rows": rows, "columns": columns}
     if not layout.is_static:
         tensors["overflowed"] = np.asarray(np.asarray(layout.tables.overflowed) != 0, order="C")
@@ -52,12 +59,25 @@ def encode(x: BlockSparse | Layout) -> tuple[dict[str, np.ndarray], dict[str, st
         if name not in _STORED_AS:
             raise TypeError(f"x must hold booleans or numbers of a dtype that format {VERSION} has, got {x.dtype}")
         tensors["blocks"] = np.asarray(x.blocks, np.dtype(name), order="C").view(_STORED_AS[name])
-    return tensors, {KEY: json.dumps(header | {"dtype": name})}
+    header["dtype"] = name
+    return tensors, {KEY: json.dumps(header | {"crc32": _checksum(header, tensors)})}
+
+
+def _checksum(header: dict[str, Any], tensors: dict[str, np.ndarray]) -> int:
+    """Of the header's other fields and the tensors' shapes, and then of the tensors' bytes."""
+    names = sorted(tensors)
+    facts = [header[name] for name in ("shape", "block", "static", "dtype")] + [tensors[name].shape for name in names]
+    checksum = zlib.crc32(json.dumps(facts, separators=(",", ":")).encode())
+    for name in names:
+        checksum = zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data, checksum)
+    return checksum
 
 
 def decode(file: safe_open) -> BlockSparse | Layout:
     """The value in an open file. Shapes are checked before any tensor is read, and contents before they are used."""
-    shape, block, is_static, dtype = _header(file.metadata() or {})
+    header = _header(file.metadata() or {})
+    shape, block = checks.matrix_shape(header["shape"]), checks.block_shape(header["block"])
+    is_static, dtype = header["static"], None if header["dtype"] is None else np.dtype(header["dtype"])
     names = ["rows", "columns"] + ["overflowed"] * (not is_static) + ["blocks"] * (dtype is not None)
     if sorted(names) != sorted(file.keys()):
         raise ValueError(f"it must hold the tensors {sorted(names)}, but holds {reprlib.repr(sorted(file.keys()))}")
@@ -73,18 +93,21 @@ def decode(file: safe_open) -> BlockSparse | Layout:
     if dtype is not None:
         _check_blocks(file, dtype, batch, (capacity, *block), is_static)
 
-    rows, columns = file.get_tensor("rows"), file.get_tensor("columns")
+    tensors = {name: file.get_tensor(name) for name in names}
+    rows, columns = tensors["rows"], tensors["columns"]
     _check_coordinates(rows, columns, grid, is_static)
+    if header["version"] > 1 and header["crc32"] != _checksum(header, tensors):
+        raise ValueError("it is damaged: its contents do not match its checksum")
     with checks.keeping_concrete():
         layout = Layout.from_entries(rows, columns, shape, block, None if is_static else capacity)
         if not is_static:
-            flags = jnp.asarray(file.get_tensor("overflowed").astype(np.int32))
+            flags = jnp.asarray(tensors["overflowed"].astype(np.int32))
             layout = dataclasses.replace(layout, tables=layout.tables._replace(overflowed=flags))
-        return layout if dtype is None else BlockSparse(file.get_tensor("blocks").view(dtype), layout)
+        return layout if dtype is None else BlockSparse(tensors["blocks"].view(dtype), layout)
 
 
-def _header(metadata: dict[str, str]) -> tuple[Pair, Pair, bool, np.dtype | None]:
-    """The shape, the block, whether the layout is static, and the dtype, which a Layout lacks."""
+def _header(metadata: dict[str, str]) -> dict[str, Any]:
+    """The fields of the JSON, each of the right type."""
     if KEY not in metadata:
         raise ValueError(f"it is a safetensors file, but not from jbs.save: its metadata has no {KEY!r}")
     try:
@@ -106,11 +129,13 @@ def _header(metadata: dict[str, str]) -> tuple[Pair, Pair, bool, np.dtype | None
     version = field("version", "a positive int", lambda value: type(value) is int and value > 0)
     if version > VERSION:
         raise ValueError(f"it has format version {version}, but this jbs reads up to version {VERSION}: upgrade jbs")
-    shape = checks.matrix_shape(field("shape", "two ints", is_pair))
-    block = checks.block_shape(field("block", "two ints", is_pair))
-    is_static = field("static", "true or false", lambda value: isinstance(value, bool))
-    name = field("dtype", "null or the name of a JAX dtype", lambda value: value in (None, *_STORED_AS))
-    return shape, block, is_static, None if name is None else np.dtype(name)
+    field("shape", "two ints", is_pair)
+    field("block", "two ints", is_pair)
+    field("static", "true or false", lambda value: isinstance(value, bool))
+    field("dtype", "null or the name of a JAX dtype", lambda value: value in (None, *_STORED_AS))
+    if version > 1:
+        field("crc32", "an int", lambda value: type(value) is int)
+    return header
 
 
 def _shape(file: safe_open, name: str, dtype: str, expected: Shape | None = None) -> Shape:
