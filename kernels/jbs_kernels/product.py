@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from jbs_kernels.access import inside, offsets, poisoned
+from jbs_kernels.tf32 import rounded
 
 # The blocks of two lines are matched this many at a time, one for each bit of an integer.
 WINDOW = tl.constexpr(64)
@@ -26,8 +27,19 @@ def zeros(TILES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def add_product(
-    total: tl.tensor, x: tl.tensor, y: tl.tensor, TILES: tl.constexpr, PRECISION: tl.constexpr
+    total: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    TILES: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> tl.tensor:
+    """Adds the product of a tile of A and one of B. What TMA has loaded is rounded already."""
+    if not A.tma:
+        x = rounded(x, PRECISION)
+    if not B.tma:
+        y = rounded(y, PRECISION)
     if TILES.swap:
         total = tl.dot(y, x.T, total, input_precision=PRECISION)
     else:

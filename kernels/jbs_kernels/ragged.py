@@ -74,7 +74,7 @@ def ragged_product_kernel(
             k = step * TILES.depth
             x = tl.load(tile_ptr + k, mask=inside(SPEC.a, rows, k + depths), other=0.0)
             w = load_tile(b_source, SPEC.b, b_panel, column, k, TILES.columns, TILES.depth)
-            total = add_product(total, x, w, TILES, PRECISION)
+            total = add_product(total, x, w, SPEC.a, SPEC.b, TILES, PRECISION)
         columns = column + tl.arange(0, TILES.columns)[None, :]
         mask = (rows < end) & inside(SPEC.out, rows, columns)
         tl.store(out_ptr + offsets(SPEC.out, matrix, rows, columns), finished(total, TILES), mask=mask)
@@ -110,5 +110,5 @@ def ragged_sums_kernel(
             depths = k + tl.arange(0, TILES.depth)[None, :]
             x = _load_before(a_ptr, SPEC.a, batch, rows, depths, end)
             y = _load_before(b_ptr, SPEC.b, batch, columns, depths, end)
-            total = add_product(total, x, y, TILES, PRECISION)
+            total = add_product(total, x, y, SPEC.a, SPEC.b, TILES, PRECISION)
     store_tile(total, None, out_ptr, matrix * SPEC.groups + group, 0, row, column, SPEC.out, TILES)

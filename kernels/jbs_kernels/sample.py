@@ -103,7 +103,7 @@ def _sample(
             ks = k + tl.arange(0, TILES.depth)[None, :]
             tile_ptr = b + offsets(B, panel_index(B, batch, 0), columns[:, None], ks)
             y = tl.load(tile_ptr, mask=is_member[:, None] & inside(B, columns[:, None], ks), other=0.0)
-        total = add_product(total, x, y, TILES, PRECISION)
+        total = add_product(total, x, y, A, B, TILES, PRECISION)
 
     slots = line_slot(out_order, OUT, origin, places)
     down = tl.arange(0, TILES.rows)[:, None]

@@ -104,10 +104,10 @@ def _add_blocks(
     for _ in range(_count(bits)):
         x = load_tile(a, A, panel_index(A, batch, a_slot), 0, 0, TILES.rows, TILES.depth)
         y = load_tile(b, B, panel_index(B, batch, slot), 0, 0, TILES.columns, TILES.depth)
-        total = add_product(total, x, y, TILES, PRECISION)
+        total = add_product(total, x, y, A, B, TILES, PRECISION)
         if BOTH:
             y = load_tile(b, B, panel_index(B, batch, other_slot), 0, 0, TILES.columns, TILES.depth)
-            other_total = add_product(other_total, x, y, TILES, PRECISION)
+            other_total = add_product(other_total, x, y, A, B, TILES, PRECISION)
         bits &= bits - 1
         a_slot, slot, other_slot = _next_slots(a_lines, A, batch, start + lowest_bit(bits), slots_ptr, other_slots_ptr)
     return total, other_total

@@ -168,7 +168,7 @@ def _add_step(
 ) -> tl.tensor:
     x = load_tile(a, A, panel_index(A, batch, a_slot), row, k, TILES.rows, TILES.depth)
     y = load_tile(b, B, panel_index(B, batch, 0), column, k, TILES.columns, TILES.depth)
-    return add_product(total, x, y, TILES, PRECISION)
+    return add_product(total, x, y, A, B, TILES, PRECISION)
 
 
 @triton.jit
@@ -215,7 +215,7 @@ def _add_meeting(
                 k += line_column(a_lines, A, batch, a_place + lowest_bit(a_bits)) * A.block_columns
             x = load_tile(a, A, panel_index(A, batch, a_slot), row, k, TILES.rows, TILES.depth)
             y = load_tile(b, B, panel_index(B, batch, b_slot), column, k, TILES.columns, TILES.depth)
-            total = add_product(total, x, y, TILES, PRECISION)
+            total = add_product(total, x, y, A, B, TILES, PRECISION)
             is_done = tl.where(step % STEPS == STEPS - 1, 1, 0)
             a_bits &= a_bits - is_done
             b_bits &= b_bits - is_done
