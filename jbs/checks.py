@@ -99,7 +99,9 @@ def features(name: str, value: Any, size: int) -> jax.Array:
 def floating(name: str, dtype: Any) -> None:
     """Requires a dtype that the kernels compute in."""
     if dtype not in FLOATS:
-        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}; convert it with astype")
+        is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
+        advice = "compute with its real and imaginary parts apart" if is_complex else "convert it with astype"
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}; {advice}")
 
 
 def unless_weak(x: jax.Array, other: jax.Array) -> jax.Array:
@@ -114,6 +116,15 @@ def broadcast_batches(**batches: Shape) -> Shape:
     except ValueError:
         listed = ", ".join(f"{name} has {shape}" for name, shape in batches.items())
         raise ValueError(f"batch shapes must broadcast together, but {listed}") from None
+
+
+def adds_no_axis(name: str, batch: Shape, owner: str, owners: Shape) -> None:
+    """Refuses data with more batch axes than its owner. Broadcasting would pair each example with the others' data."""
+    if len(batch) > len(owners):
+        raise ValueError(
+            f"{name} has batch shape {batch}, which would add an axis to the {owners} of {owner}. Drop any extra axis "
+            f"of size 1 or, for one result for each entry of {name}, add that axis to {owner} or use vmap"
+        )
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:

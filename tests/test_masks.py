@@ -129,3 +129,9 @@ def test_a_plan_visits_what_is_visible_once(shape, tile, recipe, transposed, q_o
     assert (visits <= 1).all()
     assert (visits >= by_block(dense, tile, np.any, False)).all()
     assert (is_full <= by_block(dense, tile, np.all, True)).all()
+
+
+@pytest.mark.once
+def test_an_and_of_1500_masks():
+    mask = functools.reduce(operator.and_, map(masks.window, range(1500, 0, -1)))
+    np.testing.assert_array_equal(jax.jit(lambda mask: mask.to_dense((4, 4)))(mask), masks.window(1).to_dense((4, 4)))

@@ -224,3 +224,12 @@ CASES = [
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_complex_matrix_is_not_told_to_drop_its_imaginary_part():
+    x = jbs.from_scipy(scipy.sparse.eye_array(20) * 1j, 16)
+    with pytest.raises(TypeError, match="real and imaginary parts") as error:
+        jbs.matmul(x, jnp.ones(20))
+    assert "astype" not in str(error.value)
+    with pytest.raises(TypeError, match="imaginary part"):
+        jbs.to_dense(x.map(jnp.imag), 1j)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -16,7 +18,7 @@ from jbs.array import checked_layout
 from jbs.checks import Pair
 from jbs.layout import Block, Layout
 from jbs.masks import bitmaps, coarsen
-from jbs.masks.rule import MAX_POSITION, Rule, Term
+from jbs.masks.rule import MAX_POSITION, Rule, Term, check_terms
 from jbs.sharding import batched
 
 type MaskLike = Mask | Layout | ArrayLike
@@ -40,10 +42,10 @@ class Mask(abc.ABC):
         return self
 
     def __and__(self, other: MaskLike) -> Mask:
-        return Combined(self, "&", as_mask("the other side of &", other))
+        return Combined.of("&", self, as_mask("the other side of &", other))
 
     def __or__(self, other: MaskLike) -> Mask:
-        return Combined(self, "|", as_mask("the other side of |", other))
+        return Combined.of("|", self, as_mask("the other side of |", other))
 
     __rand__, __ror__ = __and__, __or__
 
@@ -164,16 +166,29 @@ def as_mask(name: str, value: Any) -> Mask:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Combined(Mask):
-    left: Mask
+    """A run of one operator is kept flat, so that its length does not count against Python's limit on recursion."""
+
+    parts: tuple[Mask, ...]
     symbol: str = dataclasses.field(metadata={"static": True})
-    right: Mask
+    depth: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, symbol: str, *sides: Mask) -> Combined:
+        parts: tuple[Mask, ...] = ()
+        depth = 1
+        for side in sides:
+            if isinstance(side, Combined):
+                depth = max(depth, side.depth + (side.symbol != symbol))
+            parts += side.parts if isinstance(side, Combined) and side.symbol == symbol else (side,)
+        check_terms(depth // 2)  # Every other level is an OR, and adds a term.
+        return cls(parts, symbol, depth)
 
     def rule(self, shape: Pair, offset: Offset) -> Rule:
-        left, right = self.left.rule(shape, offset), self.right.rule(shape, offset)
-        return left & right if self.symbol == "&" else left | right
+        join = operator.and_ if self.symbol == "&" else operator.or_
+        return functools.reduce(join, (part.rule(shape, offset) for part in self.parts))
 
     def sources(self) -> Any:
-        return self.left.sources(), self.right.sources()
+        return [part.sources() for part in self.parts]
 
 
 @jax.tree_util.register_dataclass

@@ -28,6 +28,14 @@ MAX_POSITION = 2**29
 MAX_TERMS = 64
 
 
+def check_terms(count: int) -> None:
+    if count > MAX_TERMS:
+        raise ValueError(
+            f"the mask has over {MAX_TERMS} terms when it is multiplied out as an OR of ANDs; "
+            "write it with jbs.masks.from_fn"
+        )
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Term:
@@ -93,11 +101,7 @@ class Rule:
         return self._with([*self.terms, *other.terms], other)
 
     def _with(self, terms: list[Term], other: Rule) -> Rule:
-        if len(terms) > MAX_TERMS:
-            raise ValueError(
-                f"the mask has over {MAX_TERMS} terms when it is multiplied out as an OR of ANDs; "
-                "write it with jbs.masks.from_fn"
-            )
+        check_terms(len(terms))
         return Rule(self.shape, tuple(terms), self.lost + other.lost)
 
     @property

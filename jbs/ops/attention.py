@@ -53,6 +53,7 @@ def attention(
         v: `[..., S, K, Hv]`.
         mask: A mask from `jbs.masks`; a `(T, S)` Layout whose batch shape broadcasts against `[..., N]` or
             `[..., K]`; or a boolean array that broadcasts to `[..., N, T, S]`, where True attends.
+            Like `q_offset`, it may not add a leading axis to those of `q`, `k` and `v`.
         is_causal: ANDs `masks.causal()` into the mask.
         q_offset: The position of the first query among the keys, a scalar or `[...]`. It may be traced.
         scale: A scalar, by default `1 / sqrt(H)`.

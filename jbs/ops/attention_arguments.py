@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import Precision
 
-from jbs import checks, masks, sharding
+from jbs import checks, masks, padding, sharding
 from jbs.array import BlockSparse, checked
 from jbs.backends.operand import Operand
 from jbs.backends.problem import Distances
@@ -36,7 +36,8 @@ class Arguments:
         shapes = f"q {q.shape}, k {k.shape} and v {v.shape}"
         if min(q.ndim, k.ndim, v.ndim) < 3:
             raise ValueError(f"q, k and v must each be [..., tokens, heads, head size], got {shapes}")
-        checks.floating("q", q.dtype)
+        for name, x in zip("qkv", (q, k, v), strict=True):
+            checks.floating(name, x.dtype)
         if not q.dtype == k.dtype == v.dtype:
             raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}; use astype")
         if k.shape[-3:-1] != v.shape[-3:-1]:
@@ -52,7 +53,7 @@ class Arguments:
                 f"the axes are [..., tokens, heads, head size], got {shapes}"
             )
         self.heads, self.shape = (key_heads, self.query_heads // key_heads), (q.shape[-3], k.shape[-3])
-        self.batch = checks.broadcast_batches(q=q.shape[:-3], k=k.shape[:-3], v=v.shape[:-3])
+        self.batch = self._token_batch = checks.broadcast_batches(q=q.shape[:-3], k=k.shape[:-3], v=v.shape[:-3])
         self.precision = precision
         self._check_sharding()
 
@@ -88,15 +89,23 @@ class Arguments:
         return x.reshape(self._split(name, x.shape[:-trailing]) + x.shape[-trailing:])
 
     def rule(self, mask: Any, is_causal: bool, q_offset: Any) -> Rule:
-        checks.broadcast_batches(**{"q, k and v": self.batch, "q_offset": jnp.shape(checked_offset(q_offset))})
+        offsets = jnp.shape(checked_offset(q_offset))
+        self._adds_no_axis("q_offset", offsets)
+        checks.broadcast_batches(**{"q, k and v": self.batch, "q_offset": offsets})
         mask = None if mask is None else as_mask("mask", mask)
         if is_causal:
             mask = masks.causal() if mask is None else masks.causal() & mask
-        return jax.tree.map(
-            lambda part: part if isinstance(part, int) else self._with_heads("the mask", part),
-            lower(mask, self.shape, q_offset),
-            is_leaf=lambda part: isinstance(part, Layout),
-        )
+
+        def split(part: Any) -> Any:
+            if isinstance(part, int):
+                return part
+            self._adds_no_axis("the mask", (part.batch_shape if isinstance(part, Layout) else part.shape[:-2])[:-1])
+            return self._with_heads("the mask", part)
+
+        return jax.tree.map(split, lower(mask, self.shape, q_offset), is_leaf=lambda part: isinstance(part, Layout))
+
+    def _adds_no_axis(self, name: str, batch: Shape) -> None:
+        checks.adds_no_axis(name, batch, "q, k and v", self._token_batch)
 
     def offset(self, q_offset: Any, *, is_needed: bool) -> jax.Array | None:
         offset = checked_offset(q_offset)
@@ -158,6 +167,10 @@ class Arguments:
         # NaN in an unused query must not reach the tables' gradient. In a used one, `q . k` shows it.
         q = jnp.where(jnp.isfinite(self.q), self.q, 0).astype(jnp.float32)
         logits = jnp.einsum("...tnh,nrh->...ntr", q, tables, precision=self.precision)
+        for positions in (jnp.asarray(x) for one in given for x in (one.q_positions, one.kv_positions)):
+            if not jnp.can_cast(positions.dtype, jnp.int32):  # Only concrete ones have been checked.
+                is_clipped = positions != _fitted(positions).astype(positions.dtype)
+                logits = padding.poison(logits, is_clipped.any().astype(jnp.int32))
         return self._with_heads("q", logits), distances
 
     def _table(self, relative: Relative) -> jax.Array:
@@ -190,8 +203,9 @@ class Arguments:
             for label, array in zip(names, (positions, valid), strict=True):
                 if array.shape[-1:] != (length,):
                     raise ValueError(f"{label} must be [..., {length}], got shape {array.shape}")
+                self._adds_no_axis(label, array.shape[:-1])
             batch = checks.broadcast_batches(**{names[0]: positions.shape[:-1], names[1]: valid.shape[:-1]})
-            both = saturated(positions, 2**31 - 1), valid.astype(jnp.int32)
+            both = _fitted(positions), valid.astype(jnp.int32)
             stacked = _stacked(*(jnp.broadcast_to(x, (*batch, length)) for x in both))
             return self._with_heads(names[0], stacked[..., None, :, :])
 
@@ -211,6 +225,10 @@ class Arguments:
             return jax.random.bits(key, (*batch, 1, 2), jnp.uint32)
         except (TypeError, ValueError) as error:
             raise TypeError(f"dropout_key must be one PRNG key, such as jax.random.key(0): {error}") from error
+
+
+def _fitted(positions: jax.Array) -> jax.Array:
+    return positions if positions.dtype == jnp.int32 else saturated(positions, 2**31 - 1)
 
 
 @sharding.batched(1, 1, gives=2)

@@ -57,10 +57,12 @@ def _checked_fill(value: ArrayLike, dtype: np.dtype) -> jax.Array:
             value = np.zeros((), dtype)
         if value.item() != given:
             raise ValueError(f"fill_value must fit x's dtype {dtype}, got {given}; use x.astype")
-    fill = checks.dense_array("fill_value", value).astype(dtype)
+    fill = checks.dense_array("fill_value", value)
+    if jnp.iscomplexobj(fill) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"fill_value is complex, and x's dtype {dtype} would lose its imaginary part")
     if fill.ndim:
         raise ValueError(f"fill_value must be a scalar, got shape {fill.shape}")
-    return fill
+    return fill.astype(dtype)
 
 
 def from_dense(dense: ArrayLike, block: Block, *, capacity: int | None = None) -> BlockSparse:
