@@ -26,7 +26,7 @@ class OptimizerState(NamedTuple):
     """What an optimiser keeps between steps, from its `init`.
 
     Attributes:
-        steps: The number of steps taken, which a schedule reads.
+        steps: The number of steps taken, which a schedule reads. It also seeds the rounding of 16-bit tables.
         sums: Adagrad's float32 `[rows]` sums for each table. SGD has none.
     """
 
@@ -77,9 +77,10 @@ class Optimizer:
 
         def rates(steps: jax.Array) -> jax.Array:
             lr = scalar("lr", self.lr(steps) if callable(self.lr) else self.lr)
-            return jnp.stack([lr, scalar("eps", 0 if self.eps is None else self.eps)])
+            seed = (steps % 2**24).astype(jnp.float32)
+            return jnp.stack([lr, scalar("eps", 0 if self.eps is None else self.eps), seed])
 
-        return _step(backends.choice(), tables, state, gradient, jnp.vectorize(rates, signature="()->(2)")(state.steps))
+        return _step(backends.choice(), tables, state, gradient, jnp.vectorize(rates, signature="()->(3)")(state.steps))
 
 
 def sgd(lr: Rate) -> Optimizer:

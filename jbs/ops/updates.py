@@ -50,7 +50,7 @@ class SparseGradient(Operation):
 
 @dataclasses.dataclass(frozen=True)
 class Step(Operation):
-    """New tables and states. After the source come `[..., 2]` rates, the tables, and for Adagrad their states."""
+    """New tables and states. After the source come `[..., 3]` rates, the tables, and for Adagrad their states."""
 
     source: Source
 
@@ -79,7 +79,9 @@ class Step(Operation):
             tables, states = arrays[: len(gradients)], arrays[len(gradients) :]
             pairs = [stepped(x, states[n] if states else None, gradients[n], rates) for n, x in enumerate(tables)]
             results = jax.tree.leaves(list(zip(*pairs, strict=True)))
-            return tuple(jnp.broadcast_to(x, like.shape) for x, like in zip(results, cotangent, strict=True))
+            return tuple(
+                jnp.broadcast_to(x, like.shape).astype(like.dtype) for x, like in zip(results, cotangent, strict=True)
+            )
 
         gradients = apply(DenseGradient(self.backend, self.source, FLOAT32), *residuals[:4])
         _, pullback = jax.vjp(densely, gradients, residuals[4].data, [x.data for x in residuals[5:]])

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jbs.backends.entries import Entries, stepped
+from jbs.backends.random_bits import rounded_stochastically
 from jbs.backends.xla import segments
 from jbs.backends.xla.embedding import Arrays, rows_at
 
@@ -46,8 +47,10 @@ def step(entries: Entries, tables: Arrays, states: Arrays, rates: jax.Array) -> 
 
     def take(pair: Any, matrix: jax.Array, rows: jax.Array, sums: jax.Array) -> Any:
         table, state = jax.tree.map(lambda x: x.at[matrix, rows].get(mode="clip"), pair)
-        new = stepped(table, state, sums, flat(rates)[matrix])
-        return jax.tree.map(lambda x, values: x.at[matrix, rows].set(values, mode="drop"), pair, new)
+        new, state = stepped(table, state, sums, flat(rates)[matrix])
+        if table.dtype != jnp.float32:
+            new = rounded_stochastically(new, table.dtype, flat(rates)[matrix, 2], rows)
+        return jax.tree.map(lambda x, values: x.at[matrix, rows].set(values, mode="drop"), pair, (new, state))
 
     pairs = list(zip(tables, states or [None] * len(tables), strict=True))
     changed = _change(entries, jax.tree.map(flat, pairs), take)
@@ -78,7 +81,7 @@ def _sum_table(entries: Entries, starts: jax.Array, table: int, take: Callable[.
     def terms(places: jax.Array) -> jax.Array:
         span = width if width < unit else -(-width // unit) * unit
         rows = rows_at(entries.values, entries.sources[places], span)[:, :width]
-        return rows if entries.scales is None else rows * entries.scales[places, None]
+        return rows if entries.scales is None else jnp.where(rows == 0, 0, rows * entries.scales[places, None])
 
     def one(matrix: jax.Array, target: Any) -> Any:
         part = matrix * len(catalog.heights) + table

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from jbs_kernels.embedding.tables import FIELDS, aligned, facts_of, last_at_most, pick
+from jbs_kernels.random_bits import rounded_stochastically
 
 
 @triton.jit
@@ -96,14 +97,15 @@ def _finish(
         row = batch * X.capacity + run - tl.load(runs[1] + batch * X.tables)
         row_ptr = targets[0][0] + row.to(tl.int64) * X.width
     else:
-        row = tl.load(entries[0] + start, mask=exists, other=0) - batch * (X.rows - facts[3]) - facts[0]
+        own_row = tl.load(entries[0] + start, mask=exists, other=0) - batch * X.rows - facts[0]
+        row = own_row + batch * facts[3]
         row_ptr = pick(targets[0], facts[2]) + row.to(tl.int64) * width
     across = tl.arange(0, CUT.columns)[None, :]
 
     if ACTION == "sgd" or ACTION == "adagrad":
-        rate = tl.load(rates_ptr + 2 * batch) + tl.zeros((CUT.rows, 1), tl.float32)
+        rate = tl.load(rates_ptr + 3 * batch) + tl.zeros((CUT.rows, 1), tl.float32)
     if ACTION == "adagrad":
-        eps = tl.load(rates_ptr + 2 * batch + 1)
+        eps = tl.load(rates_ptr + 3 * batch + 1)
         state_ptr = pick(targets[1], facts[2]) + row
         state = tl.load(state_ptr, mask=exists, other=0.0)
         if CUT.is_split:  # The step needs the whole row, so a wide one is summed twice.
@@ -123,6 +125,8 @@ def _finish(
             rate = _adapted(rate, eps, state, total * total, width, state_ptr, exists)
         if ACTION == "sgd" or ACTION == "adagrad":
             total = old.to(tl.float32) - rate * total
+            if old.dtype != tl.float32:
+                total = rounded_stochastically(total, old.dtype, tl.load(rates_ptr + 3 * batch + 2), own_row, columns)
         tl.store(row_ptr + columns, total, mask=mask)
 
 
@@ -200,7 +204,7 @@ def _entry(
     source = tl.load(entries[2] + places, mask=mask, other=0).to(tl.int64)
     values = tl.load(entries[1] + source * X.unit + columns, mask=mask & (columns < width), other=0.0).to(tl.float32)
     if len(entries) == 4:
-        values = tl.where(columns < width, values * tl.load(entries[3] + places, mask=mask, other=0.0), 0.0)
+        values = tl.where(values != 0, values * tl.load(entries[3] + places, mask=mask, other=0.0), 0.0)
     return values
 
 
