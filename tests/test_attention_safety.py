@@ -1,12 +1,15 @@
 """NaN in unused tokens, overflow, tables of garbage and bad arguments."""
 
+import functools
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_twin import check_rounded, dense_attention, tokens
 from mask_twins import Twins, name_of
-from reference import Input, Pattern
+from reference import TOLERANCE, Input, Pattern, assert_close
 from test_safety import check_garbage
 
 import jbs
@@ -123,7 +126,7 @@ def test_garbage_in_one_matrix_tables_harms_no_other(rng, step):
 def test_extreme_lengths_and_offsets():
     @jax.jit
     def means(n):
-        v = jnp.arange(40.0).reshape(40, 1, 1)
+        v = jnp.tile(jnp.arange(40.0).reshape(40, 1, 1), (2, 1, 1, 1))
         kinds = (masks.prefix(n), 0), (masks.causal(), n), (masks.window(n, n), 0)
         return [jbs.attention(0 * v, v, v, mask, q_offset=offset)[:, 7, 0, 0] for mask, offset in kinds]
 
@@ -138,6 +141,7 @@ def relative(table=(4, 3, 8), queries=32, low=0, **options):
     return attend(relative=jbs.Relative(np.ones(table, "f"), np.arange(queries), np.arange(48), low, 2, **options))
 
 
+FULL = jbs.Layout.full((16, 16), 16)
 CASES = [
     (
         attend(jbs.Layout.full((1024, 1024), 128), (1024, 1, 8), (512, 1, 8)),
@@ -167,6 +171,24 @@ CASES = [
     (attend(dropout_rate=0.1, dropout_key=0), TypeError, "dropout_key must be one PRNG key"),
     (attend(dropout_rate=0.1, dropout_key=np.ones((3, 2), np.uint32)), TypeError, "must be one PRNG key"),
     (attend(masks.causal(), q=(2, 32, 4, 8), q_offset=[1, 2, 3]), ValueError, r"has \(2,\), q_offset has \(3,\)"),
+    (attend(masks.lengths(kv=np.ones((3, 1), int)), q=(3, 32, 4, 8)), ValueError, r"mask has batch shape \(3, 1\)"),
+    (attend(q=(3, 32, 4, 8), q_offset=np.ones((3, 1), int)), ValueError, r"q_offset has batch shape \(3, 1\)"),
+    (attend(masks.causal(), q=(7, 4, 8), q_offset=np.arange(7)), ValueError, r"add an axis to the \(\) of q"),
+    (attend(masks.window(np.arange(32))), ValueError, r"the mask has batch shape \(32,\)"),
+    (attend(np.ones((3, 1, 32, 48), bool)), ValueError, r"the mask has batch shape \(3,\)"),
+    (relative(kv_valid=np.ones((3, 48), bool)), ValueError, "kv_valid has batch shape"),
+    (
+        lambda: jbs.softmax(jbs.to_sparse(jnp.ones((3, 16, 16)), FULL), where=masks.prefix([1, 2, 3])),
+        ValueError,
+        "where has",
+    ),
+    (attend(functools.reduce(operator.or_, map(masks.window, range(1500)))), ValueError, "over 64 terms"),
+    (
+        lambda: functools.reduce(lambda m, n: m & masks.causal() | masks.window(n), range(1500), FULL),
+        ValueError,
+        "64 terms",
+    ),
+    (attend(dtype="complex64"), TypeError, "k must be float32.*real and imaginary parts apart"),
     (attend(dropout_rate=1.0), ValueError, "at least 0 and below 1"),
     (attend(q_offset=0.5), TypeError, "q_offset must be integers"),
     (attend(q_offset=2**30), ValueError, "q_offset must be within"),
@@ -200,3 +222,66 @@ CASES = [
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         jax.make_jaxpr(call)()
+
+
+def check_isolated(rng, mask, visible, shape, spoiled, dtype="float32", token=21, transform=jax.jit, **options):
+    """With NaN or an infinity in one token of one array, all that the token does not touch keeps its value."""
+    arrays = {name: Input.random(rng, shape, dtype=dtype).values for name in ("q", "k", "v", "cotangent")}
+
+    def step(q, k, v, cotangent):
+        out, pullback = jax.vjp(lambda *qkv: jbs.attention(*qkv, mask, **options), q, k, v)
+        return out, *pullback(cotangent)
+
+    step = transform(step)
+    expected, is_token = step(*arrays.values()), np.arange(len(visible)) == token
+    queries = visible[:, token] if spoiled in "kv" else is_token
+    keys = visible[queries].any(0)
+    touched = queries & (spoiled != "cotangent"), queries, keys, keys & (spoiled != "v")
+    for value in (np.nan, np.inf):
+        arrays[spoiled][token, :, 3] = value
+        results = step(*arrays.values())
+        for result, clean, is_touched in zip(results, expected, touched, strict=True):
+            assert_close(np.asarray(result)[~is_touched], np.asarray(clean)[~is_touched], 4 * TOLERANCE[dtype])
+            assert value == np.inf or np.isnan(np.asarray(result, "f")[is_touched]).any((1, 2)).all()
+
+
+@pytest.mark.parametrize("spoiled", ["q", "k", "v", "cotangent"])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [("documents", "bfloat16", {}), ("documents", "float32", {"softcap": 5.0}), ("causal", "float16", {})],
+    ids=["documents", "capped", "causal"],
+)
+def test_nan_in_one_token_reaches_only_what_it_touches(rng, spoiled, kind, dtype, options):
+    ids = np.arange(48) // 18
+    mask, visible = (masks.causal(), np.tri(48) > 0) if kind == "causal" else (masks.segments(ids), ids[:, None] == ids)
+    check_isolated(rng, mask, visible, (48, 1, 16), spoiled, dtype, **options)
+
+
+def check_large_scores(rng, shape, size, dtype, mask=None, visible=True, transform=jax.jit, **options):
+    """Every score is near `size**2 / 4`, and exact in float32. The softmax depends only on their small differences."""
+    q, k, v, g = (rng.integers(-1, 2, shape).astype(jnp.dtype(dtype)) for _ in range(4))
+    q[..., 0], k[..., 0] = size, size
+    q[..., 1:] *= 2 ** max(int(np.log2(size**2)) - 23, 0)
+    k[..., 4:] = 0  # Few terms, so that the tensor cores do not round their sum.
+
+    def step(attend, q, k, v, g):
+        out, pullback = jax.vjp(attend, q, k, v)
+        dq, dk, dv = pullback(g)
+        return out, dq[..., 1:], dk[..., 1:], dv  # The first feature's gradient is only a rounding error times `size`.
+
+    def ours(*arrays):
+        return step(lambda *qkv: jbs.attention(*qkv, mask, scale=0.25, **options), *arrays)
+
+    with jax.enable_x64():
+        wide = (x.astype(np.float64) for x in (q, k, v, g))
+        expected = jax.device_get(step(lambda *qkv: dense_attention(*qkv, visible, scale=0.25)[0], *wide))
+    for actual, wanted in zip(transform(ours)(q, k, v, g), expected, strict=True):
+        tolerance = 4 * TOLERANCE[dtype] * np.abs(wanted).max()
+        np.testing.assert_allclose(np.asarray(actual, np.float64), wanted, rtol=0, atol=tolerance)
+
+
+@pytest.mark.usefixtures("default_promotion")
+@pytest.mark.parametrize("size", [64, 10_240, 20_480])
+@pytest.mark.parametrize(("dtype", "is_causal"), [("float32", False), ("bfloat16", False), ("float16", True)])
+def test_scores_up_to_1e8(rng, size, dtype, is_causal):
+    check_large_scores(rng, (32, 1, 16), size, dtype, *(masks.causal(), np.tri(32) > 0) if is_causal else ())

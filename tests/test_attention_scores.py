@@ -72,6 +72,23 @@ def test_relative_embeddings(rng):
     )
 
 
+def test_relative_positions_whose_difference_overflows(rng):
+    positions = [rng.choice([-(2**31), -5, 0, 2, 2**31 - 2, 2**31 - 1], size) for size in SHAPE]
+    check_rounded(
+        lambda *x: jbs.attention(*x[:3], relative=jbs.Relative(x[3], *positions, -3, 5)),
+        lambda *x: dense_attention(*x[:3], relative=[jbs.Relative(x[3], *positions, -3, 5)])[0],
+        *tokens(rng, SHAPE),
+        Input(rng.normal(0, 0.2, (2, 9, 16)).astype("f")),
+    )
+
+
+def test_traced_relative_positions_beyond_int32():
+    x, table = jnp.ones((2, 1, 8)), jnp.ones((1, 2, 8))
+    attend = jax.jit(lambda positions: jbs.attention(x, x, x, relative=jbs.Relative(table, positions, positions, 0, 1)))
+    assert jnp.isfinite(attend(np.uint32([0, 2**31 - 1]))).all()
+    assert jnp.isnan(attend(np.uint32([0, 2**31]))).all()
+
+
 @pytest.mark.parametrize("has_sinks", [False, True])
 def test_log_sum_exp(rng, has_sinks):
     mask, visible = Twins(rng, SHAPE, (2,))("lengths")

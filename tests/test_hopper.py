@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from layer_twins import with_params
 from mask_twins import Twins, name_of
 from reference import TOLERANCE, Input, Pattern, assert_close, check
-from test_attention_safety import check_with_nan
+from test_attention_safety import check_isolated, check_large_scores, check_with_nan
 from test_matmul import check_product
 from test_ragged import check_ragged
 from test_safety import check_garbage
@@ -41,7 +41,7 @@ def fast_kernels(fn, *args):
     return {name[7:-7] for name in jbs.kernels_used(fn, *args) if name.startswith("hopper_")}
 
 
-def on(expected):
+def on(expected, looseness=2):
     """A `jit` that requires those of Hopper's kernels, and results that are close to the portable kernels'."""
 
     def transform(fn):
@@ -53,8 +53,8 @@ def on(expected):
                 assert not fast_kernels(jitted, *args)
                 others = jitted(*args)
             for ours, theirs in zip(*map(jax.tree.leaves, (results, others)), strict=True):
-                tolerance = 2 * TOLERANCE.get(ours.dtype.name, 0)
-                assert_close(ours, np.asarray(theirs, np.float64), max(tolerance, 1e-3), floor=0.25)
+                tolerance = looseness * TOLERANCE.get(ours.dtype.name, 0)
+                assert_close(ours, np.asarray(theirs, np.float64), max(tolerance, 1e-3), floor=0.25, neighbours=3)
             return results
 
         return run
@@ -62,14 +62,14 @@ def on(expected):
     return transform
 
 
-def check_fast(qkv, mask=None, visible=True, expected=ATTENTION, reproducible=True, **options):
+def check_fast(qkv, mask=None, visible=True, expected=ATTENTION, reproducible=True, looseness=2, **options):
     def ours(q, k, v):
         return jbs.attention(q, k, v, mask, reproducible=reproducible, **options)
 
     def twin(q, k, v):
         return dense_attention(q, k, v, visible, **options)[0]
 
-    check_rounded(ours, twin, *qkv, transform=on(expected))
+    check_rounded(ours, twin, *qkv, looseness=looseness, transform=on(expected, looseness))
 
 
 RECIPES = [
@@ -122,7 +122,7 @@ def test_scores_that_keep_rising(rng):
     """The peak lags behind them, and the weights must not pass float16's range."""
     q, k, v = tokens(rng, (256, 2048), (2, 2), (64, 64), dtype="float16")
     q.values[..., 0], k.values[..., 0] = np.linspace(0, 8, 256)[:, None], np.linspace(-10, 10, 2048)[:, None]
-    check_fast([q, k, v], scale=0.25)
+    check_fast([q, k, v], scale=0.25, looseness=8)  # The first feature of `dq` is a small sum of large terms.
 
 
 def test_sinks_and_the_log_sum_exp(rng):
@@ -163,6 +163,41 @@ def test_nan_in_unused_tokens(rng, recipe, size):
     mask, visible = Twins(rng, shape, (2,))(recipe)
     qkv = tokens(rng, shape, (4, 2), (size, size), (2,), "bfloat16")
     check_with_nan(qkv, mask, np.broadcast_to(visible, (2, 1, *shape)), transform=on(ATTENTION))
+
+
+def compiled_once(expected):
+    def transform(fn):
+        jitted = jax.jit(fn)
+
+        def run(*args):
+            assert fast_kernels(jitted, *args) == expected
+            return jitted(*args)
+
+        return run
+
+    return transform
+
+
+FUSED = {"attention", "fused_gradient"}
+
+
+@pytest.mark.parametrize("spoiled", ["q", "k", "v", "cotangent"])
+@pytest.mark.parametrize("kind", ["documents", "causal", "fused"])
+def test_nan_in_one_token_reaches_only_what_it_touches(rng, spoiled, kind):
+    ids = np.arange(384) // 75
+    mask, visible = (
+        (masks.segments(ids), ids[:, None] == ids) if kind == "documents" else (masks.causal(), np.tri(384) > 0)
+    )
+    transform = compiled_once(FUSED if kind == "fused" else ATTENTION)
+    check_isolated(rng, mask, visible, (384, 2, 128), spoiled, "bfloat16", 160, transform, reproducible=kind != "fused")
+
+
+@pytest.mark.usefixtures("default_promotion")
+@pytest.mark.parametrize("size", [64, 20_480])
+@pytest.mark.parametrize(("dtype", "reproducible"), [("float16", True), ("bfloat16", False)])
+def test_scores_up_to_1e8(rng, size, dtype, reproducible):
+    transform = compiled_once(ATTENTION if reproducible else FUSED)
+    check_large_scores(rng, (256, 2, 128), size, dtype, transform=transform, reproducible=reproducible)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The choice of tiles for attention. Hopper's plain 16-bit tiles were measured; the rest follow from limits.
+"""The choice of tiles for attention. Hopper's plain 16-bit and TF32 tiles were measured; the rest follow from limits.
 
 A tile never spans two blocks of a layout, so that an absent block is never read.
 """
@@ -38,6 +38,10 @@ def _is_light(problem: Problem) -> bool:
     return all(x is None for x in extras) and not any(term.bitmaps for term in problem.rule.terms)
 
 
+def _is_tf32(problem: Problem) -> bool:
+    return product_method(problem.q.dtype, problem.precision) == "tf32"
+
+
 def is_local(term: Term) -> bool:
     """Whether a query is likely to see few keys, and those near each other, as in a window or a document."""
     return bool(term.ids) or term.low is not None
@@ -53,9 +57,15 @@ def _suits_large_tiles(problem: Problem) -> bool:
 def _preferred(problem: Problem, result: str, device: Device) -> Tiles:
     """The best tiles for "out", "dq" or "dk", where nothing limits them."""
     width = width_of(problem)
+    if _is_tf32(problem) and device.is_hopper and width <= 128 and _is_light(problem):
+        if width < 128:
+            return Tiles(64, 32 if result == "dk" else 64, stages=2)
+        if result != "out":
+            return Tiles(64, 32, stages=3)
+        if _suits_large_tiles(problem):
+            return Tiles(128, 32, warps=8, stages=2)
     if problem.q.dtype.itemsize == 4:  # Exact float32 runs on plain FMAs, which the compiler unrolls.
-        is_exact = product_method(problem.q.dtype, problem.precision) == "ieee"
-        return Tiles(32 if is_exact else 64, 32, warps=8 if width == 256 else 4, stages=2)
+        return Tiles(64 if _is_tf32(problem) else 32, 32, warps=8 if width == 256 else 4, stages=2)
     if width == 256:
         rows, columns = {"out": (128, 64), "dq": (128, 32), "dk": (64, 64)}[result]
         return Tiles(rows, columns, warps=8, stages=3)
@@ -85,7 +95,7 @@ def _fitted(problem: Problem, tiles: Tiles, limits: Sequence[int], held: int, de
         rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
     warps = 2 if rows * max(width, columns) <= 1024 else tiles.warps if rows == tiles.rows else 4
     depth = 1 if problem.distances else min(max(stages(), 1), tiles.stages)
-    tma = device.is_hopper and size == 2
+    tma = device.is_hopper and (size == 2 or _is_tf32(problem))  # TMA rounds to TF32 as it loads.
     return dataclasses.replace(tiles, rows=rows, columns=columns, warps=warps, stages=depth, tma=tma)
 
 

@@ -16,8 +16,9 @@ from jbs.backends.problem import Problem, Statistics
 from jbs.checks import Pair, Shape
 from jbs.layout import Layout, grid_of
 from jbs.masks import plan as plans
-from jbs.masks.rule import Rule, Term
+from jbs.masks.rule import Term
 from jbs_kernels.attention import specs
+from jbs_kernels.attention.walk import LARGE_SCORE
 from jbs_kernels.specs import BatchMap, Matrix, Tiles
 
 
@@ -77,8 +78,9 @@ class Pass:
     def arguments(self, *, walks: bool = True) -> tuple[tuple[Any, ...], specs.Call]:
         """For a kernel that walks along lines, or for one that looks at tiles of its own choice."""
         problem, (cotangent, kept) = self.problem, self.cotangent or (None, ())
-        plain = problem.is_plain
-        statistics = tuple(kept)[: 2 if plain else 3]  # A plain score is no more exact than its log-sum-exp.
+        plain, statistics = problem.is_plain and problem.q.dtype.itemsize == 2, tuple(kept)[:3]
+        if plain and statistics:
+            statistics += (_in_base_2(statistics[0]),)
         (q, q_spec), (k, k_spec), (v, v_spec) = map(self._tokens, (problem.q, problem.k, problem.v), (0, 1, 1))
         g, g_spec = ((), None) if cotangent is None else self._tokens(cotangent, 0)
         small = {name: getattr(problem, name) for name in ("scale", "softcap", "slopes", "sinks", "offset", "seeds")}
@@ -153,13 +155,15 @@ class Pass:
         heads = (self.problem.heads[0], 1) if side else self.problem.heads
         size, length = x.shape[-1] // math.prod(heads), x.shape[-2]
         spec = _heads(self.batches, x.shape[:-4], length, heads, size, self.ragged[side])
+        spec = dataclasses.replace(spec, tf32=product_method(x.dtype, self.problem.precision) == "tf32")
         # The line's own tokens are read once, and sooner without TMA's barriers.
         if not self.tiles.tma or size * x.dtype.itemsize % 16 or side == self.flipped:
             return x, spec
         shape = (math.prod(x.shape[:-2]), spec.heads, length, size)
         strides = (length * x.shape[-1], size, x.shape[-1], 1)
-        descriptor = jax_triton.TensorDescriptor(x, shape, strides, (1, 1, self.tile[side], spec.padded))
-        return descriptor, dataclasses.replace(spec, tma=True)
+        box = (1, 1, self.tile[side], spec.padded)
+        descriptor = jax_triton.TensorDescriptor(x, shape, strides, box, round_f32_to_tf32=spec.tf32)
+        return (x, descriptor), dataclasses.replace(spec, tma=self.tile[side])
 
     def _term(self, term: Term, searches: bool) -> tuple[specs.TermInputs, specs.Term]:
         bounds = [0 if x is None else x for x in term.bounds]
@@ -197,7 +201,7 @@ class Pass:
     def _schedule(self, walks: bool) -> tuple[dict[str, Any], specs.Schedule]:
         rule, tiles, batches = self.problem.rule, self.tiles, self.batches
         schedule = specs.Schedule(
-            self.flipped, self.matrices, self.lines, batches.summed, False, (), 0, 0, None, 0, False, False
+            self.flipped, self.matrices, self.lines, batches.summed, False, (), 0, 0, None, 0, False
         )
         if not walks:
             return {}, schedule
@@ -214,19 +218,15 @@ class Pass:
             records=self._map(records),
             spans=plan.ends.shape[-2],
             masked=plan.masked,
-            guarded=plan.masked > 0 and may_hide_nan(rule),
             order=None if order is None else batches.map_to(order.shape[:-1]),
             places=0 if order is None else order.shape[-1],
         )
         return {"records": records, "order": order, "ranks": ranks}, schedule
 
 
-def may_hide_nan(rule: Rule) -> bool:
-    """False if a masked tile's tokens are all in use, as when a fixed band covers the diagonal of a square."""
-    (term, *others), (queries, keys) = rule.terms, rule.shape
-    rest = dataclasses.replace(term, low=None, high=None, layouts=())
-    is_band = all(x is None or isinstance(x, int) for x in term.bounds) and not jax.tree.leaves(rest)
-    return bool(others) or not is_band or (queries != keys and (term.low, term.high) != (None, None))
+def _in_base_2(lse: jax.Array) -> jax.Array:
+    """NaN where the log-sum-exp is too large for a plain call's weights, so that they are made again with care."""
+    return jnp.where((jnp.abs(lse) > LARGE_SCORE.value) & (lse != jnp.inf), jnp.nan, lse * math.log2(math.e))
 
 
 def _padded(ids: jax.Array, length: int) -> jax.Array:

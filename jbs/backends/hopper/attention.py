@@ -1,6 +1,5 @@
 """Launches Hopper's kernels for attention and its gradients, or hands the work to the portable ones."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from jbs.backends.hopper.launch import blanks, descriptor, launch_resident
 from jbs.backends.problem import Problem, Statistics
 from jbs.checks import Pair, Shape
 from jbs_kernels.attention.mend import mend_kernel
-from jbs_kernels.attention.specs import Heads, Inputs
+from jbs_kernels.attention.specs import Call, Heads, Inputs
 from jbs_kernels.hopper.backward import hopper_key_gradient_kernel, hopper_query_gradient_kernel
 from jbs_kernels.hopper.forward import hopper_attention_kernel
 from jbs_kernels.hopper.fused import hopper_fused_gradient_kernel
@@ -64,7 +63,8 @@ def _query_gradient(
     # The kernel takes `to_lse` in the mean's place, and mending then takes the mean that it made.
     run = _Run(problem, batches, tiles, False, (g, kept._replace(mean=jnp.broadcast_to(kept.to_lse, shape))))
     mean = run.launch(hopper_query_gradient_kernel, out, out=jax.ShapeDtypeStruct(shape, jnp.float32))
-    run.inputs = run.inputs._replace(statistics=(kept.lse, mean))
+    lse, _, *others = run.inputs.statistics
+    run.inputs = run.inputs._replace(statistics=(lse, mean, *others))
     return run.mended(), kept._replace(mean=mean)
 
 
@@ -81,7 +81,14 @@ def _fused_gradients(
         return {}
     run, dq = _Run(problem, batches, tiles, True, (g, kept)), jax.new_ref(jnp.zeros(problem.q.shape, jnp.float32))
     run.launch(hopper_fused_gradient_kernel, _tokens(dq, run.call.q, (tiles.columns, HEIGHT.value)))
-    return portable.from_shares(run.mended(), batches, side) | {"q": (dq[...] * problem.scale).astype(g.dtype)}
+    # This kernel has no register to spare for a report. NaN from any token shows in `dq`, and all lines are mended.
+    lines = portable.side_batches(problem, batch, {"q": wanted["q"]})
+    queries = Pass(problem, lines, tiles, False, (g, kept), for_hopper=True)
+    result = jax.new_ref((dq[...] * problem.scale).astype(g.dtype))
+    flags = jnp.full(2 + max(queries.programs, run.work.programs), jnp.isnan(dq[...]).any(), jnp.int32)
+    _mend(queries, *queries.arguments(), flags, (result,))
+    _mend(run.work, run.inputs, run.call, flags, tuple(run.results))
+    return portable.from_shares(list(map(jax.freeze, run.results)), batches, side) | {"q": jax.freeze(result)}
 
 
 class _Run:
@@ -106,21 +113,21 @@ class _Run:
         own = _described(keys if self.work.flipped else queries, call.own, HEIGHT.value)
         other = _described(queries if self.work.flipped else keys, call.other, columns)
         if self.work.flipped:
-            other += (_statistics(inputs.statistics[0], inputs.statistics[1], columns),)
+            other += (_statistics(inputs.statistics[3], inputs.statistics[1], columns),)
         results = _described(self.results, call.results, HEIGHT.value)
-        return self._launch(kernel, self.work.tiles, own, other, self.tickets, results, *extras, out=out)
+        args = tuple(inputs), own, other, self.tickets, results, *extras
+        return launch_resident(kernel, *args, out=out, jobs=self.work.programs, tiles=self.work.tiles, CALL=call)
 
     def mended(self, *per_query: jax.Array) -> list[jax.Array]:
-        """The results and the forward pass's `per_query`, without the NaN that unused tokens may have put there."""
+        """The results and the forward pass's `per_query`, with the lines that met NaN made again."""
         results = (*self.results, *map(jax.new_ref, per_query))
-        if self.call.schedule.guarded:
-            tiles = self.work.tiles
-            self._launch(mend_kernel, Tiles(tiles.rows, tiles.columns, warps=8, band=tiles.band), self.tickets, results)
+        _mend(self.work, self.inputs, self.call, self.tickets, results)
         return [jax.freeze(result) for result in results]
 
-    def _launch(self, kernel: Any, tiles: Tiles, *args: Any, out: Any = ()) -> Any:
-        jobs = self.work.programs
-        return launch_resident(kernel, tuple(self.inputs), *args, out=out, jobs=jobs, tiles=tiles, CALL=self.call)
+
+def _mend(work: Pass, inputs: Sequence[Any], call: Call, tickets: Any, results: tuple[jax.Ref, ...]) -> None:
+    tiles = Tiles(work.tiles.rows, work.tiles.columns, warps=8, band=work.tiles.band)
+    launch_resident(mend_kernel, tuple(inputs), tickets, results, jobs=work.programs, tiles=tiles, CALL=call)
 
 
 def _described(arrays: Sequence[Any], specs: Sequence[Heads | None], rows: int) -> tuple[Any, ...]:
@@ -135,6 +142,6 @@ def _tokens(x: Any, heads: Heads, tile: Pair) -> Any:
 
 def _statistics(lse: jax.Array, mean: jax.Array, columns: int) -> Any:
     """Two rows for each matrix of `mean`, in whole tiles: the log-sum-exp in base 2, and the mean."""
-    rows = jnp.concatenate([jnp.broadcast_to(lse * math.log2(math.e), mean.shape), mean], axis=-2)
+    rows = jnp.concatenate([jnp.broadcast_to(lse, mean.shape), mean], axis=-2)
     rows = jnp.pad(jax.lax.collapse(rows, 0, -1), ((0, 0), (0, -mean.shape[-1] % columns)))
     return descriptor(rows, rows.shape, (rows.shape[1], 1), (1, columns), swizzle=0)

@@ -2,9 +2,10 @@
 
 import dataclasses
 
+import jax
+
 from jbs.backends.device import Device
-from jbs.backends.gpu.attention_tiling import cached_heads, is_local, width_of
-from jbs.backends.gpu.calls import may_hide_nan
+from jbs.backends.gpu.attention_tiling import cached_heads, width_of
 from jbs.backends.gpu.describe import Batches
 from jbs.backends.hopper.launch import WARPS
 from jbs.backends.problem import Problem
@@ -31,11 +32,13 @@ def _is_supported(problem: Problem) -> bool:
 
 
 def _suits_fusing(problem: Problem) -> bool:
-    """Whether lines are long, and no NaN can come from a masked or missing token: an atomic sum cannot be redone."""
-    rule = problem.rule
-    is_long = min(problem.shape) >= FUSED_LENGTH and not rule.layouts and not any(map(is_local, rule.terms))
-    is_safe = not may_hide_nan(rule) and not rule.overflow and problem.shape[1] % 128 == 0
-    return is_long and is_safe and min(problem.size, problem.value_size) > 64
+    """Whether lines are long, and every token is in use. After NaN in one, all the queries' gradient is made again."""
+    (term, *others), (queries, keys) = problem.rule.terms, problem.shape
+    is_causal = isinstance(term.high, int) and queries == keys
+    rest = dataclasses.replace(term, high=None) if is_causal else term
+    is_unmasked = not (others or jax.tree.leaves(rest) or term.layouts or problem.rule.overflow)
+    is_long = min(queries, keys) >= FUSED_LENGTH and keys % 128 == 0
+    return is_unmasked and is_long and min(problem.size, problem.value_size) > 64
 
 
 def _preferred(problem: Problem, result: str) -> Tiles | None:

@@ -60,7 +60,7 @@ def attend(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
         peak = scores.read(peaks, queries)
         sums = sums.at[queries].set(scores.read(sums, queries) * _exp_below(before, peak), **scores.INSIDE)
         weights = _exp_below(tile, peak)
-        mixed = scores.product(problem, scores.dropped(problem, step, weights), scores.if_seen(parts["v"], step, -2))
+        mixed = scores.weighted_sums(problem, scores.dropped(problem, step, weights), parts["v"], step.visible)
         return scores.add(sums, queries, jnp.concatenate([mixed, weights.sum(-1, keepdims=True)], axis=-1)), peaks
 
     zeros = panels.accumulator((*batch, length, 1), problem.q)
@@ -86,7 +86,7 @@ def attention_gradients(
 ) -> dict[str, jax.Array]:
     def update(step: Step, sums: dict[str, jax.Array]) -> dict[str, jax.Array]:
         cotangent = scores.read(scores.as_indexed(problem, "q", g), scores.index(problem, step, "q", g.shape))
-        cotangent, parts = scores.if_seen(cotangent, step, -1), scores.parts_of(problem, step)
+        parts = scores.parts_of(problem, step)
         lse, mean, residue = (scores.read(x, scores.entries_of(x.shape, 0, step.rows)) for x in kept[:3])
         places = {name: scores.index(problem, step, name, x.shape) for name, x in wanted.items()}
 
@@ -97,10 +97,11 @@ def attention_gradients(
         varied = {name: jnp.broadcast_to(parts[name], scores.read_shape(sums[name], places[name])) for name in sums}
         tile, pullback = jax.vjp(tile_scores, varied)
         weights = jnp.where(step.visible, jnp.exp(tile - lse - residue), 0)
-        to_weights = scores.product(problem, cotangent, scores.if_seen(parts["v"], step, -2).mT)
+        to_weights = scores.product(problem, cotangent, parts["v"].mT)
         (gradients,) = pullback(weights * (scores.dropped(problem, step, to_weights) - mean))
         if "v" in wanted:
-            gradients["v"] = scores.product(problem, scores.dropped(problem, step, weights).mT, cotangent)
+            kept_weights = scores.dropped(problem, step, weights).mT
+            gradients["v"] = scores.weighted_sums(problem, kept_weights, cotangent, step.visible.mT)
         return {name: scores.add(sums[name], places[name], gradients[name]) for name in sums}
 
     sums = {name: scores.as_indexed(problem, name, panels.accumulator(x.shape, g)) for name, x in wanted.items()}

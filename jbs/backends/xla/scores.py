@@ -3,13 +3,16 @@
 Each input is read through an index, and its gradient is added through the same one.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import Precision
 
 from jbs.backends.problem import DIFFERENTIABLE, Problem
+from jbs.backends.random_bits import mixed
 from jbs.checks import Pair, Shape
 from jbs.masks.rule import block_slots, look_up
 
@@ -94,7 +97,9 @@ def _logit_columns(problem: Problem, step: Step) -> jax.Array:
         own, other = (
             [look_up(side[..., [n], :], at) for n in (0, 1)] for side, at in zip((queries, keys), step[:2], strict=True)
         )
-        column = first + jnp.clip(own[0] - other[0], low, high) - low
+        distance, is_later = own[0] - other[0], own[0] > other[0]
+        distance = jnp.where((distance > 0) == is_later, distance, jnp.where(is_later, high, low))  # It may wrap.
+        column = first + jnp.clip(distance, low, high) - low
         columns.append(jnp.where((own[1] > 0) & (other[1] > 0), column, -1))
     return jnp.stack(jnp.broadcast_arrays(*columns))
 
@@ -119,13 +124,27 @@ def product(problem: Problem, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=problem.precision)
 
 
-def if_seen(tokens: jax.Array, step: Step, axis: int) -> jax.Array:
-    """Zeros in place of the keys (axis -2) or queries (-1) that take no part in their tile, and may be NaN."""
-    return jnp.where(step.visible.any(axis)[..., None], tokens, 0)
+def weighted_sums(problem: Problem, weights: jax.Array, tokens: jax.Array, visible: jax.Array) -> jax.Array:
+    """`weights @ tokens`, in which a token with NaN or an infinity reaches only the rows that see it, as NaN."""
+    is_finite = jnp.isfinite(tokens).all(-1, keepdims=True)
+    return product(problem, jnp.where(visible & ~is_finite.mT, jnp.nan, weights), jnp.where(is_finite, tokens, 0))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _pairs(precision: Precision, q: jax.Array, k: jax.Array) -> jax.Array:
+    """`q @ k.mT`. In its derivative NaN counts as 0, or a masked pair's gradient of 0 would carry it on."""
+    return jnp.matmul(q, k.mT, precision=precision)
+
+
+@_pairs.defjvp
+def _pairs_jvp(precision: Precision, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (q, k), (dq, dk) = (jnp.where(jnp.isfinite(x), x, 0) for x in primals), tangents
+    multiply = functools.partial(jnp.matmul, precision=precision)
+    return _pairs(precision, *primals), multiply(dq, k.mT) + multiply(q, dk.mT)
 
 
 def masked_scores(problem: Problem, step: Step, parts: dict[str, jax.Array]) -> jax.Array:
-    tile = product(problem, if_seen(parts["q"], step, -1), if_seen(parts["k"], step, -2).mT)
+    tile = jnp.where(step.visible, _pairs(problem.precision, parts["q"], parts["k"]), 0)
     tile = tile * parts.get("scale", problem.scale)
     if problem.softcap is not None:
         cap = parts.get("softcap", problem.softcap)
@@ -145,14 +164,7 @@ def dropped(problem: Problem, step: Step, weights: jax.Array) -> jax.Array:
     if problem.seeds is None:
         return weights
     row_bits, column_bits = (
-        _mixed(problem.seeds[..., side, None, None] ^ index.astype(jnp.uint32)) for side, index in enumerate(step[:2])
+        mixed(problem.seeds[..., side, None, None] ^ index.astype(jnp.uint32)) for side, index in enumerate(step[:2])
     )
-    is_kept = _mixed(row_bits + column_bits) >= np.uint32(problem.dropout_threshold)
+    is_kept = mixed(row_bits + column_bits) >= np.uint32(problem.dropout_threshold)
     return jnp.where(is_kept, weights / (1 - problem.dropout_rate), 0)
-
-
-def _mixed(bits: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser."""
-    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
-    return bits ^ bits >> 16

@@ -14,9 +14,10 @@ from jbs_kernels.access import poisoned
 from jbs_kernels.attention.scores import cap_ratio, dropped, scores_of, setting, tanh
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import Place, load_tokens, matrix_of, per_token, place_at, store_tokens
-from jbs_kernels.attention.visibility import if_seen, visible
-from jbs_kernels.attention.walk import line_of, walk
+from jbs_kernels.attention.visibility import isolated, visible
+from jbs_kernels.attention.walk import has_nan, line_of, walk
 from jbs_kernels.softmax import LOG2_E
+from jbs_kernels.tf32 import rounded
 
 
 class Recomputed(NamedTuple):
@@ -57,7 +58,13 @@ def sum_line(
     blank: tl.tuple = (tl.zeros((TILES.rows, CALL.k.padded), tl.float32),)
     if CALL.schedule.flipped:
         blank = blank + (tl.zeros((TILES.rows, CALL.v.padded), tl.float32),)
-    sums = walk(_step, blank, held, inputs, line, CALL, TILES, CAREFUL)
+    sums = walk(_step, blank, held, inputs, line, CALL, TILES, CAREFUL, CAREFUL)
+    if CALL.guarded and not CAREFUL:
+        probe = tl.sum(sums[0], 1)
+        if CALL.schedule.flipped and CALL.seeds is not None:  # Without dropout, NaN in `dv` is always in `dk` too.
+            probe += tl.sum(sums[1], 1)
+        if has_nan(probe):
+            sums = walk(_step, blank, held, inputs, line, CALL, TILES, True, True)
     matrix = line.split * CALL.schedule.matrices + line.matrix
     tokens = line.start + tl.arange(0, TILES.rows)[:, None]
     for index in tl.static_range(len(sums)):
@@ -114,16 +121,16 @@ def recompute(
         other = _keys(inputs, place, CALL)
         queries = own
     ACROSS: tl.constexpr = 0 if CALL.schedule.flipped else 1
-    lse = tl.expand_dims(queries[2], ACROSS)
+    IS_FAST: tl.constexpr = CALL.plain and not CAREFUL
     first, second = other[0], other[1]
     products = tl.dot(own[0], first.T, input_precision=CALL.precision)
-    scores = scores_of(products, inputs, place, CALL)
+    scores = products if IS_FAST else scores_of(products, inputs, place, CALL)
     if masked:
         scores = tl.where(visible(inputs, place, CALL), scores, float("-inf"))
-    if CALL.plain:
-        weights = tl.exp2(scores * (CALL.fixed_scale * LOG2_E) - lse * LOG2_E)
+    if IS_FAST:
+        weights = tl.exp2(scores * (CALL.fixed_scale * LOG2_E) - tl.expand_dims(queries[5], ACROSS))
     else:
-        weights = tl.exp2((scores - lse - tl.expand_dims(queries[4], ACROSS)) * LOG2_E)
+        weights = tl.exp2((scores - tl.expand_dims(queries[2], ACROSS) - tl.expand_dims(queries[4], ACROSS)) * LOG2_E)
     to_weights = dropped(tl.dot(own[1], second.T, input_precision=CALL.precision), inputs, place, CALL)
     to_scores = weights * (to_weights * CALL.dropout_gain - tl.expand_dims(queries[3], ACROSS))
     if CAREFUL:
@@ -131,8 +138,6 @@ def recompute(
         products = tl.where(seen, products, 0.0)
         weights = tl.where(seen, weights, 0.0)
         to_scores = tl.where(seen, to_scores, 0.0)
-        first = if_seen(first, seen, 0)
-        second = if_seen(second, seen, 0)
     return Recomputed(products, weights, to_scores, (first, second))
 
 
@@ -165,6 +170,20 @@ def _step(
         gradient *= setting(inputs.scale, CALL.scale, CALL.fixed_scale, place)
     to_values: tl.tuple = ()
     if CALL.schedule.flipped:
-        kept = dropped(tile.weights, inputs, place, CALL).to(second.dtype)
-        to_values = (tl.dot(kept, second, sums[1], input_precision=CALL.precision),)
-    return (tl.dot(gradient.to(first.dtype), first, sums[0], input_precision=CALL.precision),) + to_values
+        to_values = (_added(sums[1], dropped(tile.weights, inputs, place, CALL), second, inputs, place, CALL, CAREFUL),)
+    return (_added(sums[0], gradient, first, inputs, place, CALL, CAREFUL),) + to_values
+
+
+@triton.jit
+def _added(
+    total: tl.tensor,
+    weights: tl.tensor,
+    tokens: tl.tensor,
+    inputs: Inputs,
+    place: Place,
+    CALL: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> tl.tensor:
+    if CAREFUL:
+        weights, tokens = isolated(weights, tokens, visible(inputs, place, CALL))
+    return tl.dot(rounded(weights, CALL.precision).to(tokens.dtype), tokens, total, input_precision=CALL.precision)

@@ -11,9 +11,10 @@ from jbs_kernels.access import poisoned
 from jbs_kernels.attention.scores import dropped, per_head, scores_of
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import Place, gather_tokens, load_tokens, place_at, store_per_query, store_tokens
-from jbs_kernels.attention.visibility import if_seen, visible
-from jbs_kernels.attention.walk import line_of, walk
+from jbs_kernels.attention.visibility import isolated, visible
+from jbs_kernels.attention.walk import LARGE_SCORE, has_nan, line_of, walk
 from jbs_kernels.softmax import LOG2_E
+from jbs_kernels.tf32 import rounded
 
 
 @triton.jit
@@ -42,7 +43,12 @@ def attend_line(
     q = gather_tokens(inputs.q, CALL.q, place.numbers, place.rows)
     zeros = tl.zeros((TILES.rows,), tl.float32)
     blank = (tl.zeros((TILES.rows, CALL.v.padded), tl.float32), zeros - float("inf"), zeros)
-    state = walk(_step, blank, (q,), inputs, line, CALL, TILES, CAREFUL)
+    state = walk(_step, blank, (q,), inputs, line, CALL, TILES, CAREFUL, CAREFUL)
+    if CALL.plain and not CAREFUL:
+        state = from_base_2(state)
+    if CALL.guarded and not CAREFUL:
+        if has_nan(tl.sum(state[0], 1) + state[2]):
+            state = walk(_step, blank, (q,), inputs, line, CALL, TILES, True, True)
     out, peak, total = finish(state, inputs, place, line.split, CALL)
     numbers = line.split * CALL.numbers + place.numbers
     store_tokens(results[0], CALL.results[0], numbers, place.rows, out)
@@ -51,11 +57,16 @@ def attend_line(
 
 
 @triton.jit
+def from_base_2(state: tl.tuple) -> tl.tuple:
+    """A plain call's sums, with the peak as a score. The total is NaN where that is too large to trust."""
+    peak = state[1] * (1 / LOG2_E)
+    return state[0], peak, tl.where(tl.abs(_finite(peak)) > LARGE_SCORE, float("nan"), state[2])
+
+
+@triton.jit
 def finish(state: tl.tuple, inputs: Inputs, place: Place, split: tl.tensor, CALL: tl.constexpr) -> tl.tuple:
     """The queries' outputs, peaks and totals, with the sinks."""
     mixed, peak, total = state[0], state[1][:, None], state[2][:, None]
-    if CALL.plain:
-        peak *= 1 / LOG2_E
     is_empty = total == 0.0
     gain = CALL.dropout_gain
     if CALL.sinks is not None:
@@ -77,14 +88,14 @@ def _finite(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, CALL: tl.constexpr, SLACK: tl.constexpr) -> tl.tuple:
+def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, SCALE: tl.constexpr, SLACK: tl.constexpr) -> tl.tuple:
     """One step of the running softmax: a tile's weights, the factor for earlier sums, and the new peak and total.
 
-    In a plain call the peak is in base 2, so that a weight takes one multiply-add and one exponential, and
-    it stays put until a score passes it by more than `SLACK`.
+    Unless `SCALE` is None, the scores still lack that factor. The peak is then in base 2, so that a weight takes one
+    multiply-add and one exponential, and it stays put until a score passes it by more than `SLACK`.
     """
-    if CALL.plain:
-        GAIN: tl.constexpr = CALL.fixed_scale * LOG2_E
+    if SCALE is not None:
+        GAIN: tl.constexpr = SCALE * LOG2_E
         higher = tl.maximum(peak, tl.max(scores, 1) * GAIN)
         if SLACK > 0:
             higher = tl.where(higher > peak + SLACK, higher, peak)
@@ -108,13 +119,17 @@ def _step(
     CAREFUL: tl.constexpr,
 ) -> tl.tuple:
     mixed, peak, total = state
+    SCALE: tl.constexpr = CALL.fixed_scale if CALL.plain and not CAREFUL else None
     k = load_tokens(inputs.k, CALL.k, place.number, place.left, place.columns.numel)
-    scores = scores_of(tl.dot(held[0], k.T, input_precision=CALL.precision), inputs, place, CALL)
+    scores = tl.dot(held[0], k.T, input_precision=CALL.precision)
+    if SCALE is None:
+        scores = scores_of(scores, inputs, place, CALL)
     if masked:
         scores = tl.where(visible(inputs, place, CALL), scores, float("-inf"))
-    weights, shrink, peak, total = weigh(scores, peak, total, CALL, 0)
+    weights, shrink, peak, total = weigh(scores, peak, total, SCALE, 0)
     v = load_tokens(inputs.v, CALL.v, place.number, place.left, place.columns.numel)
+    kept = dropped(weights, inputs, place, CALL)
     if CAREFUL:
-        v = if_seen(v, visible(inputs, place, CALL), 0)
-    kept = dropped(weights, inputs, place, CALL).to(v.dtype)
+        kept, v = isolated(kept, v, visible(inputs, place, CALL))
+    kept = rounded(kept, CALL.precision).to(v.dtype)
     return tl.dot(kept, v, mixed * shrink[:, None], input_precision=CALL.precision), peak, total

@@ -6,6 +6,7 @@ import triton.language as tl
 from jbs_kernels.access import find_slot, inside, offsets, panel_index
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import Place, matrix_of, per_token
+from jbs_kernels.random_bits import mixed
 from jbs_kernels.softmax import LOG2_E
 
 
@@ -41,24 +42,28 @@ def cap_ratio(products: tl.tensor, inputs: Inputs, place: Place, CALL: tl.conste
 
 @triton.jit
 def scores_of(products: tl.tensor, inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tensor:
-    """The scores, before masking. For a plain call, the products themselves."""
-    scores = products
+    """The scores, before masking.
+
+    The multiply-add is explicit, so that every kernel rounds a score alike. The compiler would join a bare product
+    with the subtraction of the peak in some of them, and for a large score that changes the weight.
+    """
     if CALL.capped:
-        cap = setting(inputs.softcap, CALL.softcap, CALL.fixed_softcap, place)
-        scores = cap * tanh(cap_ratio(products, inputs, place, CALL))
-    elif not CALL.plain:
-        scores = products * setting(inputs.scale, CALL.scale, CALL.fixed_scale, place)
+        unscaled = tanh(cap_ratio(products, inputs, place, CALL))
+        factor = setting(inputs.softcap, CALL.softcap, CALL.fixed_softcap, place)
+    else:
+        unscaled, factor = products, setting(inputs.scale, CALL.scale, CALL.fixed_scale, place)
+    added = tl.zeros((1, 1), tl.float32)
     if CALL.bias is not None:
-        scores += _bias(inputs, place, CALL.bias)
+        added = _bias(inputs, place, CALL.bias)
     if CALL.slopes is not None:
-        scores -= per_head(inputs.slopes, CALL.slopes, place) * separation(inputs, place, CALL)
+        added -= per_head(inputs.slopes, CALL.slopes, place) * separation(inputs, place, CALL)
     for index in tl.static_range(len(CALL.distances)):
         columns, is_valid = logit_columns(inputs.distances[index], place, CALL.distances[index], CALL)
         logits_ptr = inputs.logits + offsets(
             CALL.logits, panel_index(CALL.logits, place.numbers, 0), place.rows, columns
         )
-        scores += tl.load(logits_ptr, mask=is_valid, other=0.0)
-    return scores
+        added += tl.load(logits_ptr, mask=is_valid, other=0.0)
+    return tl.fma(unscaled, factor, added)
 
 
 @triton.jit
@@ -94,7 +99,9 @@ def logit_columns(sides: tl.tuple, place: Place, DISTANCES: tl.constexpr, CALL: 
     """The column of the logits that one relative embedding adds to each score, and whether it does."""
     rows_ptr = matrix_of(sides[0], DISTANCES.rows, place.number, 2 * CALL.q.length)
     columns_ptr = matrix_of(sides[1], DISTANCES.columns, place.number, 2 * CALL.k.length)
-    distance = per_token(rows_ptr, CALL.q, place.rows) - per_token(columns_ptr, CALL.k, place.columns)
+    own, other = per_token(rows_ptr, CALL.q, place.rows), per_token(columns_ptr, CALL.k, place.columns)
+    has_wrapped = (own - other > 0) != (own > other)
+    distance = tl.where(has_wrapped, tl.where(own > other, DISTANCES.high, DISTANCES.low), own - other)
     column = tl.minimum(tl.maximum(distance, DISTANCES.low), DISTANCES.high) + (DISTANCES.first - DISTANCES.low)
     is_valid = per_token(rows_ptr + CALL.q.length, CALL.q, place.rows) != 0
     return column, is_valid & (per_token(columns_ptr + CALL.k.length, CALL.k, place.columns) != 0)
@@ -105,16 +112,8 @@ def dropped(values: tl.tensor, inputs: Inputs, place: Place, CALL: tl.constexpr)
     """Zeros at the weights that dropout drops. The bits depend on the position alone, not on the tiles."""
     if CALL.seeds is not None:
         seeds_ptr = matrix_of(inputs.seeds, CALL.seeds, place.numbers, 2)
-        row_bits = _mixed(tl.load(seeds_ptr) ^ place.rows.to(tl.uint32))
-        column_bits = _mixed(tl.load(seeds_ptr + 1) ^ place.columns.to(tl.uint32))
-        is_kept = _mixed(row_bits + column_bits) >= tl.full((), CALL.dropout_threshold, tl.uint32)
+        row_bits = mixed(tl.load(seeds_ptr) ^ place.rows.to(tl.uint32))
+        column_bits = mixed(tl.load(seeds_ptr + 1) ^ place.columns.to(tl.uint32))
+        is_kept = mixed(row_bits + column_bits) >= tl.full((), CALL.dropout_threshold, tl.uint32)
         values = tl.where(is_kept, values, 0.0)
     return values
-
-
-@triton.jit
-def _mixed(bits: tl.tensor) -> tl.tensor:
-    """MurmurHash3's finaliser."""
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
-    return bits ^ (bits >> 16)

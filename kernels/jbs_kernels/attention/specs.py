@@ -20,11 +20,11 @@ class TermInputs(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    q: Any  # like k, v and g, a pointer or a TMA descriptor
+    q: Any  # like k, v and g, a pointer, or a pair of a pointer and a TMA descriptor
     k: Any
     v: Any
     g: Any  # the output's cotangent
-    statistics: Any  # float32 [T] each: the log-sum-exp, the mean of the weights' gradient, a residue unless plain
+    statistics: Any  # float32 [T] each: the lse, mean and residue of `Statistics` and, if plain, the lse in base 2
     records: Any  # int32 [lines, 2, spans]: the ends and the shifts of a line's spans
     order: Any
     ranks: Any  # int32 [lines]: the lines, longest first
@@ -53,7 +53,8 @@ class Heads:
     head_map: BatchMap
     wide: bool  # whether offsets need 64 bits
     ragged: bool  # whether a tile can reach past the last token
-    tma: bool = False
+    tf32: bool = False  # whether to round it to that
+    tma: int = 0  # the tokens in a tile of its TMA descriptor, if it has one
 
     @property
     def padded(self) -> int:
@@ -107,7 +108,6 @@ class Schedule:
     order: BatchMap | None
     places: int  # the length of the order
     ranked: bool  # whether there are ranks, which have the map of the records
-    guarded: bool  # whether masked tiles may hold tokens that are out of use, and so NaN
 
     @property
     def turns(self) -> int:
@@ -127,7 +127,7 @@ class Call:
     statistics: tuple[BatchMap, ...]
     schedule: Schedule
     terms: tuple[Term, ...]
-    plain: bool  # whether a score is only a product times a positive constant, which then joins the exponential's
+    plain: bool  # whether a score is a 16-bit product times a positive constant, which then joins the exponential's
     fixed_scale: float | None
     scale: BatchMap | None
     fixed_softcap: float | None
@@ -143,6 +143,11 @@ class Call:
     dropout_gain: float
     may_overflow: bool
     precision: str
+
+    @property
+    def guarded(self) -> bool:
+        """Whether a line that gives NaN is done again with care. `walk` says why."""
+        return self.plain or self.schedule.masked > 0
 
     @property
     def capped(self) -> bool:

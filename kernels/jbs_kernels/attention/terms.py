@@ -39,7 +39,7 @@ def line_sums_kernel(
         tl.debug_barrier()
         bins = (rows_ptr, tokens < LENGTH)
     zeros = tl.zeros((TILES.rows,), tl.float32)
-    sums = walk(_step, (zeros, zeros, zeros, zeros), (held, bins), inputs, line, CALL, TILES, True)
+    sums = walk(_step, (zeros, zeros, zeros, zeros), (held, bins), inputs, line, CALL, TILES, True, False)
     for part in tl.static_range(4):
         tl.store(sums_ptr + (line.number.to(tl.int64) * 4 + part) * LENGTH + tokens, sums[part], mask=tokens < LENGTH)
 

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from jbs_kernels.access import batch_index, everywhere, widen
+from jbs_kernels.tf32 import rounded_to_even
 
 
 class Place(NamedTuple):
@@ -20,13 +21,20 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def place_at(number: tl.tensor, own: tl.tensor, other: tl.tensor, CALL: tl.constexpr, TILES: tl.constexpr) -> Place:
-    """The tile at position `other` of the line that starts at `own`, both in tokens.
+def place_at(
+    number: tl.tensor,
+    own: tl.tensor,
+    other: tl.tensor,
+    CALL: tl.constexpr,
+    TILES: tl.constexpr,
+    PIECES: tl.constexpr = 1,
+) -> Place:
+    """The tile at position `other` of the line that starts at `own`, both in tokens, or one of its `PIECES`.
 
     With packed heads, neighbouring rows are one query under the heads that follow `number`.
     """
     down = tl.arange(0, TILES.rows)[:, None]
-    across = other + tl.arange(0, TILES.columns)[None, :]
+    across = other + tl.arange(0, TILES.columns // PIECES)[None, :]
     if CALL.schedule.flipped:
         place = Place(number, number, other, own, across, own + down)
     elif TILES.heads > 1:
@@ -53,18 +61,21 @@ def tile_offsets(X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor, feature
 @triton.jit
 def load_tokens(source: tl.tensor, X: tl.constexpr, number: tl.tensor, start: tl.tensor, N: tl.constexpr) -> tl.tensor:
     """`[N, padded size]`: one head of the tokens from `start`, with zeros beyond the array's edges."""
-    if X.tma:
+    if X.tma == N:
         corner = [batch_index(number, X.batch_map), batch_index(number, X.head_map), start, 0]
-        tile = source.load(corner).reshape(N, X.padded)
+        tile = source[1].load(corner).reshape(N, X.padded)
     else:
-        tile = gather_tokens(source, X, number, start + tl.arange(0, N)[:, None])
+        tile = gather_tokens(source[0] if X.tma else source, X, number, start + tl.arange(0, N)[:, None])
     return tile
 
 
 @triton.jit
 def gather_tokens(source_ptr: tl.tensor, X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     offsets, exists = tile_offsets(X, numbers, tokens, tl.arange(0, X.padded)[None, :])
-    return tl.load(source_ptr + offsets, mask=exists, other=0.0)
+    tile = tl.load(source_ptr + offsets, mask=exists, other=0.0)
+    if X.tf32:
+        tile = rounded_to_even(tile)
+    return tile
 
 
 @triton.jit

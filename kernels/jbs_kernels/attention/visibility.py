@@ -78,11 +78,13 @@ def _bits(bitmap: tl.tuple, place: Place, MAPS: tl.constexpr, CALL: tl.constexpr
 
 
 @triton.jit
-def if_seen(tokens: tl.tensor, seen: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """Zeros in place of the tokens that take part nowhere along `AXIS` of their tile.
+def isolated(weights: tl.tensor, tokens: tl.tensor, seen: tl.tensor) -> tl.tuple:
+    """The operands of `weights @ tokens`, such that a token with NaN or an infinity reaches only the rows that see it.
 
-    Their bits are cleared, since Triton cannot compile every `where` that feeds a product.
+    That token becomes zeros, and its weight NaN in those rows. Its bits are cleared, since Triton cannot compile every
+    `where` that feeds a product.
     """
     BITS: tl.constexpr = tl.int32 if tokens.dtype == tl.float32 else tl.int16
-    keep = -tl.max(seen.to(tl.int32), AXIS)
-    return (tokens.to(BITS, bitcast=True) & keep.to(BITS)[:, None]).to(tokens.dtype, bitcast=True)
+    is_finite = tl.min((tl.abs(tokens.to(tl.float32)) < float("inf")).to(tl.int32), 1)
+    cleared = tokens.to(BITS, bitcast=True) & (-is_finite).to(BITS)[:, None]
+    return tl.where(seen & (is_finite[None, :] == 0), float("nan"), weights), cleared.to(tokens.dtype, bitcast=True)

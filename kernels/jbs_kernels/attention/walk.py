@@ -1,8 +1,11 @@
 """Takes a program through the tiles of its line.
 
-The tiles that need masking come first, and the full ones branch past the mask. A masked weight is 0,
-but 0 times NaN is NaN, and clearing unused tokens would take them through the registers. So a line
-is done at full speed, and again with care only if NaN comes out.
+The tiles that need masking come first, and the full ones branch past the mask. A line is done at full speed, and again
+with care only if NaN comes out. Care mends two things that would slow every step:
+
+- A masked weight is 0, but 0 times NaN is NaN. So NaN in one token would reach the rows that do not see it.
+- In a plain call a weight is `exp2(product * gain - peak)`, in one multiply-add. Its relative error is about 1e-7 times
+  the score, so a row with a score beyond `LARGE_SCORE` is made NaN. With care, the score is rounded first.
 """
 
 from typing import NamedTuple
@@ -13,6 +16,9 @@ import triton.language as tl
 from jbs_kernels.access import clamp
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import matrix_of, place_at
+
+# Up to this, the error of a plain call's weights is below their rounding to 16 bits.
+LARGE_SCORE = tl.constexpr(2048.0)
 
 
 class Line(NamedTuple):
@@ -66,31 +72,6 @@ def route_of(
 @triton.jit
 def walk(
     STEP: tl.constexpr,
-    blank: tl.tuple,
-    held: tl.tuple,
-    inputs: Inputs,
-    line: Line,
-    CALL: tl.constexpr,
-    TILES: tl.constexpr,
-    CAREFUL: tl.constexpr,
-) -> tl.tuple:
-    """Folds `STEP(state, held, inputs, place, masked, CALL, CAREFUL)` over the line, starting from `blank`.
-
-    With `CAREFUL`, the line is done with care from the start.
-    """
-    state = _sweep(STEP, blank, held, inputs, line, CALL, TILES, CAREFUL)
-    if CALL.schedule.guarded and not CAREFUL:
-        probe = tl.sum(state[0], 1)
-        if CALL.schedule.flipped:
-            probe += tl.sum(state[1], 1)
-        if tl.max((probe != probe).to(tl.int32)) > 0:
-            state = _sweep(STEP, blank, held, inputs, line, CALL, TILES, True)
-    return state
-
-
-@triton.jit
-def _sweep(
-    STEP: tl.constexpr,
     state: tl.tuple,
     held: tl.tuple,
     inputs: Inputs,
@@ -98,8 +79,13 @@ def _sweep(
     CALL: tl.constexpr,
     TILES: tl.constexpr,
     CAREFUL: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> tl.tuple:
-    """Does this program's share of the line. Members that share a plan take turns in one pipelined loop."""
+    """Folds `STEP(state, held, inputs, place, masked, CALL, CAREFUL)` over this program's share of the line.
+
+    Members that share a plan take turns in one pipelined loop. A `NARROW` walk takes each tile in pieces of 16 columns.
+    It is slower, but needs so few registers that the fast walk of the same kernel keeps all it had.
+    """
     PLAN: tl.constexpr = CALL.schedule
     TURNS: tl.constexpr = PLAN.turns
     for member in range(PLAN.members // TURNS):
@@ -108,7 +94,14 @@ def _sweep(
             spans, begin, end, tile = line.route
         else:
             spans, begin, end, tile = route_of(inputs, number, line.index, line.split, PLAN, TILES)
-        if begin < end:  # Without this, ptxas sees zeros written to sums in flight, and serialises the products.
+        if NARROW:
+            PIECES: tl.constexpr = TILES.columns // 16
+            for piece in tl.range(begin * PIECES, end * PIECES, num_stages=1):
+                first = tile_at(inputs, spans, number, piece // PIECES // TURNS, PLAN) * TILES.columns
+                owner = number + piece // PIECES % TURNS
+                part = place_at(owner, line.start, first + piece % PIECES * 16, CALL, TILES, PIECES)
+                state = STEP(state, held, inputs, part, PLAN.masked > 0, CALL, CAREFUL)
+        elif begin < end:  # Without this, ptxas sees zeros written to sums in flight, and serialises the products.
             for turn in tl.range(begin, end, num_stages=1 if CAREFUL else None):
                 if PLAN.order is None:
                     tile = tile_at(inputs, spans, number, turn // TURNS, PLAN)
@@ -120,6 +113,11 @@ def _sweep(
                 else:
                     state = STEP(state, held, inputs, place, turn // TURNS < spans[PLAN.masked - 1][0], CALL, CAREFUL)
     return state
+
+
+@triton.jit
+def has_nan(probe: tl.tensor) -> tl.tensor:
+    return tl.max((probe != probe).to(tl.int32)) > 0
 
 
 @triton.jit

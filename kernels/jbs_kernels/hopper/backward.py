@@ -75,7 +75,7 @@ def _sum_lines(
         for index in gl.static_range(len(sums)):
             at = corner(CALL.results[index], job.matrix, job.start)
             cores.store(extras[1][index], at, own[index], scaled(sums, index, inputs, job.matrix, CALL))
-            report_nan(sums[index], extras[0], job, CALL)
+            report_nan(sums[index], extras[0], job)
         count += job.steps
         lines += 1
         job = next_job(feed, lines, GROUP)
@@ -110,7 +110,7 @@ def _statistics(
     BY_ROW: gl.constexpr = gl.SliceLayout(1, cores.sum_layout(TILES.columns))
     WIDE: gl.constexpr = gl.BlockedLayout([2, 8], [8, 4], [4, 1], [1, 0])
     rows = job.start + gl.arange(0, HEIGHT, BY_ROW)
-    lse = per_token(matrix_of(inputs.statistics[0], CALL.statistics[0], job.matrix, CALL.q.length), CALL.q, rows)
+    lse = per_token(matrix_of(inputs.statistics[3], CALL.statistics[3], job.matrix, CALL.q.length), CALL.q, rows)
     to_lse = per_token(matrix_of(inputs.statistics[1], CALL.statistics[1], job.matrix, CALL.q.length), CALL.q, rows)
     tokens = job.start + gl.arange(0, HEIGHT, gl.SliceLayout(1, WIDE))[:, None]
     features = gl.arange(0, CALL.g.padded, gl.SliceLayout(0, WIDE))[None, :]
@@ -121,7 +121,7 @@ def _statistics(
         mean = gl.where(gl.max(gl.abs(out), 1) == 0.0, 0.0, mean)
     mean = gl.where(lse == float("inf"), 0.0, gl.convert_layout(mean, BY_ROW) - to_lse)
     store_per_query(mean_ptr, job.matrix, rows, mean, CALL)
-    return (lse * LOG2_E)[:, None], mean[:, None]
+    return lse[:, None], mean[:, None]
 
 
 @gluon.jit

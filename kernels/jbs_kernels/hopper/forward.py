@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from jbs_kernels.attention.forward import finish, weigh
+from jbs_kernels.attention.forward import finish, from_base_2, weigh
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import store_per_query
 from jbs_kernels.hopper import rings
@@ -104,7 +104,7 @@ def _step(
     scores = warpgroup_mma_wait(1, (scores,))
     rings.release(feed.other, k_slot)
     scores = masked(scores, inputs, job, Step(step.number, step.position, step.is_masked & has_keys), CALL)
-    exact, shrink, peak, total = weigh(scores, peak, total, CALL, SLACK)
+    exact, shrink, peak, total = weigh(scores, peak, total, CALL.fixed_scale, SLACK)
     rings.hold_order(feed.second, count - 1, has_values)
     mixed = warpgroup_mma_wait(0, (mixed,))
     rings.release(feed.second, v_slot, has_values)
@@ -120,11 +120,11 @@ def _store(
     peak = cores.beside(gl.where(job.steps > 0, peak, float("-inf")), mixed)
     total = cores.beside(gl.where(job.steps > 0, total, 0.0), mixed)
     place = place_of(job, job.matrix, 0, CALL.v.padded, CALL)
-    values, peak, total = finish((mixed, peak, total), inputs, place, 0, CALL)
+    values, peak, total = finish(from_base_2((mixed, peak, total)), inputs, place, 0, CALL)
     tma.store_wait(0)
     cores.store(out, corner(CALL.results[0], job.matrix, job.start), staging.index(GROUP), values)
     # Without their axis of 1, or a thread would write each of them once for every column that it holds.
     rows = gl.max(place.rows, 1)
     store_per_query(peak_ptr, job.matrix, rows, gl.max(peak, 1), CALL)
     store_per_query(total_ptr, job.matrix, rows, gl.max(total, 1), CALL)
-    report_nan(values, tickets_ptr, job, CALL)
+    report_nan(values, tickets_ptr, job)

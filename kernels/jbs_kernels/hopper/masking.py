@@ -38,10 +38,9 @@ def masked(scores: gl.tensor, inputs: Inputs, job: Job, step: Step, CALL: gl.con
 
 
 @gluon.jit
-def report_nan(sums: gl.tensor, tickets_ptr: gl.tensor, job: Job, CALL: gl.constexpr) -> None:
+def report_nan(sums: gl.tensor, tickets_ptr: gl.tensor, job: Job) -> None:
     """Marks the line for `jbs_kernels.attention.mend` if it has NaN."""
-    if CALL.schedule.guarded:
-        probe = gl.sum(sums, 1)
-        flags_ptr = tickets_ptr + gl.zeros(probe.shape, gl.int32, probe.type.layout)
-        gl.store(flags_ptr + 1, 1, mask=probe != probe)
-        gl.store(flags_ptr + 2 + job.ticket, 1, mask=probe != probe)
+    probe = gl.sum(sums, 1)
+    flags_ptr = tickets_ptr + gl.zeros(probe.shape, gl.int32, probe.type.layout)
+    gl.store(flags_ptr + 1, 1, mask=probe != probe)
+    gl.store(flags_ptr + 2 + job.ticket, 1, mask=probe != probe)
