@@ -184,3 +184,39 @@ def test_a_stack_of_gradients_sums_to_one():
     total = jax.lax.scan(gradient, None, jnp.array([[5, 1], [1, 2], [1, -1]]))[1].sum()
     assert total.rows.tolist() == [1, 2, 5, -1, -1, -1]
     assert total.values[:, 0].tolist() == [3, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "start", "lr"),
+    [
+        ("sgd", "bfloat16", 1, 1e-3),
+        ("sgd", "float16", -1, 1e-4),
+        ("sgd", "float16", 2e-6, 1e-8),
+        ("rowwise_adagrad", "bfloat16", 1, 1e-3),
+    ],
+)
+def test_steps_below_the_spacing_of_a_16_bit_table_add_up(name, dtype, start, lr):
+    table, optimizer = jnp.full((8, 128), start, dtype), getattr(embedding, name)(lr)
+    count, request = 12 if jbs.current_backend() == "interpret" else 50, Request(np.arange(7), np.array([0, 7]))
+
+    @jax.jit
+    def train(tables):
+        def step(_, carry):
+            return optimizer.update(*carry, request, jnp.ones((1, 128)))
+
+        return jax.lax.fori_loop(0, count, step, (tables, optimizer.init(tables)))[0].arrays[0]
+
+    trained = train(Tables.from_arrays([table]))
+    moved = np.asarray(table, np.float64) - np.asarray(trained, np.float64)
+    distance = lr * (count if name == "sgd" else (np.arange(1, count + 1) ** -0.5).sum())
+    np.testing.assert_allclose(moved[:7].mean(), distance, rtol=0.1)
+    assert not moved[7].any() and len(np.unique(moved, axis=0)) == 8
+    np.testing.assert_array_equal(train(Tables.from_arrays([table])), trained)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_stochastic_rounding_keeps_what_needs_none(dtype):
+    values = jnp.array([[0, 1, -3, 2**-20, jnp.finfo(dtype).max, np.inf, -np.inf, np.nan]], dtype)
+    tables, optimizer = Tables.from_arrays([values]), embedding.sgd(1.0)
+    new, _ = optimizer.update(tables, optimizer.init(tables), Request(np.arange(1), np.arange(2)), jnp.zeros((1, 8)))
+    np.testing.assert_array_equal(np.asarray(new.arrays[0], "f"), np.asarray(values, "f"))

@@ -22,7 +22,7 @@ class Entries:
         keys: Rising. A matrix's number times `catalog.rows`, plus the row. An entry that adds nothing has the greatest.
         values: `[units, unit]`. A row that is wider than a unit goes on into the next.
         sources: The units.
-        scales: float32, or None for ones.
+        scales: float32, or None for ones. A value of 0 adds 0, even if its scale is NaN.
     """
 
     catalog: Catalog
@@ -49,10 +49,12 @@ class Entries:
         return cls._sorted(catalog, batch, rows, cotangent, sources[bag], scales)
 
     @classmethod
-    def of_rows(cls, rows: jax.Array, values: jax.Array, catalog: Catalog, batch: Shape) -> "Entries":
-        """A sparse gradient: `[..., K]` row numbers, and their `[..., K, width]` values."""
+    def of_rows(
+        cls, rows: jax.Array, scales: jax.Array | None, values: jax.Array, catalog: Catalog, batch: Shape
+    ) -> "Entries":
+        """A sparse gradient: `[..., K]` row numbers and scales, and their `[..., K, width]` values."""
         sources = jax.lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1)
-        return cls._sorted(catalog, batch, rows, values, sources, None)
+        return cls._sorted(catalog, batch, rows, values, sources, scales)
 
     @classmethod
     def _sorted(
@@ -115,14 +117,14 @@ class Entries:
 def stepped(
     rows: jax.Array, state: jax.Array | None, gradient: jax.Array, rates: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
-    """`[..., R, width]` rows after a step of SGD or, with a `[..., R]` state, of row-wise Adagrad.
+    """float32 `[..., R, width]` rows after a step of SGD or, with a `[..., R]` state, of row-wise Adagrad.
 
-    `rates` is `[..., 2]`: the learning rate and epsilon.
+    `rates` is `[..., 3]`: the learning rate, epsilon, and the count of steps that seeds the rounding to 16 bits.
     """
-    rate, eps = rates[..., :1], rates[..., 1:]
+    rate, eps = rates[..., :1], rates[..., 1:2]
     if state is not None:
         state = state + (gradient * gradient).sum(-1) / max(rows.shape[-1], 1)
         # The inner `where`s keep the derivative finite for a row that has had no gradient.
         divisor = jnp.where(state == 0, 0, jnp.sqrt(jnp.where(state == 0, 1, state))) + eps
         rate = jnp.where(divisor == 0, 0, rate / jnp.where(divisor == 0, 1, divisor))
-    return (rows.astype(jnp.float32) - rate[..., None] * gradient).astype(rows.dtype), state
+    return rows.astype(jnp.float32) - rate[..., None] * gradient, state

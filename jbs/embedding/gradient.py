@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jbs import backends, checks
+from jbs import backends, checks, padding
 from jbs.backends.bags import Catalog, Plan
 from jbs.backends.operand import Operand, Vectors, joint_batch
+from jbs.backends.random_bits import mixed
 from jbs.checks import Shape
 from jbs.embedding import request as requests
 from jbs.embedding.lookups import operands_of, plan_of
@@ -29,7 +30,8 @@ from jbs.ops.updates import SparseGradient
 class SparseGrad:
     """A pytree of the rows that were used, each once, from `sparse_grad`. It has `+`, and `*` and `/` by a scalar.
 
-    Never add them with `psum` or `tree.map`, which would add the row numbers too. Gather or stack them, and `sum`.
+    To add many, `accumulate` them, or gather or stack them and `sum`. `psum` and `tree.map` would add the row numbers
+    too. Using such a result raises ValueError or, if it is traced, gives NaN.
 
     Attributes:
         rows: int32 `[K]`, rising, then -1 in unused places. Rows are numbered through the tables, one after another.
@@ -40,9 +42,43 @@ class SparseGrad:
     rows: jax.Array
     values: jax.Array
     catalog: Catalog = dataclasses.field(metadata={"static": True})
+    _hashes: jax.Array  # of the rows. A sum of hashes is not the hash of the sum, so arithmetic on the leaves shows.
+
+    @classmethod
+    def zeros(cls, tables: Tables, capacity: int) -> SparseGrad:
+        """A gradient of zero to `accumulate` into, with room for `capacity` different rows, or for all if fewer."""
+        tables = trainable(tables)
+        shape = (*tables.batch_shape, min(checks.count("capacity", capacity), tables.catalog.rows))
+        rows, values = jnp.full(shape, -1, jnp.int32), jnp.zeros((*shape, tables.catalog.width), jnp.float32)
+        return cls(rows, values, tables.catalog, _hashed(rows))
+
+    def accumulate(self, other: SparseGrad) -> SparseGrad:
+        """`self + other` in the shape of `self`, so that it can be a `scan`'s carry.
+
+        If the sum has more rows than fit, it raises ValueError or, if it is traced, its values are NaN.
+
+        Example:
+            >>> tables = jbs.embedding.Tables.from_arrays([jnp.zeros((1000, 1))])
+            >>> def add(total, indices):
+            ...     request = jbs.embedding.Request(indices, jnp.array([0, 2]))
+            ...     return total.accumulate(jbs.embedding.sparse_grad(tables, request, jnp.ones((1, 1)))), None
+            >>> total, _ = jax.lax.scan(add, jbs.embedding.SparseGrad.zeros(tables, 4), jnp.array([[7, 2], [7, 5]]))
+            >>> total.rows.tolist(), total.values.ravel().tolist()
+            ([2, 5, 7, -1], [1.0, 1.0, 2.0, 0.0])
+        """
+        require_tables(other, self.catalog)
+        total, capacity = self + other, self.rows.shape[-1]
+        extra = (total.rows[..., capacity:] >= 0).sum(-1, dtype=jnp.int32)
+        if not checks.is_traced(extra) and extra.any():
+            raise ValueError(
+                f"the sum has {capacity + int(extra.max()):,} rows, more than the capacity of {capacity:,}"
+            )
+        rows, values = total.rows[..., :capacity], padding.poison(total.values[..., :capacity, :], extra)
+        return SparseGrad(rows, values, self.catalog, _hashed(rows))
 
     def to_arrays(self) -> list[jax.Array]:
         """The dense float32 gradient of each table."""
+        require_tables(self, self.catalog)
         return list(apply(DenseGradient(backends.choice(), Source(self.catalog, None), FLOAT32), *operands(self)))
 
     def sum(self) -> SparseGrad:
@@ -53,8 +89,13 @@ class SparseGrad:
     def __add__(self, other: SparseGrad) -> SparseGrad:
         if not isinstance(other, SparseGrad):
             return NotImplemented
-        require_tables(other, self.catalog)
-        checks.broadcast_batches(left=self.rows.shape[:-1], right=other.rows.shape[:-1])
+        for term in (self, other):
+            require_tables(term, self.catalog)
+        if self.rows.shape[:-1] != other.rows.shape[:-1]:  # Broadcasting would count one of them many times.
+            raise ValueError(
+                f"sparse gradients to add must have the same leading axes, got {self.rows.shape[:-1]} and "
+                f"{other.rows.shape[:-1]}; call sum() on a stack first"
+            )
         return _add(backends.choice(), self, other)
 
     def __radd__(self, other: int) -> SparseGrad:
@@ -120,6 +161,7 @@ class LookupGrad:
                 raise ValueError(f"{name} must be shaped like the lookup's result, {given[name][1]}, got {x.shape}")
         batches = {name: x.shape[:-2] for name, x in arrays.items()}
         checks.broadcast_batches(tables=tables.batch_shape, **requests.batch_shapes(request), **batches)
+        requests.check_padding(request)
         return cls(request, list(arrays.values()), plan)
 
     @property
@@ -130,7 +172,11 @@ class LookupGrad:
 def operands(gradient: SparseGrad | LookupGrad) -> tuple[Operand, ...]:
     """The four operands of its `Source`."""
     if isinstance(gradient, SparseGrad):
-        return Vectors(jnp.asarray(gradient.rows)), ABSENT, ABSENT, Operand(jnp.asarray(gradient.values))
+        # A value whose row number has been changed becomes NaN, in a row that exists.
+        is_intact = gradient._hashes == _hashed(gradient.rows)
+        rows = jnp.where(is_intact, gradient.rows, gradient.rows % max(gradient.catalog.rows, 1))
+        scales = jnp.where(is_intact, jnp.float32(1), jnp.nan)
+        return Vectors(rows), ABSENT, Vectors(scales), Operand(jnp.asarray(gradient.values))
     parts, unit = gradient.cotangents, gradient.plan.unit
     batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in parts))
     dtype = parts[0].dtype if len({x.dtype for x in parts}) == 1 else FLOAT32
@@ -159,6 +205,24 @@ def require_tables(gradient: Any, catalog: Catalog) -> None:
     checks.floating("sparse_grad.values", values.dtype)
     if rows.ndim == 0 or values.shape != (*rows.shape, catalog.width):
         raise ValueError(f"sparse_grad.values must be {(*rows.shape, catalog.width)}, got {values.shape}")
+    if not checks.is_traced(gradient):
+        with checks.keeping_concrete():
+            is_changed = bool(_has_changed_rows(gradient))
+        if is_changed:
+            raise ValueError(
+                "the row numbers of sparse_grad have been changed, as by jax.tree.map or psum. Add sparse gradients "
+                "with + or accumulate, or with all_gather and then sum, and scale them with * or /"
+            )
+
+
+def _hashed(rows: ArrayLike) -> jax.Array:
+    return mixed(jnp.asarray(rows).astype(jnp.uint32) ^ 0x5BD1E995)
+
+
+@jax.jit
+def _has_changed_rows(gradient: SparseGrad) -> jax.Array:
+    """Rows whose values are all 0 do not count, so `zeros_like` of a gradient is one."""
+    return ((gradient._hashes != _hashed(gradient.rows)) & (gradient.values != 0).any(-1)).any()
 
 
 def scalar(name: str, value: Any) -> jax.Array:
@@ -178,12 +242,10 @@ def _sparse_grad(backend: backends.Choice, batch: Shape, gradient: SparseGrad | 
     own = source.batch(*given)
     rows, values = (x.reshape(own[max(len(own) - len(batch), 0) :] + x.shape[len(own) :]) for x in results)
     rows, values = jnp.broadcast_to(rows, batch + rows.shape[-1:]), jnp.broadcast_to(values, batch + values.shape[-2:])
-    return SparseGrad(rows, values, gradient.catalog)
+    return SparseGrad(rows, values, gradient.catalog, _hashed(rows))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _add(backend: backends.Choice, *terms: SparseGrad) -> SparseGrad:
-    batch = jnp.broadcast_shapes(*(x.rows.shape[:-1] for x in terms))
-    rows = jnp.concatenate([jnp.broadcast_to(x.rows, batch + x.rows.shape[-1:]) for x in terms], axis=-1)
-    values = jnp.concatenate([jnp.broadcast_to(x.values, batch + x.values.shape[-2:]) for x in terms], axis=-2)
-    return _sparse_grad(backend, batch, SparseGrad(rows, values, terms[0].catalog))
+def _add(backend: backends.Choice, left: SparseGrad, right: SparseGrad) -> SparseGrad:
+    batch = left.rows.shape[:-1]
+    return _sparse_grad(backend, batch, jax.tree.map(lambda *parts: jnp.concatenate(parts, len(batch)), left, right))

@@ -86,7 +86,8 @@ class Source:
 
     Attributes:
         catalog: The tables that get one.
-        plan: The lookup. If None, there are only row numbers for indices, and their gradients for a cotangent.
+        plan: The lookup. If None, the indices are row numbers, the cotangent has their gradients, and any weights are
+            1 or NaN.
         summed: The batch axes to sum over, from the end.
     """
 
@@ -103,7 +104,7 @@ class Source:
         if not (self.catalog.rows and values.size and math.prod(joint_batch(*operands))):
             return None
         if self.plan is None:
-            return Entries.of_rows(operands[0].data, values, self.catalog, batch)
+            return Entries.of_rows(operands[0].data, operands[2].data, values, self.catalog, batch)
         return Entries.of_bags(self.plan, _bags(operands), values, self.catalog, batch)
 
     def backward(
