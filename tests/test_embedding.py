@@ -105,7 +105,7 @@ def test_empty(rng, shapes, sizes, longest):
 
 def test_what_is_not_in_a_bag_reaches_nothing():
     table = jnp.array([[np.nan], [2.0], [np.inf]])
-    indices, offsets = jnp.array([1, -1, 3, 0, 2]), jnp.array([0, 3, 3])
+    indices, offsets = jnp.array([1, -1, 3, 0, 0]), jnp.array([0, 3, 3])
     weights = jnp.array([5, np.nan, np.inf, np.nan, np.nan])
     result, pullback = jax.vjp(lambda t, w: jbs.embedding_bag(t, indices, offsets, weights=w), table, weights)
     of_table, of_weights = pullback(jnp.array([[1.0], [np.nan]]))
@@ -136,7 +136,7 @@ def test_an_offset_raises_all_later_ones_of_its_own_request(rng, length):
     offsets = np.arange(length) + rng.integers(-9, 3, size=(3, length))
     offsets[0, length // 3], offsets[1, length // 2 :] = length * 5 // 6, 0
     indices = rng.integers(7, size=max(length - 3, 1))
-    result = jbs.embedding_bag(np.arange(1, 8, dtype="f4")[:, None], indices, offsets)
+    result = jax.jit(jbs.embedding_bag)(np.arange(1, 8, dtype="f4")[:, None], indices, offsets)
     read = np.maximum.accumulate(offsets.clip(0, len(indices)), axis=1)
     np.testing.assert_array_equal(result[..., 0], np.diff(np.append(0, np.cumsum(indices + 1))[read]))
 

@@ -72,3 +72,31 @@ def huge(*shapes, bags=1):
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+USES = {
+    "validate": embedding.validate,
+    "lookup": lookup,
+    "embedding_bag": lambda tables, request: jbs.embedding_bag(*tables.arrays, request.indices, request.offsets),
+    "closed over": lambda tables, request: jax.jit(lambda tables: lookup(tables, request))(tables),
+    "sparse_grad": lambda tables, request: sparse_grad(tables, request, X[:1]),
+    "update": lambda tables, request: SGD.update(tables, SGD.init(tables), request, X[:1]),
+}
+
+
+@pytest.mark.parametrize("array", [np.array, jnp.array], ids=["NumPy", "JAX"])
+@pytest.mark.parametrize("use", USES)
+def test_pytorchs_offsets_do_not_lose_the_last_bag(use, array):
+    tables = Tables.from_arrays([X])
+    for rest in ([3, 2], [0, -1], [0, 1]):
+        with pytest.raises(ValueError, match=r"offsets end at 2, but there are 4 indices.*append"):
+            USES[use](tables, Request(array([1, 2, *rest]), array([0, 2])))
+    for rest in ([0, 0], [-1, -5]):
+        USES[use](tables, Request(array([1, 2, *rest]), array([0, 2])))
+
+
+def test_each_request_of_a_batch_has_padding_of_its_own():
+    indices, offsets = np.array([[1, 0, 0], [1, 2, -1], [1, 2, 3]]), np.array([[0, 1], [0, 2], [0, 3]])
+    assert jbs.embedding_bag(X, indices, offsets)[:, 0, 0].tolist() == [1, 2, 3]
+    with pytest.raises(ValueError, match="offsets end at 1"):
+        jbs.embedding_bag(X, indices, offsets[::-1])

@@ -25,7 +25,8 @@ def case(rng):
 def cases(rng, case):
     """Two requests of one shape."""
     offsets = np.append(0, np.sort(rng.integers(len(case.indices), size=6))).astype(np.int32)
-    return [case, dataclasses.replace(case, indices=rng.permutation(case.indices), offsets=offsets)]
+    indices = np.where(np.arange(len(case.indices)) < offsets[-1], rng.permutation(case.indices), 0)
+    return [case, dataclasses.replace(case, indices=indices, offsets=offsets)]
 
 
 def stacked(cases):

@@ -1,6 +1,7 @@
 """Files of requests: jbs's own, users' traces, and the Recorder."""
 
 import gzip
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -75,6 +76,111 @@ def test_a_users_npz(path, save, dtype):
         load_requests(path, tables=[1], features=2),
         [Request(INDICES[2:], np.array([0, 1, 3]), WEIGHTS[2:], features=1)],
     )
+
+
+# Two features of three bags, as [features, B] lengths, and each bag's indices.
+SIZES, BAGS = np.array([[2, 0, 1], [1, 3, 1]]), [[[1, 2], [], [3]], [[4], [5, 6, 7], [8]]]
+BY_FEATURE, BY_EXAMPLE = np.arange(1, 9), np.array([1, 2, 4, 5, 6, 7, 3, 8])
+PADDED = np.array([[bag + [-1] * (3 - len(bag)) for bag in feature] for feature in BAGS])
+
+
+def ends(lengths):
+    return np.append(0, np.cumsum(lengths))
+
+
+def bags_of(request):
+    """Each index, if it has no weight, or else the weight."""
+    values = np.asarray(request.indices if request.weights is None else request.weights)
+    pairs = itertools.pairwise(np.asarray(request.offsets))
+    return [values[start:stop][np.asarray(request.indices)[start:stop] >= 0].tolist() for start, stop in pairs]
+
+
+FORMS = {
+    "TorchRec": ({"values": BY_FEATURE, "lengths": SIZES.ravel()}, {"features": 2}),
+    "TorchRec, two axes": ({"values": BY_FEATURE, "lengths": SIZES}, {}),
+    "TorchRec, stacked": ({"values": BY_FEATURE[None], "lengths": SIZES.reshape(1, 6)}, {"features": 2}),
+    "per_sample_weights": ({"indices": 0 * BY_FEATURE, "lengths": SIZES, "per_sample_weights": BY_FEATURE}, {}),
+    "transposed lengths": ({"indices": BY_FEATURE, "offsets": ends(SIZES), "lengths": SIZES.T}, {}),
+    "example by example": (
+        {"indices": BY_EXAMPLE, "weights": BY_EXAMPLE, "offsets": ends(SIZES.T), "lengths": SIZES.T},
+        {"features": 2},
+    ),
+    "padded": ({"indices": PADDED}, {"features": 2}),
+    "padded with 0": ({"indices": PADDED.clip(0).swapaxes(0, 1)}, {"features": 2, "padding_index": 0}),
+    "padded, with lengths": ({"indices": abs(PADDED), "lengths": SIZES, "weights": PADDED}, {"features": 2}),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_forms_that_traces_take(path, form):
+    arrays, options = FORMS[form]
+    np.savez(path, **arrays)
+    assert bags_of(*load_requests(path, **options)) == BAGS[0] + BAGS[1]
+    assert bags_of(*load_requests(path, tables=[1], **options)) == BAGS[1]
+
+
+def test_padded_indices_of_one_feature(path):
+    np.savez(path, indices=PADDED[1])
+    assert bags_of(*load_requests(path)) == BAGS[1]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        (
+            {"indices": BY_EXAMPLE, "offsets": ends(SIZES.T), "lengths": SIZES.T},
+            {},
+            r"or \[B, features\]: give features",
+        ),
+        ({"values": BY_EXAMPLE, "lengths": SIZES.T}, {"features": 2}, "nothing shows whether"),
+        (
+            {"indices": np.arange(6), "offsets": np.arange(7), "lengths": 0 * SIZES.T + 1},
+            {"features": 2},
+            "nothing shows",
+        ),
+        ({"indices": PADDED[0].clip(0)}, {}, "give padding_index=0"),
+        ({"indices": PADDED}, {}, r"or \[B, features, L\]"),
+        ({"indices": PADDED[0]}, {"features": 3}, "no axis of features"),
+        ({"values": BY_FEATURE, "lengths": SIZES}, {"padding_index": 0}, "no such array"),
+        ({"values": BY_FEATURE, "lengths": 2 * SIZES}, {}, "lengths sum to 16"),
+        ({"values": BY_FEATURE, "lengths": SIZES[0]}, {}, "there are 8 indices"),
+        ({"indices": BY_FEATURE, "lengths": SIZES, "weight": BY_FEATURE}, {}, "name it weights"),
+        ({"indices": BY_FEATURE, "lengths": SIZES, "values": BY_FEATURE / 2}, {}, "name it weights"),
+        ({"indices": BY_FEATURE, "weights": BY_FEATURE, "per_sample_weights": BY_FEATURE}, {}, "has both"),
+    ],
+)
+def test_an_ambiguous_trace(path, arrays, options, message):
+    np.savez(path, **arrays)
+    with pytest.raises(ValueError, match=f"cannot load .*{message}"):
+        load_requests(path, **options)
+
+
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["concrete", "traced"])
+def test_requests_from_lengths_and_from_padded_indices(transform):
+    requests = [
+        transform(Request.from_lengths)(BY_FEATURE, SIZES, BY_FEATURE.astype("f")),
+        transform(Request.from_padded)(PADDED, PADDED.astype("f")),
+        transform(lambda x: Request.from_padded(x, padding_index=0))(jnp.asarray(PADDED.clip(0))),
+        transform(lambda lengths: Request.from_padded(abs(PADDED), lengths=lengths))(SIZES),
+    ]
+    for request in requests:
+        assert (bags_of(request), request.features) == (BAGS[0] + BAGS[1], 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Request.from_lengths(BY_FEATURE, SIZES.T, features=2), r"\[2, B\], got shape \(3, 2\)"),
+        (lambda: Request.from_lengths(BY_FEATURE, -SIZES), "from 0 to 8, but holds -2"),
+        (lambda: Request.from_padded(BY_FEATURE), r"\[B, L\]"),
+        (lambda: Request.from_padded(PADDED, PADDED[0]), "weights must have the shape"),
+        (lambda: Request.from_padded(PADDED, lengths=SIZES.T), "lengths must have shape"),
+        (lambda: Request.from_padded(PADDED, lengths=SIZES + 1), "from 0 to 3, but holds 4"),
+    ],
+)
+def test_bad_lengths_or_padded_indices(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
 
 
 def test_other_arrays_are_not_read(path):

@@ -127,8 +127,8 @@ def test_bad_arguments(options, error, message):
 TABLES = Tables.from_arrays([jnp.zeros((4, 1)), jnp.zeros((9, 2))], feature_to_table=[1, 0])
 
 
-def test_validate_accepts_pruned_rows_and_any_padding():
-    assert validate(TABLES, Request(np.array([8, -1, 3, 99, -7]), np.array([0, 2, 2, 3, 3]))) is None
+def test_validate_accepts_pruned_rows_and_padding():
+    assert validate(TABLES, Request(np.array([8, -1, 3, -99, -7]), np.array([0, 2, 2, 3, 3]))) is None
 
 
 @pytest.mark.parametrize(

@@ -11,17 +11,13 @@ import numpy as np
 
 from jbs import checks
 from jbs.checks import Shape
-from jbs.embedding import archive, traces
-from jbs.embedding.request import Request, batch_shapes, batch_sizes, checked
+from jbs.embedding import archive, foreign, traces
+from jbs.embedding.foreign import Fields, int32, require_fit
+from jbs.embedding.request import Request, batch_shapes, batch_sizes, check_padding, checked
 from jbs.embedding.tables import numbers
 from jbs.embedding.validation import check_offsets
 from jbs.io import atomic, host
 from jbs.io.files import checked_path
-
-type Fields = dict[str, np.ndarray]
-
-# The arrays of a user's trace, and their axes for one request.
-_RANKS = {"indices": 1, "offsets": 1, "weights": 1, "batch_sizes": 1, "lengths": 2}
 
 
 def save_requests(path: str | os.PathLike[str], requests: Iterable[Request]) -> None:
@@ -54,20 +50,27 @@ def save_requests(path: str | os.PathLike[str], requests: Iterable[Request]) -> 
 
 
 def load_requests(
-    path: str | os.PathLike[str], *, tables: Sequence[int] | None = None, features: int | None = None
+    path: str | os.PathLike[str],
+    *,
+    tables: Sequence[int] | None = None,
+    features: int | None = None,
+    padding_index: int | None = None,
 ) -> list[Request]:
     """Reads what `save_requests` or a `Recorder` wrote, or a trace of your own, onto the default device.
 
-    Your own is an `.npz` or a PyTorch `.pt` file, perhaps gzipped, with `indices` and `offsets` of any integer dtype.
-    It may have `weights`, and `batch_sizes` or `[features, B]` `lengths`. With two axes, each row is a request.
+    Your own is an `.npz` or a PyTorch `.pt` file, perhaps gzipped. It has `indices` or `values`, with `offsets` or
+    `lengths`, or it has padded `[B, L]` `indices` alone. It may have `batch_sizes`, and `weights` or
+    `per_sample_weights`.
 
     Args:
         path: The file.
         tables: The features to keep, in this order. By default, all.
-        features: How many the file has. It is needed to pick some, if the file does not say.
+        features: How many the file has. It is needed to pick some if the file does not say, and to tell their axis
+            from that of the examples.
+        padding_index: What padded `[B, L]` indices are padded with, if it is not negative.
 
     Raises:
-        ValueError: If the file is damaged, inconsistent or of a later format, or a value does not fit in 32 bits.
+        ValueError: If the file is damaged, inconsistent, ambiguous or of a later format, or a value exceeds 32 bits.
         ImportError: For a `.pt` file, if PyTorch is not installed.
         OSError: If it cannot be opened.
 
@@ -84,14 +87,16 @@ def load_requests(
     features = None if features is None else checks.count("features", features)
     where = ""
     try:
-        arrays, requests = traces.read(path, lambda name, names: name in _RANKS or archive.HEADER in names), []
-        is_ours = archive.HEADER in arrays
-        found = archive.read(arrays) if is_ours else _split(arrays)
+        arrays = traces.read(path, lambda name, names: archive.HEADER in names or foreign.is_wanted(name, names))
+        is_ours, requests = archive.HEADER in arrays, []
+        found = archive.read(arrays) if is_ours else foreign.requests_in(arrays, features, padding_index)
         for number, fields in enumerate(found):
             where = f"in request {number}, " if len(found) > 1 else ""
-            request = _request(fields, features)
-            if not is_ours and "lengths" not in fields:
-                _check_padding(request)
+            request = _request(foreign.with_offsets(fields, features), features)
+            if not is_ours and "lengths" in fields:  # They confirm where the bags end, so the rest is padding.
+                request = _with_plain_padding(request)
+            elif not is_ours:
+                check_padding(request)
             requests.append(request if picks is None else _picked(request, picks))
         if picks is not None and len({len(fields["indices"]) for fields in found}) == 1:
             requests = _padded(requests)
@@ -104,7 +109,7 @@ def on_host(request: Any) -> Request:
     """One concrete request as NumPy arrays of its own, with int32 indices and offsets."""
     request = checked(request)
     require_one(request)
-    indices, offsets = (_int32(name, np.asarray(getattr(request, name))) for name in ("indices", "offsets"))
+    indices, offsets = (int32(name, np.asarray(getattr(request, name))) for name in ("indices", "offsets"))
     weights = request.weights
     weights = None if weights is None else np.array(weights, host.jax_dtype(weights.dtype))
     return dataclasses.replace(request, indices=indices, offsets=offsets, weights=weights)
@@ -117,52 +122,29 @@ def require_one(request: Request) -> None:
             raise ValueError(f"{name} must have one axis, got shape {getattr(request, name).shape}")
 
 
-def _split(arrays: Fields) -> list[Fields]:
-    """A user's arrays, request by request."""
-    if "indices" not in arrays or "offsets" not in arrays:
-        raise ValueError(f"it must have arrays named indices and offsets, but has {sorted(arrays) or 'none'}")
-    fields = {name: arrays[name] for name in _RANKS if name in arrays}
-    if fields["indices"].ndim != 2:
-        return [fields]
-    count = len(fields["indices"])
-    stacked = {name: x for name, x in fields.items() if x.ndim == _RANKS[name] + 1}
-    for name, x in stacked.items():
-        if len(x) != count:
-            raise ValueError(f"its indices have {count} rows, one a request, but its {name} have {len(x)}")
-    host.require_room(
-        "its requests", count * (2048 + sum(x.nbytes for name, x in fields.items() if name not in stacked))
-    )
-    return [fields | {name: x[number] for name, x in stacked.items()} for number in range(count)]
-
-
 def _request(fields: Fields, features: int | None) -> Request:
     for name in ("indices", "offsets"):
         if name not in fields:
             raise ValueError(f"its {name} are missing")
-    weights, lengths = fields.get("weights"), fields.get("lengths")
+    weights = fields.get("weights")
     stated = {features, *([fields["features"].item()] if "features" in fields else [])}
-    stated |= {len(lengths)} if lengths is not None and lengths.ndim == 2 else set()
     if len(stated - {None}) > 1:
         raise ValueError(f"features is {features}, but it has {(stated - {features}).pop()}")
     request = Request(
-        _int32("indices", fields["indices"]),
-        _int32("offsets", fields["offsets"]),
+        int32("indices", fields["indices"]),
+        int32("offsets", fields["offsets"]),
         None if weights is None else _weights(weights),
         numbers("batch_sizes", fields["batch_sizes"]) if "batch_sizes" in fields else None,
         features=next(iter(stated - {None}), None),
     )
     require_one(checked(request))
     check_offsets(request.offsets, len(request.indices))
-    if lengths is not None and not np.array_equal(lengths.ravel(), np.diff(request.offsets)):
-        raise ValueError(f"its lengths, of shape {lengths.shape}, are not the steps between its offsets")
     return request
 
 
-def _int32(name: str, x: np.ndarray) -> np.ndarray:
-    if x.dtype.kind not in "iu" and x.size:  # NumPy makes an empty list floating.
-        raise TypeError(f"{name} must hold integers, got {x.dtype}")
-    _require_fit(name, x, (x < -(2**31)) | (x >= 2**31), "int32")
-    return x.astype(np.int32)
+def _with_plain_padding(request: Request) -> Request:
+    is_padding = np.arange(len(request.indices)) >= request.offsets[-1]
+    return dataclasses.replace(request, indices=np.where(is_padding & (request.indices != 0), -1, request.indices))
 
 
 def _weights(x: np.ndarray) -> np.ndarray:
@@ -172,24 +154,8 @@ def _weights(x: np.ndarray) -> np.ndarray:
         raise TypeError(f"weights must hold real numbers, got {x.dtype}")
     with np.errstate(over="ignore"):
         narrow = x.astype(np.float32)
-    _require_fit("weights", x, np.isinf(narrow) & np.isfinite(x), "float32")
+    require_fit("weights", x, np.isinf(narrow) & np.isfinite(x), "float32")
     return narrow
-
-
-def _require_fit(name: str, x: np.ndarray, is_outside: np.ndarray, dtype: str) -> None:
-    if is_outside.any():
-        place = is_outside.argmax()
-        raise ValueError(f"{name}[{place}] is {x.flat[place]}, which does not fit in {dtype}")
-
-
-def _check_padding(request: Request) -> None:
-    """PyTorch's own offsets lack the last entry, and read as ours they would lose the last bag."""
-    rest = request.indices[request.offsets[-1] :]
-    if not (np.all(rest == 0) or np.all(rest < 0)):
-        raise ValueError(
-            f"its offsets end at {request.offsets[-1]}, but it has {len(request.indices)} indices. If offsets has only "
-            "the start of each bag, append the number of indices. If the rest is padding, fill it with -1 or 0"
-        )
 
 
 def _picked(request: Request, picks: Shape) -> Request:

@@ -34,7 +34,7 @@ def embedding_bag(
 
     Args:
         table: `[rows, width]`, in float32, bfloat16, float16 or MX4. The sums are in float32.
-        indices: `[N]` integers. Those past `offsets[-1]` are padding.
+        indices: `[N]` integers. Those past `offsets[-1]` are padding, and must be all 0 or all negative.
         offsets: `[bags + 1]` integers.
         weights: `[N]` floats that multiply the rows. A mean still divides by the number of rows.
         mode: "sum" or "mean".
@@ -65,6 +65,7 @@ def lookup(tables: Tables, request: Request, *, mode: str = "sum") -> Any:
     tables, request = checked(tables), requests.checked(request)
     plan = plan_of(tables, request, mode)
     checks.broadcast_batches(tables=tables.batch_shape, **requests.batch_shapes(request))
+    requests.check_padding(request)
     dtype = FLOAT32 if plan.catalog.group_size else tables.arrays[0].dtype
     return _run(Lookup(backends.choice(), plan, dtype), tables, request)
 

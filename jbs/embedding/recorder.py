@@ -124,4 +124,5 @@ def _are_equal(a: Request, b: Request) -> bool:
 def _mended(request: Request) -> Request:
     offsets = np.maximum.accumulate(request.offsets.clip(0, len(request.indices)))
     indices, weights = jax.tree.map(lambda x: np.roll(x, -offsets[0]), (request.indices, request.weights))
+    indices[offsets[-1] - offsets[0] :] = -1
     return dataclasses.replace(request, indices=indices, offsets=offsets - offsets[0], weights=weights)

@@ -1,15 +1,20 @@
 """Request: the bags of one batch, for every feature."""
 
+from __future__ import annotations
+
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jbs import checks
 from jbs.checks import Shape
 from jbs.embedding.tables import numbers
+from jbs.targets import as_int32
 
 
 @jax.tree_util.register_dataclass
@@ -18,7 +23,8 @@ class Request:
     """An immutable pytree of bags, feature by feature: bag `b` holds `indices[offsets[b] : offsets[b + 1]]`.
 
     Attributes:
-        indices: `[N]` rows, each within its feature's table. Those past `offsets[-1]` are padding.
+        indices: `[N]` rows, each within its feature's table. Those past `offsets[-1]` are padding, which must be
+            all 0 or all negative.
         offsets: One for each bag of each feature, and one more.
         weights: None, or `[N]` floats that multiply the rows.
         batch_sizes: None if all features have the same number of bags. Otherwise that of each, as Python ints.
@@ -47,6 +53,88 @@ class Request:
                 raise ValueError(f"features is {self.features}, but batch_sizes has {len(sizes)} entries")
         vars(self).update(fields)
 
+    @classmethod
+    def from_lengths(
+        cls, indices: ArrayLike, lengths: ArrayLike, weights: ArrayLike | None = None, *, features: int | None = None
+    ) -> Request:
+        """A request from the length of each bag, as TorchRec keeps them. The arrays may be traced.
+
+        Args:
+            indices: `[N]`, feature by feature. TorchRec calls them `values`.
+            lengths: `[features * B]` or `[features, B]` integers, which sum to at most `N`.
+            weights: None, or `[N]` floats.
+            features: Their number. It is checked against the first of two axes of `lengths`.
+
+        Example:
+            >>> jbs.embedding.Request.from_lengths(jnp.array([7, 2, 5]), jnp.array([2, 0, 1])).offsets.tolist()
+            [0, 2, 2, 3]
+        """
+        lengths = _integers("lengths", lengths)
+        if lengths.ndim not in (1, 2) or (lengths.ndim == 2 and features not in (None, len(lengths))):
+            axis = "features" if features is None else features
+            raise ValueError(f"lengths must be [{axis} * B] or [{axis}, B], got shape {lengths.shape}")
+        count = _integers("indices", indices).shape[-1]
+        if checks.is_traced(lengths):
+            offsets: Any = jnp.cumulative_sum(jnp.clip(as_int32(lengths), 0, count).ravel(), include_initial=True)
+        else:
+            offsets = np.cumulative_sum(_checked_lengths(lengths, count).ravel(), dtype=np.int64, include_initial=True)
+            if offsets[-1] > count:
+                raise ValueError(f"lengths sum to {offsets[-1]}, but there are only {count} indices")
+        request = cls(indices, offsets, weights, features=len(lengths) if lengths.ndim == 2 else features)
+        check_padding(request)
+        return request
+
+    @classmethod
+    def from_padded(
+        cls,
+        indices: ArrayLike,
+        weights: ArrayLike | None = None,
+        *,
+        lengths: ArrayLike | None = None,
+        padding_index: int = -1,
+    ) -> Request:
+        """A request from bags that are padded to one length. The arrays may be traced.
+
+        Args:
+            indices: `[B, L]` or `[features, B, L]`. A negative one is padding.
+            weights: None, or floats of the same shape.
+            lengths: `[B]` or `[features, B]`: how many of each bag's indices are real. By default, all.
+            padding_index: Another index that marks padding, such as 0.
+
+        Example:
+            >>> request = jbs.embedding.Request.from_padded(jnp.array([[7, 2], [5, 0]]), padding_index=0)
+            >>> request.indices.tolist(), request.offsets.tolist()
+            ([7, 2, 5, -1], [0, 2, 4])
+        """
+        rows = _integers("indices", indices)
+        if rows.ndim not in (2, 3):
+            raise ValueError(f"indices must be [B, L] or [features, B, L], got shape {rows.shape}")
+        if weights is not None and np.shape(weights) != rows.shape:
+            raise ValueError(f"weights must have the shape of indices, {rows.shape}, got {np.shape(weights)}")
+        if not isinstance(padding_index, int | np.integer):
+            raise TypeError(f"padding_index must be an int, got {padding_index!r}")
+        *bags, width = rows.shape
+        xp = np if isinstance(rows, np.ndarray) and not checks.is_traced(lengths) else jnp
+        rows = _narrowed(rows.astype(np.int64)) if isinstance(rows, np.ndarray) else as_int32(rows)
+        is_real = rows != padding_index
+        if lengths is not None:
+            lengths = _integers("lengths", lengths)
+            if lengths.shape != tuple(bags):
+                raise ValueError(f"lengths must have shape {tuple(bags)}, one for each bag, got {lengths.shape}")
+            lengths = as_int32(lengths) if checks.is_traced(lengths) else _checked_lengths(lengths, width)
+            is_real &= np.arange(width, dtype=np.int32).reshape((1,) * len(bags) + (width,)) < lengths[..., None]
+        offsets = np.arange(math.prod(bags) + 1) * width
+        flat = None if weights is None else _array("weights", weights).ravel()
+        return cls(xp.where(is_real, rows, -1).ravel(), offsets, flat, features=bags[0] if len(bags) == 2 else None)
+
+
+def _checked_lengths(lengths: Any, most: int) -> np.ndarray:
+    """Concrete lengths, in int32."""
+    host = np.asarray(lengths)
+    if (wrong := host[(host < 0) | (host > most)]).size:
+        raise ValueError(f"lengths must be from 0 to {most}, but holds {wrong[0]}")
+    return host.astype(np.int32)
+
 
 def _narrowed(x: Any) -> Any:
     """JAX would wrap a 64-bit index around, perhaps into its table."""
@@ -55,24 +143,30 @@ def _narrowed(x: Any) -> Any:
     return x
 
 
+def _array(name: str, x: Any) -> Any:
+    """An array of at least one axis. A NumPy array stays on the host."""
+    x = x if isinstance(x, np.ndarray) else checks.dense_array(name, x)
+    if x.ndim == 0:
+        raise ValueError(f"{name} must have at least one axis, got a scalar")
+    checks.count(f"the length of {name}", x.shape[-1])
+    return x
+
+
+def _integers(name: str, x: Any) -> Any:
+    x = _array(name, x)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {x.dtype}")
+    return x
+
+
 def checked(request: Any) -> Request:
     """Requires a Request whose arrays fit together. NumPy arrays stay on the host."""
-
-    def array(name: str, x: Any) -> Any:
-        x = x if isinstance(x, np.ndarray) else checks.dense_array(name, x)
-        if x.ndim == 0:
-            raise ValueError(f"{name} must have at least one axis, got a scalar")
-        checks.count(f"the length of {name}", x.shape[-1])
-        if name == "weights":
-            checks.floating(name, jax.dtypes.canonicalize_dtype(x.dtype))
-        elif not jnp.issubdtype(x.dtype, jnp.integer):
-            raise TypeError(f"{name} must hold integers, got {x.dtype}")
-        return x
-
     if not isinstance(request, Request):
         raise TypeError(f"request must be a Request, got {type(request).__name__}")
-    indices, offsets = array("indices", request.indices), array("offsets", request.offsets)
-    weights = None if request.weights is None else array("weights", request.weights)
+    indices, offsets = _integers("indices", request.indices), _integers("offsets", request.offsets)
+    weights = None if request.weights is None else _array("weights", request.weights)
+    if weights is not None:
+        checks.floating("weights", jax.dtypes.canonicalize_dtype(weights.dtype))
     if weights is not None and weights.shape[-1] != indices.shape[-1]:
         raise ValueError(f"weights must have one entry for each index, got {weights.shape} for indices {indices.shape}")
     if offsets.shape[-1] == 0:
@@ -81,6 +175,29 @@ def checked(request: Any) -> Request:
     if request.features is not None:
         batch_sizes(request, request.features)
     return request
+
+
+def check_padding(request: Request) -> None:
+    """Refuses concrete indices that no bag holds and that do not look like padding.
+
+    PyTorch's own offsets lack the last entry, and read as ours they would lose the last bag.
+    """
+    arrays = request.indices, request.offsets
+    if checks.is_traced(arrays) or not all(getattr(x, "is_fully_addressable", True) for x in arrays):
+        return
+    count = request.indices.shape[-1]
+    ends = jax.device_get(request.offsets).max(-1, keepdims=True, initial=0)
+    first = min(int(ends.min(initial=np.iinfo(ends.dtype).max)), count)
+    if first == count:
+        return
+    rest, is_past = jax.device_get(request.indices)[..., first:], np.arange(first, count) >= ends
+    is_lost = ((rest != 0) & is_past).any(-1) & ((rest >= 0) & is_past).any(-1)
+    if is_lost.any():
+        raise ValueError(
+            f"the offsets end at {np.broadcast_to(ends[..., 0], is_lost.shape)[is_lost][0]}, but there are {count} "
+            "indices. If offsets has only the start of each bag, as in PyTorch, append the number of indices. "
+            "If the rest is padding, fill it with -1 or 0"
+        )
 
 
 def batch_sizes(request: Request, features: int) -> Shape:

@@ -12,7 +12,7 @@ from jbs.io import host
 def validate(tables: Tables, request: Request) -> None:
     """Raises a ValueError that names the first bad offset or, if there is none, the first index outside its table.
 
-    An index of -1 is a pruned row, and padding may hold anything. The request must not be traced.
+    An index of -1 is a pruned row, and padding must be all 0 or all negative. The request must not be traced.
 
     Example:
         >>> tables = jbs.embedding.Tables.from_arrays([jnp.ones((4, 2))])
@@ -29,6 +29,7 @@ def validate(tables: Tables, request: Request) -> None:
     for place in np.ndindex(batch):
         try:
             check_offsets(offsets[place], indices.shape[-1])
+            requests.check_padding(Request(indices[place], offsets[place]))
             _check_indices(tables, indices[place], offsets[place], first_bags)
         except ValueError as error:
             raise ValueError(f"in request {list(place)} of the batch, {error}" if batch else str(error)) from None
