@@ -16,7 +16,8 @@ def twin(logits, temperature, index):
     scaled = jnp.where(is_possible, logits, 0) / jnp.asarray(temperature)[..., None]
     log_probs = jax.nn.log_softmax(jnp.where(is_possible, scaled, -1e30))
     chosen = jax.nn.one_hot(index, logits.shape[-1], dtype=log_probs.dtype)  # all 0 outside the vocabulary
-    return _joined((chosen * log_probs[..., None, :]).sum(-1), -(jnp.exp(log_probs) * log_probs).sum(-1))
+    picked = jnp.where(index < logits.shape[-1], (chosen * log_probs[..., None, :]).sum(-1), jnp.nan)
+    return _joined(picked, -(jnp.exp(log_probs) * log_probs).sum(-1))
 
 
 def _joined(log_probs, entropy):

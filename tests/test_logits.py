@@ -87,6 +87,7 @@ def test_the_gradient_of_the_temperature_alone(rng, which):
         lambda t: fn(logits, temperature=t),
         lambda t: twin(logits.astype(float), t, index[..., None])[..., which],
         Input(np.array([[0.5], [1.5]], np.float32)),
+        neighbours=1,  # Each gradient is a sum of three terms, which may cancel.
     )
 
 
@@ -196,7 +197,8 @@ def test_an_index_outside_the_vocabulary(rng, outside):
     logits, index = random_logits(rng, (3, 131)), np.array([[4, 5], [outside, outside], [outside, 130]], np.int32)
     cotangent = np.hstack([np.where(index == outside, np.nan, 1), np.zeros((3, 1))])
     results, gradient, of_temperature = with_gradients(logits, index, 1.0, cotangent)
-    np.testing.assert_array_equal(results[:, :2] == 0, index == outside)
+    np.testing.assert_array_equal(results[:, :2] < 0, index != outside)
+    np.testing.assert_array_equal(results[:, :2][index == outside], 0 if outside < 0 else np.nan)
     assert not gradient[1].any() and np.isfinite(of_temperature)
     p = scipy.special.softmax(logits.astype(float), -1)
     assert_close(gradient[::2], np.stack([np.isin(np.arange(131), [4, 5]) - 2 * p[0], np.eye(131)[130] - p[2]]))
@@ -211,7 +213,8 @@ def test_indices_of_any_integer_dtype_do_not_wrap_around(dtype, x64):
     with jax.enable_x64(x64):
         index = jnp.array(numbers, dtype) if x64 else np.array(numbers, dtype)
         log_probs = jbs.selective_log_softmax(np.zeros(300, np.float32), index)
-    np.testing.assert_allclose(log_probs, [-np.log(300) * (0 <= number < 300) for number in numbers], rtol=1e-6)
+    expected = [-np.log(300) * (number >= 0) if number < 300 else np.nan for number in numbers]
+    np.testing.assert_allclose(log_probs, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("bad", [np.nan, INF])
@@ -248,7 +251,7 @@ def test_a_traced_temperature_that_is_not_positive_gives_nan(rng):
 
 @pytest.mark.parametrize(("rows", "vocabulary", "count"), [((0,), 5, 2), ((2, 0), 5, 1), ((2,), 0, 1), ((2,), 1, 0)])
 def test_empty_axes(rows, vocabulary, count):
-    results, gradient, of_temperature = with_gradients(jnp.ones((*rows, vocabulary)), np.zeros((*rows, count), int))
+    results, gradient, of_temperature = with_gradients(jnp.ones((*rows, vocabulary)), np.full((*rows, count), -1))
     np.testing.assert_array_equal(results, np.zeros((*rows, count + 1), np.float32), strict=True)
     np.testing.assert_array_equal(gradient, np.zeros((*rows, vocabulary), np.float32), strict=True)
     assert of_temperature == 0
@@ -297,3 +300,12 @@ def test_errors(arguments, error, message):
 def test_a_vocabulary_past_the_limit_is_refused():
     with pytest.raises(ValueError, match=r"size of the vocabulary.*2,147,418,112"):
         jax.eval_shape(jbs.entropy_from_logits, jax.ShapeDtypeStruct((2**31,), jnp.bfloat16))
+
+
+@pytest.mark.parametrize("label", [np.int32(10), np.uint32(2**31), np.int64(2**32 + 1)], ids=str)
+def test_a_label_past_the_vocabulary_gives_nan_and_finite_gradients(rng, label):
+    logits, labels = rng.normal(size=(2, 10)).astype("f"), np.array([3, label], label.dtype)
+    log_probs, entropy = jbs.log_probs_and_entropy(logits, labels)
+    assert np.isnan(log_probs).tolist() == [False, True] and np.isfinite(entropy).all()
+    gradient = jax.grad(lambda x: jnp.exp(jbs.selective_log_softmax(x, labels)).sum())(logits)
+    assert np.isfinite(gradient).all() and gradient[0].any() and not gradient[1].any()

@@ -51,7 +51,8 @@ def selective_log_softmax(
 
     Args:
         logits: `[..., V]`, in float32, bfloat16 or float16. The arithmetic is in float32.
-        index: Integers, `[...]` or `[..., K]`. One outside `[0, V)`, such as -100, gives 0 and no gradient.
+        index: Integers, `[...]` or `[..., K]`. A negative one, such as -100, gives 0, and one of `V` or more gives NaN.
+            Neither has a gradient.
         temperature: Positive: a scalar, or an array that broadcasts to `[...]`. It may be traced, and has a gradient.
         dtype: Of the result, by default that of `logits`. Ask for float32 in a loss.
 
@@ -141,7 +142,10 @@ def _run(
         classes = jnp.where((classes >= 0) & (classes < vocabulary), classes, vocabulary)
         classes = classes[..., None] if index.ndim < logits.ndim else classes
     log_probs, entropy, _ = apply(operation, Vectors(logits), Vectors(temperature), Vectors(classes))
-    log_probs = jnp.zeros(shape) if index is None or index.size == 0 else log_probs.reshape(shape)
+    if index is None or index.size == 0:
+        log_probs = jnp.zeros(shape)
+    else:
+        log_probs = jnp.where(as_int32(index) < vocabulary, log_probs.reshape(shape), jnp.nan)
     return log_probs.astype(dtype), _undo_broadcast(entropy, rows)[..., 0].astype(dtype)
 
 
