@@ -102,6 +102,8 @@ def test_every_code_with_every_exponent(dtype):
     packed = np.concatenate([np.tile(np.arange(0x10, 0x100, 0x22), (256, 1)), np.arange(256)[:, None]], axis=1)
     expected = np.array([*MAGNITUDES, *(-x for x in MAGNITUDES)])[None] * 2.0 ** np.arange(-127, 129)[:, None] + 0.0
     expected[255] = np.nan
+    if dtype == "float16":
+        expected = np.where(np.abs(expected) == 65536, np.sign(expected) * 65504, expected)
     with np.errstate(over="ignore"):
         expected = expected.astype(np.float32).astype(jnp.dtype(dtype)).astype(np.float32)
     result = mx4.dequantize(mx4.MX4(packed.astype(np.uint8), 16, 16), dtype)
@@ -161,3 +163,10 @@ def test_empty(shape, packed):
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("rounding", ["even", "nearest", "ceil"])
+def test_the_largest_float16_values_come_back_finite(rounding):
+    x = jnp.array([[60_000], [-65_504]], jnp.float16)
+    assert mx4.dequantize(mx4.quantize(x, rounding=rounding), jnp.float16).tolist() == [[65_504], [-65_504]]
+    assert jnp.isinf(mx4.dequantize(mx4.quantize(jnp.array([1e6], "f"), rounding=rounding), jnp.float16)).all()

@@ -57,8 +57,10 @@ def dequantize_kernel(packed_ptr: tl.tensor, out_ptr: tl.tensor, X: tl.constexpr
     source = packed_source(packed_ptr, widen(tl.program_id(0) * 0 + X.count, X) * (X.size // 2 + 1), True)
     values, scale = unpacked(load_group(source, groups * (X.size // 2 + 1), groups < X.count, X.size, True))
     offsets, is_inside = _elements(groups[:, None], X)
-    # Adding zero turns -0 into 0.
-    tl.store(out_ptr + offsets, stacked(values) * SHORTFALL * scale[:, None] + 0.0, mask=is_inside)
+    restored = stacked(values) * SHORTFALL * scale[:, None] + 0.0  # Adding zero turns -0 into 0.
+    if out_ptr.dtype.element_ty == tl.float16:  # Its largest values round to 2^16, just past its range.
+        restored = tl.where(tl.abs(restored) == 65536.0, restored * (65504 / 65536), restored)
+    tl.store(out_ptr + offsets, restored, mask=is_inside)
 
 
 @triton.jit

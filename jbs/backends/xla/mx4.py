@@ -45,4 +45,7 @@ def dequantize(packed: jax.Array, group_size: int, length: int, dtype: Any) -> j
     subnormal = size << (21 + jnp.minimum(exponent, 1))
     bits = jnp.where(field < 1, subnormal, jnp.where(field > 254, _INFINITY, unscaled + ((exponent - 127) << 23)))
     bits = jnp.where(exponent == 255, _NAN, jnp.where(size == 0, 0, bits | (codes >> 3 << 31)))
-    return bitcast(bits, jnp.float32).reshape((*packed.shape[:-1], -1))[..., :length].astype(dtype)
+    values = bitcast(bits, jnp.float32).reshape((*packed.shape[:-1], -1))[..., :length]
+    if dtype == jnp.float16:  # Its largest values round to 2^16, just past its range.
+        values = jnp.where(jnp.abs(values) == 2**16, values * (65504 / 2**16), values)
+    return values.astype(dtype)
