@@ -202,6 +202,29 @@ class TestMoE:
         alone = layer.mix(x, np.array([[2], [0], [0], [1]]), np.array([[1], [1], [0], [1]], "f"))
         assert_close(some, np.asarray(alone, float))
 
+    def test_padding_has_no_part_in_the_output_the_balance_or_a_gradient(self, rng):
+        layer, x = MoE(12, 20, 5, 2, rngs=nnx.Rngs(0)), Input.random(rng, (4, 64, 12))
+        mask = np.arange(64) < np.array([[40], [0], [23], [1]])
+        x.values[~mask] = np.nan
+
+        def ours(x, *params):
+            y, balance = with_params(layer, **dict(zip(EXPERT_PARAMS, params, strict=True)))(x, mask=mask)
+            return jnp.append(y, 100 * balance)
+
+        def twin(x, *params):
+            y, balance = dense_moe(x[mask], *params, top_k=2)
+            return jnp.append(jnp.zeros_like(x).at[mask].set(y), 100 * balance)
+
+        check(ours, twin, x, *params_of(layer, EXPERT_PARAMS))
+        experts, weights, _ = layer.route(x.values, mask)
+        assert (experts[~mask] == -1).all() and not weights[~mask].any() and (experts[mask] >= 0).all()
+        y, balance = layer(x.values, np.zeros_like(mask))
+        assert not y.any() and balance == 0
+        with pytest.raises(TypeError, match="mask must be boolean"):
+            layer(x.values, mask.astype("i"))
+        with pytest.raises(ValueError, match=r"mask must have shape \(4, 64\)"):
+            layer(x.values, mask[0])
+
     def test_a_bad_token_spoils_no_other(self, rng):
         layer, x = MoE(12, 20, 3, 2, rngs=nnx.Rngs(0)), jnp.asarray(rng.normal(size=(9, 12)), "f")
         assert_close(layer(x.at[0].set(jnp.nan))[0][1:], np.asarray(layer(x)[0][1:], float))
@@ -220,7 +243,7 @@ class TestMoE:
 
 
 class TestEmbeddingBag:
-    INDICES, OFFSETS = np.array([3, 0, 3, 8, 1, 5]), np.array([0, 3, 3, 5])
+    INDICES, OFFSETS = np.array([3, 0, 3, 8, 1, 0]), np.array([0, 3, 3, 5])
 
     @pytest.mark.parametrize("mode", ["sum", "mean"])
     def test_values_and_gradients(self, rng, mode):

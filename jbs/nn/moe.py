@@ -88,27 +88,35 @@ class MoE(nnx.Module):
         self.gate, self.up = experts(features, hidden_features), experts(features, hidden_features)
         self.down = experts(hidden_features, features)
 
-    def __call__(self, inputs: ArrayLike) -> tuple[jax.Array, jax.Array]:
-        """Takes `[..., features]`. Returns an array of that shape, and the balance loss of `route`."""
-        experts, weights, balance = self.route(inputs)
+    def __call__(self, inputs: ArrayLike, mask: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
+        """Takes `[..., features]`. Returns an array of that shape, and the balance loss of `route`.
+
+        `mask` is boolean `[...]`, and False marks padding. Such a token gives 0 whatever it holds, and no expert runs.
+        """
+        experts, weights, balance = self.route(inputs, mask)
         return self.mix(inputs, experts, weights), balance
 
-    def route(self, inputs: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def route(self, inputs: ArrayLike, mask: ArrayLike | None = None) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Each token's experts and their float32 weights, both `[..., top_k]`, and the balance loss.
 
         That is the Switch Transformer's: `num_experts` times the sum, over the experts, of their share of the visits
-        times their mean probability. It is 1 if the load is even.
+        times their mean probability. It is 1 if the load is even. A token whose `mask` is False has no part in it,
+        and gets the expert -1 with the weight 0.
         """
         x = checks.features("inputs", inputs, self.features).astype(jnp.float32)
-        logits = jnp.tensordot(x, self.router[...].astype(jnp.float32), 1, precision=self.precision)
+        is_real = _real_tokens(mask, x)
+        logits = jnp.tensordot(
+            jnp.where(is_real, x, 0), self.router[...].astype(jnp.float32), 1, precision=self.precision
+        )
         probabilities = jax.nn.softmax(logits)
         experts = sharding.top_k(jax.lax.stop_gradient(logits), self.top_k)
         is_chosen = jax.nn.one_hot(experts, self.num_experts, dtype=jnp.float32)
         weights = (is_chosen * probabilities[..., None, :]).sum(-1)
-        tokens, axes = max(math.prod(x.shape[:-1]), 1), range(x.ndim - 1)
-        shares = is_chosen.sum((*axes, -2)) / (tokens * self.top_k)
-        balance = self.num_experts * (shares * probabilities.sum(axes)).sum() / tokens
-        return experts, weights / weights.sum(-1, keepdims=True) if self.normalize else weights, balance
+        weights = weights / weights.sum(-1, keepdims=True) if self.normalize else weights
+        tokens, axes = jnp.maximum(is_real.sum(dtype=jnp.float32), 1), range(x.ndim - 1)
+        visits, mass = (jnp.where(is_real, each, 0).sum(axes) for each in (is_chosen.sum(-2), probabilities))
+        balance = self.num_experts * (visits / (tokens * self.top_k) * mass).sum() / tokens
+        return jnp.where(is_real, experts, -1), jnp.where(is_real, weights, 0), balance
 
     def mix(self, inputs: ArrayLike, experts: ArrayLike, weights: ArrayLike) -> jax.Array:
         """The weighted sum of the outputs of each token's `[..., k]` experts. One that the layer lacks adds nothing."""
@@ -125,6 +133,18 @@ class MoE(nnx.Module):
         for name, matrix in zip(("gate", "up", "down"), matrices, strict=True):
             sharding.require(name, matrix, ((), *sharding.spec_of(matrix)[1:]))
         return _mixed(x, as_int32(experts), weights, matrices, sharding.parts_of(x)[:-1], self.precision)
+
+
+def _real_tokens(mask: ArrayLike | None, x: jax.Array) -> jax.Array:
+    """Boolean `[..., 1]`, for tokens `[..., features]`."""
+    if mask is None:
+        return jnp.ones_like(x, bool)[..., :1]
+    mask = checks.dense_array("mask", mask)
+    if mask.dtype != jnp.bool_:
+        raise TypeError(f"mask must be boolean, with False at padding, got {mask.dtype}; pass mask != 0")
+    if mask.shape != x.shape[:-1]:
+        raise ValueError(f"mask must have shape {x.shape[:-1]}, an entry for each token of inputs, got {mask.shape}")
+    return mask[..., None]
 
 
 @sharding.batched(1, 1, 1, sharding.UNBATCHED)
