@@ -1,7 +1,7 @@
 VENV := .venv/bin
 PYTEST := $(VENV)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test lint docs dev notebooks
+.PHONY: demo test test-gpu lint docs dev notebooks
 
 # make demo TEXT=book.txt trains on that file.
 unexport TEXT
@@ -18,6 +18,11 @@ test: dev
 	JAX_PLATFORMS=cpu JBS_BACKEND=interpret $(PYTEST) -m "not compile and not gpu and not once and not large"
 	JAX_PLATFORMS=cpu JBS_BACKEND=triton $(PYTEST) -m compile
 	if nvidia-smi -L >/dev/null 2>&1; then JBS_BACKEND=triton $(PYTEST) -m "not compile"; fi
+
+# Every operation inside scans, slices and CUDA graphs, and whole training steps. Run it after changing a kernel.
+test-gpu: dev
+	$(VENV)/python -c 'import jbs; assert jbs.current_backend() == "triton", "make test-gpu needs a CUDA GPU"'
+	JBS_BACKEND=triton $(VENV)/python -m pytest -q -n logical --maxprocesses 16 -m gpu tests/programs
 
 lint: dev
 	$(VENV)/ruff check .

@@ -1,10 +1,13 @@
 """One suite for every backend: `JBS_BACKEND` says which one this run tests."""
 
 import os
+import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if os.environ.get("JAX_PLATFORMS") == "cpu":  # The suite's time goes into compiling small programs.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1")
+    if os.environ.get("JBS_BACKEND") == "triton":  # XLA's GPU compiler, which `tools/setup-venv` keeps off the path
+        sys.path.append(os.path.join(sys.prefix, "xla-cuda"))
 
 import hypothesis
 import jax

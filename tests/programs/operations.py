@@ -1,0 +1,394 @@
+"""Every operation, at sizes that take each of its kernels on a Hopper GPU. A new one needs an entry in `CASES`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from attention_twin import dense_attention
+from embedding_twin import adagrad
+from reference import Pattern, dense_softmax
+
+import jbs
+from jbs import embedding, masks, mx4
+from jbs.ops.linear import linear
+
+
+@dataclasses.dataclass
+class Case:
+    """
+    Attributes:
+        fn: From arrays to an array or a tuple of them.
+        reference: The same in plain JAX. It is given float64.
+        arguments: For each array, a function that draws it from a NumPy generator.
+        kernels: Those of `fn` and its gradients, without "_kernel".
+        backend: "portable" keeps the work from Hopper's fast path.
+        has_gradient: Whether to check those of the floating arguments.
+        looseness: Multiplies the tolerance, for what is rounded more than once.
+    """
+
+    fn: Callable
+    reference: Callable
+    arguments: list[Callable]
+    kernels: str
+    backend: str = "triton"
+    has_gradient: bool = True
+    looseness: float = 1
+
+    @property
+    def needs_hopper(self):
+        return any(name.startswith(("hopper_", "strip", "twin")) for name in self.kernels.split())
+
+
+def normal(*shape, dtype="float32"):
+    return lambda rng: rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
+
+
+def half(*shape):
+    return normal(*shape, dtype="bfloat16")
+
+
+def integers(limit, *shape):
+    return lambda rng: rng.integers(limit, size=shape, dtype=np.int32)
+
+
+class Matrix:
+    """A random pattern of whole blocks, with plain JAX to move between its blocks and the dense matrix."""
+
+    def __init__(self, shape, block, density, dynamic=False, seed=0):
+        self.pattern = Pattern.random(np.random.default_rng(seed), shape, block, density, dynamic)
+        self.layout = self.pattern.layout
+        self.shape = (self.layout.capacity, block, block)
+
+    def sparse(self, blocks):
+        return jbs.BlockSparse(blocks, self.layout)
+
+    def dense(self, blocks):
+        rows, columns = np.nonzero(self.pattern.mask)
+        tiled = jnp.zeros((*blocks.shape[:-3], *self.pattern.mask.shape, *self.shape[1:]), blocks.dtype)
+        tiled = tiled.at[..., rows, columns, :, :].set(blocks[..., : len(rows), :, :])
+        return tiled.swapaxes(-3, -2).reshape(*blocks.shape[:-3], *self.pattern.shape)
+
+    def blocks(self, dense):
+        (rows, columns), (height, width), block = np.nonzero(self.pattern.mask), self.pattern.mask.shape, self.shape[1]
+        tiled = dense.reshape(*dense.shape[:-2], height, block, width, block).swapaxes(-3, -2)
+        unused = [(0, 0)] * (dense.ndim - 2) + [(0, self.shape[0] - len(rows)), (0, 0), (0, 0)]
+        return jnp.pad(tiled[..., rows, columns, :, :], unused)
+
+    @property
+    def stored(self):
+        return self.dense(jnp.ones(self.shape, bool))
+
+
+def attention(q, kv, kernels, visible, mask=lambda: None, data=(), backend="triton", **options):
+    """A token's heads make one row. The gradient of a single head can cancel to less than its rounding error."""
+
+    def by_head(*arrays):
+        return [x.reshape(shape) for x, shape in zip(arrays, (q, kv, kv), strict=True)]
+
+    return Case(
+        lambda *x: jax.lax.collapse(jbs.attention(*by_head(*x[:3]), mask(*x[3:]), **options), -2),
+        lambda *x: jax.lax.collapse(dense_attention(*by_head(*x[:3]), visible(*x[3:]))[0], -2),
+        [*(half(*shape[:-2], shape[-2] * shape[-1]) for shape in (q, kv, kv)), *data],
+        kernels,
+        backend,
+        looseness=3,
+    )
+
+
+def causal(length):
+    return jnp.tri(length, dtype=bool)
+
+
+def documents(rng):
+    return np.cumsum(rng.random(2048) < 1 / 300, dtype=np.int32)
+
+
+def product(rows, w, kernels, backend="triton"):
+    arguments = [half(rows, w.pattern.shape[0]), half(*w.shape)]
+    return Case(lambda x, b: x @ w.sparse(b), lambda x, b: x @ w.dense(b), arguments, kernels, backend)
+
+
+def ragged(rows, size, kernels, backend="triton"):
+    def reference(x, w, sizes):
+        group = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(rows), side="right")
+        return sum(jnp.where(group[:, None] == number, x @ matrix, 0) for number, matrix in enumerate(w))
+
+    arguments = [half(rows, size), half(10, size, size), integers(rows // 10, 10)]
+    return Case(jbs.ragged_dot, reference, arguments, kernels, backend)
+
+
+WEIGHT, CHANGING = Matrix((4096, 4096), 128, 0.25), Matrix((4096, 4096), 128, 0.25, dynamic=True)
+TALL = Matrix((8192, 8192), 128, 0.3)
+A, B, C = (Matrix((2048, 2048), 32, 0.5, seed=seed) for seed in range(3))
+X, Y = Matrix((2048, 2048), 64, 0.3), Matrix((2048, 2048), 64, 0.3, dynamic=True, seed=1)
+NARROW, WIDE = Matrix((64, 1024), 16, 1), Matrix((64, 2**17), 16, 1)
+
+
+def unary(fn, reference, kernels, x=X, out=None, looseness=1):
+    """For a function of one sparse matrix. `out` is the result's, if that is sparse."""
+    if out is None:
+        return Case(lambda b: fn(x.sparse(b)), lambda b: reference(x.dense(b)), [normal(*x.shape)], kernels)
+    return Case(
+        lambda b: fn(x.sparse(b)).blocks,
+        lambda b: out.blocks(reference(x.dense(b))),
+        [normal(*x.shape)],
+        kernels,
+        looseness=looseness,
+    )
+
+
+def rearranged(x):
+    copies = jbs.repeat(jbs.tile(x, (2, 1)), 2, -1)
+    return jbs.to_dense(jbs.merge(jbs.split(copies, 2), -2))
+
+
+def scatter(x, out, axis, kernels, batch=()):
+    def fn(values, index):
+        layout = (
+            out.layout if axis > -3 else jbs.Layout.from_mask(np.stack([out.pattern.mask] * batch[0]), out.shape[1])
+        )
+        return jbs.scatter(x.sparse(values), x.sparse(index), axis, layout).blocks
+
+    def reference(values, index):
+        places = list(jnp.indices(batch + x.pattern.shape, sparse=True))
+        places[axis] = x.dense(index)
+        return out.blocks(jnp.zeros(batch + out.pattern.shape).at[tuple(places)].add(x.dense(values)))
+
+    arguments = [normal(*batch, *x.shape), integers((batch + out.pattern.shape)[axis], *batch, *x.shape)]
+    return Case(fn, reference, arguments, kernels)
+
+
+def log_probs_and_entropy(logits, labels):
+    log_probs = jax.nn.log_softmax(logits)
+    return jnp.take_along_axis(log_probs, labels[:, None], -1)[:, 0], -(jnp.exp(log_probs) * log_probs).sum(-1)
+
+
+ROWS, WIDTH, BAGS, BAG = 20_000, 128, 2048, 8
+OFFSETS = np.arange(0, BAGS * BAG + 1, BAG, dtype=np.int32)
+STEP = [normal(ROWS, WIDTH), normal(BAGS, WIDTH)]
+GRID = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def bag_indices(rng):
+    """A tenth name one hot row."""
+    return np.where(rng.random(BAGS * BAG) < 0.1, 7, rng.integers(ROWS, size=BAGS * BAG)).astype(np.int32)
+
+
+def pooled(table, indices, weights=None):
+    rows = table[indices] if weights is None else table[indices] * weights[:, None]
+    return rows.reshape(BAGS, BAG, -1).sum(1)
+
+
+def table_gradient(cotangent, indices):
+    return jnp.zeros((ROWS, WIDTH)).at[indices].add(cotangent.repeat(BAG, 0))
+
+
+def sparse_grad(table, cotangent, indices):
+    return embedding.sparse_grad(embedding.Tables.from_arrays([table]), embedding.Request(indices, OFFSETS), cotangent)
+
+
+def used_rows(table, cotangent, indices):
+    rows = jnp.unique(indices, size=len(indices), fill_value=ROWS)
+    return table_gradient(cotangent, indices).at[rows].get(mode="fill", fill_value=0)
+
+
+def step(optimizer, table, cotangent, indices, is_fused=True):
+    tables = embedding.Tables.from_arrays([table])
+    if is_fused:
+        tables, state = optimizer.update(tables, optimizer.init(tables), embedding.Request(indices, OFFSETS), cotangent)
+    else:
+        tables, state = optimizer.apply(tables, optimizer.init(tables), sparse_grad(table, cotangent, indices))
+    return *tables.arrays, *(x[:, None] for x in state.sums)
+
+
+def adagrad_step(table, cotangent, indices):
+    table, sums = adagrad(table, 0, table_gradient(cotangent, indices), 0.5)
+    return table, sums[:, None]
+
+
+def sgd_step(table, cotangent, indices):
+    return (table - table_gradient(cotangent, indices) / 2,)
+
+
+def through_mx4(x):
+    groups = x.reshape(-1, 32)
+    scale = jnp.ldexp(1.0, jnp.frexp(jnp.abs(groups).max(1, keepdims=True))[1] - 3)
+    codes = (jnp.abs(groups / scale)[..., None] >= (GRID[1:] + GRID[:-1]) / 2).sum(-1)
+    return (jnp.sign(groups) * jnp.asarray(GRID)[codes] * scale).reshape(x.shape)
+
+
+FAST = "blank mend hopper_attention"
+TWO_PASSES = f"{FAST} hopper_query_gradient hopper_key_gradient"
+PORTABLE = "attention query_gradient key_gradient"
+SUMS = "partial_sums row_sums"
+
+CASES = {
+    "causal attention": attention(
+        (2, 1024, 18, 128), (2, 1024, 18, 128), TWO_PASSES, lambda: causal(1024), masks.causal
+    ),
+    "documents, grouped heads": attention(
+        (2048, 36, 64),
+        (2048, 18, 64),
+        TWO_PASSES,
+        lambda ids: causal(2048) & (ids[:, None] == ids),
+        masks.segments,
+        [documents],
+        is_causal=True,
+    ),
+    "fused attention": attention(
+        (4096, 9, 128),
+        (4096, 9, 128),
+        f"{FAST} hopper_fused_gradient",
+        lambda: causal(4096),
+        masks.causal,
+        reproducible=False,
+    ),
+    "portable attention": attention(
+        (2, 1024, 8, 128),
+        (2, 1024, 8, 128),
+        PORTABLE,
+        lambda: jnp.triu(causal(1024), -200),
+        lambda: masks.window(200),
+        backend="portable",
+    ),
+    "decoding": Case(
+        lambda q, k, v, length: jbs.attention(q, k, v, masks.lengths(kv=length + 1000)),
+        lambda q, k, v, length: dense_attention(q, k, v, jnp.arange(4096) < length[:, None, None, None] + 1000)[0],
+        [half(4, 1, 16, 128), half(4, 4096, 4, 128), half(4, 4096, 4, 128), integers(3000, 4)],
+        "attention",
+        has_gradient=False,
+        looseness=2,
+    ),
+    "attention with learned terms": Case(
+        lambda q, k, v, bias, slopes: jbs.attention(q, k, v, bias=bias, alibi_slopes=slopes / 512),
+        lambda q, k, v, bias, slopes: dense_attention(q, k, v, bias=bias, alibi_slopes=slopes / 512)[0],
+        [*[normal(512, 4, 32)] * 3, normal(4, 512, 512), normal(4)],
+        f"{PORTABLE} bias_gradient line_sums",
+        looseness=4,
+    ),
+    "dense @ sparse": product(4096 + 512, Matrix((4096, 4096), 128, 0.6), "blank hopper_walk sample"),
+    "sparse @ dense": Case(
+        lambda b, x: TALL.sparse(b) @ x,
+        lambda b, x: TALL.dense(b) @ x,
+        [half(*TALL.shape), half(8192, 2560)],
+        "blank hopper_walk hopper_sample",
+    ),
+    "dynamic weight and bias": Case(
+        lambda x, b, bias: linear(x, CHANGING.sparse(b), bias, None),
+        lambda x, b, bias: x @ CHANGING.dense(b) + bias,
+        [half(4608, 4096), half(*CHANGING.shape), half(4096)],
+        "blank hopper_walk sample",
+        looseness=2,
+    ),
+    "portable product": product(1024, X, "walk sample", "portable"),
+    "product in strips": product(8192, WEIGHT, "strip sample", "portable"),
+    "TF32 product": Case(
+        lambda x, b: jbs.matmul(x, X.sparse(b), precision="default"),
+        lambda x, b: x @ X.dense(b),
+        [normal(1024, 2048), normal(*X.shape)],
+        "walk sample",
+        looseness=50,
+    ),
+    "sparse @ sparse": Case(
+        lambda a, b: jbs.matmul(A.sparse(a), B.sparse(b), out_layout=C.layout).blocks,
+        lambda a, b: C.blocks(A.dense(a) @ B.dense(b)),
+        [half(*A.shape), half(*B.shape)],
+        "twin",
+    ),
+    "ragged_dot": ragged(9216, 1024, "blank hopper_ragged_product hopper_ragged_sums"),
+    "portable ragged_dot": ragged(4096, 512, "ragged_product ragged_sums", "portable"),
+    "softmax": unary(jbs.softmax, lambda x: dense_softmax(x, X.stored), "softmax softmax_gradient", out=X, looseness=2),
+    "to_dense": unary(jbs.to_dense, lambda x: x, "to_dense to_blocks", Y),
+    "to_sparse": Case(
+        lambda x: jbs.to_sparse(x, X.layout).blocks, X.blocks, [normal(2048, 2048)], "to_dense to_blocks"
+    ),
+    "transpose": unary(lambda x: jbs.to_dense(x.mT), lambda x: x.T, "to_dense to_blocks"),
+    "relayout": unary(lambda x: jbs.relayout(x, A.layout), lambda x: x, "move", out=A),
+    "tile, repeat, split and merge": unary(
+        rearranged,
+        lambda x: jnp.vstack(jnp.hsplit(jnp.tile(x, (2, 1)).repeat(2, -1), 2)),
+        "move to_dense to_blocks",
+        NARROW,
+    ),
+    "row_sum and row_max": unary(
+        lambda x: (jbs.row_sum(x), jbs.row_max(x)),
+        lambda x: (x.sum(-1), jnp.where(X.stored, x, -jnp.inf).max(-1)),
+        "reduce",
+    ),
+    "map_rows": unary(
+        lambda x: jbs.map_rows(x, jax.nn.standardize), jax.nn.standardize, "to_dense to_blocks", out=X, looseness=2
+    ),
+    "sums with dense values": Case(
+        lambda b, dense, v: jbs.row_add(jbs.add_stored(X.sparse(b), dense), v).blocks,
+        lambda b, dense, v: X.blocks(X.dense(b) + dense + v[:, None]),
+        [normal(*X.shape), normal(2048, 2048), normal(2048)],
+        "combine reduce to_dense",
+    ),
+    "broadcast_sub": Case(
+        lambda u, v: jbs.broadcast_sub(u, v, Y.layout).blocks,
+        lambda u, v: Y.blocks(u[:, None] - v),
+        [normal(2048), normal(2048)],
+        "combine reduce",
+    ),
+    "elementwise and block_norms": Case(
+        lambda a, b: jbs.block_norms(jbs.exp(X.sparse(a)) * X.sparse(a) + Y.sparse(b)),
+        lambda a, b: jnp.sqrt(
+            jnp.square(X.dense(jnp.exp(a) * a) + Y.dense(b)).reshape(32, 64, 32, 64).sum((1, 3)) + 1e-99
+        ),
+        [normal(*X.shape), normal(*Y.shape)],
+        "",
+    ),
+    "gather": Case(
+        lambda b, index: jbs.gather(Y.sparse(b), X.sparse(index), -1).blocks,
+        lambda b, index: X.blocks(jnp.take_along_axis(Y.dense(b), X.dense(index), -1)),
+        [normal(*Y.shape), integers(2048, *X.shape)],
+        "gather scatter_window",
+    ),
+    "scatter": scatter(X, A, -1, "gather scatter_window"),
+    "scatter into long rows": scatter(NARROW, WIDE, -1, "gather scatter_rows"),
+    "scatter across a batch": scatter(X, X, -3, "gather scatter_batch", (2,)),
+    "logits": Case(
+        functools.partial(jbs.log_probs_and_entropy, dtype=jnp.float32),
+        log_probs_and_entropy,
+        [half(256, 16_384), integers(16_384, 256)],
+        "logit_moments logit_gradient",
+    ),
+    "embedding_bag": Case(
+        lambda table, weights, indices: jbs.embedding_bag(table, indices, OFFSETS, weights=weights),
+        lambda table, weights, indices: pooled(table, indices, weights),
+        [normal(ROWS, WIDTH), normal(BAGS * BAG), bag_indices],
+        f"lookup weight_gradient {SUMS}",
+    ),
+    "sparse_grad": Case(lambda *x: sparse_grad(*x).values, used_rows, [*STEP, bag_indices], SUMS, has_gradient=False),
+    "Adagrad's update": Case(
+        functools.partial(step, embedding.rowwise_adagrad(0.5)),
+        adagrad_step,
+        [*STEP, bag_indices],
+        SUMS,
+        has_gradient=False,
+    ),
+    "SGD's apply, in 16 bits": Case(
+        functools.partial(step, embedding.sgd(0.5), is_fused=False),
+        sgd_step,
+        [half(ROWS, WIDTH), STEP[1], bag_indices],
+        SUMS,
+        has_gradient=False,
+    ),
+    "MX4": Case(
+        lambda x: mx4.dequantize(mx4.quantize(x, rounding="floor")),
+        through_mx4,
+        [normal(ROWS, WIDTH)],
+        "quantize dequantize",
+        has_gradient=False,
+    ),
+    "bags from MX4": Case(
+        lambda x, indices: jbs.embedding_bag(mx4.quantize(x, rounding="floor"), indices, OFFSETS),
+        lambda x, indices: pooled(through_mx4(x), indices),
+        [normal(ROWS, WIDTH), bag_indices],
+        "quantize lookup",
+        has_gradient=False,
+    ),
+}

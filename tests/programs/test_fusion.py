@@ -1,0 +1,153 @@
+"""Reads the programs that XLA optimises for an H100, without a GPU. `jbs.backends.gpu.buffers` has the two faults."""
+
+import collections
+import contextlib
+import functools
+import importlib
+import pkgutil
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiling import without_a_plugin
+from contexts import CONTEXTS, EXAMPLES, kernels_in
+from jax.experimental import topologies
+from jax.flatten_util import ravel_pytree
+from operations import CASES
+
+import jbs
+from jbs.backends import device
+
+pytestmark = pytest.mark.compile
+
+H100 = """
+platform_name: "CUDA"
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 2
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  device_memory_size: 80000000000  memory_bandwidth: 3000000000000  l2_cache_size: 50000000
+}
+"""
+
+
+@functools.cache
+def mesh_of(count):
+    """It needs JAX's CUDA plugin, which `make dev` installs, and no driver."""
+    topology = topologies.get_topology_desc("H100", "cuda", target_config=H100, topology=f"1x1x{count}")
+    return jax.sharding.Mesh(np.array(topology.devices), ("x",))
+
+
+@contextlib.contextmanager
+def hollow_launches():
+    """Launches keep their operands and aliases, but no kernel is compiled.
+
+    jax-triton's own target would refuse an empty kernel. XLA treats all FFI targets alike, so another stands in.
+    """
+    from jax_triton import triton_lib
+
+    descriptors = mock.Mock(tensordesc_meta=[collections.defaultdict(int)] * 16)
+    with (
+        without_a_plugin(),
+        mock.patch.object(triton_lib, "CUSTOM_CALL_TARGET_NAME", "cusolver_getrf_ffi"),
+        mock.patch.object(triton_lib.TritonFunction, "_make_cache_key", lambda *_: object()),
+        mock.patch.object(triton_lib.TritonFunction, "_compile_kernel", return_value=(None, None, None, descriptors)),
+        device.assume(device.HOPPER),
+    ):
+        yield
+
+
+def lowered(jitted, *args, backend="triton", devices=1):
+    from jbs.backends.hopper import compiler
+
+    compiler.install(), compiler.compiler.install()  # They wrap a method for good, so not while it is replaced.
+    whole = jax.NamedSharding(mesh_of(devices), jax.P())
+    with hollow_launches(), jbs.use_backend(backend):
+        return jitted.lower(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), args))
+
+
+def fused_launches(compiled):
+    """The text of each dynamic-slice fusion that holds a launch."""
+    return [x for x in compiled.as_text().split("\n\n") if x.startswith("%dynamic-slice-fusion") and "jbs_kernel" in x]
+
+
+def program_of(name, where):
+    case, context = CASES[name], CONTEXTS[where]
+    arguments = tuple(draw(np.random.default_rng(0)) for draw in case.arguments)
+    example = arguments, jax.eval_shape(case.fn, *arguments)
+    if context.is_stacked:
+        example = jax.tree.map(lambda x: jax.ShapeDtypeStruct((EXAMPLES, *x.shape), x.dtype), example)
+    program = lowered(context.jitted(case), *example, backend=case.backend)
+    assert kernels_in(program) == set(case.kernels.split())
+    return program.compile()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_aliased_launch_is_fused_with_a_slice(name):
+    for fusion in fused_launches(program_of(name, "scan of outputs")):
+        assert "output_to_operand_aliasing" not in fusion
+        assert "dynamic-update-slice(" not in fusion
+
+
+@pytest.mark.parametrize("name", ["causal attention", "ragged_dot", "embedding_bag"])
+def test_nor_with_the_residuals_of_a_scan(name):
+    assert not any("output_to_operand_aliasing" in x for x in fused_launches(program_of(name, "scan of residuals")))
+
+
+@pytest.mark.parametrize("name", ["decoding", "portable product", "dense @ sparse", "embedding_bag", "softmax"])
+def test_no_launch_is_handed_part_of_a_vector(name):
+    assert not fused_launches(program_of(name, "slices of vectors"))
+
+
+def test_the_cases_take_every_kernel():
+    package = importlib.import_module("jbs_kernels")
+    modules = [importlib.import_module(x.name) for x in pkgutil.walk_packages(package.__path__, "jbs_kernels.")]
+    kernels = {name.removesuffix("_kernel") for x in modules for name in vars(x) if re.fullmatch(r"\w+_kernel", name)}
+    assert kernels == {name for case in CASES.values() for name in case.kernels.split()}
+
+
+SIZE = 2**20
+entropy = jbs.entropy_from_logits
+
+
+def unravelled(flat):
+    return ravel_pytree((jnp.zeros(3), jnp.zeros((256, 4096))))[1](flat)[1]
+
+
+def on_each_device(fn):
+    return jax.shard_map(fn, mesh=mesh_of(2), in_specs=jax.P(), out_specs=jax.P())
+
+
+UNALIGNED = {
+    "ravel_pytree": (lambda x: entropy(unravelled(x)), (3 + SIZE,), 1),
+    "a stack in a vector": (lambda x: entropy(x[1:].reshape(2, 256, -1)[0]), (1 + 2 * SIZE,), 1),
+    "a vector in a stack": (lambda x: jax.lax.map(lambda x: entropy(unravelled(x)), x), (3, 3 + SIZE), 1),
+    "odd rows": (lambda x: entropy(x[1:].reshape(256, -1)), (1 + 2**15, 33), 1),
+    "into shard_map": (lambda x: on_each_device(entropy)(unravelled(x)), (3 + SIZE,), 2),
+}
+ALIGNED = {
+    "a whole array": (entropy, (3, 256, 4096), 1),
+    "a layer": (lambda x: entropy(x[1]), (2, 333, 4096), 1),
+    "layers in a scan": (lambda x: jax.lax.map(entropy, x), (3, 256, 4096), 1),
+    "a layer into shard_map": (lambda x: on_each_device(entropy)(x[1]), (2, 256, 4096), 2),
+}
+
+
+def compiled(fn, shape, devices):
+    return lowered(jax.jit(fn), jax.ShapeDtypeStruct(shape, jnp.float32), devices=devices).compile()
+
+
+@pytest.mark.parametrize("name", UNALIGNED)
+def test_a_large_slice_that_may_be_unaligned_is_copied(name):
+    assert not fused_launches(compiled(*UNALIGNED[name]))
+
+
+@pytest.mark.parametrize("name", ALIGNED)
+def test_a_large_aligned_slice_is_not_copied(name):
+    assert compiled(*ALIGNED[name]).memory_analysis().temp_size_in_bytes < SIZE
