@@ -32,7 +32,7 @@ class ModelsReport:
         for heads in TRANSFORMER_HEADS:
             ours = fastest(self.records, "jbs", f"{TRANSFORMER}, {heads}")
             for r in (r for r in self.records if r.work == ours.work):
-                ratio = "" if r is ours else speedup(ours, r, 5)
+                ratio = "" if r is ours else speedup(ours, r, 0 if r.library.startswith("jbs") else 5)
                 rows.append([heads, r.library, f"{r.seconds * 1e3:.1f}", ratio, f"{r.peak / 2**30:.1f}"])
         return table(["Heads", "Attention", "ms a step", "jbs against it", "Peak memory, GiB"], rows)
 

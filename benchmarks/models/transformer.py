@@ -32,13 +32,16 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, heads: int, attend: Callable[..., jax.Array], rngs: nnx.Rngs) -> None:
+    def __init__(self, heads: int, attend: Callable[..., jax.Array], scans: bool, rngs: nnx.Rngs) -> None:
         self.embed = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs, **BFLOAT16)
-        self.blocks = nnx.List(Block(heads, attend, rngs) for _ in range(LAYERS))
+        blocks = [Block(heads, attend, rngs) for _ in range(LAYERS)]
+        self.blocks = jax.tree.map(lambda *each: jnp.stack(each), *blocks) if scans else nnx.List(blocks)
         self.norm = nnx.LayerNorm(WIDTH, rngs=rngs, **BFLOAT16)
 
     def __call__(self, tokens: jax.Array, mask: Any) -> jax.Array:
         x = self.embed(tokens)
+        if isinstance(self.blocks, Block):
+            return self.norm(nnx.scan(lambda x, block: block(x, mask), out_axes=nnx.Carry)(x, self.blocks))
         for block in self.blocks:
             x = block(x, mask)
         return self.norm(x)
@@ -57,18 +60,19 @@ def dense_mask(ids: jax.Array) -> jax.Array:
     return jnp.tril(ids[:, None, :, None] == ids[:, None, None, :])
 
 
-# Each form's attention, and the mask that it makes of the documents' ids.
+# Each form's attention, the mask that it makes of the documents' ids, and whether it scans over its layers.
 FORMS = {
-    "jbs": (jbs.nn.attention_fn(jbs.masks.causal()), jbs.masks.segments),
-    "cuDNN, mask alone": (on_cudnn, dense_mask),
-    "cuDNN, mask and is_causal": (on_causal_cudnn, dense_mask),
+    "jbs": (jbs.nn.attention_fn(jbs.masks.causal()), jbs.masks.segments, False),
+    "jbs, layers scanned": (jbs.nn.attention_fn(jbs.masks.causal()), jbs.masks.segments, True),
+    "cuDNN, mask alone": (on_cudnn, dense_mask, False),
+    "cuDNN, mask and is_causal": (on_causal_cudnn, dense_mask, False),
 }
 
 
 def time(library: str, heads: int, expected: jax.Array | None) -> jax.Array:
     """Returns the first step's loss for each token, which must agree with another form's."""
-    attend, mask_of = FORMS[library]
-    model = Transformer(heads, attend, nnx.Rngs(0))
+    attend, mask_of, scans = FORMS[library]
+    model = Transformer(heads, attend, scans, nnx.Rngs(0))
     graph, state = nnx.split((model, nnx.Optimizer(model, optax.adamw(1e-4), wrt=nnx.Param)))
     tokens = jnp.asarray(np.random.default_rng(0).integers(VOCABULARY, size=(1, TOKENS + 1)))
     ids, firsts = jnp.asarray(document_ids(TOKENS))[None], []

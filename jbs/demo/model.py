@@ -28,35 +28,36 @@ class Model:
     dense: bool = False
 
     def init(self, key: jax.Array) -> Params:
-        keys = iter(jax.random.split(key, 2 + 6 * self.layers))
+        keys = iter(jax.random.split(key, 8))
 
-        def matrix(rows: int, columns: int, gain: float = 1.0) -> jax.Array:
-            return jax.random.normal(next(keys), (rows, columns)) * gain / rows**0.5
+        def matrix(*shape: int, gain: float = 1.0) -> jax.Array:
+            return jax.random.normal(next(keys), shape) * gain / shape[-2] ** 0.5
 
         def sparse(rows: int, columns: int, gain: float = 1.0) -> jbs.BlockSparse:
+            """One for each layer. They share a static layout, so that `scan` can slice them."""
             layout = jbs.layouts.random(next(keys), (rows, columns), self.block, self.density)
-            return jbs.to_sparse(matrix(rows, columns, gain / self.density**0.5), layout)
+            return jbs.to_sparse(matrix(self.layers, rows, columns, gain=gain / self.density**0.5), layout)
 
         width = self.width
-        layers = [
-            {
-                "qkv": matrix(width, 3 * width),
-                "mix": matrix(width, width, 0.2),
-                "up": sparse(width, 4 * width),
-                "down": sparse(4 * width, width, 0.2),
-            }
-            for _ in range(self.layers)
-        ]
-        return {"embed": matrix(VOCABULARY, width, 8.0), "layers": layers, "read": matrix(width, VOCABULARY, 0.1)}
+        layers = {
+            "qkv": matrix(self.layers, width, 3 * width),
+            "mix": matrix(self.layers, width, width, gain=0.2),
+            "up": sparse(width, 4 * width),
+            "down": sparse(4 * width, width, 0.2),
+        }
+        embed, read = matrix(VOCABULARY, width, gain=8.0), matrix(width, VOCABULARY, gain=0.1)
+        return {"embed": embed, "layers": layers, "read": read}
 
     def loss(self, params: Params, text: jax.Array) -> jax.Array:
         """The mean cross-entropy, in nats, of each byte of `[batch, context + 1]` given those before it."""
         params = jax.tree.map(lambda weight: weight.astype(self.dtype), params)
         x = jax.nn.one_hot(text[:, :-1], VOCABULARY, dtype=self.dtype) @ params["embed"]
-        for layer in params["layers"]:
-            x += self._attention(_normalised(x) @ layer["qkv"]) @ layer["mix"]
-            x += jax.nn.gelu(_normalised(x) @ layer["up"]) @ layer["down"]
+        x, _ = jax.lax.scan(self._layer, x, params["layers"])
         return -self._log_probs(_normalised(x) @ params["read"], text[:, 1:]).mean()
+
+    def _layer(self, x: jax.Array, layer: Params) -> tuple[jax.Array, None]:
+        x += self._attention(_normalised(x) @ layer["qkv"]) @ layer["mix"]
+        return x + jax.nn.gelu(_normalised(x) @ layer["up"]) @ layer["down"], None
 
     def _log_probs(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
         if self.dense:
