@@ -76,6 +76,7 @@ nav:
       - api/flax.md
       - api/utilities.md
   - Project:
+      - CHANGELOG.md
       - compatibility.md
       - architecture.md
       - development.md
