@@ -1,5 +1,6 @@
 """Times a training step of one Flax transformer on packed documents, with jbs's attention and with cuDNN's."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,14 @@ LAYERS, WIDTH, TOKENS, VOCABULARY = 12, 1024, 32_768, 32_768
 BFLOAT16 = {"dtype": jnp.bfloat16}  # The parameters and Adam's state are float32.
 
 
+@dataclasses.dataclass(frozen=True)
+class Form:
+    attend: Callable[..., jax.Array]
+    mask_of: Callable[[jax.Array], Any]  # from the documents' ids
+    scans: bool = False  # over the layers
+    checkpoints: bool = False  # each layer
+
+
 class Block(nnx.Module):
     def __init__(self, heads: int, attend: Callable[..., jax.Array], rngs: nnx.Rngs) -> None:
         self.norms = nnx.List(nnx.LayerNorm(WIDTH, rngs=rngs, **BFLOAT16) for _ in range(2))
@@ -32,18 +41,22 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, heads: int, attend: Callable[..., jax.Array], scans: bool, rngs: nnx.Rngs) -> None:
+    def __init__(self, heads: int, form: Form, rngs: nnx.Rngs) -> None:
+        self.form = form
         self.embed = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs, **BFLOAT16)
-        blocks = [Block(heads, attend, rngs) for _ in range(LAYERS)]
-        self.blocks = jax.tree.map(lambda *each: jnp.stack(each), *blocks) if scans else nnx.List(blocks)
+        blocks = [Block(heads, form.attend, rngs) for _ in range(LAYERS)]
+        self.blocks = jax.tree.map(lambda *each: jnp.stack(each), *blocks) if form.scans else nnx.List(blocks)
         self.norm = nnx.LayerNorm(WIDTH, rngs=rngs, **BFLOAT16)
 
     def __call__(self, tokens: jax.Array, mask: Any) -> jax.Array:
-        x = self.embed(tokens)
-        if isinstance(self.blocks, Block):
-            return self.norm(nnx.scan(lambda x, block: block(x, mask), out_axes=nnx.Carry)(x, self.blocks))
+        def plain(x: jax.Array, block: Block) -> jax.Array:
+            return block(x, mask)
+
+        x, layer = self.embed(tokens), nnx.remat(plain) if self.form.checkpoints else plain
+        if self.form.scans:
+            return self.norm(nnx.scan(layer, out_axes=nnx.Carry)(x, self.blocks))
         for block in self.blocks:
-            x = block(x, mask)
+            x = layer(x, block)
         return self.norm(x)
 
 
@@ -60,26 +73,29 @@ def dense_mask(ids: jax.Array) -> jax.Array:
     return jnp.tril(ids[:, None, :, None] == ids[:, None, None, :])
 
 
-# Each form's attention, the mask that it makes of the documents' ids, and whether it scans over its layers.
+ON_JBS = jbs.nn.attention_fn(jbs.masks.causal()), jbs.masks.segments
 FORMS = {
-    "jbs": (jbs.nn.attention_fn(jbs.masks.causal()), jbs.masks.segments, False),
-    "jbs, layers scanned": (jbs.nn.attention_fn(jbs.masks.causal()), jbs.masks.segments, True),
-    "cuDNN, mask alone": (on_cudnn, dense_mask, False),
-    "cuDNN, mask and is_causal": (on_causal_cudnn, dense_mask, False),
+    "jbs": Form(*ON_JBS),
+    "jbs, layers scanned": Form(*ON_JBS, scans=True),
+    "jbs, layers checkpointed": Form(*ON_JBS, checkpoints=True),
+    "jbs, layers checkpointed and scanned": Form(*ON_JBS, scans=True, checkpoints=True),
+    "cuDNN, mask alone": Form(on_cudnn, dense_mask),
+    "cuDNN, mask and is_causal": Form(on_causal_cudnn, dense_mask),
+    "cuDNN, mask and is_causal, layers scanned": Form(on_causal_cudnn, dense_mask, scans=True),
 }
 
 
 def time(library: str, heads: int, expected: jax.Array | None) -> jax.Array:
     """Returns the first step's loss for each token, which must agree with another form's."""
-    attend, mask_of, scans = FORMS[library]
-    model = Transformer(heads, attend, scans, nnx.Rngs(0))
+    form = FORMS[library]
+    model = Transformer(heads, form, nnx.Rngs(0))
     graph, state = nnx.split((model, nnx.Optimizer(model, optax.adamw(1e-4), wrt=nnx.Param)))
     tokens = jnp.asarray(np.random.default_rng(0).integers(VOCABULARY, size=(1, TOKENS + 1)))
     ids, firsts = jnp.asarray(document_ids(TOKENS))[None], []
 
     def step(state: Any, tokens: jax.Array, ids: jax.Array) -> Any:
         def loss(model: Transformer) -> tuple[jax.Array, jax.Array]:
-            logits = model.embed.attend(model(tokens[:, :-1], mask_of(ids)))
+            logits = model.embed.attend(model(tokens[:, :-1], form.mask_of(ids)))
             losses = -jbs.selective_log_softmax(logits, tokens[:, 1:], dtype=jnp.float32)
             return losses.mean(), losses
 
