@@ -65,6 +65,7 @@ def check_own_shards(kind):
 
 if __name__ == "__main__":
     address, rank = sys.argv[1], int(sys.argv[2])
+    jax.config.update("jax_default_matmul_precision", "highest")
     jax.distributed.initialize(
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
