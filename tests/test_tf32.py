@@ -47,7 +47,7 @@ def test_the_rounding_itself():
 @pytest.mark.usefixtures("architecture")
 def test_all_of_attention_breaks_ties_alike():
     """4,098 lies midway between two TF32 numbers. Rounded both ways, it would move a score by thousands."""
-    q, k, v = np.random.default_rng(0).normal(size=(3, 64, 1, 16)).astype("f")
+    q, k, v = 2 * np.random.default_rng(0).integers(-1, 2, (3, 64, 1, 16)).astype("f")  # Exact sums, in any order
     q[..., 0] = k[..., 0] = 4098
     with jax.default_matmul_precision("default"):
         dv = jax.jit(jax.grad(lambda q, k, v: jbs.attention(q, k, v).sum(), 2))(q, k, v)
