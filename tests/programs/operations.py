@@ -88,9 +88,15 @@ def attention(q, kv, kernels, visible, mask=lambda: None, data=(), backend="trit
     def by_head(*arrays):
         return [x.reshape(shape) for x, shape in zip(arrays, (q, kv, kv), strict=True)]
 
+    def reference(*x):
+        """One key head at a time, since all the workers share one GPU's memory."""
+        groups = [jnp.stack(jnp.split(array, kv[-2], -2)) for array in by_head(*x[:3])]
+        results = jax.lax.map(jax.checkpoint(lambda group: dense_attention(*group, visible(*x[3:]))[0]), groups)
+        return jax.lax.collapse(jnp.moveaxis(results, 0, -3), -3)
+
     return Case(
         lambda *x: jax.lax.collapse(jbs.attention(*by_head(*x[:3]), mask(*x[3:]), **options), -2),
-        lambda *x: jax.lax.collapse(dense_attention(*by_head(*x[:3]), visible(*x[3:]))[0], -2),
+        reference,
         [*(half(*shape[:-2], shape[-2] * shape[-1]) for shape in (q, kv, kv)), *data],
         kernels,
         backend,

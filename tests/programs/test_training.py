@@ -154,7 +154,8 @@ def run(name, is_dense, form):
 
 @functools.cache
 def twin(name):
-    return run(name, True, FORMS["scanned"])
+    """It is checkpointed to take a quarter of the memory, since all the workers share one GPU."""
+    return run(name, True, FORMS["scanned with checkpoint"])
 
 
 @pytest.mark.parametrize("form", FORMS)
