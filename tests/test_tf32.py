@@ -48,7 +48,7 @@ def test_the_rounding_itself():
 def test_all_of_attention_breaks_ties_alike():
     """4,098 lies midway between two TF32 numbers. Rounded both ways, it would move a score by thousands."""
     q, k, v = 2 * np.random.default_rng(0).integers(-1, 2, (3, 64, 1, 16)).astype("f")  # Exact sums, in any order
-    q[..., 0] = k[..., 0] = 4098
+    q[..., 0], k[..., 0] = 4098, 4096
     with jax.default_matmul_precision("default"):
         dv = jax.jit(jax.grad(lambda q, k, v: jbs.attention(q, k, v).sum(), 2))(q, k, v)
     np.testing.assert_allclose(dv.sum(0), 64, rtol=1e-3)  # Each query's weights add up to 1.

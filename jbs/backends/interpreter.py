@@ -41,6 +41,13 @@ class _Buffer:
         return self.array.ctypes.data
 
 
+def _as_tf32(x: np.ndarray) -> np.ndarray:
+    """Rounds to 11 significant bits with ties to even, as TMA does. Triton's interpreter ignores that option."""
+    with np.errstate(all="ignore"):
+        mantissa, exponent = np.frexp(x)
+        return np.ldexp(np.rint(mantissa * 2**11), exponent - 11)
+
+
 def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], start: Any, *args: Any) -> Any:
     """Runs `programs` programs of `kernel`, and returns arrays shaped like the leaves of `out`.
 
@@ -50,7 +57,8 @@ def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], start: 
 
     def bring(value: Any) -> Any:
         if isinstance(value, jax_triton.TensorDescriptor):
-            return TensorDescriptor(bring(value.base), list(value.shape), list(value.strides), list(value.block_shape))
+            base = _as_tf32(np.asarray(value.base)) if value.round_f32_to_tf32 else value.base
+            return TensorDescriptor(bring(base), list(value.shape), list(value.strides), list(value.block_shape))
         content = None if isinstance(value, jax.ShapeDtypeStruct) else np.asarray(value)
         buffers.append(_Buffer(value.shape, value.dtype, content))
         return buffers[-1]
