@@ -119,6 +119,13 @@ def test_the_forms_that_traces_take(path, form):
     assert bags_of(*load_requests(path, tables=[1], **options)) == BAGS[1]
 
 
+@pytest.mark.parametrize("count", [7, 9])
+def test_reordered_bags_need_a_weight_for_each_index(path, count):
+    np.savez(path, indices=BY_EXAMPLE, weights=np.ones(count), offsets=ends(SIZES.T), lengths=SIZES.T)
+    with pytest.raises(ValueError, match=r"cannot load .*one entry for each index"):
+        load_requests(path, features=2)
+
+
 def test_padded_indices_of_one_feature(path):
     np.savez(path, indices=PADDED[1])
     assert bags_of(*load_requests(path)) == BAGS[1]

@@ -121,11 +121,12 @@ def with_offsets(fields: Fields, features: int | None) -> Fields:
 
 def _by_feature(fields: Fields, lengths: np.ndarray) -> Fields:
     """Reorders bags that run example by example, whose lengths are `[B, features]`. Padding stays at the end."""
-    flat = Request.from_lengths(fields["indices"], lengths.ravel(), fields.get("weights"))
+    flat = Request.from_lengths(fields["indices"], lengths.ravel())
     height, width = lengths.shape
     feature_of = np.tile(np.arange(width), height).repeat(lengths.ravel())
     order = np.append(np.argsort(feature_of, stable=True), np.arange(len(feature_of), len(flat.indices)))
-    moved = {name: fields[name][order] for name in ("indices", "weights") if name in fields}
+    # Weights of another shape stay as they are, for the request's own checks to refuse.
+    moved = {name: x[order] for name, x in fields.items() if name in ("indices", "weights") and x.shape == order.shape}
     return (
         fields | moved | {"offsets": fields["offsets"][0] + np.cumulative_sum(lengths.T.ravel(), include_initial=True)}
     )
