@@ -30,9 +30,10 @@ class ModelsReport:
     def transformer(self) -> str:
         rows = []
         for heads in TRANSFORMER_HEADS:
-            ours = fastest(self.records, "jbs", f"{TRANSFORMER}, {heads}")
-            for r in (r for r in self.records if r.work == ours.work):
-                ratio = "" if r is ours else speedup(ours, r, 0 if r.library.startswith("jbs") else 5)
+            forms = {r.library: r for r in self.records if r.work == f"{TRANSFORMER}, {heads}"}
+            for r in forms.values():
+                ours = forms["jbs" + "".join(r.library.partition(", layers")[1:])]  # with its layers run alike
+                ratio = "" if r is ours else speedup(ours, r, 5)
                 rows.append([heads, r.library, f"{r.seconds * 1e3:.1f}", ratio, f"{r.peak / 2**30:.1f}"])
         return table(["Heads", "Attention", "ms a step", "jbs against it", "Peak memory, GiB"], rows)
 
