@@ -82,7 +82,7 @@ class Matrix:
         return self.dense(jnp.ones(self.shape, bool))
 
 
-def attention(q, kv, kernels, visible, mask=lambda: None, data=(), backend="triton", **options):
+def attention(q, kv, kernels, visible, mask=lambda: None, data=(), backend="triton", dtype="bfloat16", **options):
     """A token's heads make one row. The gradient of a single head can cancel to less than its rounding error."""
 
     def by_head(*arrays):
@@ -97,10 +97,10 @@ def attention(q, kv, kernels, visible, mask=lambda: None, data=(), backend="trit
     return Case(
         lambda *x: jax.lax.collapse(jbs.attention(*by_head(*x[:3]), mask(*x[3:]), **options), -2),
         reference,
-        [*(half(*shape[:-2], shape[-2] * shape[-1]) for shape in (q, kv, kv)), *data],
+        [*(normal(*shape[:-2], shape[-2] * shape[-1], dtype=dtype) for shape in (q, kv, kv)), *data],
         kernels,
         backend,
-        looseness=3,
+        looseness=3 if dtype == "bfloat16" else 300,  # TF32 is four times as fine, and float32's tolerance 500 times.
     )
 
 
@@ -259,6 +259,10 @@ CASES = {
         lambda: jnp.triu(causal(1024), -200),
         lambda: masks.window(200),
         backend="portable",
+    ),
+    # With no mask: a causal query that sees one key has a gradient of 0, which leaves only TF32's rounding to judge.
+    "TF32 attention": attention(
+        (2048, 18, 128), (2048, 18, 128), PORTABLE, lambda: True, dtype="float32", precision="default"
     ),
     "decoding": Case(
         lambda q, k, v, length: jbs.attention(q, k, v, masks.lengths(kv=length + 1000)),
