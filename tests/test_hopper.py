@@ -25,6 +25,7 @@ from jbs.backends import device
 pytestmark = pytest.mark.gpu
 
 ATTENTION = {"attention", "query_gradient", "key_gradient"}
+FUSED = {"attention", "fused_gradient"}
 
 
 @pytest.fixture(autouse=True)
@@ -41,17 +42,29 @@ def fast_kernels(fn, *args):
     return {name[7:-7] for name in jbs.kernels_used(fn, *args) if name.startswith("hopper_")}
 
 
+def requiring(expected):
+    """A `jit` that requires those of Hopper's kernels."""
+
+    def transform(fn):
+        jitted = jax.jit(fn)
+
+        def run(*args):
+            assert fast_kernels(jitted, *args) == expected
+            return jitted(*args)
+
+        return run
+
+    return transform
+
+
 def on(expected, looseness=2):
-    """A `jit` that requires those of Hopper's kernels, and results that are close to the portable kernels'."""
+    """`requiring`, and results that are close to the portable kernels'."""
 
     def transform(fn):
         def run(*args):
-            jitted = jax.jit(fn)
-            assert fast_kernels(jitted, *args) == expected
-            results = jitted(*args)
+            results = requiring(expected)(fn)(*args)
             with jbs.use_backend("portable"):
-                assert not fast_kernels(jitted, *args)
-                others = jitted(*args)
+                others = requiring(set())(fn)(*args)
             for ours, theirs in zip(*map(jax.tree.leaves, (results, others)), strict=True):
                 tolerance = looseness * TOLERANCE.get(ours.dtype.name, 0)
                 assert_close(ours, np.asarray(theirs, np.float64), max(tolerance, 1e-3), floor=0.25, neighbours=3)
@@ -165,22 +178,6 @@ def test_nan_in_unused_tokens(rng, recipe, size):
     check_with_nan(qkv, mask, np.broadcast_to(visible, (2, 1, *shape)), transform=on(ATTENTION))
 
 
-def compiled_once(expected):
-    def transform(fn):
-        jitted = jax.jit(fn)
-
-        def run(*args):
-            assert fast_kernels(jitted, *args) == expected
-            return jitted(*args)
-
-        return run
-
-    return transform
-
-
-FUSED = {"attention", "fused_gradient"}
-
-
 @pytest.mark.parametrize("spoiled", ["q", "k", "v", "cotangent"])
 @pytest.mark.parametrize("kind", ["documents", "causal", "fused"])
 def test_nan_in_one_token_reaches_only_what_it_touches(rng, spoiled, kind):
@@ -188,7 +185,7 @@ def test_nan_in_one_token_reaches_only_what_it_touches(rng, spoiled, kind):
     mask, visible = (
         (masks.segments(ids), ids[:, None] == ids) if kind == "documents" else (masks.causal(), np.tri(384) > 0)
     )
-    transform = compiled_once(FUSED if kind == "fused" else ATTENTION)
+    transform = requiring(FUSED if kind == "fused" else ATTENTION)
     check_isolated(rng, mask, visible, (384, 2, 128), spoiled, "bfloat16", 160, transform, reproducible=kind != "fused")
 
 
@@ -196,7 +193,7 @@ def test_nan_in_one_token_reaches_only_what_it_touches(rng, spoiled, kind):
 @pytest.mark.parametrize("size", [64, 20_480])
 @pytest.mark.parametrize(("dtype", "reproducible"), [("float16", True), ("bfloat16", False)])
 def test_scores_up_to_1e8(rng, size, dtype, reproducible):
-    transform = compiled_once(ATTENTION if reproducible else FUSED)
+    transform = requiring(ATTENTION if reproducible else FUSED)
     check_large_scores(rng, (256, 2, 128), size, dtype, transform=transform, reproducible=reproducible)
 
 
@@ -210,12 +207,12 @@ def test_the_fused_backward_pass(rng, shape, heads, size, is_causal):
         tokens(rng, shape, heads, (size, size), (2,), "bfloat16"),
         np.tri(*shape, dtype=bool) | (not is_causal),
     )
-    check_fast(qkv, masks.causal() if is_causal else None, visible, {"attention", "fused_gradient"}, False)
+    check_fast(qkv, masks.causal() if is_causal else None, visible, FUSED, False)
 
 
 @pytest.mark.parametrize(
     ("shared", "reproducible", "expected"),
-    [(0, True, ATTENTION - {"query_gradient"}), (1, True, ATTENTION), (0, False, {"attention", "fused_gradient"})],
+    [(0, True, ATTENTION - {"query_gradient"}), (1, True, ATTENTION), (0, False, FUSED)],
     ids=["q", "k", "q, fused"],
 )
 def test_tokens_that_the_batch_shares(rng, shared, reproducible, expected):
