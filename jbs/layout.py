@@ -82,9 +82,8 @@ class Layout:
     block: Pair
     is_static: bool
     tables: Tables
-    # A static layout's one child as a pytree. It is named after the pattern, so that Orbax refuses a checkpoint of
-    # another. It has no leaves, except in the trees of names and settings that Orbax makes while it works.
-    _child: Any = ()
+    # What stands in place of `_fingerprint` in the trees of names and settings that Orbax makes while it works.
+    _child: Any = ...
 
     __array_ufunc__ = None
 
@@ -359,6 +358,16 @@ class Layout:
         coordinates = (table.astype("<i4", copy=False).tobytes() for table in self.coordinates)
         return hashlib.sha256(b"".join([sizes.tobytes(), *coordinates])).hexdigest()[:32]
 
+    @functools.cached_property
+    def _fingerprint(self) -> tuple[Any, ...]:
+        """A static layout's one child as a pytree: no leaves, but tuples whose lengths spell 24 bits of the digest.
+
+        Orbax thus refuses a checkpoint of another pattern. A name would not do: a partial restore skips unknown names.
+        Every call of a jitted function walks the tuples, so they are few.
+        """
+        bits = int(self.digest[:6], 16)
+        return tuple(((),) * (1 + (bits >> shift) % 4) for shift in range(0, 24, 2))
+
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Layout) and self.is_static and other.is_static:
             return self.digest == other.digest
@@ -382,13 +391,17 @@ class Layout:
         return thumbnail.card(self)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        key = jax.tree_util.GetAttrKey("tables")  # Both kinds use it, so a partial restore sees when they differ.
         if self.is_static:
-            return [(jax.tree_util.DictKey(f"pattern_{self.digest}"), self._child)], self
-        return [(jax.tree_util.GetAttrKey("tables"), self.tables)], (self.shape, self.block)
+            return [(key, self._fingerprint if self._child is ... else self._child)], self
+        return [(key, self.tables)], (self.shape, self.block)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Layout:
         (child,) = children
         if not isinstance(static, Layout):
             return cls(static[0], static[1], False, child)
-        return static if child is static._child else dataclasses.replace(static, _child=child)
+        match child:
+            case (((), *_), *_) if static._child is ...:  # still the fingerprint
+                return static
+        return dataclasses.replace(static, _child=child)

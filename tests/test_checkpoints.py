@@ -90,30 +90,60 @@ def state_on(mask, fill=None):
     return state if fill is None else jax.tree.map(lambda x: jnp.full_like(x, fill), state)
 
 
-@pytest.mark.parametrize("part", ["static", "layout"])
-def test_a_checkpoint_is_restored_only_onto_its_own_static_pattern(tmp_path, part):
+def restore_whole(path, target):
+    return ocp.StandardCheckpointer().restore(path, target)
+
+
+def restore_partly(path, target):
+    placements = ocp.checkpoint_utils.construct_restore_args(target)
+    return ocp.PyTreeCheckpointer().restore(path, ocp.args.PyTreeRestore(target, placements, partial_restore=True))
+
+
+def save(path, state):
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "saved", state_on(MASK))
-        checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "saved", state_on(MASK, fill=0))
-        jax.tree.map(np.testing.assert_array_equal, restored, state_on(MASK))
-        with pytest.raises(ValueError, match="pattern_"):
-            checkpointer.restore(tmp_path / "saved", state_on(MASK) | {part: state_on(MASK[::-1])[part]})
+        checkpointer.save(path, state)
 
 
-def test_the_name_of_a_static_pattern():
-    paths = jax.tree.leaves_with_path(jbs.Layout.from_mask(MASK, 16), is_leaf=lambda node: node == ())
-    assert [jax.tree_util.keystr(path, simple=True) for path, _ in paths] == [
-        "pattern_d06c0447f29b165876122091fe04b504"
-    ]
+@pytest.mark.parametrize("wrap", [dict, lambda x: nnx.State({"w": nnx.Variable(x)})], ids=["plain", "nnx"])
+@pytest.mark.parametrize(("restore", "unwanted"), [(restore_whole, {}), (restore_partly, {"moments": np.ones(3)})])
+def test_a_checkpoint_is_restored_only_onto_its_own_static_pattern(tmp_path, wrap, restore, unwanted):
+    path = tmp_path / "saved"
+    save(path, wrap(state_on(MASK) | unwanted))
+    jax.tree.map(np.testing.assert_array_equal, restore(path, wrap(state_on(MASK, fill=0))), wrap(state_on(MASK)))
+    for part in ("static", "layout"):
+        with pytest.raises(ValueError, match=f"{part}.*tables"):
+            restore(path, wrap(state_on(MASK) | {part: state_on(MASK[::-1])[part]}))
 
 
-def test_a_checkpoint_from_release_0_1(tmp_path):
+@pytest.mark.parametrize("capacities", [(None, 3), (3, None)], ids=["onto dynamic", "onto static"])
+def test_a_partial_restore_refuses_the_other_kind_of_layout(tmp_path, capacities):
+    saved, target = (
+        {"w": jbs.BlockSparse(jnp.ones((3, 16, 16)), jbs.Layout.from_mask(mask, 16, capacity=capacity))}
+        for mask, capacity in zip((MASK, MASK[::-1]), capacities, strict=True)
+    )
+    save(tmp_path / "saved", saved)
+    with pytest.raises(TypeError, match=r"layout.*tables"):
+        restore_partly(tmp_path / "saved", target)
+
+
+def test_a_partial_restore_keeps_a_sparse_array_that_the_checkpoint_lacks(tmp_path):
+    save(tmp_path / "saved", {"step": jnp.int32(7)})
+    restored = restore_partly(tmp_path / "saved", state_on(MASK) | {"step": jnp.int32(0)})
+    jax.tree.map(np.testing.assert_array_equal, restored, state_on(MASK))
+
+
+def test_the_fingerprint_of_a_static_pattern():
+    layout = jbs.Layout.from_mask(MASK, 16)
+    (((key,), fingerprint),) = jax.tree.leaves_with_path(layout, is_leaf=lambda node: node is not layout)
+    assert key.name == "tables"
+    assert fingerprint == tuple(((),) * length for length in [1, 2, 1, 1, 1, 4, 3, 2, 1, 1, 2, 4])
+
+
+@pytest.mark.parametrize("restore", [restore_whole, restore_partly])
+def test_a_checkpoint_from_release_0_1(tmp_path, restore):
     shutil.unpack_archive(Path(__file__).parent / "data" / "checkpoint_0.1.zip", tmp_path / "old")
-    with ocp.StandardCheckpointer() as checkpointer:
-        state = jbs.migrate_checkpoint(lambda x: checkpointer.restore(tmp_path / "old", x), state_on(MASK, fill=0))
-        checkpointer.save(tmp_path / "new", state)
-        checkpointer.wait_until_finished()
-        for restored in (state, checkpointer.restore(tmp_path / "new", state_on(MASK, fill=0))):
-            jax.tree.map(np.testing.assert_array_equal, restored, state_on(MASK))
-            np.testing.assert_array_equal(jbs.to_dense(restored["dynamic"]), jbs.to_dense(restored["static"]))
+    state = jbs.migrate_checkpoint(lambda target: restore(tmp_path / "old", target), state_on(MASK, fill=0))
+    save(tmp_path / "new", state)
+    for restored in (state, restore(tmp_path / "new", state_on(MASK, fill=0))):
+        jax.tree.map(np.testing.assert_array_equal, restored, state_on(MASK))
+        np.testing.assert_array_equal(jbs.to_dense(restored["dynamic"]), jbs.to_dense(restored["static"]))
