@@ -101,6 +101,8 @@ def test_batch_axes_of_a_static_layout_cannot_be_reordered(out_axes):
     dynamic = jbs.BlockSparse(x.blocks, x.layout.with_capacity(1))
     expected = jnp.moveaxis(jbs.to_dense(x), 0, out_axes)
     np.testing.assert_array_equal(jbs.to_dense(jax.vmap(lambda x: x, out_axes=out_axes)(dynamic)), expected)
+    shuffled = jax.tree.map(lambda leaf: leaf[::-1].swapaxes(0, 1), dynamic)
+    np.testing.assert_array_equal(jbs.to_dense(shuffled), jbs.to_dense(x)[::-1].swapaxes(0, 1))
     assert jax.tree.structure(jax.tree.map(jnp.linalg.norm, x)) == jax.tree.structure(x)
 
 

@@ -119,6 +119,14 @@ def test_the_forms_that_traces_take(path, form):
     assert bags_of(*load_requests(path, tables=[1], **options)) == BAGS[1]
 
 
+def test_fewer_examples_than_features_are_not_looked_up_as_features(path):
+    np.savez(path, indices=BY_FEATURE, offsets=ends(SIZES), lengths=SIZES)  # Here the two rows are examples.
+    tables = embedding.Tables.from_arrays([np.ones((9, 4), "f")] * 3)
+    with pytest.raises(ValueError, match="features is 2 in the request, but there are 3"):
+        embedding.lookup(tables, *load_requests(path))
+    assert bags_of(*load_requests(path, features=3)) == [BAGS[row][column] for column in range(3) for row in range(2)]
+
+
 @pytest.mark.parametrize("count", [7, 9])
 def test_reordered_bags_need_a_weight_for_each_index(path, count):
     np.savez(path, indices=BY_EXAMPLE, weights=np.ones(count), offsets=ends(SIZES.T), lengths=SIZES.T)
