@@ -55,11 +55,7 @@ def _as_table(value: Any) -> Table:
     return tables.namespace(value).asarray(value)
 
 
-def _lost(built: Tables) -> Table:
-    return ((_as_table(built.overflowed) != 0) | tables.are_damaged(built)).astype(np.int32)
-
-
-_lost_on_device = jax.jit(_lost)
+_lost_on_device = jax.jit(tables.are_lost)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -84,6 +80,8 @@ class Layout:
     tables: Tables
     # What stands in place of `_fingerprint` in the trees of names and settings that Orbax makes while it works.
     _child: Any = ...
+    # Whether traced tables come straight from a constructor, and so need no check. A pytree transformation clears it.
+    _is_fresh: bool = False
 
     __array_ufunc__ = None
 
@@ -115,7 +113,7 @@ class Layout:
                     f"block_mask must be boolean or 0/1, but holds {wrong[0]}; "
                     "pass a comparison such as block_mask != 0"
                 )
-        return cls._assemble(shape, block, capacity is None, tables.from_mask(mask.astype(bool, copy=False), capacity))
+        return cls._fresh(shape, block, capacity is None, tables.from_mask(mask.astype(bool, copy=False), capacity))
 
     @classmethod
     def from_indices(cls, columns: ArrayLike, block: Block, *, shape: Pair, capacity: int | None = None) -> Layout:
@@ -159,14 +157,19 @@ class Layout:
     def from_entries(cls, rows: Table, columns: Table, shape: Pair, block: Pair, capacity: int | None) -> Layout:
         """For the library's constructors: a layout from unchecked `[..., n]` int32 block coordinates."""
         built = tables.from_entries(rows, columns, grid_of(shape, block), capacity)
-        return cls._assemble(shape, block, capacity is None, built)
+        return cls._fresh(shape, block, capacity is None, built)
+
+    @classmethod
+    def _fresh(cls, shape: Pair, block: Pair, is_static: bool, built: Tables) -> Layout:
+        return dataclasses.replace(cls._assemble(shape, block, is_static, built), _is_fresh=is_traced(built))
 
     @classmethod
     def _assemble(cls, shape: Pair, block: Pair, is_static: bool, built: Tables, *sources: Layout) -> Layout:
         """Puts new tables where their kind of layout keeps them. Overflow passes on from `sources`."""
         for source in sources:
             xp, theirs = tables.namespace(built.overflowed, source.tables), source.tables
-            flags = xp.broadcast_arrays(built.overflowed, theirs.overflowed if source.is_static else _lost(theirs))
+            lost = theirs.overflowed if source.is_static or source._is_fresh else tables.are_lost(theirs)
+            flags = xp.broadcast_arrays(built.overflowed, lost)
             built = built._replace(overflowed=xp.asarray(xp.maximum(*flags)))
         if is_static:
             built = Tables(*(np.asarray(table, np.int32, order="C") for table in built))
@@ -175,7 +178,7 @@ class Layout:
         else:
             with checks.keeping_concrete(built):
                 built = Tables(*(map(jnp.asarray, built)))
-        return cls(shape, block, is_static, built)
+        return Layout(shape, block, is_static, built)
 
     @property
     def grid(self) -> Pair:
@@ -214,14 +217,19 @@ class Layout:
     @property
     def lost(self) -> Table:
         """For the library: `overflowed` in int32. The table of that name records only an overflow."""
-        if self.is_static:
+        if self.is_static or self._is_fresh:
             return self.tables.overflowed
         with checks.keeping_concrete(self):
             return _lost_on_device(self.tables)
 
+    def sealed(self) -> Layout:
+        """For an operation's own use: a fresh layout that stays fresh as a pytree. Any other is left alone."""
+        return _Sealed(self.shape, self.block, False, self.tables, _is_fresh=True) if self._is_fresh else self
+
     def require_undamaged(self, name: str) -> None:
         """For the library: refuses a concrete layout whose tables contradict each other."""
-        if not self.is_static and tables.are_damaged(self.tables).any():
+        flags = np.zeros(self.batch_shape, np.int32)
+        if not self.is_static and tables.are_lost(self.tables._replace(overflowed=flags)).any():
             raise ValueError(
                 f"the tables of {name} have been changed, as by jax.tree.map, psum or an optimiser. "
                 "Apply those to the blocks alone, and build the BlockSparse again"
@@ -400,8 +408,13 @@ class Layout:
     def tree_unflatten(cls, static: Any, children: Any) -> Layout:
         (child,) = children
         if not isinstance(static, Layout):
-            return cls(static[0], static[1], False, child)
+            return cls(static[0], static[1], False, child, _is_fresh=cls is _Sealed)
         match child:
             case (((), *_), *_) if static._child is ...:  # still the fingerprint
                 return static
         return dataclasses.replace(static, _child=child)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _Sealed(Layout):
+    """A layout inside an operation, where no user can change its leaves."""

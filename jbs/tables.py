@@ -230,10 +230,12 @@ def transpose(tables: Tables) -> Tables:
 
 
 @batched(1, gives=0)
-def are_damaged(tables: Tables) -> Table:
-    """For each matrix, whether its tables contradict each other, as they do after arithmetic on a pytree's leaves."""
+def are_lost(tables: Tables) -> Table:
+    """1 for each matrix that overflowed or whose tables contradict each other, as after arithmetic on the leaves."""
     xp = namespace(tables)
-    row_starts, rows, columns, column_starts, column_rows, column_slots, _ = map(xp.asarray, tables)
+    row_starts, rows, columns, column_starts, column_rows, column_slots, overflowed = map(xp.asarray, tables)
+    if rows.shape[-1] == 0:
+        return (overflowed != 0).astype(np.int32)
     places, count = arange_like(rows, rows.shape[-1]), row_starts[..., -1:]
 
     def lies_in(starts: Table, lines: Table) -> Table:
@@ -241,7 +243,8 @@ def are_damaged(tables: Tables) -> Table:
 
     by_column = lies_in(column_starts, take(columns, column_slots)) & (take(rows, column_slots) == column_rows)
     is_right = xp.where(places < count, lies_in(row_starts, rows) & by_column, rows == -1)
-    return ~(is_right & (count <= rows.shape[-1])).all(-1)
+    is_right &= (count <= rows.shape[-1]) & (overflowed[..., None] == 0)
+    return (~is_right).astype(np.int32).max(-1)  # Any step after the reduction would be one more launch.
 
 
 @batched(1, 1, 1)

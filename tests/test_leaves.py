@@ -1,5 +1,7 @@
 """Pytrees whose leaves have been added, scaled or reordered as if all of them were values."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +64,20 @@ def test_arithmetic_on_a_dynamic_layout_gives_nan(change, use):
 
     result, flag = jax.jit(program)(ones_on(EYE))
     assert jnp.isnan(result).all() and flag
+
+
+@pytest.mark.once
+def test_a_layout_that_was_just_built_is_checked_only_once_its_leaves_are_handled():
+    def total(change, mask):
+        return (change(ones_on(mask)) @ jnp.ones((48, 16))).sum()
+
+    untouched = jax.jit(functools.partial(total, lambda x: x))
+    assert untouched(EYE) == 48 * 16 * 16
+    assert np.isnan(untouched(~EYE))  # It overflows.
+    assert "are_lost" not in untouched.lower(EYE).as_text()
+    added = jax.jit(functools.partial(total, ARITHMETIC["tree.map"]))
+    assert np.isnan(added(EYE))
+    assert "are_lost" in added.lower(EYE).as_text()
 
 
 @pytest.mark.once

@@ -101,7 +101,8 @@ def _with_batch_rank(operand: Operand, rank: int) -> Operand:
         missing = rank - len(batch)
         return jax.tree.map(lambda leaf: with_rank(leaf, leaf.ndim + missing), tree) if missing else tree
 
-    data, layout = extend(operand.data, operand.data_batch), extend(operand.layout, operand.layout_batch)
+    layout = None if operand.layout is None else operand.layout.sealed()
+    data, layout = extend(operand.data, operand.data_batch), extend(layout, operand.layout_batch)
     return dataclasses.replace(operand, data=data, layout=layout)
 
 
