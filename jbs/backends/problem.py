@@ -147,8 +147,9 @@ class Parts:
             if isinstance(leaf, int | float):
                 kinds.append(leaf)
             else:
-                kinds.append(type(leaf) if isinstance(leaf, Operand | Layout) else jax.Array)
-                operands.append({Operand: leaf, Layout: Operand(None, leaf)}.get(type(leaf), Operand(leaf)))
+                kind = Operand if isinstance(leaf, Operand) else Layout if isinstance(leaf, Layout) else jax.Array
+                kinds.append(kind)
+                operands.append({Operand: leaf, Layout: Operand(None, leaf)}.get(kind, Operand(leaf)))
         return cls(tree, tuple(kinds)), operands
 
     def places(self, operands: Sequence[Operand]) -> Any:
