@@ -62,9 +62,10 @@ nav:
       - files.md
       - pictures.md
       - from-blksprs.md
+  - Speed:
+      - tuning.md
       - backends.md
       - performance.md
-      - tuning.md
   - API reference:
       - api/index.md
       - api/layouts.md
@@ -78,5 +79,9 @@ nav:
   - Project:
       - CHANGELOG.md
       - compatibility.md
-      - architecture.md
-      - development.md
+  - Internals:
+      - internals/index.md
+      - internals/attention.md
+      - internals/kernels.md
+      - internals/hopper.md
+      - internals/development.md
