@@ -28,6 +28,7 @@ lint: dev
 	$(VENV)/ruff check .
 	$(VENV)/ruff format --check .
 	$(VENV)/mypy
+	$(VENV)/lint-imports --no-cache
 
 # Builds the manual into site/. MkDocs finds ruff, which wraps long signatures, on the PATH.
 docs: dev

@@ -4,28 +4,40 @@ import importlib
 from types import ModuleType
 
 from jbs import embedding, layouts, masks, mx4
-from jbs.array import BlockSparse
-from jbs.backends import current_backend, use_backend
-from jbs.backends.inspection import kernels_used
+from jbs.base.version import __version__ as __version__
+from jbs.core.backends import current_backend, use_backend
+from jbs.core.inspection import kernels_used
 from jbs.embedding.lookups import embedding_bag
 from jbs.io import from_scipy, load, migrate_checkpoint, save, to_scipy
-from jbs.layout import Layout
-from jbs.ops.attention import attention
-from jbs.ops.broadcast import add_stored, broadcast_add, broadcast_sub, row_add, row_sub
-from jbs.ops.convert import from_dense, to_dense, to_sparse, transpose
-from jbs.ops.elementwise import exp
-from jbs.ops.indexing import gather, scatter
-from jbs.ops.logits import entropy_from_logits, log_probs_and_entropy, selective_log_softmax
-from jbs.ops.matmul import matmul
-from jbs.ops.norms import block_norms
-from jbs.ops.ragged import ragged_dot
-from jbs.ops.rearrange import merge, relayout, repeat, split, tile
-from jbs.ops.rows import map_rows, row_max, row_sum
-from jbs.ops.softmax import softmax
+from jbs.ops.attention.api import attention
+from jbs.ops.attention.relative import Relative
+from jbs.ops.convert.api import from_dense, to_dense, to_sparse, transpose
+from jbs.ops.elementwise.api import block_norms, exp
+from jbs.ops.indexing.api import gather, scatter
+from jbs.ops.logits.api import entropy_from_logits, log_probs_and_entropy, selective_log_softmax
+from jbs.ops.matmul.api import matmul
+from jbs.ops.operators import OPERATORS as _OPERATORS
+from jbs.ops.ragged_dot.api import ragged_dot
+from jbs.ops.rearrange.api import merge, relayout, repeat, split, tile
+from jbs.ops.rowwise.api import (
+    add_stored,
+    broadcast_add,
+    broadcast_sub,
+    map_rows,
+    row_add,
+    row_max,
+    row_sub,
+    row_sum,
+    softmax,
+)
 from jbs.pictures.figure import plot
-from jbs.relative import Relative
+from jbs.pictures.thumbnail import card as _card
+from jbs.sparse.array import BlockSparse
+from jbs.sparse.layout import Layout
 
-__version__ = "0.1.0"
+# The data types lie below the operations and the pictures, so the methods that need those are attached from here.
+BlockSparse._operators = _OPERATORS
+BlockSparse._repr_html_ = Layout._repr_html_ = _card
 
 __all__ = [
     "BlockSparse",

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs import checks, sharding, tables
-from jbs.checks import Pair, Shape
-from jbs.layout import Block, Layout, checked_capacity, covered_shape, grid_of
-from jbs.tables import Table
-from jbs.targets import from_targets
+from jbs.base import checks, sharding
+from jbs.base.checks import Pair, Shape
+from jbs.sparse import block_csr
+from jbs.sparse.block_csr import IndexArray
+from jbs.sparse.layout import Block, Layout, checked_capacity, covered_shape, grid_of
+from jbs.sparse.targets import from_targets
 
 __all__ = ["banded", "from_targets", "random", "top_k"]
 
@@ -76,23 +77,23 @@ def random(
     return Layout.from_entries(rows, columns, shape, block, capacity)
 
 
-def _sample(key: jax.Array, grid: Pair, stored: int, batch_shape: Shape) -> tuple[Table, Table]:
+def _sample(key: jax.Array, grid: Pair, stored: int, batch_shape: Shape) -> tuple[IndexArray, IndexArray]:
     """`stored` distinct coordinates for each matrix, in time and memory that follow `stored`.
 
     JAX draws the numbers. If they are concrete, NumPy picks among them, several times faster.
     """
-    xp, blocks, draws = tables.namespace(key), math.prod(grid), stored + stored // 8 + 256
+    xp, blocks, draws = block_csr.namespace(key), math.prod(grid), stored + stored // 8 + 256
     if blocks > 32 * draws:
         # A draw repeats an earlier one less than one time in 32, so the chance of too few is under 2^-200.
         rows, columns = map(xp.asarray, _coordinates(key, (*batch_shape, draws), grid))
-        order, is_first = tables.sort_entries(rows, columns)
+        order, is_first = block_csr.sort_entries(rows, columns)
         earliest = xp.sort(xp.where(is_first, order, draws), axis=-1)[..., :stored]
-        return tables.take(rows, earliest), tables.take(columns, earliest)
+        return block_csr.take(rows, earliest), block_csr.take(columns, earliest)
     if stored == 0:
         return (np.zeros((*batch_shape, 0), np.int32),) * 2
     lots = xp.asarray(jax.random.bits(key, (*batch_shape, blocks), np.uint32))
     highest = (jnp.sort(lots) if xp is jnp else np.partition(lots, stored - 1))[..., stored - 1 : stored]
-    cells, _ = tables.select(lots <= highest, stored if xp is jnp else None)
+    cells, _ = block_csr.select(lots <= highest, stored if xp is jnp else None)
     return xp.divmod(cells[..., :stored], grid[1])
 
 

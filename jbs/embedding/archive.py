@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jbs import checks
+from jbs.base import checks
 from jbs.embedding.request import Request
 
 HEADER = "jbs_requests"

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbs import checks
-from jbs.checks import Shape
+from jbs.base import checks
+from jbs.base.checks import Shape
 from jbs.embedding import archive, foreign, traces
 from jbs.embedding.foreign import Fields, int32, require_fit
 from jbs.embedding.request import Request, batch_shapes, batch_sizes, check_padding, checked

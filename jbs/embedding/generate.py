@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jbs import checks
+from jbs.base import checks
 from jbs.embedding import zipf
 from jbs.embedding.request import Request
 from jbs.io import host

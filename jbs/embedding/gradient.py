@@ -11,18 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jbs import backends, checks, padding
-from jbs.backends.bags import Catalog, Plan
-from jbs.backends.operand import Operand, Vectors, joint_batch
-from jbs.backends.random_bits import mixed
-from jbs.checks import Shape
+from jbs.base import checks
+from jbs.base.checks import Shape
+from jbs.core import backends
+from jbs.core.operand import Operand, Vectors, joint_batch
+from jbs.core.operation import apply, summed_axes
 from jbs.embedding import request as requests
 from jbs.embedding.lookups import operands_of, plan_of
 from jbs.embedding.request import Request
 from jbs.embedding.tables import Tables, trainable
-from jbs.ops.bags import ABSENT, FLOAT32, DenseGradient, Source
-from jbs.ops.operation import apply, summed_axes
-from jbs.ops.updates import SparseGradient
+from jbs.ops.common.random_bits import murmur_mix
+from jbs.ops.embedding.operations import ABSENT, FLOAT32, DenseGradient, Source
+from jbs.ops.embedding.problem import Catalog, Plan
+from jbs.ops.embedding.updates import SparseGradient
+from jbs.sparse import padding
 
 
 @jax.tree_util.register_dataclass
@@ -216,7 +218,7 @@ def require_tables(gradient: Any, catalog: Catalog) -> None:
 
 
 def _hashed(rows: ArrayLike) -> jax.Array:
-    return mixed(jnp.asarray(rows).astype(jnp.uint32) ^ 0x5BD1E995)
+    return murmur_mix(jnp.asarray(rows).astype(jnp.uint32) ^ 0x5BD1E995)
 
 
 @jax.jit

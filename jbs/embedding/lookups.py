@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jbs import backends, checks
-from jbs.backends.bags import Plan
-from jbs.backends.operand import Operand, Vectors
+from jbs.base import checks
+from jbs.core import backends
+from jbs.core.operand import Operand, Vectors
+from jbs.core.operation import apply
 from jbs.embedding import request as requests
 from jbs.embedding.request import Request
 from jbs.embedding.tables import Tables, checked, checked_table
-from jbs.mx4 import MX4
-from jbs.ops.bags import ABSENT, FLOAT32, Lookup
-from jbs.ops.operation import apply
-from jbs.targets import as_int32
+from jbs.ops.embedding.operations import ABSENT, FLOAT32, Lookup
+from jbs.ops.embedding.problem import Plan
+from jbs.ops.quantize.api import MX4
+from jbs.sparse.targets import as_int32
 
 
 def embedding_bag(

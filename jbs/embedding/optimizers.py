@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs import backends, checks
-from jbs.backends.operand import Operand, Vectors
+from jbs.base import checks
+from jbs.core import backends
+from jbs.core.operand import Operand, Vectors
+from jbs.core.operation import apply
 from jbs.embedding.gradient import LookupGrad, SparseGrad, require_tables, scalar, source_of
 from jbs.embedding.request import Request
 from jbs.embedding.tables import Tables, trainable
-from jbs.ops.operation import apply
-from jbs.ops.updates import Step
+from jbs.ops.embedding.updates import Step
 
 type Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
 

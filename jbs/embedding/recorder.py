@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs import checks
+from jbs.base import checks
 from jbs.embedding import archive
 from jbs.embedding.files import on_host, require_one
 from jbs.embedding.request import Request, checked
 from jbs.embedding.validation import check_offsets
 from jbs.io import atomic
 from jbs.io.files import checked_path
-from jbs.targets import as_int32
+from jbs.sparse.targets import as_int32
 
 
 class Recorder:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs import checks
-from jbs.checks import Shape
+from jbs.base import checks
+from jbs.base.checks import Shape
 from jbs.embedding.tables import numbers
-from jbs.targets import as_int32
+from jbs.sparse.targets import as_int32
 
 
 @jax.tree_util.register_dataclass

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs import checks, mx4
-from jbs.backends.bags import Catalog
-from jbs.checks import Shape
+from jbs.base import checks
+from jbs.base.checks import Shape
+from jbs.ops.embedding.problem import Catalog
+from jbs.ops.quantize import api as mx4
 
 # Each table, and each state, is an argument of a kernel, and CUDA has room for 4,095.
 MAX_TABLES = 1024

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jbs import checks
+from jbs.base import checks
 from jbs.embedding import request as requests
 from jbs.embedding.request import Request
 from jbs.embedding.tables import Tables, checked

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jbs.layout import Layout
+from jbs.sparse.layout import Layout
 
 
 def migrate_checkpoint[Tree](restore: Callable[[Any], Any], target: Tree) -> Tree:

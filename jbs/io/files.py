@@ -5,9 +5,9 @@ import os
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jbs.array import BlockSparse, checked, checked_layout
 from jbs.io import atomic, host, schema
-from jbs.layout import Layout
+from jbs.sparse.array import BlockSparse, checked, checked_layout
+from jbs.sparse.layout import Layout
 
 
 def save(path: str | os.PathLike[str], x: BlockSparse | Layout) -> None:

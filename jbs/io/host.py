@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbs import checks
-from jbs.checks import Pair, Shape
+from jbs.base import checks
+from jbs.base.checks import Pair, Shape
 
 # About the peak of `tables.from_entries` in NumPy, for each block row, block column and slot.
 _TABLE_BYTES = 24

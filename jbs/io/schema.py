@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import safe_open
 
-from jbs import checks
-from jbs.array import BlockSparse
-from jbs.checks import Pair, Shape
+from jbs.base import checks
+from jbs.base.checks import Pair, Shape
 from jbs.io import host
-from jbs.layout import Layout, grid_of
+from jbs.sparse.array import BlockSparse
+from jbs.sparse.layout import Layout, grid_of
 
 VERSION = 2
 # The one key of the metadata. safetensors writes several in a random order, so equal values would give unequal files.

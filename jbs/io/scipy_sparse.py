@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jbs import checks
-from jbs.array import BlockSparse, checked
-from jbs.checks import Shape
+from jbs.base import checks
+from jbs.base.checks import Shape
 from jbs.io import host
-from jbs.layout import Block, Layout, grid_of
+from jbs.sparse.array import BlockSparse, checked
+from jbs.sparse.layout import Block, Layout, grid_of
 
 type Index = tuple[np.ndarray, ...]  # the coordinates of some entries, an array for each axis
 

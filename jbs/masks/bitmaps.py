@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbs import checks
-from jbs.checks import Pair, Shape
-from jbs.layout import grid_of
-from jbs.sharding import batched
+from jbs.base import checks
+from jbs.base.checks import Pair, Shape
+from jbs.base.sharding import batched
+from jbs.sparse.layout import grid_of
 
 CELL = 16
 EMPTY, FULL = 0, 1  # the first two slots

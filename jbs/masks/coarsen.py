@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbs import checks
-from jbs.checks import Pair
-from jbs.layout import Layout, checked_capacity
+from jbs.base import checks
+from jbs.base.checks import Pair
+from jbs.base.sharding import batched
 from jbs.masks import plan as plans
 from jbs.masks.rule import Rule
-from jbs.sharding import batched
+from jbs.sparse.layout import Layout, checked_capacity
 
 # About how many entries, or how many full blocks, are looked at in one step.
 _ENTRIES, _BLOCKS = 2**22, 2**16

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs import checks
-from jbs.array import checked_layout
-from jbs.checks import Pair
-from jbs.layout import Layout
+from jbs.base import checks
+from jbs.base.checks import Pair
 from jbs.masks import bitmaps
 from jbs.masks.mask import Blocks, Mask, Offset, as_array, check_fits, integers, saturated, shared_by_heads
 from jbs.masks.rule import MAX_POSITION, Bound, Rule, Term
+from jbs.sparse.array import checked_layout
+from jbs.sparse.layout import Layout
 
 _FARTHEST = 2 * MAX_POSITION  # No key is farther from a query.
 

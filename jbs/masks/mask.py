@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs import checks
-from jbs.array import checked_layout
-from jbs.checks import Pair
-from jbs.layout import Block, Layout
+from jbs.base import checks
+from jbs.base.checks import Pair
+from jbs.base.sharding import batched
 from jbs.masks import bitmaps, coarsen
 from jbs.masks.rule import MAX_POSITION, Rule, Term, check_terms
-from jbs.sharding import batched
+from jbs.sparse.array import checked_layout
+from jbs.sparse.layout import Block, Layout
 
 type MaskLike = Mask | Layout | ArrayLike
 type Offset = int | jax.Array  # 0, or int32 `[...]`

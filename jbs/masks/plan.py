@@ -16,24 +16,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbs import checks, tables
-from jbs.checks import Pair
-from jbs.layout import Layout, grid_of
+from jbs.base import checks
+from jbs.base.checks import Pair
 from jbs.masks.bitmaps import CELL, EMPTY, FULL, Bitmap
 from jbs.masks.reach import Reach, in_groups, reach_of
 from jbs.masks.rule import Rule, Term
-from jbs.tables import Table, take
+from jbs.sparse import block_csr
+from jbs.sparse.block_csr import IndexArray, take
+from jbs.sparse.layout import Layout, grid_of
 
-type Spans = tuple[Table, Table]  # `[..., spans, lines]`: the first places, and the counts
+type Spans = tuple[IndexArray, IndexArray]  # `[..., spans, lines]`: the first places, and the counts
 
 
 class Plan(NamedTuple):
     """A line's steps are numbered through its spans. Those of tiles that need masking come first."""
 
-    ends: Table  # [..., spans, lines]: the step after each span's last
-    shifts: Table  # [..., spans, lines]: what turns a step of the span into a place
+    ends: IndexArray  # [..., spans, lines]: the step after each span's last
+    shifts: IndexArray  # [..., spans, lines]: what turns a step of the span into a place
     masked: int  # how many of the spans need masking
-    order: Table | None  # [..., places]: the tile at each place. Without it, a place is a tile.
+    order: IndexArray | None  # [..., places]: the tile at each place. Without it, a place is a tile.
 
     def visits(self, spans: slice = slice(None)) -> "Visits":
         """The tiles of some of the spans, of which there must be one."""
@@ -49,16 +50,16 @@ class Visits(NamedTuple):
     ends: jax.Array  # [..., spans * lines]
     shifts: jax.Array
     lines: int
-    order: Table | None
+    order: IndexArray | None
 
     def chunks(self, size: int) -> jax.Array:
         """How many chunks of that size the longest list takes."""
         return -(-self.ends.max() // size)
 
-    def chunk(self, number: jax.Array, size: int) -> tuple[Table, Table]:
+    def chunk(self, number: jax.Array, size: int) -> tuple[IndexArray, IndexArray]:
         """`[..., size]` lines and tiles, both -1 past the end of a list."""
-        items = number * size + tables.arange_like(self.ends, size)
-        spans = tables.count_below(self.ends, items + 1)
+        items = number * size + block_csr.arange_like(self.ends, size)
+        spans = block_csr.count_below(self.ends, items + 1)
         is_listed = spans < self.ends.shape[-1]
         places = jnp.where(is_listed, items + take(self.shifts, spans), -1)
         return jnp.where(is_listed, spans % self.lines, -1), places if self.order is None else take(self.order, places)
@@ -94,7 +95,7 @@ def build(rule: Rule, tile: Pair, transposed: bool = False) -> Plan:
     return Plan(ends, (firsts - ends + counts).astype(np.int32), masked, order)
 
 
-def _joined(xp: Any, parts: list[Table], axes: int = 1) -> Table:
+def _joined(xp: Any, parts: list[IndexArray], axes: int = 1) -> IndexArray:
     """Concatenates along the first of the last `axes`, and broadcasts the batch axes before it."""
     batch = np.broadcast_shapes(*(part.shape[:-axes] for part in parts))
     return xp.concatenate([xp.broadcast_to(part, batch + part.shape[-axes:]) for part in parts], axis=-axes)
@@ -104,7 +105,7 @@ def _any(conditions: Iterable[Any]) -> Any:
     return functools.reduce(operator.or_, conditions, False)
 
 
-def _within(tiles: Table, limits: Iterable[Table]) -> Table:
+def _within(tiles: IndexArray, limits: Iterable[IndexArray]) -> IndexArray:
     begin, end = limits
     return (begin <= tiles) & (tiles < end)
 
@@ -135,7 +136,9 @@ def _transposed(term: Term) -> Term:
     )
 
 
-def _ranges(xp: Any, reaches: list[Reach], flagged: Any, width: int) -> tuple[list[Spans], list[Spans], list[Table]]:
+def _ranges(
+    xp: Any, reaches: list[Reach], flagged: Any, width: int
+) -> tuple[list[Spans], list[Spans], list[IndexArray]]:
     """The partial and the full spans of the terms that have no table, and the lists that their places are in."""
     if not reaches:
         return [], [], []
@@ -143,13 +146,13 @@ def _ranges(xp: Any, reaches: list[Reach], flagged: Any, width: int) -> tuple[li
     edges = xp.sort(edges, axis=-2) if len(reaches) > 1 else edges
     begin, end = edges[..., :-1, :], edges[..., 1:, :]
 
-    def is_in(ranges: Iterable[tuple[Table, Table]]) -> Any:
+    def is_in(ranges: Iterable[tuple[IndexArray, IndexArray]]) -> Any:
         return _any(_within(begin, (limit[..., None, :] for limit in limits)) for limits in ranges)
 
     is_full, is_plain = is_in(x.whole for x in reaches), is_in(x.some for x in reaches if x.flagged is None)
     first, count, lists = begin, xp.where(is_plain, end - begin, 0), [xp.arange(width, dtype=np.int32)]
     if flagged is not False:
-        lists.append(tables.argsort(~flagged))
+        lists.append(block_csr.argsort(~flagged))
         before = xp.cumulative_sum(flagged.astype(np.int32), axis=-1, dtype=np.int32, include_initial=True)
         before = take(before[..., None, :], edges)
         is_sparse = is_in(x.some for x in reaches) & xp.logical_not(is_plain)
@@ -163,7 +166,7 @@ def _ranges(xp: Any, reaches: list[Reach], flagged: Any, width: int) -> tuple[li
 
 def _listed(
     xp: Any, tabled: list[tuple[Term, Reach]], plain: list[Reach], flagged: Any, grid: Pair, tile: Pair
-) -> tuple[Table, Table]:
+) -> tuple[IndexArray, IndexArray]:
     """The tiles that only terms with tables reach, and where each line's partial and then full ones start."""
     keys, listed = [], []
     for number, (term, _) in enumerate(tabled):
@@ -180,8 +183,8 @@ def _listed(
     # A filler keeps the list from being empty.
     key = _joined(xp, [*keys, np.array([2 * grid[0]], np.int32)])
     tiles = _joined(xp, [*listed, np.zeros(1, np.int32)])
-    order = tables.argsort(key)
-    starts = tables.count_below(take(key, order), xp.arange(2 * grid[0] + 1, dtype=np.int32))
+    order = block_csr.argsort(key)
+    starts = block_csr.count_below(take(key, order), xp.arange(2 * grid[0] + 1, dtype=np.int32))
     return xp.clip(take(tiles, order), 0, grid[1] - 1), starts
 
 
@@ -194,7 +197,7 @@ def _on_tiles(layout: Layout, tile: Pair) -> Layout:
     return Layout.from_entries(rows, columns, layout.shape, block, None if layout.is_static else layout.capacity)
 
 
-def _candidates(xp: Any, term: Term, grid: Pair, tile: Pair) -> tuple[Table, Table, Layout | None]:
+def _candidates(xp: Any, term: Term, grid: Pair, tile: Pair) -> tuple[IndexArray, IndexArray, Layout | None]:
     """The lines and tiles in the term's smallest layout, and that layout; or, if it has none, the whole grid."""
     if not term.layouts:
         rows, columns = xp.divmod(xp.arange(math.prod(grid), dtype=np.int32), grid[1])
@@ -213,8 +216,8 @@ def _candidates(xp: Any, term: Term, grid: Pair, tile: Pair) -> tuple[Table, Tab
 
 
 def _verdict(
-    xp: Any, term: Term, reach: Reach, rows: Table, columns: Table, tile: Pair, leader: Layout | None
-) -> tuple[Table, Table]:
+    xp: Any, term: Term, reach: Reach, rows: IndexArray, columns: IndexArray, tile: Pair, leader: Layout | None
+) -> tuple[IndexArray, IndexArray]:
     """Whether a term may hold somewhere in each of some tiles of `leader`, and whether it surely holds everywhere."""
     some, whole = (_within(columns, (take(limit, rows) for limit in limits)) for limits in (reach.some, reach.whole))
     if reach.flagged is not None:
@@ -224,7 +227,7 @@ def _verdict(
         if layout is not leader:
             coarse = _on_tiles(layout, tile)
             down, across = grid_of(coarse.block, tile)
-            some = some & (tables.find(coarse.tables, rows // down, columns // across) >= 0)
+            some = some & (block_csr.find(coarse.tables, rows // down, columns // across) >= 0)
     for bitmap in term.bitmaps:
         cells = in_groups(in_groups(bitmap.slots, tile[1] // CELL), tile[0] // CELL, -3)
         least, most = (

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbs.checks import Pair
+from jbs.base.checks import Pair
 from jbs.masks.rule import Term
-from jbs.tables import Table, take
+from jbs.sparse.block_csr import IndexArray, take
 
 # Each multiplies ids for one hash table. The first keeps consecutive ids apart, and the rest are odd and arbitrary.
 _HASHES = np.array([[1], [0x9E3779B1], [0x85EBCA6B], [0xC2B2AE35]], np.uint32)
@@ -20,12 +20,12 @@ _HASHES = np.array([[1], [0x9E3779B1], [0x85EBCA6B], [0xC2B2AE35]], np.uint32)
 class Reach:
     """What a term's conditions, other than its layouts and bitmaps, leave of each line."""
 
-    some: tuple[Table, Table]  # the range of tiles outside which it holds nowhere
-    whole: tuple[Table, Table]  # a range within that, in which it holds everywhere
-    flagged: Table | None  # [..., tiles]: which tiles have a flagged column
+    some: tuple[IndexArray, IndexArray]  # the range of tiles outside which it holds nowhere
+    whole: tuple[IndexArray, IndexArray]  # a range within that, in which it holds everywhere
+    flagged: IndexArray | None  # [..., tiles]: which tiles have a flagged column
 
 
-def in_groups(values: Table, size: int, axis: int = -1) -> Table:
+def in_groups(values: IndexArray, size: int, axis: int = -1) -> IndexArray:
     """Splits an axis into groups of `size`. The last group repeats its last entry."""
     xp, axis = jnp if isinstance(values, jax.Array) else np, axis % values.ndim
     edges = [(0, -length % size if number == axis else 0) for number, length in enumerate(values.shape)]
@@ -43,7 +43,7 @@ def reach_of(xp: Any, term: Term, shape: Pair, tile: Pair) -> Reach:
     end = end if row_end is None else xp.where(rows < row_end, end, 0)
     end = end if term.row_flags is None else xp.where(term.row_flags[..., 0], end, 0)
     runs, flagged = [_id_runs(a[..., 0], b[..., 0, :]) for a, b in term.ids], None
-    is_solid: Table = True
+    is_solid: IndexArray = True
     if term.column_flags is not None:
         flags = term.column_flags[..., 0, :]
         runs.append(_flag_run(flags))
@@ -51,7 +51,7 @@ def reach_of(xp: Any, term: Term, shape: Pair, tile: Pair) -> Reach:
     for run_first, run_end, is_one_run in runs:
         first, end, is_solid = xp.maximum(first, run_first), xp.minimum(end, run_end), is_solid & is_one_run
 
-    def by_line(values: Table, reduce: Any) -> Table:
+    def by_line(values: IndexArray, reduce: Any) -> IndexArray:
         return reduce(in_groups(values, tile[0]), axis=-1)
 
     is_alive, width = first < end, tile[1]

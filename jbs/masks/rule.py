@@ -15,11 +15,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jbs import checks, padding, tables
-from jbs.checks import Pair, Shape
-from jbs.layout import Layout, grid_of
+from jbs.base import checks
+from jbs.base.checks import Pair, Shape
 from jbs.masks.bitmaps import CELL, Bitmap
-from jbs.tables import Table
+from jbs.sparse import block_csr, padding
+from jbs.sparse.block_csr import IndexArray
+from jbs.sparse.layout import Layout, grid_of
 
 type Bound = int | jax.Array | None  # an array is int32 `[..., 1, 1]`
 
@@ -119,7 +120,7 @@ class Rule:
         """Flags over the batch axes, set where the rule is not the mask that was meant."""
         return padding.overflow_flags(*self.layouts) + [flags[..., 0, 0] for flags in self.lost]
 
-    def visible(self, tops: Table, lefts: Table, tile: Pair) -> jax.Array:
+    def visible(self, tops: IndexArray, lefts: IndexArray, tile: Pair) -> jax.Array:
         """`[..., n, *tile]`: the entries of `n` tiles that hold, and lie inside the matrix.
 
         `tops` and `lefts` are `[..., n]`. Each is a multiple of the tile's size, which is then a power
@@ -131,18 +132,18 @@ class Rule:
             return inside & functools.reduce(operator.or_, (_holds(term, rows, columns) for term in self.terms))
 
 
-def positions(tops: Table, lefts: Table, tile: Pair) -> tuple[jax.Array, jax.Array]:
+def positions(tops: IndexArray, lefts: IndexArray, tile: Pair) -> tuple[jax.Array, jax.Array]:
     """The rows, `[..., n, height, 1]`, and columns, `[..., n, 1, width]`, of the tiles at some corners."""
     rows, columns = (
-        jnp.asarray(corner)[..., None] + tables.arange_like(corner[..., None], size)
+        jnp.asarray(corner)[..., None] + block_csr.arange_like(corner[..., None], size)
         for corner, size in ((tops, tile[0]), (lefts, tile[1]))
     )
     return rows[..., :, None], columns[..., None, :]
 
 
-def look_up(table: Table, index: jax.Array) -> jax.Array:
+def look_up(table: IndexArray, index: jax.Array) -> jax.Array:
     """Entries of a table whose last two axes count as one, at a `[..., n, height, width]` index. -1 outside."""
-    found = tables.take(jax.lax.collapse(jnp.asarray(table), -2), jax.lax.collapse(index, -3))
+    found = block_csr.take(jax.lax.collapse(jnp.asarray(table), -2), jax.lax.collapse(index, -3))
     return jnp.asarray(found).reshape(found.shape[:-1] + index.shape[-3:])
 
 
@@ -150,7 +151,7 @@ def block_slots(layout: Layout, rows: jax.Array, columns: jax.Array) -> jax.Arra
     """The slot of the block under each entry of some tiles, or -1. Axes along which it is constant have size 1."""
     (bm, bn), tile = layout.block, (rows.shape[-2], columns.shape[-1])
     cells = jnp.broadcast_arrays(rows[..., ::bm, :] // bm, columns[..., ::bn] // bn)
-    slots = jnp.asarray(tables.find(layout.tables, *(jax.lax.collapse(index, -3) for index in cells)))
+    slots = jnp.asarray(block_csr.find(layout.tables, *(jax.lax.collapse(index, -3) for index in cells)))
     slots = slots.reshape(slots.shape[:-1] + cells[0].shape[-3:])
     for axis, size, block, count in zip((-2, -1), tile, layout.block, grid_of(tile, layout.block), strict=True):
         if count > 1:

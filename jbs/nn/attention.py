@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax.nnx.nn.dtypes import promote_dtype
 
-from jbs.layout import Layout
 from jbs.masks.mask import Mask, MaskLike, as_mask
-from jbs.ops.attention import attention
+from jbs.ops.attention.api import attention
+from jbs.sparse.layout import Layout
 
 
 def attention_fn(mask: MaskLike | None = None) -> Callable[..., jax.Array]:

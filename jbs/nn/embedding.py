@@ -10,7 +10,7 @@ from jax.nn import initializers
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from jbs import checks
+from jbs.base import checks
 from jbs.embedding.lookups import check_mode, embedding_bag
 
 _UNIT_ROWS = initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)  # that of `nnx.Embed`

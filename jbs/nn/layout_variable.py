@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jbs.layout import Layout, grid_of
-from jbs.tables import Tables
+from jbs.sparse.block_csr import BlockIndices
+from jbs.sparse.layout import Layout, grid_of
 
 # Users' checkpoints hold the tables in this order.
 _FIELDS = ("row_starts", "rows", "columns", "column_starts", "column_rows", "column_slots", "overflowed")
@@ -35,7 +35,7 @@ class LayoutVariable(nnx.Variable[jax.Array]):
                 f"blocks of {block}: restore a checkpoint only into a layer of the same sizes"
             )
         parts = {name: array[..., at : at + size] for name, at, size in zip(_FIELDS, starts, sizes, strict=True)}
-        return Layout(shape, block, False, Tables(**parts)._replace(overflowed=parts["overflowed"][..., 0]))
+        return Layout(shape, block, False, BlockIndices(**parts)._replace(overflowed=parts["overflowed"][..., 0]))
 
     def fitted(self, layout: Layout) -> Layout:
         """For the library: `layout` as a dynamic one of this capacity. It must have this shape and block size."""

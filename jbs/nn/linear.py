@@ -13,14 +13,14 @@ from jax.nn import initializers
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from jbs import checks, padding, sharding
-from jbs.array import BlockSparse, checked_layout
-from jbs.layout import Layout
+from jbs.base import checks, sharding
 from jbs.nn.layout_variable import LayoutVariable
-from jbs.ops.convert import to_sparse
-from jbs.ops.linear import linear
-from jbs.ops.matmul import matmul
-from jbs.ops.rearrange import relayout
+from jbs.ops.convert.api import to_sparse
+from jbs.ops.matmul.api import linear, matmul
+from jbs.ops.rearrange.api import relayout
+from jbs.sparse import padding
+from jbs.sparse.array import BlockSparse, checked_layout
+from jbs.sparse.layout import Layout
 
 _LECUN = initializers.lecun_normal()
 

@@ -14,10 +14,10 @@ from jax.nn import initializers
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from jbs import checks, sharding
-from jbs.checks import Shape
-from jbs.ops.ragged import ragged_dot
-from jbs.targets import as_int32
+from jbs.base import checks, sharding
+from jbs.base.checks import Shape
+from jbs.ops.ragged_dot.api import ragged_dot
+from jbs.sparse.targets import as_int32
 
 _LECUN = initializers.lecun_normal()
 

@@ -9,15 +9,15 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs import checks
-from jbs.array import BlockSparse, checked, checked_layout
-from jbs.checks import Pair, Shape
+from jbs.base import checks
+from jbs.base.checks import Pair, Shape
 from jbs.io.host import require_concrete
-from jbs.layout import Block, Layout
 from jbs.masks.mask import Mask, as_mask, lower
 from jbs.masks.rule import Rule
-from jbs.pictures import survey as surveys
-from jbs.pictures.census import COLOURS, EMPTY_COLOUR, FULL, PARTIAL, Census
+from jbs.pictures import counting
+from jbs.pictures.block_counts import COLOURS, EMPTY_COLOUR, FULL, PARTIAL, BlockCounts
+from jbs.sparse.array import BlockSparse, checked, checked_layout
+from jbs.sparse.layout import Block, Layout
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -85,7 +85,7 @@ def plot(
     return panels
 
 
-def _survey(x: Any, shape: Any, block: Any, q_offset: Any) -> tuple[surveys.Survey, Shape]:
+def _survey(x: Any, shape: Any, block: Any, q_offset: Any) -> tuple[counting.Survey, Shape]:
     """Checks the arguments. Returns what takes the census of each matrix, and the batch shape."""
     if isinstance(x, BlockSparse | Layout):
         layout = checked("x", x).layout if isinstance(x, BlockSparse) else checked_layout("x", x)
@@ -94,8 +94,8 @@ def _survey(x: Any, shape: Any, block: Any, q_offset: Any) -> tuple[surveys.Surv
         if (block is not None and checks.block_shape(block) != layout.block) or np.any(q_offset):
             raise ValueError("block and q_offset are for masks; to draw a layout as one, pass jbs.masks.blocks(layout)")
         if isinstance(x, BlockSparse):
-            return surveys.nonzero(x), x.shape[:-2]
-        return surveys.stored(layout), layout.batch_shape
+            return counting.nonzero(x), x.shape[:-2]
+        return counting.stored(layout), layout.batch_shape
     is_array = isinstance(x, jax.Array | np.ndarray)
     if not isinstance(x, Mask) and not (is_array and x.dtype == bool):
         got = f"an array of {x.dtype}; pass x != 0" if is_array else type(x).__name__
@@ -103,7 +103,7 @@ def _survey(x: Any, shape: Any, block: Any, q_offset: Any) -> tuple[surveys.Surv
     if shape is None and (isinstance(x, Mask) or x.ndim < 2):
         raise ValueError("a mask has no size of its own: pass shape=(queries, keys)")
     rule = lower(as_mask("x", x), x.shape[-2:] if shape is None else shape, q_offset)
-    return surveys.visible(rule, _block_for(rule) if block is None else checks.block_shape(block)), rule.batch_shape
+    return counting.visible(rule, _block_for(rule) if block is None else checks.block_shape(block)), rule.batch_shape
 
 
 def _block_for(rule: Rule) -> Pair:
@@ -137,7 +137,7 @@ def _divided(ax: Axes, rows: int, columns: int, count: int) -> np.ndarray:
     return np.array([ax.inset_axes(box) for box in bounds], object)
 
 
-def _image(census: Census) -> tuple[np.ndarray, Pair]:
+def _image(census: BlockCounts) -> tuple[np.ndarray, Pair]:
     """RGB pixels, and how many rows and columns of the matrix they span."""
     from matplotlib.colors import to_rgba_array
 
@@ -150,7 +150,7 @@ def _image(census: Census) -> tuple[np.ndarray, Pair]:
     return np.clip(empty + strength[..., None] * (hue - empty), 0, 1), (span[0], span[1])
 
 
-def _draw(ax: Axes, census: Census, labels: tuple[str, str], title: str) -> None:
+def _draw(ax: Axes, census: BlockCounts, labels: tuple[str, str], title: str) -> None:
     from matplotlib import ticker
 
     if 0 not in census.shape:
@@ -174,7 +174,7 @@ def _draw(ax: Axes, census: Census, labels: tuple[str, str], title: str) -> None
         ax.set_title(title, fontsize="small", pad=3)
 
 
-def _explain(ax: Axes, censuses: list[Census], scope: str) -> None:
+def _explain(ax: Axes, censuses: list[BlockCounts], scope: str) -> None:
     """A legend that counts the blocks, under the axis labels."""
     from matplotlib.patches import Patch
 

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jbs import checks
-from jbs.array import BlockSparse, checked, checked_layout
-from jbs.layout import Layout
-from jbs.pictures.census import COLOURS, EMPTY_COLOUR, FULL, Census, of_layout
+from jbs.base import checks
+from jbs.pictures.block_counts import COLOURS, EMPTY_COLOUR, FULL, BlockCounts, of_layout
+from jbs.sparse.array import BlockSparse, checked, checked_layout
+from jbs.sparse.layout import Layout
 
 _CELLS, _PIXELS, _SHADES, _MOST_MATRICES = 64, 128, 6, 4
 
@@ -73,7 +73,7 @@ def _bytes(count: int) -> str:
     return f"{count / 1024**power:,.1f} {'KMGTPE'[power - 1]}iB" if power else f"{count} bytes"
 
 
-def _image(census: Census) -> str:
+def _image(census: BlockCounts) -> str:
     """An SVG with one path for each shade, inside an `img`, which viewers of notebooks do not strip."""
     shades = np.ceil(census.strength * _SHADES).astype(int)
     paths = "".join(

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jbs_kernels.access import poisoned
+from jbs_kernels.attention.main_loop import has_nan, line_of, main_loop
+from jbs_kernels.attention.mask import isolated, visible
 from jbs_kernels.attention.scores import cap_ratio, dropped, scores_of, setting, tanh
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import Place, load_tokens, matrix_of, per_token, place_at, store_tokens
-from jbs_kernels.attention.visibility import isolated, visible
-from jbs_kernels.attention.walk import has_nan, line_of, walk
-from jbs_kernels.softmax import LOG2_E
-from jbs_kernels.tf32 import rounded
+from jbs_kernels.common.access import nan_if_overflowed
+from jbs_kernels.common.constants import LOG2_E
+from jbs_kernels.common.tf32 import round_to_tf32
 
 
 class Recomputed(NamedTuple):
@@ -28,19 +28,19 @@ class Recomputed(NamedTuple):
 
 
 @triton.jit
-def query_gradient_kernel(given: tl.tuple, dq_ptr: tl.tensor, CALL: tl.constexpr, TILES: tl.constexpr) -> None:
-    sum_line(tl.program_id(0), Inputs(*given), (dq_ptr,), CALL, TILES, False)
+def attention_dq_kernel(given: tl.tuple, dq_ptr: tl.tensor, CALL: tl.constexpr, CONFIG: tl.constexpr) -> None:
+    sum_line(tl.program_id(0), Inputs(*given), (dq_ptr,), CALL, CONFIG, False)
 
 
 @triton.jit
-def key_gradient_kernel(
+def attention_dkv_kernel(
     given: tl.tuple,
     dk_ptr: tl.tensor,
     dv_ptr: tl.tensor,
     CALL: tl.constexpr,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    sum_line(tl.program_id(0), Inputs(*given), (dk_ptr, dv_ptr), CALL, TILES, False)
+    sum_line(tl.program_id(0), Inputs(*given), (dk_ptr, dv_ptr), CALL, CONFIG, False)
 
 
 @triton.jit
@@ -49,24 +49,24 @@ def sum_line(
     inputs: Inputs,
     results: tl.tuple,
     CALL: tl.constexpr,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> None:
     """Writes one line of the queries' gradient, or of the keys' and the values'."""
-    line = line_of(program, inputs, CALL, TILES)
-    held = own_side(inputs, place_at(line.number, line.start, line.start * 0, CALL, TILES), CALL)
-    blank: tl.tuple = (tl.zeros((TILES.rows, CALL.k.padded), tl.float32),)
+    line = line_of(program, inputs, CALL, CONFIG)
+    held = own_side(inputs, place_at(line.number, line.start, line.start * 0, CALL, CONFIG), CALL)
+    blank: tl.tuple = (tl.zeros((CONFIG.block_m, CALL.k.padded), tl.float32),)
     if CALL.schedule.flipped:
-        blank = blank + (tl.zeros((TILES.rows, CALL.v.padded), tl.float32),)
-    sums = walk(_step, blank, held, inputs, line, CALL, TILES, CAREFUL, CAREFUL)
+        blank = blank + (tl.zeros((CONFIG.block_m, CALL.v.padded), tl.float32),)
+    sums = main_loop(_step, blank, held, inputs, line, CALL, CONFIG, CAREFUL, CAREFUL)
     if CALL.guarded and not CAREFUL:
         probe = tl.sum(sums[0], 1)
         if CALL.schedule.flipped and CALL.seeds is not None:  # Without dropout, NaN in `dv` is always in `dk` too.
             probe += tl.sum(sums[1], 1)
         if has_nan(probe):
-            sums = walk(_step, blank, held, inputs, line, CALL, TILES, True, True)
+            sums = main_loop(_step, blank, held, inputs, line, CALL, CONFIG, True, True)
     matrix = line.split * CALL.schedule.matrices + line.matrix
-    tokens = line.start + tl.arange(0, TILES.rows)[:, None]
+    tokens = line.start + tl.arange(0, CONFIG.block_m)[:, None]
     for index in tl.static_range(len(sums)):
         store_tokens(
             results[index], CALL.results[index], matrix, tokens, scaled(sums, index, inputs, line.matrix, CALL)
@@ -78,7 +78,7 @@ def scaled(sums: tl.tuple, INDEX: tl.constexpr, inputs: Inputs, matrix: tl.tenso
     """One of a line's sums, times the constant that its steps left out."""
     values = sums[INDEX] * (CALL.dropout_gain if INDEX == 1 else CALL.fixed_scale if CALL.plain else 1.0)
     if CALL.may_overflow:
-        values = poisoned(values, inputs.overflow, matrix)
+        values = nan_if_overflowed(values, inputs.overflow, matrix)
     return values
 
 
@@ -186,4 +186,6 @@ def _added(
 ) -> tl.tensor:
     if CAREFUL:
         weights, tokens = isolated(weights, tokens, visible(inputs, place, CALL))
-    return tl.dot(rounded(weights, CALL.precision).to(tokens.dtype), tokens, total, input_precision=CALL.precision)
+    return tl.dot(
+        round_to_tf32(weights, CALL.precision).to(tokens.dtype), tokens, total, input_precision=CALL.precision
+    )

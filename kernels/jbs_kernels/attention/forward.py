@@ -7,14 +7,14 @@ share a line. Each of those writes its own output, to be weighted by its peak an
 import triton
 import triton.language as tl
 
-from jbs_kernels.access import poisoned
+from jbs_kernels.attention.main_loop import LARGE_SCORE, has_nan, line_of, main_loop
+from jbs_kernels.attention.mask import isolated, visible
 from jbs_kernels.attention.scores import dropped, per_head, scores_of
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import Place, gather_tokens, load_tokens, place_at, store_per_query, store_tokens
-from jbs_kernels.attention.visibility import isolated, visible
-from jbs_kernels.attention.walk import LARGE_SCORE, has_nan, line_of, walk
-from jbs_kernels.softmax import LOG2_E
-from jbs_kernels.tf32 import rounded
+from jbs_kernels.common.access import nan_if_overflowed
+from jbs_kernels.common.constants import LOG2_E
+from jbs_kernels.common.tf32 import round_to_tf32
 
 
 @triton.jit
@@ -24,9 +24,9 @@ def attention_kernel(
     peak_ptr: tl.tensor,
     total_ptr: tl.tensor,
     CALL: tl.constexpr,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    attend_line(tl.program_id(0), Inputs(*given), (out_ptr, peak_ptr, total_ptr), CALL, TILES, False)
+    attend_line(tl.program_id(0), Inputs(*given), (out_ptr, peak_ptr, total_ptr), CALL, CONFIG, False)
 
 
 @triton.jit
@@ -35,20 +35,20 @@ def attend_line(
     inputs: Inputs,
     results: tl.tuple,
     CALL: tl.constexpr,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> None:
-    line = line_of(program, inputs, CALL, TILES)
-    place = place_at(line.number, line.start, line.start * 0, CALL, TILES)
+    line = line_of(program, inputs, CALL, CONFIG)
+    place = place_at(line.number, line.start, line.start * 0, CALL, CONFIG)
     q = gather_tokens(inputs.q, CALL.q, place.numbers, place.rows)
-    zeros = tl.zeros((TILES.rows,), tl.float32)
-    blank = (tl.zeros((TILES.rows, CALL.v.padded), tl.float32), zeros - float("inf"), zeros)
-    state = walk(_step, blank, (q,), inputs, line, CALL, TILES, CAREFUL, CAREFUL)
+    zeros = tl.zeros((CONFIG.block_m,), tl.float32)
+    blank = (tl.zeros((CONFIG.block_m, CALL.v.padded), tl.float32), zeros - float("inf"), zeros)
+    state = main_loop(_step, blank, (q,), inputs, line, CALL, CONFIG, CAREFUL, CAREFUL)
     if CALL.plain and not CAREFUL:
         state = from_base_2(state)
     if CALL.guarded and not CAREFUL:
         if has_nan(tl.sum(state[0], 1) + state[2]):
-            state = walk(_step, blank, (q,), inputs, line, CALL, TILES, True, True)
+            state = main_loop(_step, blank, (q,), inputs, line, CALL, CONFIG, True, True)
     out, peak, total = finish(state, inputs, place, line.split, CALL)
     numbers = line.split * CALL.numbers + place.numbers
     store_tokens(results[0], CALL.results[0], numbers, place.rows, out)
@@ -78,7 +78,7 @@ def finish(state: tl.tuple, inputs: Inputs, place: Place, split: tl.tensor, CALL
         peak = higher
     out = tl.where(is_empty, 0.0, mixed * (gain / total))
     if CALL.may_overflow:
-        out = poisoned(out, inputs.overflow, place.number)
+        out = nan_if_overflowed(out, inputs.overflow, place.number)
     return out, peak, total
 
 
@@ -131,5 +131,5 @@ def _step(
     kept = dropped(weights, inputs, place, CALL)
     if CAREFUL:
         kept, v = isolated(kept, v, visible(inputs, place, CALL))
-    kept = rounded(kept, CALL.precision).to(v.dtype)
+    kept = round_to_tf32(kept, CALL.precision).to(v.dtype)
     return tl.dot(kept, v, mixed * shrink[:, None], input_precision=CALL.precision), peak, total

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from jbs_kernels.access import find_slot, inside, offsets, panel_index
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import Place, matrix_of, per_token
-from jbs_kernels.random_bits import mixed
-from jbs_kernels.softmax import LOG2_E
+from jbs_kernels.common.access import find_slot, in_bounds, offsets, panel_index
+from jbs_kernels.common.constants import LOG2_E
+from jbs_kernels.common.random_bits import murmur_mix
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def _bias(inputs: Inputs, place: Place, BIAS: tl.constexpr) -> tl.tensor:
     rows, columns = place.rows, place.columns
     if BIAS.sparse:
         slot = find_slot(inputs.bias_lines, BIAS, place.number, place.top, place.left)
-        exists = inside(BIAS, rows, columns) & (slot >= 0)
+        exists = in_bounds(BIAS, rows, columns) & (slot >= 0)
         rows -= place.top // BIAS.block_rows * BIAS.block_rows
         columns -= place.left // BIAS.block_columns * BIAS.block_columns
     else:
@@ -80,7 +80,7 @@ def _bias(inputs: Inputs, place: Place, BIAS: tl.constexpr) -> tl.tensor:
             rows = tl.zeros((1, 1), tl.int32)
         if BIAS.columns == 1:
             columns = tl.zeros((1, 1), tl.int32)
-        exists = inside(BIAS, rows, columns)
+        exists = in_bounds(BIAS, rows, columns)
     bias_ptr = inputs.bias + offsets(BIAS, panel_index(BIAS, place.numbers, slot), rows, columns)
     return tl.load(bias_ptr, mask=exists, other=0.0).to(tl.float32)
 
@@ -112,8 +112,8 @@ def dropped(values: tl.tensor, inputs: Inputs, place: Place, CALL: tl.constexpr)
     """Zeros at the weights that dropout drops. The bits depend on the position alone, not on the tiles."""
     if CALL.seeds is not None:
         seeds_ptr = matrix_of(inputs.seeds, CALL.seeds, place.numbers, 2)
-        row_bits = mixed(tl.load(seeds_ptr) ^ place.rows.to(tl.uint32))
-        column_bits = mixed(tl.load(seeds_ptr + 1) ^ place.columns.to(tl.uint32))
-        is_kept = mixed(row_bits + column_bits) >= tl.full((), CALL.dropout_threshold, tl.uint32)
+        row_bits = murmur_mix(tl.load(seeds_ptr) ^ place.rows.to(tl.uint32))
+        column_bits = murmur_mix(tl.load(seeds_ptr + 1) ^ place.columns.to(tl.uint32))
+        is_kept = murmur_mix(row_bits + column_bits) >= tl.full((), CALL.dropout_threshold, tl.uint32)
         values = tl.where(is_kept, values, 0.0)
     return values

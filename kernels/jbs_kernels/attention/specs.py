@@ -8,7 +8,7 @@ plain tuples, so each kernel puts the names back.
 import dataclasses
 from typing import Any, NamedTuple
 
-from jbs_kernels.specs import BatchMap, Matrix
+from jbs_kernels.common.specs import BatchMap, Matrix
 
 
 class TermInputs(NamedTuple):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jbs_kernels.access import batch_index, everywhere, widen
-from jbs_kernels.tf32 import rounded_to_even
+from jbs_kernels.common.access import all_true, batch_index, widen
+from jbs_kernels.common.tf32 import round_to_tf32_even
 
 
 class Place(NamedTuple):
@@ -26,21 +26,21 @@ def place_at(
     own: tl.tensor,
     other: tl.tensor,
     CALL: tl.constexpr,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
     PIECES: tl.constexpr = 1,
 ) -> Place:
     """The tile at position `other` of the line that starts at `own`, both in tokens, or one of its `PIECES`.
 
     With packed heads, neighbouring rows are one query under the heads that follow `number`.
     """
-    down = tl.arange(0, TILES.rows)[:, None]
-    across = other + tl.arange(0, TILES.columns // PIECES)[None, :]
+    down = tl.arange(0, CONFIG.block_m)[:, None]
+    across = other + tl.arange(0, CONFIG.block_n // PIECES)[None, :]
     if CALL.schedule.flipped:
         place = Place(number, number, other, own, across, own + down)
-    elif TILES.heads > 1:
-        is_head = number % CALL.group + down % TILES.heads < CALL.group
-        numbers = tl.where(is_head, number + down % TILES.heads, number)
-        place = Place(number, numbers, own, other, tl.where(is_head, down // TILES.heads, CALL.q.length), across)
+    elif CONFIG.pack_gqa > 1:
+        is_head = number % CALL.group + down % CONFIG.pack_gqa < CALL.group
+        numbers = tl.where(is_head, number + down % CONFIG.pack_gqa, number)
+        place = Place(number, numbers, own, other, tl.where(is_head, down // CONFIG.pack_gqa, CALL.q.length), across)
     else:
         place = Place(number, number, own, other, own + down, across)
     return place
@@ -50,7 +50,7 @@ def place_at(
 def tile_offsets(X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor, features: tl.tensor) -> tl.tuple:
     """Where `[n, 1]` tokens' `[1, padded size]` features lie, and which of them exist."""
     first = widen(batch_index(numbers, X.batch_map), X) * X.length * X.heads + batch_index(numbers, X.head_map)
-    exists = everywhere(tokens, features)
+    exists = all_true(tokens, features)
     if X.ragged:
         exists &= tokens < X.length
     if X.size < X.padded:
@@ -74,7 +74,7 @@ def gather_tokens(source_ptr: tl.tensor, X: tl.constexpr, numbers: tl.tensor, to
     offsets, exists = tile_offsets(X, numbers, tokens, tl.arange(0, X.padded)[None, :])
     tile = tl.load(source_ptr + offsets, mask=exists, other=0.0)
     if X.tf32:
-        tile = rounded_to_even(tile)
+        tile = round_to_tf32_even(tile)
     return tile
 
 

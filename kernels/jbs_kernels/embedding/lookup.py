@@ -6,9 +6,9 @@ A request is `(indices, offsets, weights)`. Its offsets never fall and lie withi
 import triton
 import triton.language as tl
 
-from jbs_kernels.access import batch_index
+from jbs_kernels.common.access import batch_index
 from jbs_kernels.embedding.tables import aligned, feature_of, pick
-from jbs_kernels.mx4 import SHORTFALL, load_group, packed_source, stacked, unpacked
+from jbs_kernels.quantize.mx4 import SHORTFALL, load_group, packed_source, stacked, unpacked
 
 WINDOW = tl.constexpr(32)  # A warp finds the least of this many in one instruction.
 _DONE = tl.constexpr(2**32 - 1)
@@ -16,14 +16,14 @@ _DONE = tl.constexpr(2**32 - 1)
 
 @triton.jit
 def lookup_kernel(
-    tables: tl.tuple, request: tl.tuple, facts_ptr: tl.tensor, out_ptr: tl.tensor, X: tl.constexpr, TILES: tl.constexpr
+    tables: tl.tuple, request: tl.tuple, facts_ptr: tl.tensor, out_ptr: tl.tensor, X: tl.constexpr, CONFIG: tl.constexpr
 ) -> None:
-    """A tile of the result. `TILES.depth` rows of each bag are on their way at once."""
+    """A tile of the result. `CONFIG.unroll` rows of each bag are on their way at once."""
     batch, job, facts = _job(facts_ptr, X)
     table_ptr = pick(tables, facts[2])
     for number in tl.static_range(len(X.cuts)):
         if facts[1] == number:
-            _look_up(table_ptr, request, out_ptr, batch, job, facts, X, X.cuts[number], TILES.depth)
+            _look_up(table_ptr, request, out_ptr, batch, job, facts, X, X.cuts[number], CONFIG.unroll)
 
 
 @triton.jit
@@ -34,14 +34,14 @@ def weight_gradient_kernel(
     cotangent_ptr: tl.tensor,
     out_ptr: tl.tensor,
     X: tl.constexpr,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     """For each index of some bags, its row times its bag's cotangent. The result begins as zeros."""
     batch, job, facts = _job(facts_ptr, X)
     table_ptr = pick(tables, facts[2])
     for number in tl.static_range(len(X.cuts)):
         if facts[1] == number:
-            _multiply(table_ptr, request, cotangent_ptr, out_ptr, batch, job, facts, X, X.cuts[number], TILES.depth)
+            _multiply(table_ptr, request, cotangent_ptr, out_ptr, batch, job, facts, X, X.cuts[number], CONFIG.unroll)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from jbs_kernels.specs import BatchMap
+from jbs_kernels.common.specs import BatchMap
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ on the next level, and so on. The program that owns a run adds fewer than two ch
 import triton
 import triton.language as tl
 
+from jbs_kernels.common.random_bits import rounded_stochastically
 from jbs_kernels.embedding.tables import FIELDS, aligned, facts_of, last_at_most, pick
-from jbs_kernels.random_bits import rounded_stochastically
 
 
 @triton.jit
@@ -18,22 +18,22 @@ def partial_sums_kernel(
     facts_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     X: tl.constexpr,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
     SPAN: tl.constexpr,
     FIRST: tl.constexpr,
 ) -> None:
-    """`TILES.rows` partial sums of `SPAN` entries each. Their level begins at the row `FIRST` of `partials`."""
-    DEPTH: tl.constexpr = TILES.depth
-    chunks = tl.program_id(0) * TILES.rows + tl.arange(0, TILES.rows)[:, None]
+    """`CONFIG.block_m` partial sums of `SPAN` entries each. Their level begins at the row `FIRST` of `partials`."""
+    DEPTH: tl.constexpr = CONFIG.unroll
+    chunks = tl.program_id(0) * CONFIG.block_m + tl.arange(0, CONFIG.block_m)[:, None]
     exists = chunks < X.entries // SPAN
     key = tl.load(entries[0] + chunks * SPAN, mask=exists, other=0)
     is_whole = exists & (key == tl.load(entries[0] + chunks * SPAN + (SPAN - 1), mask=exists, other=0))
     is_whole &= key < X.parts // X.tables * X.rows
     table = last_at_most(facts_ptr, key % X.rows, X.tables, FIELDS)
     width = aligned(tl.where(is_whole, facts_of(facts_ptr, table)[4], 0), X.vector)
-    for left in range(0, tl.max(width), TILES.columns):
-        columns = left + tl.arange(0, TILES.columns)[None, :]
-        total = tl.zeros((TILES.rows, TILES.columns), tl.float32)
+    for left in range(0, tl.max(width), CONFIG.block_d):
+        columns = left + tl.arange(0, CONFIG.block_d)[None, :]
+        total = tl.zeros((CONFIG.block_m, CONFIG.block_d), tl.float32)
         for first in range(0, X.chunk, DEPTH):
             for step in tl.static_range(DEPTH):
                 places = chunks * X.chunk + first + step
@@ -54,7 +54,7 @@ def row_sums_kernel(
     rates_ptr: tl.tensor,
     targets: tl.tuple,
     X: tl.constexpr,
-    TILES: tl.constexpr,
+    CONFIG: tl.constexpr,
     ACTION: tl.constexpr,
 ) -> None:
     """Programs take turns at the jobs, each of which is some runs of one part.
@@ -70,7 +70,7 @@ def row_sums_kernel(
         for number in tl.static_range(len(X.cuts)):
             if facts[1] == number:
                 inputs = (entries, partials_ptr, runs)
-                _finish(inputs, rates_ptr, targets, part, tile, facts, X, X.cuts[number], TILES.depth, ACTION)
+                _finish(inputs, rates_ptr, targets, part, tile, facts, X, X.cuts[number], CONFIG.unroll, ACTION)
 
 
 @triton.jit

@@ -1,0 +1,57 @@
+"""The GPU that tiles are chosen for."""
+
+import dataclasses
+
+import jax
+
+from jbs.core import backends, contexts
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    capability: int  # 80 for compute capability 8.0
+    multiprocessors: int
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def hopper_refusal(self) -> str | None:
+        """Why this GPU cannot run Hopper's kernels, or None if it can."""
+        return None if self.is_hopper else f"the GPU must have compute capability 9.0, and has {self.capability / 10}"
+
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that one program may use: Hopper's, or what every GPU since Ampere offers."""
+        return 232_448 if self.is_hopper else 101_376
+
+
+AMPERE = Device(80, 108)
+HOPPER = Device(90, 132)
+BY_NAME = {"A100": AMPERE, "H100": HOPPER, "H200": HOPPER}
+
+# `with assume(AMPERE):` chooses tiles for that GPU and, on a machine that has none, compiles for it.
+assume = contexts.device
+
+
+def attached() -> Device | None:
+    """The first CUDA GPU of this process, which is the one that jax-triton compiles for."""
+    first = jax.local_devices()[0]
+    if "cuda" not in first.client.platform_version.lower():
+        return None
+    major, minor = first.compute_capability.split(".")
+    return Device(10 * int(major) + int(minor), first.core_count)
+
+
+def target() -> Device:
+    """The GPU to choose tiles for. The interpreter stands in for a Hopper."""
+    device = assume.value or (HOPPER if backends.process_choice() == "interpret" else attached())
+    if device is None:
+        raise RuntimeError("the triton backend found no CUDA GPU to compile for: check jax.devices()")
+    if device.capability < AMPERE.capability:
+        raise RuntimeError(
+            f"jbs's kernels need compute capability 8.0 (Ampere) or later, and this GPU has "
+            f"{device.capability / 10}: set JBS_BACKEND=xla"
+        )
+    return device

@@ -1,0 +1,153 @@
+"""Operand: the one form in which operations hand a dense or sparse matrix to a backend."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs.base import checks
+from jbs.base.checks import Pair, Shape
+from jbs.sparse import block_csr
+from jbs.sparse.block_csr import IndexArray
+from jbs.sparse.layout import Layout
+
+# The most cells of the grid for each slot at which a table of all the cells is still small beside the blocks.
+_CELLS_PER_SLOT = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A batch of matrices. Unlike a BlockSparse, its data and its layout broadcast against each other.
+
+    Attributes:
+        data: `[..., M, N]` if dense and `[..., capacity, bm, bn]` if sparse. A `ShapeDtypeStruct`
+            describes a result, and None leaves only a layout.
+        layout: None if dense.
+        transposed: Whether the matrix meant is the transpose of the one stored. `shape`, `block` and
+            the tables below are those of the matrix meant.
+    """
+
+    data: Any
+    layout: Layout | None = None
+    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def T(self) -> Operand:
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.layout is not None
+
+    @property
+    def pattern(self) -> Layout:
+        """The layout of an operand that is known to be sparse."""
+        assert self.layout is not None
+        return self.layout
+
+    @property
+    def data_batch(self) -> Shape:
+        return () if self.data is None else self.data.shape[: -3 if self.is_sparse else -2]
+
+    @property
+    def layout_batch(self) -> Shape:
+        return () if self.layout is None else self.layout.batch_shape
+
+    @property
+    def shape(self) -> Pair:
+        return self.oriented(self.data.shape[-2:] if self.layout is None else self.layout.shape)
+
+    @property
+    def block(self) -> Pair:
+        return self.oriented(self.pattern.block)
+
+    @property
+    def slots_per_row(self) -> float:
+        """The mean over the block rows."""
+        return self.pattern.capacity / self.oriented(self.pattern.grid)[0]
+
+    @property
+    def coordinates(self) -> tuple[IndexArray, IndexArray]:
+        """Each slot's block row and block column."""
+        return self.oriented(self.pattern.coordinates)
+
+    @property
+    def csr(self) -> tuple[IndexArray, ...]:
+        """The blocks row by row: `(starts, columns)`, then their slots unless those simply count up."""
+        tables = self.pattern.tables
+        if self.transposed:
+            return tables.column_starts, tables.column_rows, tables.column_slots
+        return tables.row_starts, tables.columns
+
+    def oriented(self, pair: Any) -> Any:
+        """Turns a pair for the axes as stored into one for the axes meant, or back."""
+        return pair[::-1] if self.transposed else pair
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Vectors(Operand):
+    """A dense `[..., N]` array, all of whose other axes are batch axes."""
+
+    @property
+    def data_batch(self) -> Shape:
+        return self.data.shape[:-1]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stack(Operand):
+    """Dense `[..., G, M, N]` matrices, one for each group of another operand's rows."""
+
+    @property
+    def data_batch(self) -> Shape:
+        return self.data.shape[:-3]
+
+
+def joint_batch(*operands: Operand) -> Shape:
+    """The batch shape that the data and layouts of all the operands broadcast to."""
+    return np.broadcast_shapes(*(batch for x in operands for batch in (x.data_batch, x.layout_batch)))
+
+
+def of_one_rank(*operands: Operand) -> list[Operand]:
+    """The operands with as many batch axes in each layout as in their data. A static one may have had fewer."""
+    rank = max(len(batch) for x in operands for batch in (x.data_batch, x.layout_batch))
+    return [
+        dataclasses.replace(x, layout=x.pattern.reshape_batch((1,) * (rank - len(x.layout_batch)) + x.layout_batch))
+        for x in operands
+    ]
+
+
+def sum_dtype(dtype: Any) -> np.dtype:
+    """The dtype that values are added up in: their own, or one of 32 bits if that is narrower."""
+    if np.dtype(dtype).itemsize >= 4:
+        return np.dtype(dtype)
+    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
+
+
+def sparse_result(batch: Shape, layout: Layout, dtype: Any) -> Operand:
+    """Describes a result on `layout`."""
+    return Operand(jax.ShapeDtypeStruct((*batch, layout.capacity, *layout.block), dtype), layout)
+
+
+def dense_result(batch: Shape, shape: Pair, dtype: Any) -> Operand:
+    """Describes a dense result."""
+    return Operand(jax.ShapeDtypeStruct((*batch, *shape), dtype))
+
+
+def slot_map(x: Operand) -> tuple[IndexArray, ...]:
+    """Finds a block's slot: one table over the grid as it is stored or, if that would be large, `x.csr` to search."""
+    if math.prod(x.pattern.grid) <= min(_CELLS_PER_SLOT * x.pattern.capacity, checks.MAX_EXTENT):
+        return (block_csr.slot_grid(x.pattern.tables),)
+    return x.csr
+
+
+def without_axis(batch: Shape, axis: int) -> Shape:
+    """`batch` with size 1 along `axis`, if that is a batch axis. It counts from the end of the dense shape."""
+    return tuple(1 if place == axis + 2 else batch[place] for place in range(-len(batch), 0))

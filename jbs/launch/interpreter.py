@@ -1,0 +1,63 @@
+"""Runs a kernel in Triton's interpreter, on NumPy arrays and without PyTorch.
+
+Outputs are poisoned first, so that a missed write shows, and every access is checked against the
+buffers.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax_triton
+import numpy as np
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from jbs.launch.patches.interpreter import as_tf32, patched
+
+# One thread runs every kernel, as the interpreter keeps its state in globals. It starts here, because XLA's threads,
+# and any that they start, flush subnormal floats to zero, which a GPU does not.
+_worker = ThreadPoolExecutor(1)
+_worker.submit(int).result()
+
+
+class _Buffer:
+    """An aligned array that looks enough like a PyTorch tensor."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any, content: Any = None) -> None:
+        self.dtype = np.dtype(dtype)
+        size = int(np.prod(shape)) * self.dtype.itemsize
+        # Bytes of 0xFF are NaN in every float, and -1 or the maximum in every integer.
+        memory = np.full(size + 16, 0xFF, np.uint8)
+        self.array = memory[-memory.ctypes.data % 16 :][:size].view(self.dtype).reshape(shape)
+        if content is not None:
+            self.array[...] = content
+
+    def data_ptr(self) -> int:
+        return self.array.ctypes.data
+
+
+def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], start: Any, *args: Any) -> Any:
+    """Runs `programs` programs of `kernel`, and returns arrays shaped like the leaves of `out`.
+
+    They begin as `start`, unless that is None.
+    """
+    buffers: list[_Buffer] = []
+
+    def bring(value: Any) -> Any:
+        if isinstance(value, jax_triton.TensorDescriptor):
+            base = as_tf32(np.asarray(value.base)) if value.round_f32_to_tf32 else value.base
+            return TensorDescriptor(bring(base), list(value.shape), list(value.strides), list(value.block_shape))
+        content = None if isinstance(value, jax.ShapeDtypeStruct) else np.asarray(value)
+        buffers.append(_Buffer(value.shape, value.dtype, content))
+        return buffers[-1]
+
+    inputs = jax.tree.map(bring, args, is_leaf=lambda value: isinstance(value, jax_triton.TensorDescriptor))
+    outputs = jax.tree.map(bring, out if start is None else start)
+
+    def interpret() -> None:
+        spans = [(buffer.data_ptr(), buffer.data_ptr() + buffer.array.nbytes) for buffer in buffers]
+        with patched(spans), np.errstate(all="ignore"):
+            kernel[(programs,)](*inputs, *(jax.tree.leaves(outputs) if start is None else [outputs]), **constants)
+
+    _worker.submit(interpret).result()
+    return jax.tree.map(lambda buffer: buffer.array, outputs)

@@ -1,0 +1,86 @@
+"""The one place where a kernel is launched."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax_triton
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jbs.core import backends, callbacks, contexts, device
+from jbs.launch.buffers import aligned, unsliced
+from jbs.launch.config import LaunchConfig
+from jbs.launch.patches import compiler
+
+_MAX_PROGRAMS = 2**31 - 1
+# The attribute under which each launch carries its kernel's name in the lowered program.
+LABEL = "jbs_kernel"
+
+
+def launch(kernel: Any, *args: Any, out: Any, programs: int, config: LaunchConfig, **constants: Any) -> Any:
+    """Runs `kernel` on a 1-D grid, whose limit is the only one far above 65,535.
+
+    Args:
+        kernel: Takes `args`, a pointer for each leaf of `out`, then `CONFIG` and `constants` by name.
+        *args: Arrays, Refs that the kernel may write to, TMA descriptors of either, tuples of these, or None.
+        out: `ShapeDtypeStruct`s, where what the kernel does not write holds anything. Or arrays to start from,
+            which the kernel takes as one argument and changes in place.
+        programs: The size of the grid, in clusters if `config` has any.
+        config: Also gives the number of warps and of pipeline stages.
+        **constants: Hashable compile-time arguments.
+    """
+    if programs > _MAX_PROGRAMS:
+        raise ValueError(f"{kernel.__name__} would need {programs:,} programs, over {_MAX_PROGRAMS:,}: split the batch")
+    target, report = device.target(), contexts.report.value
+    if programs > 0 and report is not None:
+        report.kernels.add(kernel.__name__)
+    if programs == 0 or report is not None:
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), out)
+    args = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array | jax.Ref) else jnp.asarray(leaf), args)
+    constants = {"CONFIG": config, **constants}
+    is_in_place = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(out))
+    if backends.is_interpreted():
+        from jbs.launch import interpreter  # Importing it starts a thread.
+
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), out)
+        run = functools.partial(interpreter.run, kernel, programs, shapes, constants)
+        with _labelled(kernel):
+            return callbacks.call(run, shapes, out if is_in_place else None, *args)
+    if not is_in_place:
+        return _call(kernel, args, out, programs, constants, target)
+    result = jax.tree.map(jax.new_ref, out)
+    _call(kernel, (*args, result), (), programs, constants, target)
+    return jax.tree.map(jax.freeze, result)
+
+
+def _labelled(kernel: Any) -> Any:
+    return set_xla_metadata(**{LABEL: kernel.__name__})
+
+
+def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, Any], target: device.Device) -> Any:
+    """A launch that writes through a Ref meets no slice at all, and none writes into one. `buffers` says why."""
+    refs = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Ref)]
+    place = unsliced if refs else aligned
+    args = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Ref) else place(leaf), args)
+    for ref in refs:
+        ref[...] = unsliced(ref[...])
+    compiler.install()
+    config = constants["CONFIG"]
+    with _labelled(kernel):
+        results = jax_triton.triton_call(
+            *args,
+            kernel=kernel,
+            name=kernel.__name__,
+            out_type=out,
+            grid=programs,
+            num_warps=config.num_warps,
+            num_ctas=config.num_ctas,
+            num_stages=config.num_stages,
+            backend_options={"maxnreg": config.maxnreg},
+            compute_capability=(device.attached() or target).capability,
+            **constants,
+        )
+    for ref in refs:
+        ref[...] = unsliced(ref[...])
+    return jax.tree.map(unsliced, results)

@@ -1,0 +1,28 @@
+"""A compiler backend that corrects how jax-triton 0.4.1 compiles Gluon kernels.
+
+Reasons:
+
+- jax-triton uses one number, `num_warps`, both to compile a kernel and to launch it. A warp-specialised kernel is
+  compiled for its first warpgroup, but must be launched with all its warps, or CUDA refuses it. So jbs passes the
+  total, and this backend compiles for one warpgroup.
+- jax-triton runs plain Triton's passes, which reorder what a Gluon kernel has put in order. This runs Gluon's own.
+- The programs of a cluster must be launched together but compiled singly. `ptx_rewrite` joins them.
+
+Delete the first two when jax-triton launches with the compiled kernel's own number of warps and runs Gluon's passes.
+A test fails once the warps no longer need it. The third goes with the cluster's rewrites.
+"""
+
+from typing import Any
+
+from triton.backends.nvidia.compiler import CUDABackend
+
+
+class Backend(CUDABackend):
+    def parse_options(self, options: Any) -> Any:
+        return super().parse_options({**options, "num_warps": 4, "num_ctas": 1})
+
+    def make_ttir(self, module: Any, *_: Any) -> Any:
+        return module
+
+    def make_ttgir(self, module: Any, metadata: Any, options: Any, capability: int) -> Any:
+        return self.gluon_to_ttgir(module, metadata, options, capability)

@@ -1,0 +1,92 @@
+"""Patches Triton's interpreter while one of jbs's kernels runs, and restores it afterwards.
+
+| Reason | Delete when |
+|---|---|
+| It copies its arguments as PyTorch tensors | It accepts any object with `data_ptr` |
+| It multiplies bfloat16 as integers, and rounds to it by truncation | It computes in bfloat16 as a GPU does |
+| It ignores a TMA descriptor's `round_f32_to_tf32` | It honours that option |
+| It patches all of `tl` again for each device function, which takes most of the time | It patches once a launch |
+| It patches only the modules that a kernel's own file imports | It also patches `tl.core` for device functions |
+| It lets a kernel reach outside its buffers | It checks addresses itself |
+"""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def as_tf32(x: np.ndarray) -> np.ndarray:
+    """Rounds to 11 significant bits with ties to even, as TMA does. Triton's interpreter ignores that option."""
+    with np.errstate(all="ignore"):
+        mantissa, exponent = np.frexp(x)
+        return np.ldexp(np.rint(mantissa * 2**11), exponent - 11)
+
+
+@contextlib.contextmanager
+def patched(buffers: list[tuple[int, int]]) -> Iterator[None]:
+    """`buffers` has the first address of each buffer that the kernel may reach, and the one after its last."""
+    builder = interpreter.interpreter_builder
+    load, store, atomic, dot, cast = (
+        builder.create_masked_load,
+        builder.create_masked_store,
+        builder.create_atomic_rmw,
+        builder.create_dot,
+        builder.cast_impl,
+    )
+    spans = np.array(sorted(buffers), np.uint64)
+
+    def check(pointers: Any, mask: Any) -> None:
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if addresses.size and not ((spans[:, 0] <= addresses.min()) & (addresses.max() < spans[:, 1])).any():
+            raise IndexError("the kernel reached outside its buffers")
+
+    def checked_load(pointers: Any, mask: Any, *rest: Any, **options: Any) -> Any:
+        check(pointers, mask)
+        return load(pointers, mask, *rest, **options)
+
+    def checked_store(pointers: Any, value: Any, mask: Any, *rest: Any, **options: Any) -> Any:
+        check(pointers, mask)
+        return store(pointers, value, mask, *rest, **options)
+
+    def checked_atomic(operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        check(pointers, mask)
+        return atomic(operation, pointers, value, mask, *rest)
+
+    # The interpreter holds bfloat16 as uint16. It would multiply those integers, and round by truncation.
+    def widened(value: Any) -> Any:
+        if value.dtype.scalar != tl.bfloat16:
+            return value
+        return interpreter.TensorHandle(value.data.view(jnp.bfloat16).astype(np.float32), tl.float32)
+
+    def exact_cast(value: Any, dtype: Any) -> Any:
+        if dtype.scalar != tl.bfloat16:
+            return cast(widened(value), dtype)
+        return interpreter.TensorHandle(widened(value).data.astype(jnp.bfloat16).view(np.uint16), tl.bfloat16)
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Calls a device function without patching all of `tl` again, which takes most of the time."""
+        return function.rewrite()(*args, **kwargs)
+
+    patch_language = interpreter._patch_lang
+    replacements: list[tuple[Any, str, Callable[..., Any]]] = [
+        (builder, "create_masked_load", checked_load),
+        (builder, "create_masked_store", checked_store),
+        (builder, "create_atomic_rmw", checked_atomic),
+        (builder, "create_dot", lambda a, b, *rest: dot(widened(a), widened(b), *rest)),
+        (builder, "cast_impl", exact_cast),
+        (interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs)),
+        (interpreter.GridExecutor, "_restore_args_dev", lambda *_: None),
+        (interpreter.InterpretedFunction, "__call__", call),
+        (interpreter, "_patch_lang", lambda _: patch_language(types.SimpleNamespace(__globals__={0: tl, 1: tl.core}))),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in replacements:
+            stack.enter_context(mock.patch.object(owner, name, replacement))
+        yield

@@ -1,0 +1,47 @@
+"""Rewrites marked instructions in the PTX of Gluon kernels.
+
+A kernel calls `jbs_kernels.hopper.ptx.request_rewrite` just before a plain operation, which leaves a comment in the
+PTX. `rewrite` then replaces the instruction that follows that comment.
+
+Reason: in Triton 3.8, Gluon's TMA stores take no cache hint, and its own clusters need every tensor laid out across
+programs. Inline PTX cannot do the job, because it has no access to the addresses of descriptors and barriers.
+
+Delete "evict_first" when Gluon's TMA store takes an eviction policy. Delete the other two when Gluon can multicast a
+load, and arrive at another program's barrier, in a kernel whose tensors each stay within one program.
+"""
+
+import re
+
+# For each name: the plain instruction, and what it becomes.
+_REWRITES = {
+    # A load of one box that lands in both programs of a pair, and reports to the barrier of each.
+    "multicast": (
+        r"(cp\.async\.bulk\.tensor\.\dd)\.shared::cta(\S+) (.*);",
+        r"\1.shared::cluster\2.multicast::cluster \3, 3;",
+    ),
+    # An arrival at a barrier in both programs of a pair.
+    "arrive_twice": (
+        r"(@\S+) mbarrier\.arrive\.shared::cta\.b64 _, \[(.*)\];",
+        r"{ .reg .b32 far; mapa.shared::cluster.u32 far, \2, 0; \1 mbarrier.arrive.shared::cluster.b64 _, [far];"
+        r" mapa.shared::cluster.u32 far, \2, 1; \1 mbarrier.arrive.shared::cluster.b64 _, [far]; }",
+    ),
+    # A store whose lines are the first to leave L2.
+    "evict_first": (
+        r"(@\S+) (cp\.async\.bulk\.tensor\.\dd\.global\S+) (.*);",
+        r"{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; \1 \2.L2::cache_hint \3, policy; }",
+    ),
+}
+_REQUEST = re.compile(r"/\* rewrite (\w+) \*/")
+
+
+def rewrite(ptx: str) -> str:
+    """Meets every request, or raises. No branch or label may lie between a request and its instruction."""
+    parts = _REQUEST.split(ptx)
+    for place in range(1, len(parts), 2):
+        name, code = parts[place : place + 2]
+        plain, rewritten = _REWRITES[name]
+        found = re.search(plain, code)
+        if found is None or "$L__BB" in code[: found.start()]:
+            raise RuntimeError(f"Triton emitted no instruction for jbs to rewrite as {name}: set JBS_BACKEND=portable")
+        parts[place : place + 2] = "", re.sub(plain, rewritten, code, count=1)
+    return "".join(parts)

@@ -1,0 +1,1 @@
+"""Fused attention under a sparse mask."""

@@ -1,0 +1,245 @@
+"""Checks the arguments of attention, and turns each into a field of a `Problem`."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import Precision
+
+from jbs import masks
+from jbs.base import checks, sharding
+from jbs.base.checks import Shape
+from jbs.core.operand import Operand
+from jbs.masks.mask import as_array, as_mask, checked_offset, integers, lower, saturated
+from jbs.masks.rule import MAX_POSITION, Rule
+from jbs.ops.attention.problem import Distances
+from jbs.ops.attention.relative import Relative
+from jbs.sparse import padding
+from jbs.sparse.array import BlockSparse, checked
+from jbs.sparse.layout import Layout
+
+MAX_HEAD_SIZE = 256
+
+
+class Arguments:
+    """Takes `q`, `k` and `v`, against which its methods check the rest.
+
+    Attributes:
+        batch: The leading axes of the result. Each argument that is read broadcasts into it.
+    """
+
+    def __init__(self, q: Any, k: Any, v: Any, precision: Precision) -> None:
+        self.q, self.k, self.v = q, k, v = [
+            checks.dense_array(name, x) for name, x in zip("qkv", (q, k, v), strict=True)
+        ]
+        shapes = f"q {q.shape}, k {k.shape} and v {v.shape}"
+        if min(q.ndim, k.ndim, v.ndim) < 3:
+            raise ValueError(f"q, k and v must each be [..., tokens, heads, head size], got {shapes}")
+        for name, x in zip("qkv", (q, k, v), strict=True):
+            checks.floating(name, x.dtype)
+        if not q.dtype == k.dtype == v.dtype:
+            raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}; use astype")
+        if k.shape[-3:-1] != v.shape[-3:-1]:
+            raise ValueError(f"k and v must have the same numbers of tokens and heads, got {shapes}")
+        if q.shape[-1] != k.shape[-1]:
+            raise ValueError(f"q and k must have the same head size, got {shapes}")
+        if not all(1 <= x.shape[-1] <= MAX_HEAD_SIZE for x in (q, v)):
+            raise ValueError(f"head sizes must be from 1 to {MAX_HEAD_SIZE}, got {shapes}")
+        self.query_heads, key_heads = q.shape[-2], k.shape[-2]
+        if key_heads == 0 or self.query_heads % key_heads:
+            raise ValueError(
+                f"the {key_heads} heads of k must divide the {self.query_heads} heads of q; "
+                f"the axes are [..., tokens, heads, head size], got {shapes}"
+            )
+        self.heads, self.shape = (key_heads, self.query_heads // key_heads), (q.shape[-3], k.shape[-3])
+        self.batch = self._token_batch = checks.broadcast_batches(q=q.shape[:-3], k=k.shape[:-3], v=v.shape[:-3])
+        self.precision = precision
+        self._check_sharding()
+
+    def _check_sharding(self) -> None:
+        for name, x in zip("qkv", (self.q, self.k, self.v), strict=True):
+            *batch, _, heads, _ = sharding.spec_of(x)
+            sharding.require(name, x, (*batch, (), heads, ()))
+        axes, (key_heads, group) = sharding.spec_of(self.q)[-2], self.heads
+        counts = [sharding.count(jax.typeof(self.q).sharding.mesh, axes[:end]) for end in range(len(axes) + 1)]
+        if key_heads % counts[-1] and key_heads not in counts:
+            raise ValueError(
+                f"the heads of q are sharded over {counts[-1]} devices, which do not divide the {key_heads} heads of "
+                f"k; repeat the heads of k and v up to {group} times, or gather q with jax.reshard"
+            )
+
+    def _split(self, name: str, batch: Shape, *, may_group: bool = False) -> Shape:
+        """Checks batch axes that end in the heads, and splits those into `(K, G)`."""
+        *leading, heads = batch or (1,)
+        splits = {self.heads[0]: (self.heads[0], 1)} if may_group else {}
+        splits |= {1: (1, 1), self.query_heads: self.heads}
+        if heads not in splits:
+            raise ValueError(
+                f"the head axis of {name} must have size {' or '.join(map(str, sorted(splits)))}, got {heads} "
+                f"in batch shape {batch}; for data that the heads share, insert an axis of 1"
+            )
+        self.batch = checks.broadcast_batches(**{"q, k and v": self.batch, name: tuple(leading)})
+        return (*leading, *splits[heads])
+
+    def _with_heads(self, name: str, x: Any, trailing: int = 2) -> Any:
+        """An array or layout with its head axis split. Only a layout may have the heads of the keys."""
+        if isinstance(x, Layout):
+            return x.reshape_batch(self._split(name, x.batch_shape, may_group=True)) if x.batch_shape else x
+        return x.reshape(self._split(name, x.shape[:-trailing]) + x.shape[-trailing:])
+
+    def rule(self, mask: Any, is_causal: bool, q_offset: Any) -> Rule:
+        offsets = jnp.shape(checked_offset(q_offset))
+        self._adds_no_axis("q_offset", offsets)
+        checks.broadcast_batches(**{"q, k and v": self.batch, "q_offset": offsets})
+        mask = None if mask is None else as_mask("mask", mask)
+        if is_causal:
+            mask = masks.causal() if mask is None else masks.causal() & mask
+
+        def split(part: Any) -> Any:
+            if isinstance(part, int):
+                return part
+            self._adds_no_axis("the mask", (part.batch_shape if isinstance(part, Layout) else part.shape[:-2])[:-1])
+            return self._with_heads("the mask", part)
+
+        return jax.tree.map(split, lower(mask, self.shape, q_offset), is_leaf=lambda part: isinstance(part, Layout))
+
+    def _adds_no_axis(self, name: str, batch: Shape) -> None:
+        checks.adds_no_axis(name, batch, "q, k and v", self._token_batch)
+
+    def offset(self, q_offset: Any, *, is_needed: bool) -> jax.Array | None:
+        offset = checked_offset(q_offset)
+        if isinstance(offset, int) or not is_needed:
+            return None
+        return self._with_heads("q_offset", offset[..., None, None, None])
+
+    def _scalar(self, name: str, value: Any) -> Any:
+        """A float or, if it is traced, an array."""
+        array = as_array(name, value)
+        if array.ndim or not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+            raise TypeError(f"{name} must be a real scalar, got {array.dtype}{list(array.shape)}")
+        if checks.is_traced(array):
+            return array.astype(jnp.float32).reshape(1, 1)
+        if not math.isfinite(array):
+            raise ValueError(f"{name} must be finite, got {value}")
+        return float(array)
+
+    def scale(self, scale: Any) -> Any:
+        return self.q.shape[-1] ** -0.5 if scale is None else self._scalar("scale", scale)
+
+    def softcap(self, softcap: Any) -> Any:
+        cap = None if softcap is None else self._scalar("softcap", softcap)
+        if isinstance(cap, float) and cap <= 0:
+            raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+        return cap
+
+    def per_head(self, name: str, values: Any) -> jax.Array | None:
+        if values is None:
+            return None
+        array = _floats(name, as_array(name, values))
+        if array.ndim and array.shape[-1] != self.query_heads:
+            raise ValueError(
+                f"{name} must be [..., {self.query_heads}], with the heads of q last, got shape {array.shape}"
+            )
+        return self._with_heads(name, array.astype(jnp.float32)[..., None, None])
+
+    def bias(self, bias: Any) -> Operand | None:
+        if bias is None:
+            return None
+        if isinstance(bias, BlockSparse):
+            blocks, layout = checked("bias", bias)
+            if layout.shape != self.shape:
+                raise ValueError(f"a BlockSparse bias must end in (queries, keys), {self.shape}, got {bias.shape}")
+            return Operand(self._with_heads("bias", _floats("bias", blocks), 3), self._with_heads("bias", layout))
+        array = jnp.atleast_2d(_floats("bias", checks.dense_array("bias", bias)))
+        if not checks.broadcasts_to(array.shape[-2:], self.shape):
+            raise ValueError(
+                f"bias must broadcast to [..., heads, queries, keys], ending in {self.shape}, got {jnp.shape(bias)}"
+            )
+        return Operand(self._with_heads("bias", array))
+
+    def relative(self, relative: Any) -> tuple[jax.Array | None, tuple[Distances, ...]]:
+        given = [] if relative is None else list(relative) if isinstance(relative, Sequence) else [relative]
+        distances = tuple(map(self._distances, given))
+        if not given:
+            return None, ()
+        tables = jnp.concatenate([self._table(one) for one in given], axis=1)
+        # NaN in an unused query must not reach the tables' gradient. In a used one, `q . k` shows it.
+        q = jnp.where(jnp.isfinite(self.q), self.q, 0).astype(jnp.float32)
+        logits = jnp.einsum("...tnh,nrh->...ntr", q, tables, precision=self.precision)
+        for positions in (jnp.asarray(x) for one in given for x in (one.q_positions, one.kv_positions)):
+            if not jnp.can_cast(positions.dtype, jnp.int32):  # Only concrete ones have been checked.
+                is_clipped = positions != _fitted(positions).astype(positions.dtype)
+                logits = padding.poison(logits, is_clipped.any().astype(jnp.int32))
+        return self._with_heads("q", logits), distances
+
+    def _table(self, relative: Relative) -> jax.Array:
+        table = _floats("Relative.table", checks.dense_array("Relative.table", relative.table))
+        expected = (self.query_heads, relative.high - relative.low + 1, self.q.shape[-1])
+        if table.shape != expected:
+            raise ValueError(
+                f"Relative.table must be [heads, high - low + 1, head size], {expected}, got {table.shape}"
+            )
+        return table.astype(jnp.float32)
+
+    def _distances(self, relative: Any) -> Distances:
+        if not isinstance(relative, Relative):
+            raise TypeError(f"relative must be a jbs.Relative or a sequence of them, got {type(relative).__name__}")
+        low, high = relative.low, relative.high
+        if not all(isinstance(end, numbers.Integral) for end in (low, high)):
+            raise TypeError(f"Relative.low and high must be Python ints, got {low!r} and {high!r}")
+        if not -MAX_POSITION <= low <= high <= MAX_POSITION:
+            raise ValueError(f"Relative needs low <= high, within {MAX_POSITION:,} of 0, got {low} and {high}")
+
+        def side(name: str, length: int) -> jax.Array:
+            names = f"Relative.{name}_positions", f"Relative.{name}_valid"
+            positions, valid = (
+                integers(names[0], getattr(relative, f"{name}_positions")),
+                getattr(relative, f"{name}_valid"),
+            )
+            valid = jnp.ones(length, bool) if valid is None else as_array(names[1], valid)
+            if valid.dtype != bool:
+                raise TypeError(f"{names[1]} must be boolean, got {valid.dtype}")
+            for label, array in zip(names, (positions, valid), strict=True):
+                if array.shape[-1:] != (length,):
+                    raise ValueError(f"{label} must be [..., {length}], got shape {array.shape}")
+                self._adds_no_axis(label, array.shape[:-1])
+            batch = checks.broadcast_batches(**{names[0]: positions.shape[:-1], names[1]: valid.shape[:-1]})
+            both = _fitted(positions), valid.astype(jnp.int32)
+            stacked = _stacked(*(jnp.broadcast_to(x, (*batch, length)) for x in both))
+            return self._with_heads(names[0], stacked[..., None, :, :])
+
+        return Distances(side("q", self.shape[0]), side("kv", self.shape[1]), int(low), int(high))
+
+    def seeds(self, rate: Any, key: Any, is_shared: bool) -> jax.Array | None:
+        if checks.is_traced(rate):
+            raise TypeError("dropout_rate must be a Python float, not a traced value")
+        if not 0 <= self._scalar("dropout_rate", rate) < 1:
+            raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
+        if not rate:
+            return None
+        if key is None:
+            raise ValueError(f"dropout_rate={rate} needs a dropout_key, such as jax.random.key(0)")
+        batch = () if is_shared else (*self.batch, *self.heads)
+        try:
+            return jax.random.bits(key, (*batch, 1, 2), jnp.uint32)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"dropout_key must be one PRNG key, such as jax.random.key(0): {error}") from error
+
+
+def _fitted(positions: jax.Array) -> jax.Array:
+    return positions if positions.dtype == jnp.int32 else saturated(positions, 2**31 - 1)
+
+
+@sharding.batched(1, 1, gives=2)
+def _stacked(first: jax.Array, second: jax.Array) -> jax.Array:
+    return jnp.stack([first, second], axis=-2)
+
+
+def _floats(name: str, array: Any) -> jax.Array:
+    """`array` in a dtype that the kernels read. Numbers of any other real dtype become float32."""
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(f"{name} must be real numbers, got {array.dtype}; a boolean array belongs in mask=")
+    return jnp.asarray(array, array.dtype if array.dtype in checks.FLOATS else jnp.float32)

@@ -1,0 +1,101 @@
+"""Which attention problems take Hopper's kernels, and with which tile sizes. The tiles were measured."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+
+from jbs.core.device import Device
+from jbs.launch.config import HOPPER_WARPS
+from jbs.launch.describe import Batches
+from jbs.masks.rule import Rule
+from jbs.ops.attention.config import AttentionConfig, cached_heads, width_of
+from jbs.ops.attention.problem import Problem
+
+# What a kernel computes. "dqkv" is the fused backward pass.
+type Result = Literal["out", "dq", "dkv", "dqkv"]
+
+# The fused kernel saves 6% at twice this length and 3% at it, since it must clear and round a float32 gradient.
+FUSED_LENGTH = 4096
+
+
+def for_hopper(problem: Problem, batches: Batches, result: Result, device: Device) -> AttentionConfig | str:
+    """The config of Hopper's kernel for that result, or the reason to use another kernel."""
+    if refusal := device.hopper_refusal or _input_refusal(problem) or _mask_refusal(problem.rule):
+        return refusal
+    # Only "dkv" sums matrices. The fused kernel could, but is 14% slower with four query heads a key head.
+    if batches.summed > 1 and result == "dq":
+        return "the queries must not be broadcast over the batch"
+    if batches.summed > 1 and result == "dqkv":
+        return "the keys must not be shared by grouped heads or over the batch"
+    # The portable kernels can split a tile row among programs, and so fill the GPU with fewer.
+    kv_major, least = result in ("dkv", "dqkv"), 2 * device.multiprocessors
+    if (tile_rows := batches.matrices * -(-problem.shape[kv_major] // 128)) < least:
+        tokens = "keys" if kv_major else "queries"
+        return f"all batch entries and heads together must have {least} tiles of 128 {tokens}, and have {tile_rows}"
+    config = _preferred(problem, result)
+    if isinstance(config, str):
+        return config
+    return dataclasses.replace(config, swizzle=min(cached_heads(problem, kv_major), batches.matrices))
+
+
+def _input_refusal(problem: Problem) -> str | None:
+    if problem.q.dtype.itemsize != 2:
+        return f"q, k and v must be bfloat16 or float16, and are {problem.q.dtype}"
+    for size in (problem.size, problem.value_size):
+        if not (40 <= size <= 128 and size % 8 == 0):
+            return f"head sizes must be multiples of 8 from 40 to 128, and one is {size}"
+    if min(problem.shape) < 256:
+        return f"there must be at least 256 queries and 256 keys, and one side has {min(problem.shape)}"
+    options = {
+        "bias": problem.bias,
+        "softcap": problem.softcap,
+        "alibi_slopes": problem.slopes,
+        "relative": problem.logits,
+        "dropout": problem.seeds,
+    }
+    if used := [name for name, value in options.items() if value is not None]:
+        return f"it does not support {' or '.join(used)}"
+    return None if problem.is_plain else "scale must be a positive number that is not traced"
+
+
+def _mask_refusal(rule: Rule) -> str | None:
+    """Tiles must be large, and masking one must fit the registers that the products leave."""
+    if any(term.bitmaps or term.row_flags is not None or term.column_flags is not None for term in rule.terms):
+        return "the mask must not use a boolean array, masks.tokens or masks.from_fn"
+    if len(rule.terms) > 2 or (len(rule.terms) == 2 and any(term.ids or term.layouts for term in rule.terms)):
+        return "a mask with | may have only two alternatives, and neither may use segments or a layout"
+    if len(rule.terms[0].ids) > 1:
+        return "the mask may use masks.segments only once"
+    if (side := min((min(layout.block) for layout in rule.layouts), default=64)) < 64:
+        return f"both sides of a layout's blocks must be at least 64, and one is {side}"
+    return None
+
+
+def _fusion_refusal(problem: Problem) -> str | None:
+    """Tile rows must be long and every token in use, since NaN in one makes all of `dq` be computed again."""
+    (term, *others), (queries, keys) = problem.rule.terms, problem.shape
+    is_causal = isinstance(term.high, int) and queries == keys
+    rest = dataclasses.replace(term, high=None) if is_causal else term
+    if others or jax.tree.leaves(rest) or term.layouts or problem.rule.overflow:
+        return "there must be no mask, or only a causal one with as many queries as keys"
+    if min(queries, keys) < FUSED_LENGTH or keys % 128:
+        return f"there must be at least {FUSED_LENGTH:,} queries and keys, and the keys must be a multiple of 128"
+    return None if min(problem.size, problem.value_size) > 64 else "head sizes must be over 64"
+
+
+def _preferred(problem: Problem, result: Result) -> AttentionConfig | str:
+    is_narrow = width_of(problem) == 64
+    if result == "dqkv":
+        return _fusion_refusal(problem) or AttentionConfig(128, 64, num_warps=HOPPER_WARPS, num_stages=3)
+    if any(min(layout.block) == 64 for layout in problem.layouts):
+        # A tile cannot span two blocks, so a program has one consumer warpgroup, and shares its SM.
+        if result == "out":
+            stages, registers = (3, 80) if is_narrow else (2, 128)
+            return AttentionConfig(64, 64, num_warps=8, num_stages=stages, maxnreg=registers)
+        if result == "dq" and is_narrow:
+            return AttentionConfig(64, 64, num_resident_stages=2, num_warps=8, num_stages=2, maxnreg=80)
+        return "a layout's blocks must be at least 128" + (", or the head sizes at most 64" if result == "dq" else "")
+    if result == "out":
+        return AttentionConfig(128, 128, num_warps=HOPPER_WARPS, num_stages=2)
+    return AttentionConfig(128, 128 if is_narrow else 64, num_resident_stages=2, num_warps=HOPPER_WARPS, num_stages=3)

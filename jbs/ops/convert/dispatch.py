@@ -1,0 +1,32 @@
+"""What a backend implements for this family, and the choice of the module that does."""
+
+from typing import Protocol
+
+import jax
+
+from jbs.core.backends import Backend
+from jbs.core.operand import Operand
+from jbs.launch import toolchain
+from jbs.ops.convert import xla
+
+
+class Implementation(Protocol):
+    """The functions of `xla.py` and `portable.py`."""
+
+    def to_sparse(self, source: Operand, out: Operand) -> jax.Array:
+        """The blocks of a dense matrix that the layout of `out` stores."""
+
+    def to_dense(self, x: Operand, fill: Operand, out: Operand) -> jax.Array:
+        """The dense matrix, with `fill` in the absent blocks."""
+
+    def transpose(self, x: Operand, out: Operand) -> jax.Array:
+        """The blocks of `x.T`, in the order of the layout of `out`."""
+
+
+def implementation(backend: Backend) -> Implementation:
+    if backend == "xla":
+        return xla
+    toolchain.load()
+    from jbs.ops.convert import portable
+
+    return portable

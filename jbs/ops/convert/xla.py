@@ -1,0 +1,35 @@
+"""Conversions and transposition in plain JAX."""
+
+import jax
+import jax.numpy as jnp
+
+from jbs.core.operand import Operand, joint_batch, sum_dtype
+from jbs.ops.common import panels
+from jbs.sparse import padding
+
+
+def _corners(x: Operand) -> jax.Array:
+    starts = (index * size for index, size in zip(x.coordinates, x.block, strict=True))
+    return panels.corners(len(x.data_batch), *starts)
+
+
+def to_sparse(source: Operand, out: Operand) -> jax.Array:
+    blocks = panels.gather(panels.padded(source.data, out.block), _corners(out), out.block)
+    return padding.clean(blocks, out.pattern)
+
+
+def to_dense(x: Operand, fill: Operand, out: Operand) -> jax.Array:
+    batch, dtype = joint_batch(x, fill), out.data.dtype
+    blocks, shape = jnp.broadcast_to(x.data, batch + x.data.shape[-3:]), panels.padded_shape(out.data.shape, x.block)
+    if batch == out.data_batch:
+        dense = panels.scatter(jnp.broadcast_to(fill.data, shape), _corners(x), blocks, jax.lax.scatter)
+    else:  # a gradient, whose fill is 0
+        wide = sum_dtype(dtype)
+        dense = panels.scatter(jnp.zeros(shape, wide), _corners(x), blocks.astype(wide)).astype(dtype)
+    return padding.poison(dense[..., : x.shape[0], : x.shape[1]], padding.overflow(out.data_batch, x.layout))
+
+
+def transpose(x: Operand, out: Operand) -> jax.Array:
+    index = panels.corners(len(out.data_batch), x.pattern.tables.column_slots)
+    blocks = panels.gather(x.data, index, (1, *x.block)).mT
+    return padding.clean(jnp.broadcast_to(blocks, out.data.shape), out.pattern)

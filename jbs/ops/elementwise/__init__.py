@@ -1,0 +1,1 @@
+"""Elementwise arithmetic and block norms. They need no kernel."""

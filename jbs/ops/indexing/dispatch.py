@@ -1,0 +1,33 @@
+"""What a backend implements for this family, and the choice of the module that does."""
+
+from typing import Protocol
+
+import jax
+
+from jbs.core.backends import Backend
+from jbs.core.operand import Operand
+from jbs.launch import toolchain
+from jbs.ops.indexing import xla
+
+
+class Implementation(Protocol):
+    """The functions of `xla.py` and `portable.py`."""
+
+    def gather(
+        self, x: Operand, fill: Operand, out: Operand, *, index: Operand, axis: int, flags: jax.Array | None
+    ) -> jax.Array:
+        """The entries of `x` that `index` points at, and `fill` out of range. Matrices with a flag are NaN."""
+
+    def scatter(
+        self, x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None
+    ) -> jax.Array:
+        """The entries of `x`, added or written where `index` points. Matrices with a flag are NaN."""
+
+
+def implementation(backend: Backend) -> Implementation:
+    if backend == "xla":
+        return xla
+    toolchain.load()
+    from jbs.ops.indexing import portable
+
+    return portable

@@ -1,0 +1,150 @@
+"""Launches gathers and scatters. `axis` counts from the end of the dense shape."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs.base import checks
+from jbs.base.checks import Shape
+from jbs.core import backends, inspection
+from jbs.core.operand import Operand, joint_batch, slot_map, sparse_result, sum_dtype, without_axis
+from jbs.launch.describe import Batches
+from jbs.launch.dtypes import for_any_dtype
+from jbs.launch.kernel import launch
+from jbs.ops.convert.portable import transpose
+from jbs.ops.indexing import config as configs
+from jbs.ops.indexing.config import SharedMemoryScatterConfig
+from jbs.sparse import padding, patterns
+from jbs.sparse.layout import Layout
+from jbs_kernels.indexing.gather_scatter import gather_kernel, scatter_batch_kernel, scatter_rows_kernel
+from jbs_kernels.indexing.scatter_shared_memory import scatter_shared_memory_kernel
+from jbs_kernels.indexing.specs import Aim
+
+
+def _oriented(axis: int, *operands: Operand) -> list[Operand]:
+    """The operands, transposed if `axis` is that of their columns."""
+    return [x.T if axis == -2 else x for x in operands]
+
+
+def _aimed_at(far: Operand, axis: int, batches: Batches) -> dict[str, Any]:
+    """The kernels' `FAR` and `AIM`."""
+    along = len(far.data_batch) + axis + 2 if axis < -2 else None
+
+    def stride(batch: Shape) -> int:
+        return 0 if along is None or batch[along] == 1 else math.prod(batch[along + 1 :])
+
+    size = far.shape[1] if along is None else far.data_batch[along]
+    ways = [(batches.map_to(batch, along), stride(batch)) for batch in (far.data_batch, far.layout_batch)]
+    checks.count("the number of blocks in the array aimed at", math.prod(far.data.shape[:-2]))
+    own = Batches(far.layout_batch, far.layout_batch)
+    tables_only = own.describe(dataclasses.replace(far, data=None))
+    matrix = dataclasses.replace(tables_only, wide=math.prod(far.data.shape) > checks.MAX_EXTENT)
+    return {"FAR": matrix, "AIM": Aim(size, along is not None, *ways[0], *ways[1])}
+
+
+@for_any_dtype
+def gather(x: Operand, fill: Operand, out: Operand, *, index: Operand, axis: int, flags: jax.Array | None) -> jax.Array:
+    x, index, out = _oriented(axis, x, index, out)
+    joint = np.broadcast_shapes(without_axis(joint_batch(x), axis), joint_batch(index, out))
+    batches, config = Batches(joint, out.data_batch), configs.for_gather(out, axis)
+    per_block = math.prod(out.block) // (config.block_m * config.block_n)
+    return launch(
+        gather_kernel,
+        x.data,
+        slot_map(x),
+        index.data,
+        out.coordinates,
+        out.csr[2] if out.transposed else None,
+        fill.data,
+        None if flags is None else jnp.broadcast_to(flags, out.data_batch),
+        out=out.data,
+        programs=batches.matrices * -(-out.pattern.capacity // config.block_slots) * per_block,
+        config=config,
+        INDEX=batches.describe(index),
+        OUT=batches.describe(out),
+        SCHEDULE=batches.schedule(without_axis(x.data_batch, axis)),
+        **_aimed_at(x, axis, batches),
+    )
+
+
+def _scatter_batches(x: Operand, index: Operand, out: Operand, axis: int) -> Batches:
+    """Numbers the matrices so that those whose entries can meet are the terms of one result."""
+    result = without_axis(out.data_batch, axis)
+    return Batches(np.broadcast_shapes(joint_batch(x, index), result), result)
+
+
+def _scatter_serial(
+    x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None
+) -> jax.Array:
+    x, index, out = _oriented(axis, x, index, out)
+    batches, config = _scatter_batches(x, index, out, axis), configs.for_scatter(axis)
+    shared = {"X": batches.describe(x), "INDEX": batches.describe(index), **_aimed_at(out, axis, batches)}
+    shared |= {"TERMS": batches.summed, "ADDS": adds, "config": config}
+    shared["out"] = jnp.zeros(out.data.shape, sum_dtype(out.data.dtype) if adds else out.data.dtype)
+    if axis >= -2:
+        programs = batches.matrices * -(-x.shape[0] // config.block_lines)
+        blocks = launch(scatter_rows_kernel, x.data, index.data, x.csr, slot_map(out), programs=programs, **shared)
+    else:
+        union = _union(x, batches)
+        programs = batches.matrices * union.pattern.capacity * math.prod(x.block) // config.block_lines
+        lookups = slot_map(x), union.coordinates, slot_map(out)
+        shared["UNION"] = batches.describe(union)
+        blocks = launch(scatter_batch_kernel, x.data, index.data, *lookups, programs=programs, **shared)
+    return padding.poison(blocks.astype(out.data.dtype), flags)
+
+
+def _union(x: Operand, batches: Batches) -> Operand:
+    """The blocks that any term of a result stores."""
+    layout = x.pattern
+    axes = [axis for axis, size in enumerate(layout.batch_shape) if size > batches.result[axis]]
+    if axes:
+        layout = layout.rebuilt(*patterns.overlaid(layout.tables, axes), layout.shape, layout.block, np.int32(0))
+    return Operand(None, layout)
+
+
+@for_any_dtype
+def scatter(x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None) -> jax.Array:
+    serial = functools.partial(_scatter_serial, x, out, index=index, axis=axis, adds=adds, flags=flags)
+    if axis < -2 or backends.is_interpreted():  # The interpreter cannot run the other kernel's PTX.
+        return serial()
+    config = configs.for_shared_memory_scatter(out.T if axis == -2 else out)
+    if isinstance(config, str):
+        inspection.refuse(f"a scatter along axis {axis}", config)
+        return serial()
+    if axis == -1:
+        return padding.poison(_scatter_in_shared_memory(x, index, out, adds, config), flags)
+    # Entries of a column lie apart in memory, so three transpositions cost less than reading them in place.
+    near, far = x.pattern.T, sparse_result(out.data_batch, out.pattern.T, out.data.dtype)
+    blocks = _scatter_in_shared_memory(_transposed(x, near), _transposed(index, near), far, adds, config)
+    return padding.poison(transpose(Operand(blocks, far.layout), out), flags)
+
+
+def _transposed(x: Operand, layout: Layout) -> Operand:
+    return Operand(transpose(x, sparse_result(joint_batch(x), layout, x.data.dtype)), layout)
+
+
+def _scatter_in_shared_memory(
+    x: Operand, index: Operand, out: Operand, adds: bool, config: SharedMemoryScatterConfig
+) -> jax.Array:
+    batches = _scatter_batches(x, index, out, -1)
+    return launch(
+        scatter_shared_memory_kernel,
+        x.data,
+        index.data,
+        x.csr,
+        out.csr,
+        slot_map(out),
+        out=jnp.zeros(out.data.shape, out.data.dtype) if padding.has_padding(out.pattern) else out.data,
+        programs=batches.matrices * x.shape[0] * config.num_splits,
+        config=config,
+        X=batches.describe(x),
+        INDEX=batches.describe(index),
+        OUT=batches.describe(out),
+        TERMS=batches.summed,
+        ADDS=adds,
+    )

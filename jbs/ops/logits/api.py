@@ -1,0 +1,148 @@
+"""Log-probabilities and entropy from logits, without a softmax in memory."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jbs.base import checks
+from jbs.core import backends
+from jbs.core.operand import Vectors
+from jbs.core.operation import apply
+from jbs.ops.logits.operations import LogProbs, undo_broadcast
+from jbs.sparse import padding
+from jbs.sparse.targets import as_int32
+
+# Within these, float32 holds 1 / temperature with room to spare.
+_COLDEST, _HOTTEST = 1e-30, 1e30
+
+
+def entropy_from_logits(
+    logits: ArrayLike, *, temperature: ArrayLike = 1.0, dtype: DTypeLike | None = None
+) -> jax.Array:
+    """The entropy, in nats, of `softmax(logits / temperature)` along the last axis.
+
+    A logit of -inf is a class of probability zero, and a row of nothing else gives 0.
+
+    Args:
+        logits: `[..., V]`, in float32, bfloat16 or float16. The arithmetic is in float32.
+        temperature: Positive: a scalar, or an array that broadcasts to `[...]`. It may be traced, and has a gradient.
+        dtype: Of the result, by default that of `logits`. Ask for float32 in a loss.
+
+    Returns:
+        `[...]`.
+
+    Example:
+        >>> print(jbs.entropy_from_logits(jnp.array([[0, 0, -jnp.inf], [5, -jnp.inf, -jnp.inf]])).round(3))
+        [0.693 0.   ]
+    """
+    logits, temperature, dtype = _checked(logits, temperature, dtype)
+    return _run(LogProbs(backends.choice(), True), dtype, logits, temperature, None)[1]
+
+
+def selective_log_softmax(
+    logits: ArrayLike, index: ArrayLike, *, temperature: ArrayLike = 1.0, dtype: DTypeLike | None = None
+) -> jax.Array:
+    """`log_softmax(logits / temperature)` along the last axis, at `index` alone.
+
+    Args:
+        logits: `[..., V]`, in float32, bfloat16 or float16. The arithmetic is in float32.
+        index: Integers, `[...]` or `[..., K]`. A negative one, such as -100, gives 0, and one of `V` or more gives NaN.
+            Neither has a gradient.
+        temperature: Positive: a scalar, or an array that broadcasts to `[...]`. It may be traced, and has a gradient.
+        dtype: Of the result, by default that of `logits`. Ask for float32 in a loss.
+
+    Returns:
+        The log-probabilities, shaped like `index`.
+
+    Example:
+        >>> print(jbs.selective_log_softmax(jnp.zeros((2, 4)), jnp.array([3, -100])).round(3))
+        [-1.386  0.   ]
+    """
+    logits, temperature, dtype = _checked(logits, temperature, dtype)
+    return _run(LogProbs(backends.choice(), False), dtype, logits, temperature, _checked_index(index, logits))[0]
+
+
+def log_probs_and_entropy(
+    logits: ArrayLike, index: ArrayLike, *, temperature: ArrayLike = 1.0, dtype: DTypeLike | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """`selective_log_softmax` and `entropy_from_logits`, from one read of the logits and with one gradient.
+
+    Example:
+        >>> log_prob, entropy = jbs.log_probs_and_entropy(jnp.log(jnp.array([1.0, 3.0])), 1)
+        >>> print(f"{log_prob:.4f} {entropy:.4f}")
+        -0.2877 0.5623
+    """
+    logits, temperature, dtype = _checked(logits, temperature, dtype)
+    return _run(LogProbs(backends.choice(), True), dtype, logits, temperature, _checked_index(index, logits))
+
+
+def _checked(logits: Any, temperature: Any, dtype: Any) -> tuple[jax.Array, Any, np.dtype]:
+    logits = checks.dense_array("logits", logits, min_ndim=1)
+    checks.floating("logits", logits.dtype)
+    checks.count("the size of the vocabulary, logits.shape[-1],", logits.shape[-1])
+    dtype = logits.dtype if dtype is None else jnp.dtype(dtype)
+    checks.floating("dtype", dtype)
+
+    # The values of a JAX array are not read: that would wait for the device.
+    is_on_host = isinstance(temperature, np.ndarray | np.generic | float | int)
+    temperature = np.asarray(temperature) if is_on_host else checks.dense_array("temperature", temperature)
+    if not jnp.isdtype(temperature.dtype, ("real floating", "integral")):
+        raise TypeError(f"temperature must be a real number, got {temperature.dtype}")
+    if not checks.broadcasts_to(temperature.shape, logits.shape[:-1]):
+        raise ValueError(
+            f"temperature must be a scalar or broadcast to {logits.shape[:-1]}, the rows of logits {logits.shape}, "
+            f"got shape {temperature.shape}"
+        )
+    if is_on_host:
+        with np.errstate(over="ignore"):
+            given, temperature = temperature, temperature.astype(np.float32)
+        wrong = given[~_is_usable(temperature)]
+        if wrong.size:
+            raise ValueError(f"temperature must be positive, from {_COLDEST} to {_HOTTEST}, got {wrong[0]}")
+    return logits, temperature, dtype
+
+
+def _is_usable(temperature: Any) -> Any:
+    return (temperature >= _COLDEST) & (temperature <= _HOTTEST)
+
+
+def _checked_index(index: Any, logits: jax.Array) -> jax.Array:
+    if isinstance(index, np.ndarray | np.integer | int) and np.asarray(index).dtype in (np.int64, np.uint64):
+        index = np.clip(index, -1, logits.shape[-1]).astype(np.int32)  # JAX would wrap it around, into range.
+    index = checks.dense_array("index", index)
+    if not jnp.issubdtype(index.dtype, jnp.integer):
+        raise TypeError(f"index must hold integers, got {index.dtype}")
+    rows = logits.shape[:-1]
+    pairs = zip(rows, index.shape, strict=False)
+    if index.ndim - len(rows) not in (0, 1) or any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+        raise ValueError(
+            f"index must have shape {rows}, or that and one more axis, for logits {logits.shape}, got {index.shape}"
+        )
+    return index
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    operation: "LogProbs", dtype: np.dtype, logits: jax.Array, temperature: jax.Array, index: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    temperature = padding.with_rank(temperature.astype(jnp.float32)[..., None], logits.ndim)
+    temperature = jnp.where(_is_usable(temperature), temperature, jnp.nan)
+    rows, vocabulary = logits.shape[:-1], logits.shape[-1]
+    shape = () if index is None else jnp.broadcast_shapes(rows, index.shape[: len(rows)]) + index.shape[len(rows) :]
+    # An ignored index stands in for none: XLA crashes on an empty residual that leaves a `shard_map`.
+    if index is None or index.size == 0:
+        classes = jnp.full((1,) * logits.ndim, vocabulary, jnp.int32)
+    else:
+        classes = as_int32(index)
+        classes = jnp.where((classes >= 0) & (classes < vocabulary), classes, vocabulary)
+        classes = classes[..., None] if index.ndim < logits.ndim else classes
+    log_probs, entropy, _ = apply(operation, Vectors(logits), Vectors(temperature), Vectors(classes))
+    if index is None or index.size == 0:
+        log_probs = jnp.zeros(shape)
+    else:
+        log_probs = jnp.where(as_int32(index) < vocabulary, log_probs.reshape(shape), jnp.nan)
+    return log_probs.astype(dtype), undo_broadcast(entropy, rows)[..., 0].astype(dtype)

@@ -1,0 +1,1 @@
+"""Products of block-sparse and dense matrices: SpMM, SDDMM and SpGEMM."""

@@ -1,0 +1,115 @@
+"""Matrix products of any mix of dense and block-sparse operands and result."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jbs.base import checks
+from jbs.core import backends
+from jbs.core.operand import Operand
+from jbs.core.operation import apply
+from jbs.core.precision import resolve_precision
+from jbs.ops.matmul.operations import Linear, Matmul
+from jbs.sparse.array import BlockSparse, checked, checked_layout
+from jbs.sparse.layout import Layout
+
+
+def matmul(
+    a: BlockSparse | ArrayLike,
+    b: BlockSparse | ArrayLike,
+    *,
+    out_layout: Layout | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> Any:
+    """Multiplies dense or block-sparse matrices, visiting only the blocks that count.
+
+    Batch axes broadcast, and a dense vector is taken as in `jnp.matmul`. Sums are made in float32.
+
+    Args:
+        a: `[..., M, K]`, in float32, bfloat16 or float16.
+        b: `[..., K, N]`, in the same dtype.
+        out_layout: Computes only these blocks of the result.
+        transpose_a: Whether `a` is given as `[..., K, M]`. Nothing is copied.
+        transpose_b: Whether `b` is given as `[..., N, K]`.
+        precision: For float32, as in `jnp.matmul`: a GPU uses TF32 below "highest".
+        preferred_element_type: The result's dtype. By default, that of the operands.
+
+    Returns:
+        A BlockSparse on `out_layout` if that is given, a BlockSparse on `a.layout @ b.layout` if both
+        operands are sparse, and a dense array otherwise.
+
+    Example:
+        >>> q = k = jnp.ones((64, 8))
+        >>> band = jbs.layouts.banded((64, 64), 16, below=1, above=0)
+        >>> scores = jbs.matmul(q, k, transpose_b=True, out_layout=band)
+        >>> scores
+        BlockSparse(float32[64, 64], block=(16, 16), nnz=7)
+        >>> jbs.matmul(scores, k).shape
+        (64, 8)
+    """
+    left, right = _operand("a", a, transpose_a), _operand("b", b, transpose_b)
+    left = dataclasses.replace(left, data=checks.unless_weak(left.data, right.data))
+    right = dataclasses.replace(right, data=checks.unless_weak(right.data, left.data))
+    if left.data.dtype != right.data.dtype:
+        raise TypeError(f"a and b must have one dtype, got {left.data.dtype} and {right.data.dtype}; use astype")
+    dtype = left.data.dtype if preferred_element_type is None else jnp.dtype(preferred_element_type)
+    checks.floating("preferred_element_type", dtype)
+
+    vectors = tuple(axis for axis, x in ((-2, left), (-1, right)) if x.data.ndim == 1)
+    if vectors and out_layout is not None:
+        raise ValueError("out_layout needs a matrix result, but an operand is a vector; give it a second axis")
+    left = Operand(left.data[None]) if -2 in vectors else left
+    right = Operand(right.data[None]).T if -1 in vectors else right
+    _check_fit(left, right, out_layout)
+
+    if out_layout is None and left.layout is not None and right.layout is not None:
+        out_layout = (left.layout.T if transpose_a else left.layout) @ (right.layout.T if transpose_b else right.layout)
+    product = Matmul(backends.choice(), dtype, resolve_precision(precision))
+    if vectors == (-1,):  # As a row, a vector joins the others that `vmap` brings into one matrix.
+        return apply(product, right.T, left.T, Operand(None))[..., 0, :]
+    result = apply(product, left, right, Operand(None, out_layout))
+    return result.squeeze(vectors) if out_layout is None else BlockSparse(result, out_layout)
+
+
+def _operand(name: str, x: BlockSparse | ArrayLike, transposed: bool) -> Operand:
+    if isinstance(x, BlockSparse):
+        operand = Operand(checked(name, x).blocks, x.layout, bool(transposed))
+    else:
+        operand = Operand(checks.dense_array(name, x, min_ndim=1), None, bool(transposed))
+        checks.count(f"the longer side of {name}", max(operand.data.shape[-2:]))
+    checks.floating(name, operand.data.dtype)
+    return operand
+
+
+def _check_fit(a: Operand, b: Operand, out_layout: Layout | None) -> None:
+    out = Operand(None, None if out_layout is None else checked_layout("out_layout", out_layout))
+    if a.shape[1] != b.shape[0]:
+        raise ValueError(
+            f"a's columns must match b's rows, but after any transposition a is {a.shape} and b is {b.shape}"
+        )
+    if out.is_sparse and out.shape != (a.shape[0], b.shape[1]):
+        raise ValueError(f"out_layout must have the product's shape {(a.shape[0], b.shape[1])}, got {out.shape}")
+    checks.broadcast_batches(a=a.data_batch, b=b.data_batch, out_layout=out.layout_batch)
+    sides = (("a's columns", a.T, "b's rows", b), ("a's rows", a, "out_layout's rows", out))
+    for name, x, other_name, other in (*sides, ("b's columns", b.T, "out_layout's columns", out.T)):
+        if x.is_sparse and other.is_sparse and x.block[0] != other.block[0]:
+            raise ValueError(f"{name} and {other_name} must have one block size, got {x.block[0]} and {other.block[0]}")
+
+
+def linear(x: jax.Array, weight: BlockSparse, bias: jax.Array, precision: PrecisionLike) -> jax.Array:
+    """`x @ weight + bias`, for `[..., K]`, `[K, N]` and `[N]` of one dtype."""
+    checks.floating("inputs", x.dtype)
+    if x.ndim == 1:
+        return linear(x[None], weight, bias, precision)[0]
+    checks.count("the number of rows of inputs", x.shape[-2])
+    if bias.shape != weight.shape[-1:]:
+        raise ValueError(f"bias must have shape {weight.shape[-1:]}, got {bias.shape}")
+    operation = Linear(backends.choice(), x.dtype, resolve_precision(precision))
+    return apply(operation, Operand(x), Operand(weight.blocks, weight.layout), Operand(bias[None]))

@@ -1,0 +1,30 @@
+"""What a backend implements for this family, and the choice of the module that does."""
+
+from typing import Protocol
+
+import jax
+from jax.lax import Precision
+
+from jbs.core.backends import Backend
+from jbs.core.operand import Operand
+from jbs.launch import toolchain
+from jbs.ops.matmul import xla
+
+
+class Implementation(Protocol):
+    """The functions of `xla.py`, `portable.py` and `hopper.py`."""
+
+    def matmul(self, a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Array:
+        """`a @ b`, in the form that `out` describes, summed over the batch axes that `out` lacks."""
+
+    def linear(self, x: Operand, weight: Operand, out: Operand, bias: jax.Array, precision: Precision) -> jax.Array:
+        """`x @ weight + bias`, for a sparse weight and a dense result."""
+
+
+def implementation(backend: Backend) -> Implementation:
+    if backend == "xla":
+        return xla
+    toolchain.load()
+    from jbs.ops.matmul import hopper, portable
+
+    return hopper if backend == "triton" else portable

@@ -1,0 +1,1 @@
+"""MX4 quantisation, which users reach as `jbs.mx4`."""

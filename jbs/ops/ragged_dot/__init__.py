@@ -1,0 +1,1 @@
+"""Grouped GEMM, as in a mixture of experts."""

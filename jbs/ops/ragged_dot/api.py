@@ -1,0 +1,95 @@
+"""Products in which each group of rows has a matrix of its own, as the experts of a mixture do."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jbs.base import checks
+from jbs.core import backends
+from jbs.core.operand import Operand, Stack, Vectors
+from jbs.core.operation import apply
+from jbs.core.precision import resolve_precision
+from jbs.ops.ragged_dot.operations import RaggedDot
+from jbs.sparse.targets import as_int32
+
+
+def ragged_dot(
+    x: ArrayLike,
+    w: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> jax.Array:
+    """Multiplies the first `group_sizes[0]` rows of `x` by `w[0]`, the next `group_sizes[1]` by `w[1]`, and so on.
+
+    Rows in no group give 0 and have no gradient, whatever they hold. Batch axes broadcast. Sums are made in float32.
+
+    Args:
+        x: `[..., M, K]`, in float32, bfloat16 or float16.
+        w: `[..., G, K, N]`, in the same dtype.
+        group_sizes: `[..., G]` integers. Concrete ones must not be negative or sum to more than `M`. If they are
+            traced, a negative size counts as 0, and the groups stop at the last row.
+        precision: For float32, as in `jnp.matmul`.
+        preferred_element_type: The result's dtype. By default, that of the operands.
+
+    Returns:
+        `[..., M, N]`.
+
+    Example:
+        >>> w = jnp.array([[[2.0]], [[5.0]], [[7.0]]])
+        >>> jbs.ragged_dot(jnp.ones((4, 1)), w, jnp.array([2, 0, 1])).ravel()
+        Array([2., 2., 7., 0.], dtype=float32)
+    """
+    x, w = checks.dense_array("x", x, min_ndim=2), checks.dense_array("w", w, min_ndim=3)
+    checks.floating("x", x.dtype)
+    checks.floating("w", w.dtype)
+    x, w = checks.unless_weak(x, w), checks.unless_weak(w, x)
+    if x.dtype != w.dtype:
+        raise TypeError(f"x and w must have one dtype, got {x.dtype} and {w.dtype}; use astype")
+    if x.shape[-1] != w.shape[-2]:
+        raise ValueError(f"x must be [..., M, K] and w [..., G, K, N], with one K, got shapes {x.shape} and {w.shape}")
+    checks.count("the longest axis of x or w", max(*x.shape[-2:], *w.shape[-3:]))
+    dtype = x.dtype if preferred_element_type is None else jnp.dtype(preferred_element_type)
+    checks.floating("preferred_element_type", dtype)
+    sizes = _checked_sizes(group_sizes, x.shape[-2], w.shape[-3])
+    checks.broadcast_batches(x=x.shape[:-2], w=w.shape[:-3], group_sizes=sizes.shape[:-1])
+    product = RaggedDot(backends.choice(), dtype, resolve_precision(precision))
+    return apply(product, Operand(x), Stack(w), Vectors(_bounds(sizes, x.shape[-2])))
+
+
+def _checked_sizes(group_sizes: Any, rows: int, groups: int) -> Any:
+    sizes: Any
+    if checks.is_traced(group_sizes):
+        sizes = jnp.asarray(group_sizes)
+    else:
+        sizes = group_sizes if isinstance(group_sizes, jax.Array) else np.asarray(group_sizes)
+    if not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(f"group_sizes must hold integers, got {sizes.dtype}")
+    if sizes.shape[-1:] != (groups,):
+        raise ValueError(f"group_sizes must be [..., {groups}], a size for each matrix of w, got shape {sizes.shape}")
+    if not checks.is_traced(sizes):
+        with checks.keeping_concrete():
+            least, most = sizes.min(initial=0), sizes.max(initial=0)
+            if least < 0:
+                raise ValueError(f"group_sizes must not be negative, but holds {least}")
+            if int(most) > rows or (_wide_ends(sizes, rows) > rows).any():
+                raise ValueError(f"group_sizes must sum to at most the {rows} rows of x, got {sizes}")
+    return sizes
+
+
+def _wide_ends(sizes: Any, rows: int) -> Any:
+    """The running sum. It may wrap around, but only after it has passed `rows`."""
+    sizes = as_int32(sizes) if isinstance(sizes, jax.Array) else sizes.astype(np.int64)
+    return sizes.clip(0, rows).cumsum(-1, dtype=np.uint32)
+
+
+def _bounds(sizes: Any, rows: int) -> jax.Array:
+    """int32 `[..., G + 1]`, from 0: where each group begins, and the last ends. They never fall or pass `rows`."""
+    ends = jnp.minimum(_wide_ends(sizes, rows), rows).astype(jnp.int32)
+    if sizes.shape[-1] * rows >= 2**32:
+        ends = jax.lax.cummax(ends, ends.ndim - 1)
+    return jnp.pad(ends, [(0, 0)] * (ends.ndim - 1) + [(1, 0)])

@@ -1,0 +1,1 @@
+"""Tile, repeat, split, merge and relayout."""

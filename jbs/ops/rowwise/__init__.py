@@ -1,0 +1,1 @@
+"""Softmax, reductions and broadcasts along rows."""

@@ -1,0 +1,182 @@
+"""The Operations along rows: softmax, sums and maxima, and the broadcast that is the gradient of a sum."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbs.base import checks
+from jbs.base.checks import Shape
+from jbs.core import backends
+from jbs.core.backends import Backend
+from jbs.core.operand import Operand, dense_result, joint_batch, sparse_result, sum_dtype
+from jbs.core.operation import Operation, Wanted, after_summing, apply, summed_axes
+from jbs.ops.convert.operations import ToDense
+from jbs.ops.rowwise.dispatch import implementation
+from jbs.ops.rowwise.xla import at_blocks
+from jbs.sparse import padding
+from jbs.sparse.layout import Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Softmax(Operation):
+    """`y = softmax(x)`."""
+
+    causal: bool
+
+    def result(self, *operands: Operand) -> jax.ShapeDtypeStruct:
+        return sparse_result(joint_batch(*operands), operands[0].pattern, operands[0].data.dtype).data
+
+    def forward(self, backend: Backend, *operands: Operand) -> jax.Array:
+        out = Operand(self.result(*operands), operands[0].layout)
+        if 0 in out.shape:
+            return padding.clean(jnp.zeros(out.data.shape, out.data.dtype), out.pattern)
+        if len(operands) == 1:
+            return implementation(backend).softmax(operands[0], out, self.causal)
+        y, g = operands
+        return implementation(backend).softmax_gradient(y, g, out, self.causal)
+
+    def residuals(self, result: jax.Array, *operands: Operand) -> Any:
+        return Operand(result, operands[0].layout)
+
+    def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
+        gradient = SoftmaxGradient(self.backend, self.causal)
+        return [apply(gradient, residuals, Operand(cotangent, residuals.layout))]
+
+
+class SoftmaxGradient(Softmax):
+    """`y * (g - sum(y * g))` along rows: the gradient of `y = softmax(x)` for a cotangent `g`."""
+
+    def residuals(self, result: jax.Array, *operands: Operand) -> Any:
+        return operands
+
+    def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
+        layout = residuals[0].layout
+        rows, columns = padding.positions(layout, cotangent.ndim)
+
+        def visible(blocks: jax.Array) -> jax.Array:
+            blocks = jnp.broadcast_to(blocks, cotangent.shape).astype(jnp.float32)
+            return padding.clean(jnp.where(columns <= rows, blocks, 0) if self.causal else blocks, layout)
+
+        y, g, h = visible(residuals[0].data), visible(residuals[1].data), visible(cotangent)
+
+        def expectation(blocks: jax.Array) -> jax.Array:
+            sums = row_sums(self.backend, Operand(y * blocks, layout))
+            return broadcast_to_blocks(self.backend, sums, layout)
+
+        mean_h = expectation(h)
+        gradients = (h * (g - expectation(g)) - g * mean_h, y * (h - mean_h))
+        return [gradient.astype(cotangent.dtype) for gradient in gradients]
+
+
+def broadcast_to_blocks(backend: backends.Choice, values: jax.Array, layout: Layout) -> jax.Array:
+    """The blocks on `layout` of dense `values`, whose last two axes broadcast to its shape."""
+    return apply(BroadcastAdd(backend), Operand(values), Operand(None, layout))
+
+
+def row_sums(backend: backends.Choice, x: Operand, summed: tuple[int, ...] = ()) -> jax.Array:
+    """`[..., M, 1]` sums of the rows of `x`, and over some batch axes, in one fixed order."""
+    return apply(RowSum(backend, summed), x)
+
+
+@dataclasses.dataclass(frozen=True)
+class BroadcastAdd(Operation):
+    """One term, or the sum or difference of two, on the layout of a last operand.
+
+    A term is on that layout too, or dense with matrices that broadcast; a lone one is a row, a column or a number.
+    XLA adds those to stored blocks near the speed of a copy, and can fuse them with their neighbours. The rest
+    takes a kernel.
+    """
+
+    subtracts: bool = False
+
+    def result(self, *operands: Operand) -> jax.ShapeDtypeStruct:
+        return sparse_result(joint_batch(*operands), operands[-1].pattern, operands[0].data.dtype).data
+
+    def forward(self, backend: Backend, *operands: Operand) -> jax.Array:
+        *terms, out = *operands[:-1], Operand(self.result(*operands), operands[-1].layout)
+        if len(terms) == 1:
+            return padding.clean(jnp.broadcast_to(at_blocks(terms[0], out.pattern), out.data.shape), out.pattern)
+        a, b = terms
+        if (a.is_sparse and 1 in b.shape) or 0 in out.shape or out.data.dtype not in (*checks.FLOATS, jnp.int32):
+            backend = "xla"
+        return implementation(backend).broadcast_add(a, b, out, self.subtracts)
+
+    def residuals(self, result: jax.Array, *operands: Operand) -> Any:
+        # Empty arrays stand for the dense terms, to keep their shapes.
+        return [None if x.is_sparse else jnp.zeros((0, *x.shape), bool) for x in operands[:-1]], operands[-1].layout
+
+    def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
+        terms, g = residuals[0], Operand(cotangent, residuals[1])
+        gradients = [
+            None if batch is None else self._gradient(g, x, batch) for x, batch in zip(terms, wanted, strict=False)
+        ]
+        if self.subtracts and gradients[1] is not None:
+            gradients[1] = -gradients[1]
+        return [*gradients, None]
+
+    def _gradient(self, g: Operand, term: jax.Array | None, batch: Shape) -> jax.Array:
+        if term is None:
+            return padding.clean(g.data, g.pattern)
+        shape, summed = term.shape[-2:], summed_axes(batch, g.data_batch)
+        if shape == (1, 1):
+            axes = (*(axis - 3 for axis in summed), -3, -2, -1)
+            total = padding.clean(g.data, g.pattern).sum(axes, sum_dtype(g.data.dtype), keepdims=True)[..., 0]
+            return padding.poison(total.astype(g.data.dtype), padding.overflow(total.shape[:-2], g.layout))
+        if shape == g.shape:
+            return apply(ToDense(self.backend, summed), g, Operand(jnp.zeros((1, 1), g.data.dtype)))
+        return row_sums(self.backend, g.T, summed).mT if shape[0] == 1 else row_sums(self.backend, g, summed)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSum(Operation):
+    """`line_sums`."""
+
+    summed: tuple[int, ...] = ()
+
+    def result(self, *operands: Operand) -> jax.ShapeDtypeStruct:
+        (x,) = operands
+        return dense_result(after_summing(joint_batch(x), self.summed), (x.shape[0], 1), x.data.dtype).data
+
+    def forward(self, backend: Backend, *operands: Operand) -> jax.Array:
+        return _reduce_rows(backend, operands[0], Operand(self.result(*operands)), maximum=False)
+
+    def residuals(self, result: jax.Array, *operands: Operand) -> Any:
+        return dataclasses.replace(operands[0], data=None)
+
+    def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
+        blocks = broadcast_to_blocks(
+            self.backend, cotangent.mT if residuals.transposed else cotangent, residuals.layout
+        )
+        return [jnp.broadcast_to(blocks, np.broadcast_shapes(wanted[0] or (), blocks.shape[:-3]) + blocks.shape[-3:])]
+
+
+def _reduce_rows(backend: Backend, x: Operand, out: Operand, *, maximum: bool) -> jax.Array:
+    """The sum or the maximum of each row. Dtypes that the kernel does not compute in are left to plain JAX."""
+    if 0 in (x.data.size, math.prod(x.shape), *joint_batch(x)):
+        empty = jnp.full(out.data.shape, -jnp.inf if maximum else 0, out.data.dtype)
+        return padding.poison(empty, padding.overflow(out.data_batch, x.layout))
+    if x.data.dtype not in checks.FLOATS:
+        backend = "xla"
+    return implementation(backend).reduce_rows(x, out, maximum)
+
+
+class RowMax(RowSum):
+    """The `[..., M, 1]` maxima of a sparse operand's rows."""
+
+    def forward(self, backend: Backend, *operands: Operand) -> jax.Array:
+        return _reduce_rows(backend, operands[0], Operand(self.result(*operands)), maximum=True)
+
+    def residuals(self, result: jax.Array, *operands: Operand) -> Any:
+        return operands[0], result
+
+    def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
+        x, peaks = residuals
+        is_peak = x.data == broadcast_to_blocks(self.backend, jax.lax.stop_gradient(peaks), x.layout)
+        ties = row_sums(self.backend, Operand(is_peak.astype(jnp.int32), x.layout))
+        shares = (cotangent.astype(jnp.float32) / jnp.maximum(ties, 1).astype(jnp.float32)).astype(cotangent.dtype)
+        shares = broadcast_to_blocks(self.backend, jnp.where(jnp.isnan(peaks), jnp.nan, shares), x.layout)
+        return [jnp.where(is_peak | jnp.isnan(shares), shares, 0)]

@@ -1,0 +1,425 @@
+"""Layout: which blocks of a matrix are stored."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jbs.base import checks
+from jbs.base.checks import Pair, Shape, is_traced
+from jbs.sparse import block_csr, patterns
+from jbs.sparse.block_csr import BlockIndices, IndexArray
+
+type Block = int | tuple[int, int]
+
+
+def grid_of(shape: Pair, block: Pair) -> Pair:
+    """The number of block rows and block columns that cover `shape`."""
+    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
+
+
+def covered_shape(name: str, grid: Shape, block: Pair, shape: Any) -> Pair:
+    """The matrix shape that `name`, an array over the block grid, stands for."""
+    if len(grid) < 2:
+        raise ValueError(f"{name} must be [..., block rows, block columns], got shape {grid}")
+    whole = (grid[-2] * block[0], grid[-1] * block[1])
+    covered = checks.matrix_shape(whole if shape is None else shape)
+    if grid_of(covered, block) != grid[-2:]:
+        raise ValueError(
+            f"{name} must end in {grid_of(covered, block)}, one entry for each {block} block "
+            f"of a {covered} matrix, got shape {grid}"
+        )
+    return covered
+
+
+def checked_capacity(name: str, value: Any, capacity: Any) -> int | None:
+    """Checks `capacity`, which is required if the pattern depends on a traced `value`."""
+    if capacity is not None:
+        return checks.count("capacity", capacity)
+    if is_traced(value):
+        raise TypeError(
+            f"{name} is traced, so the number of blocks is unknown: pass capacity=n, the most blocks "
+            "that one matrix may store, or build the layout outside jit and vmap"
+        )
+    return None
+
+
+def _as_table(value: Any) -> IndexArray:
+    return block_csr.namespace(value).asarray(value)
+
+
+_lost_on_device = jax.jit(block_csr.are_lost)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Layout:
+    """Says which blocks of a `[..., M, N]` matrix are stored.
+
+    Build one with `from_mask`, `from_indices`, `full` or `jbs.layouts`. A layout built without
+    `capacity` is static: a pytree with no leaves, compared by content, so a new pattern recompiles.
+    With `capacity` it is dynamic: its tables are int32 leaves, and it can be built inside `jit`.
+
+    Attributes:
+        shape: `(M, N)`, in elements.
+        block: `(bm, bn)`, the shape of one block.
+        is_static: Whether the pattern is fixed at compile time.
+        tables: The index tables that the backends read. Their form is not public.
+    """
+
+    shape: Pair
+    block: Pair
+    is_static: bool
+    tables: BlockIndices
+    # What stands in place of `_fingerprint` in the trees of names and settings that Orbax makes while it works.
+    _child: Any = ...
+    # Whether traced tables come straight from a constructor, and so need no check. A pytree transformation clears it.
+    _is_fresh: bool = False
+
+    _repr_html_: ClassVar[Callable[[Layout], str | None]]  # `jbs/__init__.py` attaches it.
+
+    __array_ufunc__ = None
+
+    @classmethod
+    def from_mask(
+        cls, block_mask: ArrayLike, block: Block, *, shape: Pair | None = None, capacity: int | None = None
+    ) -> Layout:
+        """Builds a layout from one flag a block.
+
+        Args:
+            block_mask: `[..., ceil(M / bm), ceil(N / bn)]`, boolean or 0/1. A traced mask cannot be
+                checked, and anything but 0 counts as 1.
+            block: An int or `(bm, bn)`, each a power of two from 16 to 256.
+            shape: `(M, N)`. By default, the grid times the block.
+            capacity: The most blocks that one matrix may store. Makes the layout dynamic.
+
+        Example:
+            >>> jbs.Layout.from_mask([[1, 0, 1], [0, 1, 0]], 16, shape=(30, 48))
+            Layout(shape=(30, 48), block=(16, 16), nnz=3)
+        """
+        block, mask = checks.block_shape(block), _as_table(block_mask)
+        shape = covered_shape("block_mask", mask.shape, block, shape)
+        capacity = checked_capacity("block_mask", mask, capacity)
+        checks.count("the number of blocks in the grid of block_mask", math.prod(mask.shape[-2:]))
+        if not is_traced(mask) and mask.dtype != bool:
+            wrong = mask[(mask != 0) & (mask != 1)]
+            if wrong.size:
+                raise ValueError(
+                    f"block_mask must be boolean or 0/1, but holds {wrong[0]}; "
+                    "pass a comparison such as block_mask != 0"
+                )
+        return cls._fresh(shape, block, capacity is None, block_csr.from_mask(mask.astype(bool, copy=False), capacity))
+
+    @classmethod
+    def from_indices(cls, columns: ArrayLike, block: Block, *, shape: Pair, capacity: int | None = None) -> Layout:
+        """Builds a dynamic layout from the block columns of each block row.
+
+        Args:
+            columns: `[..., block rows, k]` integers in any order. -1 and repeats are ignored. Other
+                values off the grid raise if they are concrete, and are ignored if they are traced.
+            block: An int or `(bm, bn)`.
+            shape: `(M, N)`.
+            capacity: By default `block rows * k`, or the whole grid if that is smaller.
+
+        Example:
+            >>> jbs.Layout.from_indices([[2, 0], [1, -1]], 16, shape=(32, 48)).to_mask().astype(int)
+            Array([[1, 0, 1],
+                   [0, 1, 0]], dtype=int32)
+        """
+        shape, block, index = checks.matrix_shape(shape), checks.block_shape(block), _as_table(columns)
+        height, width = grid_of(shape, block)
+        if not jnp.issubdtype(index.dtype, jnp.integer):
+            raise TypeError(f"columns must be integers, got {index.dtype}")
+        if index.ndim < 2 or index.shape[-2] != height:
+            raise ValueError(
+                f"columns must be [..., {height}, k], a row for each block row of a {shape} matrix "
+                f"with {block} blocks, got shape {index.shape}"
+            )
+        if not is_traced(index) and (wrong := index[(index < -1) | (index >= width)]).size:
+            raise ValueError(f"columns must be from 0 to {width - 1}, or -1 for none, but holds {wrong[0]}")
+        k = index.shape[-1]
+        capacity = height * min(k, width) if capacity is None else checks.count("capacity", capacity)
+        index = index.reshape((*index.shape[:-2], height * k)).astype(np.int32)
+        return cls.from_entries(block_csr.arange_like(index, height * k) // max(k, 1), index, shape, block, capacity)
+
+    @classmethod
+    def full(cls, shape: Pair, block: Block) -> Layout:
+        """The static layout that stores every block of an `(M, N)` matrix."""
+        shape, block = checks.matrix_shape(shape), checks.block_shape(block)
+        return cls.from_mask(np.broadcast_to(True, grid_of(shape, block)), block, shape=shape)
+
+    @classmethod
+    def from_entries(
+        cls, rows: IndexArray, columns: IndexArray, shape: Pair, block: Pair, capacity: int | None
+    ) -> Layout:
+        """For the library's constructors: a layout from unchecked `[..., n]` int32 block coordinates."""
+        built = block_csr.from_entries(rows, columns, grid_of(shape, block), capacity)
+        return cls._fresh(shape, block, capacity is None, built)
+
+    @classmethod
+    def _fresh(cls, shape: Pair, block: Pair, is_static: bool, built: BlockIndices) -> Layout:
+        return dataclasses.replace(cls._assemble(shape, block, is_static, built), _is_fresh=is_traced(built))
+
+    @classmethod
+    def _assemble(cls, shape: Pair, block: Pair, is_static: bool, built: BlockIndices, *sources: Layout) -> Layout:
+        """Puts new tables where their kind of layout keeps them. Overflow passes on from `sources`."""
+        for source in sources:
+            xp, theirs = block_csr.namespace(built.overflowed, source.tables), source.tables
+            lost = theirs.overflowed if source.is_static or source._is_fresh else block_csr.are_lost(theirs)
+            flags = xp.broadcast_arrays(built.overflowed, lost)
+            built = built._replace(overflowed=xp.asarray(xp.maximum(*flags)))
+        if is_static:
+            built = BlockIndices(*(np.asarray(table, np.int32, order="C") for table in built))
+            for table in built:
+                table.flags.writeable = False
+        else:
+            with checks.keeping_concrete(built):
+                built = BlockIndices(*(map(jnp.asarray, built)))
+        return Layout(shape, block, is_static, built)
+
+    @property
+    def grid(self) -> Pair:
+        """The number of block rows and block columns."""
+        return grid_of(self.shape, self.block)
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The leading axes, along which the pattern may differ."""
+        return tuple(self.tables.rows.shape[:-1])
+
+    @property
+    def capacity(self) -> int:
+        """The number of slots that each matrix has for blocks."""
+        return self.tables.rows.shape[-1]
+
+    @property
+    def nnz(self) -> IndexArray:
+        """The number of stored blocks in each matrix."""
+        return self.tables.row_starts[..., -1][()]
+
+    @property
+    def density(self) -> IndexArray:
+        """The share of each matrix's blocks that is stored."""
+        return self.nnz.astype(float) / float(max(math.prod(self.grid), 1))
+
+    @property
+    def overflowed(self) -> IndexArray:
+        """Whether each matrix has lost its pattern, so that its results are NaN.
+
+        Either it had more blocks than `capacity`, or arithmetic on a pytree's leaves changed its tables.
+        """
+        with checks.keeping_concrete(self):
+            return self.lost != 0
+
+    @property
+    def lost(self) -> IndexArray:
+        """For the library: `overflowed` in int32. The table of that name records only an overflow."""
+        if self.is_static or self._is_fresh:
+            return self.tables.overflowed
+        with checks.keeping_concrete(self):
+            return _lost_on_device(self.tables)
+
+    def sealed(self) -> Layout:
+        """For an operation's own use: a fresh layout that stays fresh as a pytree. Any other is left alone."""
+        return _Sealed(self.shape, self.block, False, self.tables, _is_fresh=True) if self._is_fresh else self
+
+    def require_undamaged(self, name: str) -> None:
+        """For the library: refuses a concrete layout whose tables contradict each other."""
+        flags = np.zeros(self.batch_shape, np.int32)
+        if not self.is_static and block_csr.are_lost(self.tables._replace(overflowed=flags)).any():
+            raise ValueError(
+                f"the tables of {name} have been changed, as by jax.tree.map, psum or an optimiser. "
+                "Apply those to the blocks alone, and build the BlockSparse again"
+            )
+
+    def require_whole(self, name: str) -> None:
+        """For the library: refuses a concrete layout that has lost its pattern."""
+        if np.asarray(self.tables.overflowed).any():
+            raise ValueError(f"{name} has overflowed and lost blocks: build it again with a larger capacity")
+        self.require_undamaged(name)
+
+    @property
+    def coordinates(self) -> tuple[IndexArray, IndexArray]:
+        """Each slot's block row and block column, `[..., capacity]`, with -1 in unused slots."""
+        return self.tables.rows, self.tables.columns
+
+    @property
+    def T(self) -> Layout:
+        """The layout of the transposed matrices."""
+        return self._static_transpose if self.is_static else self._transpose()
+
+    @functools.cached_property
+    def _static_transpose(self) -> Layout:
+        return self._transpose()
+
+    def _transpose(self) -> Layout:
+        return self._assemble(
+            self.shape[::-1], self.block[::-1], self.is_static, block_csr.transpose(self.tables), self
+        )
+
+    def to_mask(self) -> IndexArray:
+        """The boolean block mask: a NumPy array if the layout is static, and a JAX array if not."""
+        mask = block_csr.slot_grid(self.tables) >= 0
+        return mask if self.is_static else jnp.asarray(mask)
+
+    def with_capacity(self, capacity: int | None) -> Layout:
+        """The same pattern as a dynamic layout of that capacity, or for None as a static layout."""
+        capacity = checked_capacity("the layout", self, capacity)
+        if capacity is None:
+            self.require_whole("the layout")
+        built = block_csr.from_entries(*self.coordinates, self.grid, capacity)
+        return self._assemble(self.shape, self.block, capacity is None, built, self)
+
+    def with_block(self, block: Block) -> Layout:
+        """The fewest blocks of another size that cover the stored ones.
+
+        A dynamic capacity is multiplied by the number of new blocks in an old one, and capped at the full grid.
+
+        Example:
+            >>> jbs.layouts.banded((64, 64), 32, 0, 0).with_block(16)
+            Layout(shape=(64, 64), block=(16, 16), nnz=8)
+        """
+        block = checks.block_shape(block)
+        if block == self.block:
+            return self
+        return self.rebuilt(*patterns.reblocked(self.tables, self.shape, self.block, block), self.shape, block)
+
+    def rebuilt(
+        self, rows: IndexArray, columns: IndexArray, shape: Pair, block: Pair, overflowed: IndexArray = None
+    ) -> Layout:
+        """For the library: a layout of this one's kind from `[..., n]` coordinates, with room for all of them.
+
+        It inherits this layout's overflow, or `overflowed` if the batch axes have changed.
+        """
+        room = min(rows.shape[-1], math.prod(grid_of(shape, block)))
+        capacity = None if self.is_static else checks.count("the result's capacity", room)
+        layout = self.from_entries(rows, columns, shape, block, capacity)
+        return layout if self.is_static else layout.flagged(self.lost if overflowed is None else overflowed)
+
+    def with_tables(self, built: BlockIndices) -> Layout:
+        """For the library: a layout of this one's kind, shape and block, with other tables."""
+        return self._assemble(self.shape, self.block, self.is_static, built)
+
+    def flagged(self, overflowed: IndexArray) -> Layout:
+        """For the library: a dynamic layout that also counts as overflowed where the flags, over batch axes, say so."""
+        layout = self.with_capacity(self.capacity) if self.is_static else self
+        with checks.keeping_concrete(layout, overflowed):
+            layout = layout.broadcast_to(np.broadcast_shapes(layout.batch_shape, overflowed.shape))
+            flags = layout.tables.overflowed | jnp.broadcast_to(overflowed, layout.batch_shape).astype(np.int32)
+        return dataclasses.replace(layout, tables=layout.tables._replace(overflowed=flags))
+
+    def broadcast_to(self, batch_shape: Shape) -> Layout:
+        """For the library: a dynamic layout with its tables repeated over `batch_shape`. A static one is left alone."""
+        if self.is_static or self.batch_shape == batch_shape:
+            return self
+        rank = len(self.batch_shape)
+        repeated = (jnp.broadcast_to(table, batch_shape + table.shape[rank:]) for table in self.tables)
+        return dataclasses.replace(self, tables=BlockIndices(*repeated))
+
+    def reshape_batch(self, batch_shape: Shape) -> Layout:
+        """For the library: the same matrices in the same order, on other batch axes."""
+        rank = len(self.batch_shape)
+        reshaped = (table.reshape(batch_shape + table.shape[rank:]) for table in self.tables)
+        return self if batch_shape == self.batch_shape else dataclasses.replace(self, tables=BlockIndices(*reshaped))
+
+    def _check_alike(self, symbol: str, other: Layout) -> None:
+        if (self.shape, self.block) != (other.shape, other.block):
+            raise ValueError(f"layouts joined by {symbol} need one shape and block, got {self} and {other}")
+
+    def _derive(self, other: Layout, shape: Pair, block: Pair, build: patterns.Builder, bound: int) -> Layout:
+        checks.broadcast_batches(left=self.batch_shape, right=other.batch_shape)
+        is_static, grid = self.is_static and other.is_static, grid_of(shape, block)
+        capacity = None if is_static else checks.count("the result's capacity", min(bound, math.prod(grid)))
+        return self._assemble(shape, block, is_static, build(self.tables, other.tables, grid, capacity), self, other)
+
+    def __or__(self, other: Layout) -> Layout:
+        """The blocks that either stores. Dynamic capacities add."""
+        if not isinstance(other, Layout):
+            return NotImplemented
+        self._check_alike("|", other)
+        if self.is_static and self == other:
+            return self
+        return self._derive(other, self.shape, self.block, patterns.union, self.capacity + other.capacity)
+
+    def __and__(self, other: Layout) -> Layout:
+        """The blocks that both store. The dynamic capacity is the smaller one."""
+        if not isinstance(other, Layout):
+            return NotImplemented
+        self._check_alike("&", other)
+        if self.is_static and self == other:
+            return self
+        bound = min(self.capacity, other.capacity)
+        return self._derive(other, self.shape, self.block, patterns.intersection, bound)
+
+    def __matmul__(self, other: Layout) -> Layout:
+        """The blocks that a product of the two can fill. Dynamic capacities multiply."""
+        if not isinstance(other, Layout):
+            return NotImplemented
+        if (self.shape[1], self.block[1]) != (other.shape[0], other.block[0]):
+            raise ValueError(f"layouts joined by @ need the same inner size and block, got {self} and {other}")
+        shape, block = (self.shape[0], other.shape[1]), (self.block[0], other.block[1])
+        return self._derive(other, shape, block, patterns.product, self.capacity * other.capacity)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """For the library: what a static layout is compared by. Checkpoints record it, so it must never change."""
+        sizes = np.array([*self.shape, *self.block, len(self.batch_shape), *self.batch_shape], "<i8")
+        coordinates = (table.astype("<i4", copy=False).tobytes() for table in self.coordinates)
+        return hashlib.sha256(b"".join([sizes.tobytes(), *coordinates])).hexdigest()[:32]
+
+    @functools.cached_property
+    def _fingerprint(self) -> tuple[Any, ...]:
+        """A static layout's one child as a pytree: no leaves, but tuples whose lengths spell 24 bits of the digest.
+
+        Orbax thus refuses a checkpoint of another pattern. A name would not do: a partial restore skips unknown names.
+        Every call of a jitted function walks the tuples, so they are few.
+        """
+        bits = int(self.digest[:6], 16)
+        return tuple(((),) * (1 + (bits >> shift) % 4) for shift in range(0, 24, 2))
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Layout) and self.is_static and other.is_static:
+            return self.digest == other.digest
+        return self is other
+
+    def __hash__(self) -> int:
+        return hash(self.digest) if self.is_static else id(self)
+
+    def __repr__(self) -> str:
+        fields = f"shape={self.shape}, block={self.block}"
+        if not getattr(self.tables.rows, "shape", ()):  # a pytree of something other than tables
+            return f"Layout({fields})"
+        if self.batch_shape:
+            fields += f", batch_shape={self.batch_shape}"
+        size = "nnz" if self.is_static and not self.batch_shape else "capacity"
+        return f"Layout({fields}, {size}={self.capacity}{'' if self.is_static else ', dynamic'})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        key = jax.tree_util.GetAttrKey("tables")  # Both kinds use it, so a partial restore sees when they differ.
+        if self.is_static:
+            return [(key, self._fingerprint if self._child is ... else self._child)], self
+        return [(key, self.tables)], (self.shape, self.block)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> Layout:
+        (child,) = children
+        if not isinstance(static, Layout):
+            return cls(static[0], static[1], False, child, _is_fresh=cls is _Sealed)
+        match child:
+            case (((), *_), *_) if static._child is ...:  # still the fingerprint
+                return static
+        return dataclasses.replace(static, _child=child)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _Sealed(Layout):
+    """A layout inside an operation, where no user can change its leaves."""

@@ -1,0 +1,1 @@
+"""Device functions that several families of kernels share."""

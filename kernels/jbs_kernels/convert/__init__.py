@@ -1,0 +1,1 @@
+"""Copies between dense and block-sparse matrices."""

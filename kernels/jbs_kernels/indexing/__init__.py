@@ -1,0 +1,1 @@
+"""Gathers and scatters of single entries."""

@@ -1,0 +1,1 @@
+"""Log-probabilities and entropy over a vocabulary."""

@@ -1,0 +1,1 @@
+"""Block-sparse matrix products: SpMM, SDDMM and SpGEMM."""

@@ -1,0 +1,1 @@
+"""Grouped GEMM: each group of rows has a weight matrix of its own."""

@@ -1,0 +1,1 @@
+"""Copies between block-sparse matrices of other shapes or layouts."""

@@ -1,0 +1,1 @@
+"""Softmax, reductions and broadcasts along the rows of a block-sparse matrix."""
