@@ -64,9 +64,10 @@ def kernels_used(fn: Callable[..., Any], *args: Any, gpu: str | None = None, **k
         raise ValueError(f"gpu must be one of {', '.join(map(repr, device.BY_NAME))}, or None, got {gpu!r}")
     jitted, report = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn), Report()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(contexts.report(report))  # A new report is a new cache key, so no launch is skipped.
         if gpu is not None:
             stack.enter_context(device.assume(device.BY_NAME[gpu]))
             stack.enter_context(contexts.backend(contexts.backend.value or "triton"))
-        jitted.trace(*args, **kwargs).lower(lowering_platforms=None if gpu is None else ("cuda",))
+        traced = jitted.trace(*args, **kwargs)  # Anything that `fn` computes at compile time must really run.
+        stack.enter_context(contexts.report(report))  # A new report is a new cache key, so no launch is skipped.
+        traced.lower(lowering_platforms=None if gpu is None else ("cuda",))
     return KernelsUsed(report.kernels, report.refusals)
