@@ -1,5 +1,6 @@
 """One suite for every backend: `JBS_BACKEND` says which one this run tests."""
 
+import gc
 import os
 import sys
 
@@ -13,10 +14,11 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
-from reference import portable
 
 import jbs
-from jbs.backends import device
+from jbs.core.device import Device, assume, attached
+from tests.support.compiling import compile_kernels
+from tests.support.reference import portable
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -27,8 +29,14 @@ hypothesis.settings.register_profile("quick", max_examples=12, derandomize=True,
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_collection_finish():
+    """JAX's caches keep millions of objects alive, which Python's garbage collector would scan again and again."""
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and device.attached() is None:
+    if item.get_closest_marker("gpu") and attached() is None:
         pytest.skip("needs a CUDA GPU")
 
 
@@ -49,10 +57,32 @@ def architecture(request):
     """Takes that architecture's portable tiles, for a GPU so small that little problems get the largest ones."""
     if request.param == 80 and jbs.current_backend() == "xla":
         pytest.skip("the xla backend has no tiles")
-    with device.assume(device.Device(request.param, multiprocessors=1)), portable():
+    with assume(Device(request.param, multiprocessors=1)), portable():
         yield
 
 
 @pytest.fixture(params=[False, True], ids=["static", "dynamic"])
 def dynamic(request):
     return request.param
+
+
+@pytest.fixture
+def small_hopper():
+    """A Hopper GPU so small that little problems fill it, and that each of its programs gets several work items."""
+    if not attached().is_hopper or jbs.current_backend() != "triton":
+        pytest.skip("needs the triton backend on a Hopper GPU")
+    with assume(Device(90, multiprocessors=2)):
+        yield
+
+
+@pytest.fixture
+def compile_all(device):
+    """Compiles a function and its gradient down to machine code for `device`. Returns the names of their kernels."""
+
+    def run(fn, *args):
+        kernels = compile_kernels(fn, args, device, "portable")
+        for kernel in kernels:
+            kernel.assemble()
+        return {kernel.name for kernel in kernels}
+
+    return run

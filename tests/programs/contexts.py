@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jbs.backends.inspection import LABEL
+from jbs.launch.kernel import LABEL
 
 EXAMPLES = 3
 
@@ -61,18 +61,18 @@ def scan_of_residuals(case, wrap=lambda fn: fn):
     return with_gradients(lambda *stacks: jax.lax.map(lambda x: wrap(case.fn)(*x), stacks), case.has_gradient)
 
 
-def example_of(stacks, number):
-    return jax.tree.map(lambda x: x[number], stacks)
+def example_of(stacks, index):
+    return jax.tree.map(lambda x: x[index], stacks)
 
 
-def blank(case, stacks):
+def nan_results(case, stacks):
     """Stacked results of NaN, which XLA cannot see through."""
     shapes = jax.eval_shape(scan_of_outputs(case), *stacks)
     return jax.lax.optimization_barrier(jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), shapes))
 
 
-def written(case, stacks, results, number):
-    return jax.tree.map(lambda x, y: x.at[number].set(y), results, alone(case)(*example_of(stacks, number)))
+def written(case, stacks, results, index):
+    return jax.tree.map(lambda x, y: x.at[index].set(y), results, alone(case)(*example_of(stacks, index)))
 
 
 def while_loop(case):
@@ -81,7 +81,7 @@ def while_loop(case):
         return jax.lax.while_loop(
             lambda state: state[0] < end,
             lambda state: (state[0] + 1, written(case, stacks, state[1], state[0])),
-            (jnp.int32(0), blank(case, stacks)),
+            (jnp.int32(0), nan_results(case, stacks)),
         )[1]
 
     return program
@@ -91,19 +91,19 @@ def cond(case):
     """Each example takes the branch once, and skips it once."""
 
     def program(*stacks):
-        def turn(number, results):
-            return jax.lax.cond(number % 2 == 0, lambda x: written(case, stacks, x, number // 2), lambda x: x, results)
+        def turn(index, results):
+            return jax.lax.cond(index % 2 == 0, lambda x: written(case, stacks, x, index // 2), lambda x: x, results)
 
-        return jax.lax.fori_loop(0, 2 * EXAMPLES, turn, blank(case, stacks))
+        return jax.lax.fori_loop(0, 2 * EXAMPLES, turn, nan_results(case, stacks))
 
     return program
 
 
 def slices_of_stacks(case):
     def program(*stacks):
-        results = blank(case, stacks)
-        for number in range(EXAMPLES):
-            results = written(case, stacks, results, number)
+        results = nan_results(case, stacks)
+        for index in range(EXAMPLES):
+            results = written(case, stacks, results, index)
         return results
 
     return program

@@ -7,13 +7,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from attention_twin import dense_attention
-from embedding_twin import adagrad
-from reference import Pattern, dense_softmax
 
 import jbs
 from jbs import embedding, masks, mx4
-from jbs.ops.linear import linear
+from jbs.ops.matmul.api import linear
+from tests.attention.reference import dense_attention
+from tests.embedding.reference import adagrad
+from tests.rowwise.reference import dense_softmax
+from tests.support.reference import Pattern
 
 
 @dataclasses.dataclass
@@ -39,7 +40,7 @@ class Case:
 
     @property
     def needs_hopper(self):
-        return any(name.startswith(("hopper_", "strip", "twin")) for name in self.kernels.split())
+        return any(name.startswith(("hopper_", "spmm_multi_tile", "spgemm")) for name in self.kernels.split())
 
 
 def normal(*shape, dtype="float32"):
@@ -159,9 +160,9 @@ def scatter(x, out, axis, kernels, batch=()):
         return jbs.scatter(x.sparse(values), x.sparse(index), axis, layout).blocks
 
     def reference(values, index):
-        places = list(jnp.indices(batch + x.pattern.shape, sparse=True))
-        places[axis] = x.dense(index)
-        return out.blocks(jnp.zeros(batch + out.pattern.shape).at[tuple(places)].add(x.dense(values)))
+        positions = list(jnp.indices(batch + x.pattern.shape, sparse=True))
+        positions[axis] = x.dense(index)
+        return out.blocks(jnp.zeros(batch + out.pattern.shape).at[tuple(positions)].add(x.dense(values)))
 
     arguments = [normal(*batch, *x.shape), integers((batch + out.pattern.shape)[axis], *batch, *x.shape)]
     return Case(fn, reference, arguments, kernels)
@@ -226,9 +227,9 @@ def through_mx4(x):
     return (jnp.sign(groups) * jnp.asarray(GRID)[codes] * scale).reshape(x.shape)
 
 
-FAST = "blank mend hopper_attention"
-TWO_PASSES = f"{FAST} hopper_query_gradient hopper_key_gradient"
-PORTABLE = "attention query_gradient key_gradient"
+FAST = "allocate attention_nan_retry hopper_attention"
+TWO_PASSES = f"{FAST} hopper_attention_dq hopper_attention_dkv"
+PORTABLE = "attention attention_dq attention_dkv"
 SUMS = "partial_sums row_sums"
 
 CASES = {
@@ -247,7 +248,7 @@ CASES = {
     "fused attention": attention(
         (4096, 9, 128),
         (4096, 9, 128),
-        f"{FAST} hopper_fused_gradient",
+        f"{FAST} hopper_attention_dqkv",
         lambda: causal(4096),
         masks.causal,
         reproducible=False,
@@ -276,57 +277,57 @@ CASES = {
         lambda q, k, v, bias, slopes: jbs.attention(q, k, v, bias=bias, alibi_slopes=slopes / 512),
         lambda q, k, v, bias, slopes: dense_attention(q, k, v, bias=bias, alibi_slopes=slopes / 512)[0],
         [*[normal(512, 4, 32)] * 3, normal(4, 512, 512), normal(4)],
-        f"{PORTABLE} bias_gradient line_sums",
+        f"{PORTABLE} attention_dbias attention_dparams",
         looseness=4,
     ),
-    "dense @ sparse": product(4096 + 512, Matrix((4096, 4096), 128, 0.6), "blank hopper_walk sample"),
+    "dense @ sparse": product(4096 + 512, Matrix((4096, 4096), 128, 0.6), "allocate hopper_spmm sddmm"),
     "sparse @ dense": Case(
         lambda b, x: TALL.sparse(b) @ x,
         lambda b, x: TALL.dense(b) @ x,
         [half(*TALL.shape), half(8192, 2560)],
-        "blank hopper_walk hopper_sample",
+        "allocate hopper_spmm hopper_sddmm",
     ),
     "dynamic weight and bias": Case(
         lambda x, b, bias: linear(x, CHANGING.sparse(b), bias, None),
         lambda x, b, bias: x @ CHANGING.dense(b) + bias,
         [half(4608, 4096), half(*CHANGING.shape), half(4096)],
-        "blank hopper_walk sample",
+        "allocate hopper_spmm sddmm",
         looseness=2,
     ),
-    "portable product": product(1024, X, "walk sample", "portable"),
-    "product in strips": product(8192, WEIGHT, "strip sample", "portable"),
+    "portable product": product(1024, X, "spmm sddmm", "portable"),
+    "multi-tile product": product(8192, WEIGHT, "spmm_multi_tile sddmm", "portable"),
     "TF32 product": Case(
         lambda x, b: jbs.matmul(x, X.sparse(b), precision="default"),
         lambda x, b: x @ X.dense(b),
         [normal(1024, 2048), normal(*X.shape)],
-        "walk sample",
+        "spmm sddmm",
         looseness=50,
     ),
     "sparse @ sparse": Case(
         lambda a, b: jbs.matmul(A.sparse(a), B.sparse(b), out_layout=C.layout).blocks,
         lambda a, b: C.blocks(A.dense(a) @ B.dense(b)),
         [half(*A.shape), half(*B.shape)],
-        "twin",
+        "spgemm",
     ),
-    "ragged_dot": ragged(9216, 1024, "blank hopper_ragged_product hopper_ragged_sums"),
-    "portable ragged_dot": ragged(4096, 512, "ragged_product ragged_sums", "portable"),
+    "ragged_dot": ragged(9216, 1024, "allocate hopper_ragged_dot hopper_ragged_dot_dw"),
+    "portable ragged_dot": ragged(4096, 512, "ragged_dot ragged_dot_dw", "portable"),
     "softmax": unary(jbs.softmax, lambda x: dense_softmax(x, X.stored), "softmax softmax_gradient", out=X, looseness=2),
     "to_dense": unary(jbs.to_dense, lambda x: x, "to_dense to_blocks", Y),
     "to_sparse": Case(
         lambda x: jbs.to_sparse(x, X.layout).blocks, X.blocks, [normal(2048, 2048)], "to_dense to_blocks"
     ),
     "transpose": unary(lambda x: jbs.to_dense(x.mT), lambda x: x.T, "to_dense to_blocks"),
-    "relayout": unary(lambda x: jbs.relayout(x, A.layout), lambda x: x, "move", out=A),
+    "relayout": unary(lambda x: jbs.relayout(x, A.layout), lambda x: x, "rearrange", out=A),
     "tile, repeat, split and merge": unary(
         rearranged,
         lambda x: jnp.vstack(jnp.hsplit(jnp.tile(x, (2, 1)).repeat(2, -1), 2)),
-        "move to_dense to_blocks",
+        "rearrange to_dense to_blocks",
         NARROW,
     ),
     "row_sum and row_max": unary(
         lambda x: (jbs.row_sum(x), jbs.row_max(x)),
         lambda x: (x.sum(-1), jnp.where(X.stored, x, -jnp.inf).max(-1)),
-        "reduce",
+        "row_reduce",
     ),
     "map_rows": unary(
         lambda x: jbs.map_rows(x, jax.nn.standardize), jax.nn.standardize, "to_dense to_blocks", out=X, looseness=2
@@ -335,13 +336,13 @@ CASES = {
         lambda b, dense, v: jbs.row_add(jbs.add_stored(X.sparse(b), dense), v).blocks,
         lambda b, dense, v: X.blocks(X.dense(b) + dense + v[:, None]),
         [normal(*X.shape), normal(2048, 2048), normal(2048)],
-        "combine reduce to_dense",
+        "broadcast_add row_reduce to_dense",
     ),
     "broadcast_sub": Case(
         lambda u, v: jbs.broadcast_sub(u, v, Y.layout).blocks,
         lambda u, v: Y.blocks(u[:, None] - v),
         [normal(2048), normal(2048)],
-        "combine reduce",
+        "broadcast_add row_reduce",
     ),
     "elementwise and block_norms": Case(
         lambda a, b: jbs.block_norms(jbs.exp(X.sparse(a)) * X.sparse(a) + Y.sparse(b)),
@@ -355,9 +356,9 @@ CASES = {
         lambda b, index: jbs.gather(Y.sparse(b), X.sparse(index), -1).blocks,
         lambda b, index: X.blocks(jnp.take_along_axis(Y.dense(b), X.dense(index), -1)),
         [normal(*Y.shape), integers(2048, *X.shape)],
-        "gather scatter_window",
+        "gather scatter_shared_memory",
     ),
-    "scatter": scatter(X, A, -1, "gather scatter_window"),
+    "scatter": scatter(X, A, -1, "gather scatter_shared_memory"),
     "scatter into long rows": scatter(NARROW, WIDE, -1, "gather scatter_rows"),
     "scatter across a batch": scatter(X, X, -3, "gather scatter_batch", (2,)),
     "logits": Case(

@@ -1,4 +1,4 @@
-"""Reads the programs that XLA optimises for an H100, without a GPU. `jbs.backends.gpu.buffers` has the two faults."""
+"""Reads the programs that XLA optimises for an H100, without a GPU. `jbs.launch.buffers` has the two faults."""
 
 import collections
 import contextlib
@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiling import without_a_plugin
-from contexts import CONTEXTS, EXAMPLES, kernels_in
 from jax.experimental import topologies
 from jax.flatten_util import ravel_pytree
-from operations import CASES
 
 import jbs
-from jbs.backends import device
+from jbs.core import device
+from tests.programs.contexts import CONTEXTS, EXAMPLES, kernels_in
+from tests.programs.operations import CASES
+from tests.support.compiling import without_a_plugin
 
 pytestmark = pytest.mark.compile
 
@@ -64,9 +64,9 @@ def hollow_launches():
 
 
 def lowered(jitted, *args, backend="triton", devices=1):
-    from jbs.backends.hopper import compiler
+    from jbs.launch.patches import compiler
 
-    compiler.install(), compiler.compiler.install()  # They wrap a method for good, so not while it is replaced.
+    compiler.install()  # They wrap a method for good, so not while it is replaced.
     whole = jax.NamedSharding(mesh_of(devices), jax.P())
     with hollow_launches(), jbs.use_backend(backend):
         return jitted.lower(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), args))

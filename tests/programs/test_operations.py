@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from contexts import CONTEXTS, EXAMPLES, example_of, kernels_in, with_gradients
-from operations import CASES
-from reference import TOLERANCE, row_scales
 
 import jbs
-from jbs.backends import device
+from jbs.core import device
+from tests.programs.contexts import CONTEXTS, EXAMPLES, example_of, kernels_in, with_gradients
+from tests.programs.operations import CASES
+from tests.support.reference import TOLERANCE, row_scales
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")]
 

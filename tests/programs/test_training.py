@@ -1,4 +1,4 @@
-"""Whole training steps on a GPU, with their layers or steps scanned and unrolled, against their dense twins."""
+"""Whole training steps on a GPU, with their layers or steps scanned and unrolled, against their dense references."""
 
 import functools
 
@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from contexts import kernels_in
-from embedding_twin import adagrad
 from flax import nnx
 
 import jbs
 from jbs import embedding, masks
-from jbs.backends import device
+from jbs.core import device
+from tests.embedding.reference import adagrad
+from tests.programs.contexts import kernels_in
 
 pytestmark = pytest.mark.gpu
 
@@ -41,7 +41,7 @@ class Block(nnx.Module):
 
 
 class Experts(nnx.Module):
-    """Its router reads the tokens' ids, so that rounding cannot send the twin's tokens elsewhere."""
+    """Its router reads the tokens' ids, so that rounding cannot send the reference's tokens elsewhere."""
 
     def __init__(self, is_dense, rngs):
         self.moe, self.is_dense = jbs.nn.MoE(WIDTH, WIDTH, num_experts=10, top_k=2, rngs=rngs, **HALF), is_dense
@@ -134,10 +134,10 @@ def recommender_steps(is_dense, unroll, recomputes):
 MODELS = {
     "transformer": (
         functools.partial(model_step, Block),
-        {"hopper_attention", "hopper_key_gradient", "hopper_walk"},
+        {"hopper_attention", "hopper_attention_dkv", "hopper_spmm"},
         0.05,
     ),
-    "MoE": (functools.partial(model_step, Experts), {"hopper_ragged_product", "hopper_ragged_sums"}, 0.05),
+    "MoE": (functools.partial(model_step, Experts), {"hopper_ragged_dot", "hopper_ragged_dot_dw"}, 0.05),
     "recommender": (recommender_steps, {"lookup", "row_sums"}, 1e-3),
 }
 
@@ -153,7 +153,7 @@ def run(name, is_dense, form):
 
 
 @functools.cache
-def twin(name):
+def reference(name):
     """It is checkpointed to take a quarter of the memory, since all the workers share one GPU."""
     return run(name, True, FORMS["scanned with checkpoint"])
 
@@ -161,7 +161,7 @@ def twin(name):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in MODELS])
 def test_a_training_step(name, form):
-    (loss, changes, kernels), (expected_loss, expected, none) = run(name, False, FORMS[form]), twin(name)
+    (loss, changes, kernels), (expected_loss, expected, none) = run(name, False, FORMS[form]), reference(name)
     _, needed, tolerance = MODELS[name]
     assert not none
     assert needed <= kernels or not device.attached().is_hopper

@@ -1,0 +1,124 @@
+"""Which cases of attention take Hopper's kernels, and that those compile to something that fits. Needs no GPU."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jbs
+from jbs import masks
+from tests.masks.reference import RandomMasks
+from tests.support.compiling import check_fit, chosen
+from tests.support.reference import Pattern
+
+pytestmark = pytest.mark.compile
+
+
+FORWARD, QUERIES, KEYS, FUSED = (
+    f"hopper_{name}_kernel" for name in ("attention", "attention_dq", "attention_dkv", "attention_dqkv")
+)
+
+
+def check_queries_are_kept(code):
+    """No instruction in a loop over tiles may write to the registers that hold the queries."""
+    branches = re.finditer(r"BRA `\((\.L_x_\d+)\)", code)
+    bodies = [code[code.index(f"{branch[1]}:") : branch.start()] for branch in branches]
+    loops = [body for body in bodies if "HGMMA" in body and "LDSM" not in body and "EXIT" not in body]
+    assert loops
+    for loop in loops:
+        firsts = re.findall(r"HGMMA\S* R\d+, R(\d+), gdesc\[UR\d+\],", loop)
+        held = {int(first) + offset for first in firsts for offset in range(4)}
+        assert held
+        assert not held & set(map(int, re.findall(r"\*/\s+(?:@\S+ )?[A-Z][\w.]* R(\d+),", loop)))
+
+
+def check_attention_fits(*args):
+    for kernel in check_fit(*args):
+        if kernel.name == FORWARD:
+            check_queries_are_kept(kernel.assemble(disassembles=True)[1])
+
+
+def tokens(length=4096, sizes=(128, 128), heads=(16, 16), dtype="bfloat16", batch=1):
+    shapes = zip((heads[0], heads[1], heads[1]), (sizes[0], *sizes), strict=True)
+    return [jax.ShapeDtypeStruct((batch, length, *shape), dtype) for shape in shapes]
+
+
+def blocks(block, length=4096, **options):
+    return Pattern.random(np.random.default_rng(0), (length, length), block, 0.1, **options).layout
+
+
+def documents(length):
+    return RandomMasks(np.random.default_rng(0), (length, length))(("causal", "&", "documents"))[0]
+
+
+# Masks with ids or several bounds spill a few values.
+ATTENTION = {
+    "causal": (masks.causal, {}, {FORWARD, QUERIES, KEYS}, 0),
+    "documents": (lambda: documents(4001), {"length": 4001}, {FORWARD, QUERIES, KEYS}, 256),
+    "partial tiles, grouped": (
+        lambda: masks.window(100) & masks.lengths(jnp.arange(4), jnp.arange(4)),
+        {"length": 4001, "sizes": (40, 64), "heads": (16, 4), "dtype": "float16", "batch": 4},
+        {FORWARD, QUERIES, KEYS},
+        256,
+    ),
+    "prefix": (lambda: masks.causal() | masks.prefix(jnp.arange(1)), {}, {FORWARD, QUERIES, KEYS}, 256),
+    "blocks of 128": (lambda: blocks(128, dynamic=True), {"sizes": (128, 64)}, {FORWARD, QUERIES, KEYS}, 0),
+    "blocks of 64": (lambda: blocks(64), {"sizes": (64, 64)}, {FORWARD, QUERIES}, 0),
+    "blocks of 64, wide heads": (lambda: blocks(64), {}, {FORWARD}, 0),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_fits(name):
+    mask, shapes, expected, spills = ATTENTION[name]
+    check_attention_fits(functools.partial(jbs.attention, mask=mask()), tokens(**shapes), expected, spills)
+
+
+def test_the_fused_backward_pass_fits():
+    check_attention_fits(
+        functools.partial(jbs.attention, is_causal=True, reproducible=False), tokens(), {FORWARD, FUSED}
+    )
+
+
+PORTABLE_ATTENTION = {
+    "float32": ({}, {"dtype": "float32"}),
+    "heads of 32": ({}, {"sizes": (32, 32)}),
+    "heads of 256": ({}, {"sizes": (128, 256)}),
+    "heads that TMA cannot address": ({}, {"sizes": (100, 100)}),
+    "short": ({}, {"length": 128, "batch": 64}),
+    "too few tile rows": ({}, {"heads": (2, 2)}),
+    "soft cap": ({"softcap": 30.0}, {}),
+    "negative scale": ({"scale": -1.0}, {}),
+    "ALiBi": ({"alibi_slopes": np.ones(16, "f")}, {}),
+    "bias": ({"bias": np.ones((1, 4096), "f")}, {}),
+    "dropout": ({"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32)}, {}),
+    "boolean mask": ({"mask": np.ones((1, 4096), bool)}, {}),
+    "small blocks": ({"mask": blocks(32)}, {}),
+}
+
+
+@pytest.mark.parametrize("name", PORTABLE_ATTENTION)
+def test_attention_that_takes_the_portable_kernels(name):
+    options, shapes = PORTABLE_ATTENTION[name]
+    assert not chosen(functools.partial(jbs.attention, **options), tokens(**shapes))
+
+
+@pytest.mark.parametrize("mask", [masks.window(1000), masks.lengths(kv=np.array([7])), blocks(128)], ids=range(3))
+def test_short_tile_rows_and_unused_tokens_are_summed_in_order(mask):
+    assert chosen(functools.partial(jbs.attention, mask=mask, reproducible=False), tokens()) == {FORWARD, QUERIES, KEYS}
+
+
+def test_keys_that_heads_or_batch_entries_share_are_summed_in_order():
+    attend = functools.partial(jbs.attention, is_causal=True, reproducible=False)
+    assert chosen(attend, tokens(heads=(32, 16), batch=2)) == {FORWARD, QUERIES, KEYS}
+    assert chosen(attend, [tokens(batch=2)[0], *tokens()[1:]]) == {FORWARD, QUERIES, KEYS}
+    assert chosen(attend, tokens(batch=2)) == {FORWARD, FUSED}
+
+
+@pytest.mark.parametrize("where", [{"gpu": "A100"}, {"backend": "portable"}], ids=["ampere", "forced"])
+def test_other_gpus_and_the_portable_backend(where):
+    assert chosen(jbs.attention, tokens())
+    assert not chosen(jbs.attention, tokens(), **where)

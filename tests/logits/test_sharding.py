@@ -1,0 +1,49 @@
+"""The operations on logits with sharded batch axes: under `shard_map`, and on Auto and Explicit meshes."""
+
+import numpy as np
+import pytest
+
+import jbs
+from tests.support.sharding import (
+    BATCH,
+    COLUMNS,
+    P,
+    check_batch_axes,
+    check_gathered,
+    check_refused,
+    check_vmap,
+    integers,
+)
+
+CASES = {
+    "entropy": (lambda x, t: jbs.entropy_from_logits(x, temperature=t), COLUMNS, [np.float32(0.7)]),
+    "log-probabilities": (jbs.log_probs_and_entropy, COLUMNS, integers(32, *BATCH, 3)),
+}
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize("name", CASES)
+def test_batch_axes_stay_sharded(name, kind):
+    check_batch_axes(CASES[name], kind)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("name", ["entropy"])
+def test_vmap_over_sharded_axes(name, kind):
+    check_vmap(CASES[name], kind)
+
+
+INDIVISIBLE = {
+    "the vocabulary": (jbs.entropy_from_logits, [COLUMNS], [P(None, None, "data")]),
+}
+
+
+@pytest.mark.parametrize("name", INDIVISIBLE)
+def test_auto_axes_gather_what_cannot_be_divided(name):
+    check_gathered(*INDIVISIBLE[name])
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", INDIVISIBLE)
+def test_explicit_axes_refuse_what_cannot_be_divided(name):
+    check_refused(*INDIVISIBLE[name])

@@ -1,0 +1,125 @@
+"""`attention_fn` inside Flax's multi-head attention, against the same layer with Flax's own attention."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+from jbs import masks
+from jbs.nn import attention_fn
+from tests.attention.checks import check_rounded, tokens
+from tests.attention.reference import dense_attention
+from tests.support.meshes import assert_same, with_gradients
+from tests.support.reference import Input, assert_close
+
+pytestmark = pytest.mark.usefixtures("default_promotion")
+
+LENGTH = 20
+X = np.random.default_rng(0).normal(size=(2, LENGTH, 16)).astype("f")
+IDS = np.stack([np.arange(LENGTH) // 7, np.arange(LENGTH) // 11])
+DISTANCE = np.arange(LENGTH)[:, None] - np.arange(LENGTH)
+WINDOW, SAME_DOCUMENT = (DISTANCE >= 0) & (DISTANCE <= 4), IDS[:, None, :, None] == IDS[:, None, None, :]
+
+
+def in_nnx(decode=False, **options):
+    layer = nnx.MultiHeadAttention(2, 16, decode=decode, rngs=nnx.Rngs(0), **options)
+    if decode:
+        layer.init_cache(X.shape)
+    return layer if decode else lambda x, **call: nnx.clone(layer)(x, **call)
+
+
+def in_linen(decode=False, **options):
+    layer = linen.MultiHeadDotProductAttention(2, decode=decode, **options)
+    variables = layer.init(jax.random.key(0), X)
+
+    def call(x, **call):
+        y, changed = layer.apply(variables, x, rngs={"dropout": jax.random.key(1)}, mutable=["cache"], **call)
+        variables.update(changed if decode else {})
+        return y
+
+    return call
+
+
+@pytest.fixture(params=[in_nnx, in_linen], ids=["nnx", "linen"])
+def build(request):
+    return request.param
+
+
+def test_against_float64(rng):
+    qkv, bias = tokens(rng, (LENGTH, LENGTH), (2, 2), batch=(2,)), Input.random(rng, (2, LENGTH, LENGTH))
+    attend = attention_fn(masks.window(4, 4))
+    check_rounded(
+        lambda q, k, v, bias: attend(q, k, v, bias, SAME_DOCUMENT.astype("f"), is_causal=True),
+        lambda q, k, v, bias: dense_attention(q, k, v, WINDOW & SAME_DOCUMENT, bias=bias)[0],
+        *qkv,
+        bias,
+    )
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "visible"),
+    [
+        (None, None, None),
+        (masks.window(4), None, WINDOW),
+        (None, SAME_DOCUMENT.astype("f"), SAME_DOCUMENT),
+        (masks.window(4), SAME_DOCUMENT.astype("f"), WINDOW & SAME_DOCUMENT),
+        (masks.window(4), masks.segments(IDS), WINDOW & SAME_DOCUMENT),
+    ],
+    ids=["none", "its own", "Flax's", "both", "two of jbs's"],
+)
+def test_masks(build, own, given, visible):
+    ours, theirs = build(attention_fn=attention_fn(own)), build()
+    dense = None if visible is None else np.broadcast_to(visible, SAME_DOCUMENT.shape)
+    assert_same(with_gradients(lambda x: ours(x, mask=given))(X), with_gradients(lambda x: theirs(x, mask=dense))(X))
+
+
+def test_is_causal_and_grouped_heads():
+    ours, theirs = in_nnx(attention_fn=attention_fn(), num_kv_heads=1), in_nnx(num_kv_heads=1)
+    assert_same(ours(X, is_causal=True), theirs(X, mask=(DISTANCE >= 0)[None, None]))
+
+
+@pytest.mark.parametrize("is_padded", [False, True], ids=["whole", "padded"])
+def test_decoding_gives_what_the_whole_sequence_does(build, is_padded):
+    """With padding on the left, which Flax ANDs into the mask of the cache."""
+    is_real = (np.arange(LENGTH) >= np.array([[0], [3 * is_padded]]))[:, None, None, :]
+    step = build(decode=True, attention_fn=attention_fn(masks.window(4)))
+    actual = jnp.concatenate([step(X[:, [n]], mask=is_real if is_padded else None) for n in range(9)], axis=1)
+    expected = np.asarray(build()(X, mask=WINDOW & is_real)[:, :9], float)
+    assert_close(actual[0], expected[0])
+    assert_close(actual[1, 3 * is_padded :], expected[1, 3 * is_padded :])
+
+
+def test_the_layer_drops_out_only_in_training(build):
+    def output(**options):
+        return build(attention_fn=attention_fn(), **options)(X)
+
+    np.testing.assert_array_equal(output(dropout_rate=0.5, deterministic=True), output())
+    assert np.abs(output(dropout_rate=0.5, deterministic=False) - output()).max() > 0.1
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_the_weights_that_dropout_keeps(is_shared):
+    q, v = jnp.zeros((2, 32, 2, 8)), jnp.broadcast_to(jnp.eye(32)[:, None], (2, 32, 2, 32))
+    options = {"dropout_rate": 0.25, "dropout_rng": jax.random.key(0), "broadcast_dropout": is_shared}
+    weights = np.asarray(attention_fn()(q, q, v, **options))
+    is_kept = weights > 0
+    np.testing.assert_allclose(weights[is_kept], 1 / 32 / 0.75, rtol=1e-5)
+    assert is_kept.mean() == pytest.approx(0.75, abs=0.05)
+    assert (is_kept[0] == is_kept[1]).all() == (is_kept[:, :, 0] == is_kept[:, :, 1]).all() == is_shared
+
+
+def test_the_layers_dtype(build):
+    ours = build(attention_fn=attention_fn(), dtype=jnp.bfloat16)(X)
+    assert ours.dtype == jnp.bfloat16
+    assert_close(ours, np.asarray(build()(X), float), 0.03)
+
+
+@pytest.mark.once
+def test_what_a_fused_kernel_cannot_do_is_refused(build):
+    with pytest.raises(ValueError, match="sow_weights must be False"):
+        build(attention_fn=attention_fn())(X, sow_weights=True)
+    with pytest.raises(ValueError, match="einsums"):
+        attention_fn()(X, X, X, qk_attn_weights_einsum=jnp.einsum)
+    with pytest.raises(ValueError, match="must end in 20 keys"):
+        attention_fn()(X[:, :1, None], X[:, :, None], X[:, :, None], mask=np.ones((1, 1)))
