@@ -1,7 +1,11 @@
 VENV := .venv/bin
-PYTEST := $(VENV)/python -m pytest -q -n auto --maxprocesses 8
+PYTEST := -m pytest -q -n auto --maxprocesses 8
+# Work stealing keeps neighbouring tests, which share compiled programs, in one process.
+ON_CPU := JAX_PLATFORMS=cpu $(VENV)/python $(PYTEST) --dist worksteal
+INTERPRETED := not compile and not gpu and not once and not large
 
-.PHONY: demo test test-gpu lint docs dev notebooks
+.PHONY: demo lint docs dev notebooks
+.PHONY: test test-all test-xla test-interpret test-compile test-triton test-torch test-gpu kernel-coverage
 
 # make demo TEXT=book.txt trains on that file.
 unexport TEXT
@@ -13,11 +17,39 @@ demo:
 dev:
 	@tools/setup-venv dev
 
-test: dev
-	JAX_PLATFORMS=cpu JBS_BACKEND=xla $(PYTEST) -m "not compile and not gpu"
-	JAX_PLATFORMS=cpu JBS_BACKEND=interpret $(PYTEST) -m "not compile and not gpu and not once and not large"
-	JAX_PLATFORMS=cpu JBS_BACKEND=triton $(PYTEST) -m compile
-	if nvidia-smi -L >/dev/null 2>&1; then JBS_BACKEND=triton $(PYTEST) -m "not compile"; fi
+# The cases that earn their time. docs/internals/development.md says how they are chosen.
+test:
+	@$(MAKE) --no-print-directory test-xla test-interpret test-compile test-triton ARGS="--quick $(ARGS)"
+
+test-all: test-xla test-interpret test-compile test-triton test-torch
+
+# Each of the next four runs all its cases, or those that ARGS picks: make test-xla ARGS=tests/matmul
+test-xla: dev
+	JBS_BACKEND=xla $(ON_CPU) -m "not compile and not gpu" $(ARGS)
+
+test-interpret: dev
+	JBS_BACKEND=interpret $(ON_CPU) -m "$(INTERPRETED)" $(ARGS)
+
+test-compile: dev
+	JBS_BACKEND=triton $(ON_CPU) -m compile $(ARGS)
+
+test-triton: dev
+	if nvidia-smi -L >/dev/null 2>&1; then JBS_BACKEND=triton $(VENV)/python $(PYTEST) -m "not compile" $(ARGS); fi
+
+# Reads traces that PyTorch saved. PyTorch pins another Triton, so it gets a folder that only this test has on its path.
+test-torch: dev
+	test -d .venv/torch/torch || $(VENV)/python -m pip install --quiet --no-compile --target .venv/torch torch
+	PYTHONPATH=.venv/torch $(VENV)/python -c 'import torch'
+	PYTHONPATH=.venv/torch JAX_PLATFORMS=cpu JBS_BACKEND=xla $(VENV)/python -m pytest -q \
+		tests/embedding/test_request_files.py::test_pt_traces
+
+# Lists the lines and branches of the kernels that `make test` never interprets. With ARGS= it reports on all cases.
+kernel-coverage: ARGS = --quick
+kernel-coverage: dev
+	$(VENV)/coverage erase
+	JAX_PLATFORMS=cpu JBS_BACKEND=interpret $(VENV)/coverage run $(PYTEST) --dist worksteal -m "$(INTERPRETED)" $(ARGS)
+	$(VENV)/coverage combine --quiet
+	$(VENV)/coverage report
 
 # Every operation inside scans, slices and CUDA graphs, and whole training steps. Run it after changing a kernel.
 test-gpu: dev
