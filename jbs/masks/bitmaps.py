@@ -1,4 +1,4 @@
-"""Bitmap: an arbitrary mask, as one bit an entry in the 16 x 16 cells that are neither empty nor full."""
+"""`Bitmap`: an arbitrary mask, bit-packed in 16 x 16 cells. Only partial cells need words of their own."""
 
 import dataclasses
 import functools
@@ -18,14 +18,14 @@ from jbs.sparse.layout import grid_of
 CELL = 16
 EMPTY, FULL = 0, 1  # the first two slots
 _ALL_BITS = np.uint16(0xFFFF)
-# About how many entries of a function are worked out at once.
-_STRIP = 2**23
+# About how many entries of a mask function are evaluated at once.
+_CHUNK_ENTRIES = 2**23
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bitmap:
-    """Past the matrix's edges, a cell repeats its last row and column."""
+    """Each cell has a slot, which indexes `words`. Past the matrix's edges, a cell repeats its last row and column."""
 
     slots: jax.Array  # int32 [..., cell rows, cell columns]
     words: jax.Array  # uint16 [..., slots, 16]: bit c of word r is the entry at (r, c)
@@ -34,7 +34,7 @@ class Bitmap:
 @jax.jit
 @batched(2, gives=2)
 def from_array(mask: jax.Array) -> Bitmap:
-    """For a boolean `[..., T, S]` array that is not empty."""
+    """The bitmap of a boolean `[..., T, S]` array, which must not be empty."""
     edges = [(0, 0)] * (mask.ndim - 2) + [(0, -size % CELL) for size in mask.shape[-2:]]
     return _uncompacted(_packed(jnp.pad(mask, edges, mode="edge")))
 
@@ -60,14 +60,14 @@ def from_function(
                 f"the mask has {needed} partial 16 x 16 tiles, more than capacity={capacity}; "
                 f"pass a capacity of at least {needed}"
             )
-        # Few sizes, so that few kernels are compiled.
+        # The capacity is rounded up to a power of two, so that few kernels are compiled.
         return _build(fn, shape, 1 << max(needed - 1, 0).bit_length(), offset, arrays)[0], None
 
 
 @jax.jit
 @batched(2, gives=3)
 def _packed(mask: jax.Array) -> jax.Array:
-    """`[..., cell rows, cell columns, 16]` words."""
+    """Packs a boolean matrix into `[..., cell rows, cell columns, 16]` words."""
     *batch, height, width = mask.shape
     bits = mask.reshape((*batch, height // CELL, CELL, width // CELL, CELL)).astype(jnp.uint16)
     return (bits << jax.lax.broadcasted_iota(jnp.uint16, bits.shape, bits.ndim - 1)).sum(-1, dtype=jnp.uint16).mT
@@ -91,8 +91,8 @@ def _with_fixed_slots(words: jax.Array) -> jax.Array:
 def _uncompacted(words: jax.Array) -> Bitmap:
     """A bitmap with a slot for every cell."""
     is_partial, fixed = _classified(words)
-    own = 2 + jnp.arange(math.prod(fixed.shape[-2:]), dtype=jnp.int32).reshape(fixed.shape[-2:])
-    slots = jnp.where(is_partial, jnp.broadcast_to(own, fixed.shape), fixed)
+    cell_slots = 2 + jnp.arange(math.prod(fixed.shape[-2:]), dtype=jnp.int32).reshape(fixed.shape[-2:])
+    slots = jnp.where(is_partial, jnp.broadcast_to(cell_slots, fixed.shape), fixed)
     return Bitmap(slots, _with_fixed_slots(jax.lax.collapse(words, -3, -1)))
 
 
@@ -100,59 +100,59 @@ def _uncompacted(words: jax.Array) -> Bitmap:
 @batched(2, 0, 3, 1, gives=2)
 @functools.partial(jnp.vectorize, signature="(k,w),(),(r,c,w),(r)->(k,w),(),(r,c)")
 def _append(kept: jax.Array, count: jax.Array, words: jax.Array, is_row: jax.Array) -> tuple[jax.Array, ...]:
-    """Adds a strip's partial cells to the `count` that were found before. Also returns the strip's slots."""
+    """Appends a chunk's partial cells to the `count` that were found before. Also returns the chunk's slots."""
     (is_partial, fixed), capacity = _classified(words), len(kept)
     is_partial &= is_row[:, None]
-    places = count - 1 + is_partial.cumsum(dtype=jnp.int32).reshape(fixed.shape)
+    positions = count - 1 + is_partial.cumsum(dtype=jnp.int32).reshape(fixed.shape)
     if capacity:
-        kept = kept.at[jnp.where(is_partial, places, capacity)].set(words, mode="drop")
-    slots = jnp.where(is_partial & (places < capacity), places + 2, fixed)
+        kept = kept.at[jnp.where(is_partial, positions, capacity)].set(words, mode="drop")
+    slots = jnp.where(is_partial & (positions < capacity), positions + 2, fixed)
     return kept, count + is_partial.sum(dtype=jnp.int32), slots
 
 
 def _build(
     fn: Callable[..., Any], shape: Pair, capacity: int | None, offset: Any, arrays: tuple[Any, ...]
 ) -> tuple[Bitmap, Any]:
-    """Works through strips of rows. Also returns the number of partial cells, unless `capacity` is None.
+    """Builds the bitmap a chunk of rows at a time. Also counts the partial cells, unless `capacity` is None.
 
     It is not jitted, since a cache keyed on `fn` would keep the old values of what `fn` closes over.
     """
     height, width = grid_of(shape, (CELL, CELL))
     columns = jnp.minimum(jnp.arange(width * CELL, dtype=jnp.int32), shape[1] - 1)[None, :]
 
-    def strip(first: Any, cells: int) -> jax.Array:
+    def chunk(first: Any, cells: int) -> jax.Array:
         rows = jnp.minimum(first * CELL + jnp.arange(cells * CELL, dtype=jnp.int32), shape[0] - 1)[:, None]
         return _packed(_evaluated(fn, rows, columns, jnp.asarray(offset, jnp.int32), arrays))
 
-    sample = strip(0, 1)  # Only its type is used.
+    sample = chunk(0, 1)  # Only its type is used.
     batch = sample.shape[:-3]
-    strips = -(-height // max(_STRIP // max(sample.size * CELL, 1), 1))
-    cells = -(-height // strips)
+    num_chunks = -(-height // max(_CHUNK_ENTRIES // max(sample.size * CELL, 1), 1))
+    cells = -(-height // num_chunks)
 
-    def over_strips(step: Callable[..., Any], state: Any) -> tuple[Any, jax.Array]:
-        if strips == 1:  # Outside `jit`, a loop would be compiled for each call.
+    def over_chunks(step: Callable[..., Any], state: Any) -> tuple[Any, jax.Array]:
+        if num_chunks == 1:  # Outside `jit`, a loop would be compiled for each call.
             return step(state, 0)
-        state, stacked = jax.lax.scan(step, state, cells * jnp.arange(strips, dtype=jnp.int32))
+        state, stacked = jax.lax.scan(step, state, cells * jnp.arange(num_chunks, dtype=jnp.int32))
         rows = jax.lax.collapse(jnp.moveaxis(stacked, 0, len(batch)), len(batch), len(batch) + 2)
         return state, jax.lax.slice_in_dim(rows, 0, height, axis=len(batch))
 
     if capacity is None:
-        return _uncompacted(over_strips(lambda _, first: (None, strip(first, cells)), None)[1]), None
+        return _uncompacted(over_chunks(lambda _, first: (None, chunk(first, cells)), None)[1]), None
 
     def step(state: tuple[jax.Array, jax.Array], first: Any) -> tuple[Any, jax.Array]:
         is_row = jnp.broadcast_to(first + jnp.arange(cells, dtype=jnp.int32) < height, (*batch, cells))
-        kept, count, slots = _append(*state, strip(first, cells), is_row)
+        kept, count, slots = _append(*state, chunk(first, cells), is_row)
         return (kept, count), slots
 
-    blank = jnp.zeros_like(sample, shape=(*batch, capacity, CELL)), jnp.zeros_like(sample, jnp.int32, shape=batch)
-    (kept, count), slots = over_strips(step, blank)
+    initial = jnp.zeros_like(sample, shape=(*batch, capacity, CELL)), jnp.zeros_like(sample, jnp.int32, shape=batch)
+    (kept, count), slots = over_chunks(step, initial)
     return Bitmap(slots, _with_fixed_slots(kept)), count
 
 
 def _evaluated(
     fn: Callable[..., Any], rows: jax.Array, columns: jax.Array, offset: jax.Array, arrays: tuple[Any, ...]
 ) -> jax.Array:
-    """`fn` over a strip. It sees one offset at a time, so that `i` always has two axes."""
+    """Evaluates `fn` on a chunk of rows. It is given one offset at a time, so that `i` always has two axes."""
     tile = (rows.size, columns.size)
 
     def at(shift: jax.Array) -> jax.Array:
@@ -168,8 +168,8 @@ def _evaluated(
 
     if offset.ndim == 0:
         return at(offset)
-    own: Shape = jax.eval_shape(at, jax.ShapeDtypeStruct((), jnp.int32)).shape[:-2]
-    batch = checks.broadcast_batches(**{"q_offset": offset.shape, "the result of from_fn": own})
-    matrices = np.broadcast_to(np.arange(math.prod(own)).reshape(own), batch).ravel()
+    fn_batch: Shape = jax.eval_shape(at, jax.ShapeDtypeStruct((), jnp.int32)).shape[:-2]
+    batch = checks.broadcast_batches(**{"q_offset": offset.shape, "the result of from_fn": fn_batch})
+    matrices = np.broadcast_to(np.arange(math.prod(fn_batch)).reshape(fn_batch), batch).ravel()
     picked = jax.vmap(lambda shift, matrix: at(shift).reshape((-1, *tile))[matrix])
     return picked(jnp.broadcast_to(offset, batch).ravel(), matrices).reshape(batch + tile)

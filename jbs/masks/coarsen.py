@@ -1,4 +1,4 @@
-"""Finds the blocks in which a rule holds anywhere, in time that follows their number."""
+"""Converts a mask to a block-sparse layout. It follows the mask's plan, so the time grows with the blocks found."""
 
 import dataclasses
 import functools
@@ -28,8 +28,8 @@ def to_layout(rule: Rule, block: Pair, capacity: int | None) -> Layout:
         elif capacity is not None and checks.is_traced(rule):
             rows, columns = _blocks(rule, block, capacity + 1)  # One more shows an overflow.
         else:
-            most = checks.count("the number of blocks that the mask reaches", int(_most_blocks(rule, block)))
-            rows, columns = _blocks(rule, block, most + 1)
+            bound = checks.count("the number of blocks that the mask reaches", int(_max_blocks(rule, block)))
+            rows, columns = _blocks(rule, block, bound + 1)
         layout = Layout.from_entries(rows, columns, rule.shape, block, capacity)
         flags = functools.reduce(jnp.maximum, rule.overflow, layout.tables.overflowed)
         if capacity is not None:
@@ -40,30 +40,30 @@ def to_layout(rule: Rule, block: Pair, capacity: int | None) -> Layout:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _most_blocks(rule: Rule, block: Pair) -> jax.Array:
-    """A bound on the blocks of one matrix. In float32, which cannot wrap round, with room for its rounding."""
+def _max_blocks(rule: Rule, block: Pair) -> jax.Array:
+    """An upper bound on one matrix's blocks. It is summed in float32, which cannot wrap, with a margin for rounding."""
     return jnp.asarray(plans.build(rule, block).ends[..., -1, :], jnp.float32).sum(-1).max() * 1.001
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 @batched(2)
-def _blocks(rule: Rule, block: Pair, room: int) -> tuple[jax.Array, jax.Array]:
-    """The rows and columns of the first `room` blocks, in any order, and then -1."""
+def _blocks(rule: Rule, block: Pair, limit: int) -> tuple[jax.Array, jax.Array]:
+    """The block rows and block columns of up to `limit` nonempty blocks, in any order, padded with -1."""
     plan, batch = plans.build(rule, block), rule.batch_shape
 
     @functools.partial(jnp.vectorize, signature="(r,t),(),(n),(n,t)->(r,t),()")
     def append(found: jax.Array, count: jax.Array, keep: jax.Array, new: jax.Array) -> tuple[jax.Array, jax.Array]:
-        places = jnp.where(keep, count - 1 + keep.cumsum(dtype=jnp.int32), room)
-        return found.at[places].set(new, mode="drop"), count + keep.sum(dtype=jnp.int32)
+        positions = jnp.where(keep, count - 1 + keep.cumsum(dtype=jnp.int32), limit)
+        return found.at[positions].set(new, mode="drop"), count + keep.sum(dtype=jnp.int32)
 
     def gather(state: Any, spans: slice, is_masked: bool) -> Any:
         if not plan.ends[..., spans, :].size:
             return state
         visits = plan.visits(spans)
-        size = min(max((_ENTRIES // math.prod(block) if is_masked else _BLOCKS) // math.prod(batch), 1), room)
+        size = min(max((_ENTRIES // math.prod(block) if is_masked else _BLOCKS) // math.prod(batch), 1), limit)
 
-        def step(number: jax.Array, state: Any) -> Any:
-            rows, columns = visits.chunk(number, size)
+        def step(chunk: jax.Array, state: Any) -> Any:
+            rows, columns = visits.chunk(chunk, size)
             keep = columns >= 0
             if is_masked:
                 keep = rule.visible(rows * block[0], columns * block[1], block).any((-2, -1))
@@ -73,6 +73,6 @@ def _blocks(rule: Rule, block: Pair, room: int) -> tuple[jax.Array, jax.Array]:
 
     # Under `shard_map`, the state must vary over the devices as the rule does.
     like = sum((jnp.zeros_like(leaf, jnp.int32, shape=()) for leaf in jax.tree.leaves(rule)), jnp.int32(0))
-    state = jnp.full_like(like, -1, shape=(*batch, room, 2)), jnp.zeros_like(like, shape=batch)
+    state = jnp.full_like(like, -1, shape=(*batch, limit, 2)), jnp.zeros_like(like, shape=batch)
     found, _ = gather(gather(state, slice(plan.masked), True), slice(plan.masked, None), False)
     return found[..., 0], found[..., 1]

@@ -1,4 +1,4 @@
-"""The kinds of mask, each with the function that makes it."""
+"""The kinds of attention mask (causal, sliding window, segments and others), each with its public constructor."""
 
 import dataclasses
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def _along(name: str, data: jax.Array, shape: Pair, axis: int) -> jax.Array:
 
 
 def _diagonal(distance: Any, offset: Offset, shape: Pair) -> Bound:
-    """The `column - row` of the keys with `j - i == distance`, kept within one step of the matrix."""
+    """The `column - row` of the keys with `j - i == distance`, clipped to just outside the matrix."""
     if isinstance(distance, int) and isinstance(offset, int):
         return min(max(distance + offset, -shape[0]), shape[1])
     checks.broadcast_batches(window=jnp.shape(distance), q_offset=jnp.shape(offset))
@@ -57,7 +57,10 @@ def causal() -> Mask:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Window(Mask):
-    """Each side's reach is in one of the two pairs. Python ints stay static, so the plan is made at compile time."""
+    """A sliding window. Each of (left, right) is either in `fixed` or in `arrays`, or is None in both if it is open.
+
+    Python ints stay static, so that the plan is built at compile time.
+    """
 
     fixed: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
     arrays: tuple[jax.Array | None, ...]
@@ -218,7 +221,7 @@ class Function(Mask):
 
 
 def from_fn(fn: Callable[..., Any], *arrays: Any, capacity: int | None = None) -> Mask:
-    """Any mask, as a function. It is worked out for every entry, in strips, so it takes `T x S` time.
+    """Any mask, as a function. It is evaluated for every entry, in chunks of rows, so it takes `T x S` time.
 
     Args:
         fn: `fn(i, j, *arrays)` gets int32 `[rows, 1]` and `[1, columns]`, and returns booleans that broadcast

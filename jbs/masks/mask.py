@@ -88,7 +88,7 @@ def _dense(rule: Rule) -> jax.Array:
 
 
 def lower(mask: Mask | None, shape: Any, q_offset: ArrayLike = 0) -> Rule:
-    """The rule of a mask, or for None the rule that always holds."""
+    """Lowers a mask to its `Rule`. None gives the rule under which every query sees every key."""
     shape = checks.matrix_shape(shape)
     for name, size in zip(("queries", "keys"), shape, strict=True):
         checks.count(f"the number of {name}", size, MAX_POSITION)
@@ -166,7 +166,7 @@ def as_mask(name: str, value: Any) -> Mask:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Combined(Mask):
-    """A run of one operator is kept flat, so that its length does not count against Python's limit on recursion."""
+    """An AND or an OR of masks. A chain of one operator is kept flat, so it cannot hit Python's recursion limit."""
 
     parts: tuple[Mask, ...]
     symbol: str = dataclasses.field(metadata={"static": True})

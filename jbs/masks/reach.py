@@ -1,4 +1,4 @@
-"""Reach: the range of tiles in each line that a term's bounds, flags and ids leave."""
+"""`Reach`: the range of tiles in each tile row that a mask term's bounds, flags and segment ids allow."""
 
 import dataclasses
 import functools
@@ -18,23 +18,27 @@ _HASHES = np.array([[1], [0x9E3779B1], [0x85EBCA6B], [0xC2B2AE35]], np.uint32)
 
 @dataclasses.dataclass
 class Reach:
-    """What a term's conditions, other than its layouts and bitmaps, leave of each line."""
+    """The tiles that a term allows in each tile row, ignoring its layouts and bitmaps. Ranges are (start, stop)."""
 
-    some: tuple[IndexArray, IndexArray]  # the range of tiles outside which it holds nowhere
-    whole: tuple[IndexArray, IndexArray]  # a range within that, in which it holds everywhere
+    touched: tuple[IndexArray, IndexArray]  # outside this range of tiles, the term holds nowhere
+    # inside this part of that range, it holds everywhere, so no masking is needed
+    covered: tuple[IndexArray, IndexArray]
     flagged: IndexArray | None  # [..., tiles]: which tiles have a flagged column
 
 
 def in_groups(values: IndexArray, size: int, axis: int = -1) -> IndexArray:
     """Splits an axis into groups of `size`. The last group repeats its last entry."""
     xp, axis = jnp if isinstance(values, jax.Array) else np, axis % values.ndim
-    edges = [(0, -length % size if number == axis else 0) for number, length in enumerate(values.shape)]
+    edges = [(0, -length % size if index == axis else 0) for index, length in enumerate(values.shape)]
     padded = xp.pad(values, edges, mode="edge")
     return padded.reshape((*padded.shape[:axis], padded.shape[axis] // size, size, *padded.shape[axis + 1 :]))
 
 
 def reach_of(xp: Any, term: Term, shape: Pair, tile: Pair) -> Reach:
-    """Finds each row's first and last column, and whether it sees all between. Then sums that up by line."""
+    """Finds each row's first and last column and whether it sees all between, then reduces over each tile row.
+
+    `xp` is NumPy or `jax.numpy`.
+    """
     low, high, row_end, column_end = (x[..., 0] if isinstance(x, jax.Array) and x.ndim else x for x in term.bounds)
     rows = xp.arange(shape[0], dtype=np.int32)
     first = 0 * rows if low is None else xp.maximum(rows + low, 0)
@@ -43,27 +47,29 @@ def reach_of(xp: Any, term: Term, shape: Pair, tile: Pair) -> Reach:
     end = end if row_end is None else xp.where(rows < row_end, end, 0)
     end = end if term.row_flags is None else xp.where(term.row_flags[..., 0], end, 0)
     runs, flagged = [_id_runs(a[..., 0], b[..., 0, :]) for a, b in term.ids], None
-    is_solid: IndexArray = True
+    is_contiguous: IndexArray = True
     if term.column_flags is not None:
         flags = term.column_flags[..., 0, :]
         runs.append(_flag_run(flags))
         flagged = in_groups(flags, tile[1]).any(-1)
     for run_first, run_end, is_one_run in runs:
-        first, end, is_solid = xp.maximum(first, run_first), xp.minimum(end, run_end), is_solid & is_one_run
+        first, end, is_contiguous = xp.maximum(first, run_first), xp.minimum(end, run_end), is_contiguous & is_one_run
 
-    def by_line(values: IndexArray, reduce: Any) -> IndexArray:
+    def by_tile_row(values: IndexArray, reduce: Any) -> IndexArray:
         return reduce(in_groups(values, tile[0]), axis=-1)
 
-    is_alive, width = first < end, tile[1]
-    stop = -(-by_line(xp.where(is_alive, end, 0), xp.max) // width)
-    start = xp.minimum(by_line(xp.where(is_alive, first, shape[1]), xp.min) // width, stop)
-    whole_start = xp.clip(-(-by_line(first, xp.max) // width), start, stop)
-    whole_stop = xp.clip(by_line(xp.where(is_alive & is_solid, end, 0), xp.min) // width, whole_start, stop)
-    return Reach((start, stop), (whole_start, whole_stop), flagged)
+    sees_any, width = first < end, tile[1]
+    stop = -(-by_tile_row(xp.where(sees_any, end, 0), xp.max) // width)
+    start = xp.minimum(by_tile_row(xp.where(sees_any, first, shape[1]), xp.min) // width, stop)
+    covered_start = xp.clip(-(-by_tile_row(first, xp.max) // width), start, stop)
+    covered_stop = xp.clip(
+        by_tile_row(xp.where(sees_any & is_contiguous, end, 0), xp.min) // width, covered_start, stop
+    )
+    return Reach((start, stop), (covered_start, covered_stop), flagged)
 
 
 def _flag_run(flags: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The range of columns that holds the flagged ones, and whether it holds no other."""
+    """The smallest range of columns that contains all the flagged ones, and whether it contains only those."""
     size = flags.shape[-1]
     columns = jnp.arange(size, dtype=jnp.int32)
     first = jnp.where(flags, columns, size).min(-1, keepdims=True)
@@ -72,26 +78,29 @@ def _flag_run(flags: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def _id_runs(row_ids: jax.Array, column_ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each row, a range of columns that holds those with its id, and whether it holds no other.
+    """For each row, a range that contains all the columns with its id, and whether it contains only those.
 
-    The ends of each run of equal ids go into hash tables, which takes linear time and no sort. Two ids in
-    one bucket only widen each other's range, and the narrowest range among the tables counts.
+    The ends of each run of equal ids go into hash tables, which takes linear time and needs no sort. A collision only
+    widens the ranges of the two ids, and each row takes the narrowest range that any of the tables gives.
     """
     size = column_ids.shape[-1]
     buckets, columns = size | 1, jnp.arange(size, dtype=jnp.int32)
 
     def hashed(ids: jax.Array, is_wanted: jax.Array) -> jax.Array:
-        places = (ids.astype(jnp.uint32) * _HASHES % np.uint32(buckets)).astype(jnp.int32)
-        return jnp.where(is_wanted & (ids >= 0), places, buckets)
+        bucket_indices = (ids.astype(jnp.uint32) * _HASHES % np.uint32(buckets)).astype(jnp.int32)
+        return jnp.where(is_wanted & (ids >= 0), bucket_indices, buckets)
 
     @functools.partial(jnp.vectorize, signature="(s)->(h,f,b)")
-    def summary(ids: jax.Array) -> jax.Array:
+    def hash_tables(ids: jax.Array) -> jax.Array:
         is_first = (columns == 0) | (ids != jnp.roll(ids, 1))
         is_last = (columns == size - 1) | (ids != jnp.roll(ids, -1))
-        facts = jnp.stack([jnp.where(is_first, size - columns, 0), jnp.where(is_first, columns, 0), columns + 1])
-        blank = jnp.zeros((3, buckets), jnp.int32)
-        return jax.vmap(lambda places: blank.at[:, places].max(facts, mode="drop"))(hashed(ids, is_first | is_last))
+        # A bucket keeps three maxima: `size` minus its first column, the start of its last run, and its end.
+        run_ends = jnp.stack([jnp.where(is_first, size - columns, 0), jnp.where(is_first, columns, 0), columns + 1])
+        empty_table = jnp.zeros((3, buckets), jnp.int32)
+        return jax.vmap(lambda bucket_indices: empty_table.at[:, bucket_indices].max(run_ends, mode="drop"))(
+            hashed(ids, is_first | is_last)
+        )
 
-    found = take(summary(column_ids), hashed(row_ids[..., None, :], jnp.array(True))[..., None, :]).min(-3)
+    found = take(hash_tables(column_ids), hashed(row_ids[..., None, :], jnp.array(True))[..., None, :]).min(-3)
     first, last_run, end = size - found[..., 0, :], found[..., 1, :], found[..., 2, :]
     return first, end, (first == last_run) & (take(column_ids, first) == row_ids)

@@ -1,7 +1,7 @@
-"""Rule: the one form that every mask is brought to, once its shape and `q_offset` are known.
+"""`Rule`: the normal form to which every mask is lowered, once its shape and `q_offset` are known.
 
-A rule is an OR of terms, and a term an AND of simple conditions. Each array in it has two axes after
-its batch axes, and the last batch axis is that of the heads.
+A rule is an OR of terms, and a term is an AND of simple conditions. Rows are queries and columns are keys. Each array
+in a rule has two axes after its batch axes, and the last batch axis is that of the heads.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def check_terms(count: int) -> None:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Term:
-    """Conditions that must all hold for a row to see a column. None and () hold everywhere."""
+    """Conditions that must all hold for a row to see a column. A field that is None or () sets no condition."""
 
     low: Bound = None  # low <= column - row
     high: Bound = None  # column - row <= high
@@ -83,12 +83,12 @@ class Term:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """A mask of one shape.
+    """A mask, lowered for one number of queries and keys.
 
     Attributes:
         shape: `(T, S)`.
         terms: A row sees a column if any of them holds.
-        lost: int32 `[..., 1, 1]` flags, set where some of the mask's data did not fit.
+        lost: int32 `[..., 1, 1]` flags, set where the mask's data overflowed its capacity or int32.
     """
 
     shape: Pair = dataclasses.field(metadata={"static": True})
@@ -117,14 +117,14 @@ class Rule:
 
     @property
     def overflow(self) -> list[jax.Array]:
-        """Flags over the batch axes, set where the rule is not the mask that was meant."""
+        """Flags over the batch axes, set where something overflowed, so that the rule is not the intended mask."""
         return padding.overflow_flags(*self.layouts) + [flags[..., 0, 0] for flags in self.lost]
 
     def visible(self, tops: IndexArray, lefts: IndexArray, tile: Pair) -> jax.Array:
-        """`[..., n, *tile]`: the entries of `n` tiles that hold, and lie inside the matrix.
+        """Evaluates the mask on `n` tiles. The result is boolean `[..., n, *tile]`, and False outside the matrix.
 
-        `tops` and `lefts` are `[..., n]`. Each is a multiple of the tile's size, which is then a power
-        of two, or is 0. A tile with a negative corner holds nowhere.
+        `tops` and `lefts` are the tiles' first rows and columns, `[..., n]`. Each is either 0 or a multiple of the
+        tile's size, which must then be a power of two. A tile with a negative corner is all False.
         """
         with jax.numpy_rank_promotion("allow"):
             rows, columns = positions(tops, lefts, tile)
@@ -142,7 +142,7 @@ def positions(tops: IndexArray, lefts: IndexArray, tile: Pair) -> tuple[jax.Arra
 
 
 def look_up(table: IndexArray, index: jax.Array) -> jax.Array:
-    """Entries of a table whose last two axes count as one, at a `[..., n, height, width]` index. -1 outside."""
+    """Gathers from a table, with its last two axes flattened, at a `[..., n, height, width]` index. -1 outside."""
     found = block_csr.take(jax.lax.collapse(jnp.asarray(table), -2), jax.lax.collapse(index, -3))
     return jnp.asarray(found).reshape(found.shape[:-1] + index.shape[-3:])
 
@@ -171,8 +171,8 @@ def _holds(term: Term, rows: jax.Array, columns: jax.Array) -> Any:
         if flags is not None:
             conditions.append(look_up(flags.astype(jnp.int32), index) > 0)
     for row_ids, column_ids in term.ids:
-        own = look_up(row_ids, rows)
-        conditions.append((own >= 0) & (own == look_up(column_ids, columns)))
+        query_ids = look_up(row_ids, rows)
+        conditions.append((query_ids >= 0) & (query_ids == look_up(column_ids, columns)))
     conditions += [block_slots(layout, rows, columns) >= 0 for layout in term.layouts]
     for bitmap in term.bitmaps:
         slots = look_up(bitmap.slots, rows // CELL * bitmap.slots.shape[-1] + columns[..., ::CELL] // CELL)

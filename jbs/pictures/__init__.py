@@ -1,1 +1,1 @@
-"""Pictures of patterns: `figure` draws with Matplotlib, and `thumbnail` for Jupyter with no dependency."""
+"""Pictures of sparsity patterns: `figure` draws with Matplotlib, and `thumbnail` for Jupyter with no dependency."""

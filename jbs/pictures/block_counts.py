@@ -1,4 +1,4 @@
-"""Census: the full and partial blocks of one matrix, counted in the cells of a picture."""
+"""`BlockCounts`: the numbers of full and partial blocks of one matrix, in each cell of a picture."""
 
 import dataclasses
 import math
@@ -12,30 +12,30 @@ from jbs.sparse.layout import Layout, grid_of
 PARTIAL, FULL = 0, 1
 COLOURS = "#e8912d", "#1f5fa8"  # partial, full
 EMPTY_COLOUR = "#f0f0f0"
-# The strength of a cell with a single block, so that a thin band shows however large the matrix is.
+# The colour strength of a cell with a single block, so that a thin band shows however large the matrix is.
 _FAINTEST = 0.5
 
 
 @dataclasses.dataclass
 class BlockCounts:
-    """A cell is one block or, if the grid has more than `most` blocks along a side, several.
+    """A cell is one block, or several if the grid has more than `max_cells` blocks along a side.
 
     Attributes:
         counts: `[2, cell rows, cell columns]`, the partial and the full blocks.
         entries: For a small matrix with partial blocks, which of its entries are set.
-        is_exact: If not, a block that counts as partial may be empty or full.
+        is_exact: If False, a block that counts as partial may be empty or full.
     """
 
     shape: Pair
     block: Pair
-    most: int
+    max_cells: int
     overflowed: bool = False
     entries: np.ndarray | None = None
     is_exact: bool = True
 
     def __post_init__(self) -> None:
         self.grid = grid_of(self.shape, self.block)
-        self.cell = grid_of((max(self.grid[0], 1), max(self.grid[1], 1)), (self.most, self.most))
+        self.cell = grid_of((max(self.grid[0], 1), max(self.grid[1], 1)), (self.max_cells, self.max_cells))
         self.counts = np.zeros((2, *grid_of(self.grid, self.cell)), np.int64)
 
     def add(self, kinds: Any, rows: Any, columns: Any, times: Any = 1) -> None:
@@ -59,9 +59,9 @@ class BlockCounts:
 
 
 def pick(array: Any, batch_rank: int, index: Shape) -> np.ndarray:
-    """One matrix's part of an array whose batch axes broadcast against those of `index`."""
-    own = index[len(index) - batch_rank :]
-    return np.asarray(array)[tuple(min(at, size - 1) for at, size in zip(own, array.shape, strict=False))]
+    """Selects the matrix at batch `index` from an array with `batch_rank` batch axes, which may be broadcast."""
+    trailing = index[len(index) - batch_rank :]
+    return np.asarray(array)[tuple(min(at, size - 1) for at, size in zip(trailing, array.shape, strict=False))]
 
 
 def coordinates_at(layout: Layout, index: Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -69,9 +69,9 @@ def coordinates_at(layout: Layout, index: Shape) -> tuple[np.ndarray, np.ndarray
     return rows, columns
 
 
-def of_layout(layout: Layout, index: Shape, most: int, is_full: Any = True) -> BlockCounts:
+def of_layout(layout: Layout, index: Shape, max_cells: int, is_full: Any = True) -> BlockCounts:
     """The stored blocks of the matrix at `index`. `is_full` has a flag for each slot."""
     overflowed = bool(pick(layout.lost, len(layout.batch_shape), index))
-    census = BlockCounts(layout.shape, layout.block, most, overflowed)
-    census.add(is_full, *coordinates_at(layout, index))
-    return census
+    block_counts = BlockCounts(layout.shape, layout.block, max_cells, overflowed)
+    block_counts.add(is_full, *coordinates_at(layout, index))
+    return block_counts

@@ -1,4 +1,4 @@
-"""`plot`: a pattern as a Matplotlib figure. Matplotlib is imported by the first call."""
+"""`plot`: draws a sparsity pattern as a Matplotlib figure. Matplotlib is imported by the first call."""
 
 from __future__ import annotations
 
@@ -62,31 +62,31 @@ def plot(
         raise TypeError(f"ax must be one Matplotlib Axes, got {type(ax).__name__}; a batch divides it into panels")
     require_concrete("plot", "x", (x.sources() if isinstance(x, Mask) else x, q_offset))
     with checks.keeping_concrete():
-        survey, batch = _survey(x, shape, block, q_offset)
-        indices, columns = _chosen(batch)
-        censuses = [survey(index) for index in indices]
+        count_blocks, batch = _block_counter(x, shape, block, q_offset)
+        indices, columns = _matrices_to_draw(batch)
+        all_counts = [count_blocks(index) for index in indices]
     labels = ("row", "column") if isinstance(x, BlockSparse | Layout) else ("query", "key")
-    rows, aspect = -(-len(indices) // columns), _aspect(censuses[0].shape)
+    rows, aspect = -(-len(indices) // columns), _aspect(all_counts[0].shape)
     if ax is None:
         side = 4.0 if len(indices) == 1 else 2.2
         size = columns * side * min(1 / aspect, 1.5) + 1, rows * (side * min(aspect * 1.5, 1) + 0.3) + 1
         ax = pyplot.figure(figsize=size, layout="constrained").add_subplot()
     if len(indices) == 1:
-        _draw(ax, censuses[0], labels, "")
-        _explain(ax, censuses, "")
+        _draw(ax, all_counts[0], labels, "")
+        _add_legend(ax, all_counts, "")
         return ax
-    panels = _divided(ax, rows, columns, len(indices))
-    for number, (panel, index, census) in enumerate(zip(panels, indices, censuses, strict=True)):
-        _draw(panel, census, labels, str(list(index)))
+    panels = _make_panels(ax, rows, columns, len(indices))
+    for number, (panel, index, block_counts) in enumerate(zip(panels, indices, all_counts, strict=True)):
+        _draw(panel, block_counts, labels, str(list(index)))
         panel.tick_params(labelleft=number % columns == 0, labelbottom=number + columns >= len(indices), labelsize=8)
         panel.yaxis.label.set_visible(number % columns == 0)
         panel.xaxis.label.set_visible(number + columns >= len(indices))
-    _explain(ax, censuses, f", in {len(indices)} of {math.prod(batch):,} matrices")
+    _add_legend(ax, all_counts, f", in {len(indices)} of {math.prod(batch):,} matrices")
     return panels
 
 
-def _survey(x: Any, shape: Any, block: Any, q_offset: Any) -> tuple[counting.Survey, Shape]:
-    """Checks the arguments. Returns what takes the census of each matrix, and the batch shape."""
+def _block_counter(x: Any, shape: Any, block: Any, q_offset: Any) -> tuple[counting.BlockCounter, Shape]:
+    """Checks the arguments. Returns a function that counts the blocks of one matrix, and the batch shape."""
     if isinstance(x, BlockSparse | Layout):
         layout = checked("x", x).layout if isinstance(x, BlockSparse) else checked_layout("x", x)
         if shape is not None and checks.matrix_shape(shape) != layout.shape:
@@ -113,7 +113,7 @@ def _block_for(rule: Rule) -> Pair:
     return min(height for height, _ in blocks), min(width for _, width in blocks)
 
 
-def _chosen(batch: Shape) -> tuple[list[Shape], int]:
+def _matrices_to_draw(batch: Shape) -> tuple[list[Shape], int]:
     """The matrices to draw, and the panels in a row. Of several batch axes, the last runs along the rows."""
     count, long_axes = math.prod(batch), [size for size in batch if size > 1]
     if count == 0:
@@ -129,62 +129,70 @@ def _aspect(shape: Pair) -> float:
     return min(max(max(shape[0], 1) / max(shape[1], 1), 1 / 4), 4)
 
 
-def _divided(ax: Axes, rows: int, columns: int, count: int) -> np.ndarray:
+def _make_panels(ax: Axes, rows: int, columns: int, count: int) -> np.ndarray:
     """Panels inside `ax`, which stays as a bare frame for a title and the legend."""
     ax.set_axis_off()
-    places = (divmod(number, columns) for number in range(count))
-    bounds = (((at + 0.05) / columns, 1 - (row + 1) / rows, 0.9 / columns, 0.86 / rows) for row, at in places)
+    cells = (divmod(number, columns) for number in range(count))
+    bounds = (((at + 0.05) / columns, 1 - (row + 1) / rows, 0.9 / columns, 0.86 / rows) for row, at in cells)
     return np.array([ax.inset_axes(box) for box in bounds], object)
 
 
-def _image(census: BlockCounts) -> tuple[np.ndarray, Pair]:
+def _image(block_counts: BlockCounts) -> tuple[np.ndarray, Pair]:
     """RGB pixels, and how many rows and columns of the matrix they span."""
     from matplotlib.colors import to_rgba_array
 
     colours, empty = to_rgba_array(COLOURS)[:, :3], to_rgba_array(EMPTY_COLOUR)[0, :3]
-    hue = np.tensordot(census.counts, colours, (0, 0)) / np.maximum(census.counts.sum(0), 1)[..., None]
-    strength, span = census.strength, np.multiply(census.counts.shape[1:], census.cell) * census.block
-    if census.entries is not None:
-        blocks = np.ix_(*(np.arange(size) // side for size, side in zip(census.shape, census.block, strict=True)))
-        hue, strength, span = hue[blocks], strength[blocks] * np.where(census.entries, 1, 0.3), census.shape
+    hue = np.tensordot(block_counts.counts, colours, (0, 0)) / np.maximum(block_counts.counts.sum(0), 1)[..., None]
+    strength, span = (
+        block_counts.strength,
+        np.multiply(block_counts.counts.shape[1:], block_counts.cell) * block_counts.block,
+    )
+    if block_counts.entries is not None:
+        blocks = np.ix_(
+            *(np.arange(size) // side for size, side in zip(block_counts.shape, block_counts.block, strict=True))
+        )
+        hue, strength, span = hue[blocks], strength[blocks] * np.where(block_counts.entries, 1, 0.3), block_counts.shape
     return np.clip(empty + strength[..., None] * (hue - empty), 0, 1), (span[0], span[1])
 
 
-def _draw(ax: Axes, census: BlockCounts, labels: tuple[str, str], title: str) -> None:
+def _draw(ax: Axes, block_counts: BlockCounts, labels: tuple[str, str], title: str) -> None:
     from matplotlib import ticker
 
-    if 0 not in census.shape:
-        pixels, (height, width) = _image(census)
-        smoothing = "hanning" if max(pixels.shape[:2]) > _MOST_RULED else "nearest"  # which can drop a thin line
+    if 0 not in block_counts.shape:
+        pixels, (height, width) = _image(block_counts)
+        # "nearest" can drop a thin line of a large picture.
+        smoothing = "hanning" if max(pixels.shape[:2]) > _MOST_RULED else "nearest"
         ax.imshow(pixels, extent=(0, width, height, 0), aspect="auto", interpolation=smoothing)
-    height, width = (max(size, 1) for size in census.shape)
-    if max(census.grid) <= _MOST_RULED:
-        style: dict[str, Any] = {"colors": "white", "linewidths": 0.5 if max(census.grid) <= 32 else 0.25}
-        ax.hlines(range(census.block[0], height, census.block[0]), 0, width, **style)
-        ax.vlines(range(census.block[1], width, census.block[1]), 0, height, **style)
-    ax.set(xlim=(0, width), ylim=(height, 0), ylabel=labels[0], xlabel=labels[1], box_aspect=_aspect(census.shape))
+    height, width = (max(size, 1) for size in block_counts.shape)
+    if max(block_counts.grid) <= _MOST_RULED:
+        style: dict[str, Any] = {"colors": "white", "linewidths": 0.5 if max(block_counts.grid) <= 32 else 0.25}
+        ax.hlines(range(block_counts.block[0], height, block_counts.block[0]), 0, width, **style)
+        ax.vlines(range(block_counts.block[1], width, block_counts.block[1]), 0, height, **style)
+    ax.set(
+        xlim=(0, width), ylim=(height, 0), ylabel=labels[0], xlabel=labels[1], box_aspect=_aspect(block_counts.shape)
+    )
     ax.grid(False)
     for axis, size in ((ax.yaxis, height), (ax.xaxis, width)):
         axis.set_major_locator(ticker.MultipleLocator(1 << ((size - 1) // (4 if size < 10**4 else 2)).bit_length()))
         axis.set_major_formatter("{x:,.0f}")
     ax.spines[:].set_visible(False)  # A spine would cover the first keys of a long mask.
-    if census.overflowed:
+    if block_counts.overflowed:
         ax.set_title(f"{title} overflowed".strip(), color="firebrick", fontsize="small")
     elif title:
         ax.set_title(title, fontsize="small", pad=3)
 
 
-def _explain(ax: Axes, censuses: list[BlockCounts], scope: str) -> None:
+def _add_legend(ax: Axes, all_counts: list[BlockCounts], scope: str) -> None:
     """A legend that counts the blocks, under the axis labels."""
     from matplotlib.patches import Patch
 
     colours = {"full": COLOURS[FULL], "partial": COLOURS[PARTIAL], "empty": EMPTY_COLOUR}
-    totals = {kind: sum(census.totals[kind] for census in censuses) for kind in colours}
-    bound = {} if all(census.is_exact for census in censuses) else {"partial": "up to "}
+    totals = {kind: sum(block_counts.totals[kind] for block_counts in all_counts) for kind in colours}
+    bound = {} if all(block_counts.is_exact for block_counts in all_counts) else {"partial": "up to "}
     labels = {kind: f"{bound.get(kind, '')}{total:,} {kind}" for kind, total in totals.items() if total}
     ax.legend(
         handles=[Patch(color=colours[kind], label=label) for kind, label in labels.items()],
-        title="blocks of {} x {}{}".format(*censuses[0].block, scope),
+        title="blocks of {} x {}{}".format(*all_counts[0].block, scope),
         title_fontsize="small",
         fontsize="small",
         loc="upper center",

@@ -1,4 +1,4 @@
-"""What Jupyter shows for a Layout or a BlockSparse. It reads the layout alone, and needs no Matplotlib."""
+"""The thumbnail that Jupyter shows for a Layout or a BlockSparse. It reads only the layout, and needs no Matplotlib."""
 
 import base64
 import html
@@ -27,7 +27,7 @@ def card(x: Layout | BlockSparse) -> str | None:
         return None
     indices = itertools.islice(np.ndindex(layout.batch_shape), _MOST_MATRICES)
     images = "".join(_image(of_layout(layout, index, _CELLS)) for index in indices)
-    lines = "".join(f"<br>{html.escape(line)}" for line in _facts(x, layout))
+    lines = "".join(f"<br>{html.escape(line)}" for line in _summary_lines(x, layout))
     return (
         f'<div style="display:flex;flex-wrap:wrap;gap:8px;align-items:center">{images}'
         f"<div><b>{type(x).__name__}</b>{lines}</div></div>"
@@ -40,27 +40,27 @@ def _has_values(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray)
 
 
-def _facts(x: Layout | BlockSparse, layout: Layout) -> list[str]:
+def _summary_lines(x: Layout | BlockSparse, layout: Layout) -> list[str]:
     is_array, matrices = isinstance(x, BlockSparse), math.prod(layout.batch_shape)
     batch, dtype = (x.shape[:-2], x.dtype) if isinstance(x, BlockSparse) else (layout.batch_shape, np.dtype("float32"))
     kind = "static" if layout.is_static else f"dynamic, with capacity {layout.capacity:,}"
-    facts = [
+    lines = [
         f"shape {' x '.join(f'{size:,}' for size in batch + layout.shape)}{f', {dtype}' if is_array else ''}",
         f"block {layout.block[0]} x {layout.block[1]}, {kind}",
     ]
     if matrices:
         shares, counts = _range(100 * layout.density, "{:.3g}%"), _range(layout.nnz, "{:,}")
-        facts.append(f"density {shares}: {counts} of {math.prod(layout.grid):,} blocks")
+        lines.append(f"density {shares}: {counts} of {math.prod(layout.grid):,} blocks")
     each = math.prod(batch) * dtype.itemsize
     dense = each * math.prod(layout.shape)
     size = each * layout.capacity * math.prod(layout.block) + sum(table.nbytes for table in layout.tables)
     saving = f"and saves {_bytes(dense - size)} of" if size <= dense else f"or {_bytes(size - dense)} more than"
-    facts.append(f"takes {_bytes(size)}, {saving} the dense {_bytes(dense)}{'' if is_array else ' in float32'}")
+    lines.append(f"takes {_bytes(size)}, {saving} the dense {_bytes(dense)}{'' if is_array else ' in float32'}")
     if matrices > _MOST_MATRICES:
-        facts.append(f"the first {_MOST_MATRICES} of {matrices:,} patterns are shown")
+        lines.append(f"the first {_MOST_MATRICES} of {matrices:,} patterns are shown")
     if layout.overflowed.any():
-        facts.append("overflowed: it has lost blocks, and gives NaN")
-    return facts
+        lines.append("overflowed: it has lost blocks, and gives NaN")
+    return lines
 
 
 def _range(values: np.ndarray, form: str) -> str:
@@ -73,16 +73,17 @@ def _bytes(count: int) -> str:
     return f"{count / 1024**power:,.1f} {'KMGTPE'[power - 1]}iB" if power else f"{count} bytes"
 
 
-def _image(census: BlockCounts) -> str:
+def _image(block_counts: BlockCounts) -> str:
     """An SVG with one path for each shade, inside an `img`, which viewers of notebooks do not strip."""
-    shades = np.ceil(census.strength * _SHADES).astype(int)
+    shades = np.ceil(block_counts.strength * _SHADES).astype(int)
     paths = "".join(
         f'<path opacity="{shade / _SHADES:.2f}" d="{_runs(shades == shade)}"/>' for shade in np.unique(shades) if shade
     )
     height, width = (
-        size / (block * cell) for size, block, cell in zip(census.shape, census.block, census.cell, strict=True)
+        size / (block * cell)
+        for size, block, cell in zip(block_counts.shape, block_counts.block, block_counts.cell, strict=True)
     )
-    tall, wide = (max(_PIXELS * size // max(*census.shape, 1), _PIXELS // 8) for size in census.shape)
+    tall, wide = (max(_PIXELS * size // max(*block_counts.shape, 1), _PIXELS // 8) for size in block_counts.shape)
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{wide}" height="{tall}" viewBox="0 0 {width:g} {height:g}" '
         f'preserveAspectRatio="none" shape-rendering="crispEdges" fill="{COLOURS[FULL]}">'

@@ -1,1 +1,1 @@
-"""Fused attention under a sparse mask."""
+"""FlashAttention under a sparse mask. `docs/internals/attention.md` follows one call through these files."""

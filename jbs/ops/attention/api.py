@@ -1,4 +1,4 @@
-"""Fused attention under a sparse mask."""
+"""`jbs.attention`: FlashAttention under a sparse mask, with GQA, score modifiers and dropout."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from jbs.core.precision import resolve_precision
 from jbs.masks.mask import MaskLike
 from jbs.ops.attention.arguments import Arguments
 from jbs.ops.attention.operations import Attention
-from jbs.ops.attention.problem import Parts, Problem
+from jbs.ops.attention.problem import Problem, Structure
 from jbs.ops.attention.relative import Relative
 from jbs.sparse.array import BlockSparse
 
@@ -57,7 +57,7 @@ def attention(
         bias: Floats that broadcast to `[..., N, T, S]`, or a BlockSparse, whose absent blocks add 0.
         alibi_slopes: `[N]` or `[..., N]`. Adds `-slope * |i - j|`.
         softcap: A positive scalar. The scaled product `x` becomes `softcap * tanh(x / softcap)`.
-        sinks: `[N]` or `[..., N]` logits that join only the denominator.
+        sinks: `[N]` or `[..., N]` extra scores that join only the softmax's denominator.
         relative: One `Relative` or several.
         dropout_rate: The share of the weights to drop, a Python float below 1.
         dropout_key: A PRNG key, needed for dropout. It gives the same pattern on every backend.
@@ -74,33 +74,34 @@ def attention(
         >>> jbs.attention(q, q, v, jbs.masks.window(1)).ravel()
         Array([0. , 0.5, 1.5, 2.5], dtype=float32)
     """
-    given = Arguments(q, k, v, resolve_precision(precision))
-    logits, distances = given.relative(relative)
+    checked = Arguments(q, k, v, resolve_precision(precision))
+    relative_scores, distances = checked.relative(relative)
     problem = Problem(
-        q=_folded(given.q),
-        k=_folded(given.k),
-        v=_folded(given.v),
-        rule=given.rule(mask, is_causal, q_offset),
-        scale=given.scale(scale),
-        softcap=given.softcap(softcap),
-        slopes=given.per_head("alibi_slopes", alibi_slopes),
-        sinks=given.per_head("sinks", sinks),
-        offset=given.offset(q_offset, is_needed=alibi_slopes is not None),
-        bias=given.bias(bias),
-        logits=logits,
+        q=_fold_heads(checked.q),
+        k=_fold_heads(checked.k),
+        v=_fold_heads(checked.v),
+        rule=checked.rule(mask, is_causal, q_offset),
+        scale=checked.scale(scale),
+        softcap=checked.softcap(softcap),
+        slopes=checked.per_head("alibi_slopes", alibi_slopes),
+        sinks=checked.per_head("sinks", sinks),
+        offset=checked.offset(q_offset, is_needed=alibi_slopes is not None),
+        bias=checked.bias(bias),
+        relative_scores=relative_scores,
         distances=distances,
-        seeds=given.seeds(dropout_rate, dropout_key, broadcast_dropout),  # last, when the batch shape is known
-        heads=given.heads,
+        seeds=checked.seeds(dropout_rate, dropout_key, broadcast_dropout),  # last, when the batch shape is known
+        heads=checked.heads,
         dropout_rate=float(dropout_rate),
-        precision=given.precision,
+        precision=checked.precision,
         reproducible=bool(reproducible),
     )
-    parts, operands = Parts.of(problem)
-    out, lse, _ = apply(Attention(backends.choice(), parts), *operands)
-    per_query = (*given.batch, given.query_heads, given.shape[0])
-    out = out.reshape((*given.batch, given.shape[0], given.query_heads, problem.value_size))
+    structure, operands = Structure.of(problem)
+    out, lse, _ = apply(Attention(backends.choice(), structure), *operands)
+    per_query = (*checked.batch, checked.query_heads, checked.shape[0])
+    out = out.reshape((*checked.batch, checked.shape[0], checked.query_heads, problem.head_dim_v))
     return (out, lse.reshape(per_query).mT) if return_lse else out
 
 
-def _folded(x: jax.Array) -> jax.Array:
+def _fold_heads(x: jax.Array) -> jax.Array:
+    """Reshapes `[..., tokens, heads, head_dim]` to a `Problem`'s `[..., 1, 1, tokens, heads * head_dim]`."""
     return jnp.expand_dims(jax.lax.collapse(x, -2), (-4, -3))

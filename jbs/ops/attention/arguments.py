@@ -21,14 +21,14 @@ from jbs.sparse import padding
 from jbs.sparse.array import BlockSparse, checked
 from jbs.sparse.layout import Layout
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_DIM = 256
 
 
 class Arguments:
-    """Takes `q`, `k` and `v`, against which its methods check the rest.
+    """Checks `q`, `k` and `v`. Each method then checks another argument against them, and returns its field.
 
     Attributes:
-        batch: The leading axes of the result. Each argument that is read broadcasts into it.
+        batch: The leading axes of the result. It grows as each checked argument is broadcast into it.
     """
 
     def __init__(self, q: Any, k: Any, v: Any, precision: Precision) -> None:
@@ -46,8 +46,8 @@ class Arguments:
             raise ValueError(f"k and v must have the same numbers of tokens and heads, got {shapes}")
         if q.shape[-1] != k.shape[-1]:
             raise ValueError(f"q and k must have the same head size, got {shapes}")
-        if not all(1 <= x.shape[-1] <= MAX_HEAD_SIZE for x in (q, v)):
-            raise ValueError(f"head sizes must be from 1 to {MAX_HEAD_SIZE}, got {shapes}")
+        if not all(1 <= x.shape[-1] <= MAX_HEAD_DIM for x in (q, v)):
+            raise ValueError(f"head sizes must be from 1 to {MAX_HEAD_DIM}, got {shapes}")
         self.query_heads, key_heads = q.shape[-2], k.shape[-2]
         if key_heads == 0 or self.query_heads % key_heads:
             raise ValueError(
@@ -72,7 +72,7 @@ class Arguments:
             )
 
     def _split(self, name: str, batch: Shape, *, may_group: bool = False) -> Shape:
-        """Checks batch axes that end in the heads, and splits those into `(K, G)`."""
+        """Checks a batch shape whose last axis is the heads, and splits that axis into the GQA axes `(K, G)`."""
         *leading, heads = batch or (1,)
         splits = {self.heads[0]: (self.heads[0], 1)} if may_group else {}
         splits |= {1: (1, 1), self.query_heads: self.heads}
@@ -85,7 +85,7 @@ class Arguments:
         return (*leading, *splits[heads])
 
     def _with_heads(self, name: str, x: Any, trailing: int = 2) -> Any:
-        """An array or layout with its head axis split. Only a layout may have the heads of the keys."""
+        """Splits the head axis of an array or layout. Only a layout may have one matrix for each key head."""
         if isinstance(x, Layout):
             return x.reshape_batch(self._split(name, x.batch_shape, may_group=True)) if x.batch_shape else x
         return x.reshape(self._split(name, x.shape[:-trailing]) + x.shape[-trailing:])
@@ -116,7 +116,7 @@ class Arguments:
         return self._with_heads("q_offset", offset[..., None, None, None])
 
     def _scalar(self, name: str, value: Any) -> Any:
-        """A float or, if it is traced, an array."""
+        """Returns a Python float or, if the value is traced, a float32 `[1, 1]` array."""
         array = as_array(name, value)
         if array.ndim or not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
             raise TypeError(f"{name} must be a real scalar, got {array.dtype}{list(array.shape)}")
@@ -161,19 +161,22 @@ class Arguments:
         return Operand(self._with_heads("bias", array))
 
     def relative(self, relative: Any) -> tuple[jax.Array | None, tuple[Distances, ...]]:
-        given = [] if relative is None else list(relative) if isinstance(relative, Sequence) else [relative]
-        distances = tuple(map(self._distances, given))
-        if not given:
+        """Returns the relative scores, which are `q` times every row of every table, and each table's `Distances`."""
+        relatives = [] if relative is None else list(relative) if isinstance(relative, Sequence) else [relative]
+        distances = tuple(map(self._distances, relatives))
+        if not relatives:
             return None, ()
-        tables = jnp.concatenate([self._table(one) for one in given], axis=1)
-        # NaN in an unused query must not reach the tables' gradient. In a used one, `q . k` shows it.
+        tables = jnp.concatenate([self._table(embedding) for embedding in relatives], axis=1)
+        # NaN in an unused query must not reach the tables' gradient. In a used query it still shows through `q . k`.
         q = jnp.where(jnp.isfinite(self.q), self.q, 0).astype(jnp.float32)
-        logits = jnp.einsum("...tnh,nrh->...ntr", q, tables, precision=self.precision)
-        for positions in (jnp.asarray(x) for one in given for x in (one.q_positions, one.kv_positions)):
-            if not jnp.can_cast(positions.dtype, jnp.int32):  # Only concrete ones have been checked.
-                is_clipped = positions != _fitted(positions).astype(positions.dtype)
-                logits = padding.poison(logits, is_clipped.any().astype(jnp.int32))
-        return self._with_heads("q", logits), distances
+        relative_scores = jnp.einsum("...tnh,nrh->...ntr", q, tables, precision=self.precision)
+        for positions in (
+            jnp.asarray(x) for embedding in relatives for x in (embedding.q_positions, embedding.kv_positions)
+        ):
+            if not jnp.can_cast(positions.dtype, jnp.int32):  # Traced positions have not been checked to fit.
+                is_clipped = positions != _as_int32(positions).astype(positions.dtype)
+                relative_scores = padding.poison(relative_scores, is_clipped.any().astype(jnp.int32))
+        return self._with_heads("q", relative_scores), distances
 
     def _table(self, relative: Relative) -> jax.Array:
         table = _floats("Relative.table", checks.dense_array("Relative.table", relative.table))
@@ -207,7 +210,7 @@ class Arguments:
                     raise ValueError(f"{label} must be [..., {length}], got shape {array.shape}")
                 self._adds_no_axis(label, array.shape[:-1])
             batch = checks.broadcast_batches(**{names[0]: positions.shape[:-1], names[1]: valid.shape[:-1]})
-            both = _fitted(positions), valid.astype(jnp.int32)
+            both = _as_int32(positions), valid.astype(jnp.int32)
             stacked = _stacked(*(jnp.broadcast_to(x, (*batch, length)) for x in both))
             return self._with_heads(names[0], stacked[..., None, :, :])
 
@@ -229,7 +232,7 @@ class Arguments:
             raise TypeError(f"dropout_key must be one PRNG key, such as jax.random.key(0): {error}") from error
 
 
-def _fitted(positions: jax.Array) -> jax.Array:
+def _as_int32(positions: jax.Array) -> jax.Array:
     return positions if positions.dtype == jnp.int32 else saturated(positions, 2**31 - 1)
 
 
@@ -239,7 +242,7 @@ def _stacked(first: jax.Array, second: jax.Array) -> jax.Array:
 
 
 def _floats(name: str, array: Any) -> jax.Array:
-    """`array` in a dtype that the kernels read. Numbers of any other real dtype become float32."""
+    """Returns `array` in a dtype that the kernels read. Any other real dtype becomes float32."""
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} must be real numbers, got {array.dtype}; a boolean array belongs in mask=")
     return jnp.asarray(array, array.dtype if array.dtype in checks.FLOATS else jnp.float32)

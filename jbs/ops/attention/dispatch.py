@@ -1,4 +1,4 @@
-"""What a backend implements for this family, and the choice of the module that does."""
+"""The interface that each backend implements for attention, and the choice of the module that implements it."""
 
 from typing import Protocol
 
@@ -18,9 +18,9 @@ class Implementation(Protocol):
         """The output and, for each query, its `row_max` and the `row_sum` of the weights relative to that."""
 
     def backward(
-        self, problem: Problem, g: jax.Array, kept: Statistics, batch: Shape, wanted: Shapes
+        self, problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape, wanted: Shapes
     ) -> dict[str, jax.Array]:
-        """The gradient of each wanted field of the problem, given the cotangent `g` of the output."""
+        """The gradient of each wanted field of the problem, given the output's cotangent `dout`."""
 
 
 def implementation(backend: Backend) -> Implementation:

@@ -1,4 +1,4 @@
-"""Launches Hopper's kernels for attention and its gradients, or hands the work to the portable ones."""
+"""The triton backend: launches Hopper's persistent attention kernels, or falls back to the portable ones."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ from jbs_kernels.attention.hopper_backward import hopper_attention_dkv_kernel, h
 from jbs_kernels.attention.hopper_backward_fused import hopper_attention_dqkv_kernel
 from jbs_kernels.attention.hopper_forward import hopper_attention_kernel
 from jbs_kernels.attention.nan_retry import attention_nan_retry_kernel
-from jbs_kernels.attention.specs import Call, Heads, Inputs
+from jbs_kernels.attention.specs import Call, Inputs, TokenArray
 from jbs_kernels.hopper.wgmma import WGMMA_M
 
 _NAMES: dict[Result, str] = {
@@ -36,34 +36,34 @@ def forward(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
     config = _config(problem, batches, "out")
     if config is None:
         return portable.forward(problem)
-    run = _Run(problem, batches, config)
+    run = _HopperLaunch(problem, batches, config)
     per_query = run.launch(hopper_attention_kernel, out=(problem.per_query,) * 2)
-    out, peak, total = run.mended(*per_query)
-    return out.reshape(problem.output.shape), peak, total
+    out, row_max, row_sum = run.retry_nans(*per_query)
+    return out.reshape(problem.output.shape), row_max, row_sum
 
 
 def backward(
-    problem: Problem, g: jax.Array, kept: Statistics, batch: Shape, wanted: problem.Shapes
+    problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape, wanted: problem.Shapes
 ) -> dict[str, jax.Array]:
-    gradients = _fused_gradients(problem, g, kept, batch, wanted)
-    for side in portable.sides({} if gradients else wanted):
-        batches = portable.side_batches(problem, batch, side)
+    gradients = _fused_gradients(problem, dout, stats, batch, wanted)
+    for side in portable.split_by_kernel({} if gradients else wanted):
+        batches = portable.kernel_batches(problem, batch, side)
         config = _config(problem, batches, "dq" if "q" in side else "dkv")
         if config is None:
             continue
         if "q" in side:
-            results, kept = _query_gradient(problem, g, kept, batches, config)
+            results, stats = _query_gradient(problem, dout, stats, batches, config)
         else:
-            run = _Run(problem, batches, config, True, (g, kept))
+            run = _HopperLaunch(problem, batches, config, True, (dout, stats))
             run.launch(hopper_attention_dkv_kernel)
-            results = run.mended()
-        gradients |= portable.from_shares(results, batches, side)
+            results = run.retry_nans()
+        gradients |= portable.sum_partials(results, batches, side)
     rest = {name: x for name, x in wanted.items() if name not in gradients}
-    return gradients | portable.backward(problem, g, kept, batch, rest)
+    return gradients | portable.backward(problem, dout, stats, batch, rest)
 
 
 def _config(problem: Problem, batches: Batches, result: Result) -> AttentionConfig | None:
-    """None if Hopper has no kernel for that result."""
+    """The config of Hopper's kernel for that result, or None after telling `kernels_used` why there is none."""
     config = for_hopper(problem, batches, result, device.target())
     if isinstance(config, str):
         inspection.refuse(_NAMES[result], config)
@@ -72,97 +72,111 @@ def _config(problem: Problem, batches: Batches, result: Result) -> AttentionConf
 
 
 def _query_gradient(
-    problem: Problem, g: jax.Array, kept: Statistics, batches: Batches, config: AttentionConfig
+    problem: Problem, dout: jax.Array, stats: Statistics, batches: Batches, config: AttentionConfig
 ) -> tuple[list[jax.Array], Statistics]:
-    """Also returns the statistics with the mean that the kernel made, which spares XLA a pass over `g`."""
+    """Computes dQ. Also returns the statistics with the kernel's `delta`, which saves XLA a pass over `dout`."""
     shape = (*batches.joint, 1, problem.shape[0])
-    g, out = jnp.broadcast_arrays(g, kept.out)
-    # The kernel takes `to_lse` in the mean's place, and mending then takes the mean that it made.
-    run = _Run(problem, batches, config, False, (g, kept._replace(mean=jnp.broadcast_to(kept.to_lse, shape))))
-    mean = run.launch(hopper_attention_dq_kernel, out, out=jax.ShapeDtypeStruct(shape, jnp.float32))
+    dout, out = jnp.broadcast_arrays(dout, stats.out)
+    # The kernel takes `dlse` in the place of `delta`. The NaN retry then takes the `delta` that the kernel wrote.
+    run = _HopperLaunch(
+        problem, batches, config, False, (dout, stats._replace(delta=jnp.broadcast_to(stats.dlse, shape)))
+    )
+    delta = run.launch(hopper_attention_dq_kernel, out, out=jax.ShapeDtypeStruct(shape, jnp.float32))
     lse, _, *others = run.inputs.statistics
-    run.inputs = run.inputs._replace(statistics=(lse, mean, *others))
-    return run.mended(), kept._replace(mean=mean)
+    run.inputs = run.inputs._replace(statistics=(lse, delta, *others))
+    return run.retry_nans(), stats._replace(delta=delta)
 
 
 def _fused_gradients(
-    problem: Problem, g: jax.Array, kept: Statistics, batch: Shape, wanted: problem.Shapes
+    problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape, wanted: problem.Shapes
 ) -> dict[str, jax.Array]:
-    """Those of q, k and v from one kernel that adds in any order, or none if that is not allowed or not faster."""
+    """dQ, dK and dV from the fused kernel with atomic adds, or {} if that is not allowed or not faster."""
     if problem.reproducible or not wanted.keys() >= set("qkv") or wanted["q"].shape != problem.q.shape:
         return {}
     side = {name: wanted[name] for name in "kv"}
-    batches = portable.side_batches(problem, batch, side)
+    batches = portable.kernel_batches(problem, batch, side)
     config = _config(problem, batches, "dqkv")
     if config is None:
         return {}
-    run, dq = _Run(problem, batches, config, True, (g, kept)), jax.new_ref(jnp.zeros(problem.q.shape, jnp.float32))
-    run.launch(hopper_attention_dqkv_kernel, _tokens(dq, run.call.q, (config.block_n, WGMMA_M.value)))
-    # This kernel has no register to spare for a report. NaN from any token shows in `dq`, and all lines are mended.
-    lines = portable.side_batches(problem, batch, {"q": wanted["q"]})
-    queries = Pass(problem, lines, config, False, (g, kept), for_hopper=True)
-    result = jax.new_ref((dq[...] * problem.scale).astype(g.dtype))
-    flags = jnp.full(2 + max(queries.programs, run.work.programs), jnp.isnan(dq[...]).any(), jnp.int32)
-    _mend(queries, *queries.arguments(), flags, (result,))
-    _mend(run.work, run.inputs, run.call, flags, tuple(run.results))
-    return portable.from_shares(list(map(jax.freeze, run.results)), batches, side) | {"q": jax.freeze(result)}
+    run, dq = (
+        _HopperLaunch(problem, batches, config, True, (dout, stats)),
+        jax.new_ref(jnp.zeros(problem.q.shape, jnp.float32)),
+    )
+    run.launch(hopper_attention_dqkv_kernel, _token_descriptor(dq, run.call.q, (config.block_n, WGMMA_M.value)))
+    # This kernel has no register to spare for reporting NaN. NaN from any token shows in `dq`, and then every tile row
+    # is retried.
+    q_batches = portable.kernel_batches(problem, batch, {"q": wanted["q"]})
+    dq_pass = Pass(problem, q_batches, config, False, (dout, stats), for_hopper=True)
+    result = jax.new_ref((dq[...] * problem.scale).astype(dout.dtype))
+    flags = jnp.full(2 + max(dq_pass.programs, run.work.programs), jnp.isnan(dq[...]).any(), jnp.int32)
+    _launch_nan_retry(dq_pass, *dq_pass.arguments(), flags, (result,))
+    _launch_nan_retry(run.work, run.inputs, run.call, flags, tuple(run.results))
+    return portable.sum_partials(list(map(jax.freeze, run.results)), batches, side) | {"q": jax.freeze(result)}
 
 
-class _Run:
-    """One kernel's launch, and the buffers that it writes through descriptors."""
+class _HopperLaunch:
+    """One launch of a Hopper kernel, with its work counter, its NaN flags and the buffers that TMA writes."""
 
     def __init__(
         self,
         problem: Problem,
         batches: Batches,
         config: AttentionConfig,
-        flipped: bool = False,
+        kv_major: bool = False,
         cotangent: portable.Cotangent | None = None,
     ) -> None:
-        self.work = Pass(problem, batches, config, flipped, cotangent, for_hopper=True)
-        given, self.call = self.work.arguments()
-        self.inputs = Inputs(*given)
-        self.tickets, *self.results = allocate(jax.tree.leaves(given[:4]), 2 + self.work.programs, *self.work.results)
+        self.work = Pass(problem, batches, config, kv_major, cotangent, for_hopper=True)
+        raw_inputs, self.call = self.work.arguments()
+        self.inputs = Inputs(*raw_inputs)
+        # The counters are the work counter and the NaN flags: see `jbs_kernels.attention.nan_retry`.
+        self.counters, *self.results = allocate(
+            jax.tree.leaves(raw_inputs[:4]), 2 + self.work.programs, *self.work.results
+        )
 
     def launch(self, kernel: Any, *extras: Any, out: Any = ()) -> Any:
-        inputs, call, columns = self.inputs, self.call, self.work.config.block_n
-        queries, keys = (inputs.q, inputs.g), (inputs.k, inputs.v)
-        own = _described(keys if self.work.flipped else queries, call.own, WGMMA_M.value)
-        other = _described(queries if self.work.flipped else keys, call.other, columns)
-        if self.work.flipped:
-            other += (_statistics(inputs.statistics[3], inputs.statistics[1], columns),)
-        results = _described(self.results, call.results, WGMMA_M.value)
-        args = tuple(inputs), own, other, self.tickets, results, *extras
+        inputs, call, block_n = self.inputs, self.call, self.work.config.block_n
+        queries, keys = (inputs.q, inputs.dout), (inputs.k, inputs.v)
+        resident = _descriptors(keys if self.work.kv_major else queries, call.resident, WGMMA_M.value)
+        streamed = _descriptors(queries if self.work.kv_major else keys, call.streamed, block_n)
+        if self.work.kv_major:  # Statistic 3 is the lse in base 2, and statistic 1 is delta.
+            streamed += (_statistics_descriptor(inputs.statistics[3], inputs.statistics[1], block_n),)
+        results = _descriptors(self.results, call.results, WGMMA_M.value)
+        args = tuple(inputs), resident, streamed, self.counters, results, *extras
         return launch_persistent(
             kernel, *args, out=out, work_tiles=self.work.programs, config=self.work.config, CALL=call
         )
 
-    def mended(self, *per_query: jax.Array) -> list[jax.Array]:
-        """The results and the forward pass's `per_query`, with the lines that met NaN made again."""
+    def retry_nans(self, *per_query: jax.Array) -> list[jax.Array]:
+        """Runs the NaN retry. Returns the results, followed by the forward pass's `per_query` arrays."""
         results = (*self.results, *map(jax.new_ref, per_query))
-        _mend(self.work, self.inputs, self.call, self.tickets, results)
+        _launch_nan_retry(self.work, self.inputs, self.call, self.counters, results)
         return [jax.freeze(result) for result in results]
 
 
-def _mend(work: Pass, inputs: Sequence[Any], call: Call, tickets: Any, results: tuple[jax.Ref, ...]) -> None:
+def _launch_nan_retry(
+    work: Pass, inputs: Sequence[Any], call: Call, counters: Any, results: tuple[jax.Ref, ...]
+) -> None:
     config = AttentionConfig(work.config.block_m, work.config.block_n, num_warps=8, swizzle=work.config.swizzle)
     launch_persistent(
-        attention_nan_retry_kernel, tuple(inputs), tickets, results, work_tiles=work.programs, config=config, CALL=call
+        attention_nan_retry_kernel, tuple(inputs), counters, results, work_tiles=work.programs, config=config, CALL=call
     )
 
 
-def _described(arrays: Sequence[Any], specs: Sequence[Heads | None], rows: int) -> tuple[Any, ...]:
-    return tuple(_tokens(x, heads, (rows, heads.padded)) for x, heads in zip(arrays, specs, strict=True) if heads)
+def _descriptors(arrays: Sequence[Any], specs: Sequence[TokenArray | None], rows: int) -> tuple[Any, ...]:
+    return tuple(
+        _token_descriptor(x, spec, (rows, spec.padded_dim)) for x, spec in zip(arrays, specs, strict=True) if spec
+    )
 
 
-def _tokens(x: Any, heads: Heads, tile: Pair) -> Any:
-    width = heads.heads * heads.size
-    shape = (x.size // (heads.length * width), heads.heads, heads.length, heads.size)
-    return descriptor(x, shape, (heads.length * width, heads.size, width, 1), tile)
+def _token_descriptor(x: Any, spec: TokenArray, tile: Pair) -> Any:
+    """A TMA descriptor that views `[batch, tokens, heads * head_dim]` as `[batch, heads, tokens, head_dim]`."""
+    width = spec.heads * spec.head_dim
+    shape = (x.size // (spec.length * width), spec.heads, spec.length, spec.head_dim)
+    return descriptor(x, shape, (spec.length * width, spec.head_dim, width, 1), tile)
 
 
-def _statistics(lse: jax.Array, mean: jax.Array, columns: int) -> Any:
-    """Two rows for each matrix of `mean`, in whole tiles: the log-sum-exp in base 2, and the mean."""
-    rows = jnp.concatenate([jnp.broadcast_to(lse, mean.shape), mean], axis=-2)
-    rows = jnp.pad(jax.lax.collapse(rows, 0, -1), ((0, 0), (0, -mean.shape[-1] % columns)))
-    return descriptor(rows, rows.shape, (rows.shape[1], 1), (1, columns), swizzle=0)
+def _statistics_descriptor(lse: jax.Array, delta: jax.Array, block_n: int) -> Any:
+    """A TMA descriptor with two rows for each batch-head, the lse in base 2 and `delta`, padded to whole tiles."""
+    rows = jnp.concatenate([jnp.broadcast_to(lse, delta.shape), delta], axis=-2)
+    rows = jnp.pad(jax.lax.collapse(rows, 0, -1), ((0, 0), (0, -delta.shape[-1] % block_n)))
+    return descriptor(rows, rows.shape, (rows.shape[1], 1), (1, block_n), swizzle=0)

@@ -1,4 +1,4 @@
-"""Which attention problems take Hopper's kernels, and with which tile sizes. The tiles were measured."""
+"""Decides which attention problems take Hopper's kernels, and chooses their tile sizes, which were measured."""
 
 import dataclasses
 from typing import Literal
@@ -9,13 +9,14 @@ from jbs.core.device import Device
 from jbs.launch.config import HOPPER_WARPS
 from jbs.launch.describe import Batches
 from jbs.masks.rule import Rule
-from jbs.ops.attention.config import AttentionConfig, cached_heads, width_of
+from jbs.ops.attention.config import AttentionConfig, cached_heads, padded_head_dim
 from jbs.ops.attention.problem import Problem
 
 # What a kernel computes. "dqkv" is the fused backward pass.
 type Result = Literal["out", "dq", "dkv", "dqkv"]
 
-# The fused kernel saves 6% at twice this length and 3% at it, since it must clear and round a float32 gradient.
+# The shortest sequence for the fused backward kernel. It must zero and round a float32 dQ, so it saves only 3% at this
+# length, and 6% at twice this length.
 FUSED_LENGTH = 4096
 
 
@@ -23,16 +24,16 @@ def for_hopper(problem: Problem, batches: Batches, result: Result, device: Devic
     """The config of Hopper's kernel for that result, or the reason to use another kernel."""
     if refusal := device.hopper_refusal or _input_refusal(problem) or _mask_refusal(problem.rule):
         return refusal
-    # Only "dkv" sums matrices. The fused kernel could, but is 14% slower with four query heads a key head.
+    # Only "dkv" sums over batch-heads. The fused kernel could, but is 14% slower with a GQA group of four.
     if batches.summed > 1 and result == "dq":
         return "the queries must not be broadcast over the batch"
     if batches.summed > 1 and result == "dqkv":
         return "the keys must not be shared by grouped heads or over the batch"
-    # The portable kernels can split a tile row among programs, and so fill the GPU with fewer.
-    kv_major, least = result in ("dkv", "dqkv"), 2 * device.multiprocessors
-    if (tile_rows := batches.matrices * -(-problem.shape[kv_major] // 128)) < least:
+    # With few tile rows the portable kernels fill the GPU better, because they have split-KV.
+    kv_major, needed = result in ("dkv", "dqkv"), 2 * device.multiprocessors
+    if (tile_rows := batches.matrices * -(-problem.shape[kv_major] // 128)) < needed:
         tokens = "keys" if kv_major else "queries"
-        return f"all batch entries and heads together must have {least} tiles of 128 {tokens}, and have {tile_rows}"
+        return f"all batch entries and heads together must have {needed} tiles of 128 {tokens}, and have {tile_rows}"
     config = _preferred(problem, result)
     if isinstance(config, str):
         return config
@@ -42,25 +43,25 @@ def for_hopper(problem: Problem, batches: Batches, result: Result, device: Devic
 def _input_refusal(problem: Problem) -> str | None:
     if problem.q.dtype.itemsize != 2:
         return f"q, k and v must be bfloat16 or float16, and are {problem.q.dtype}"
-    for size in (problem.size, problem.value_size):
-        if not (40 <= size <= 128 and size % 8 == 0):
-            return f"head sizes must be multiples of 8 from 40 to 128, and one is {size}"
+    for head_dim in (problem.head_dim, problem.head_dim_v):
+        if not (40 <= head_dim <= 128 and head_dim % 8 == 0):
+            return f"head sizes must be multiples of 8 from 40 to 128, and one is {head_dim}"
     if min(problem.shape) < 256:
         return f"there must be at least 256 queries and 256 keys, and one side has {min(problem.shape)}"
     options = {
         "bias": problem.bias,
         "softcap": problem.softcap,
         "alibi_slopes": problem.slopes,
-        "relative": problem.logits,
+        "relative": problem.relative_scores,
         "dropout": problem.seeds,
     }
     if used := [name for name, value in options.items() if value is not None]:
         return f"it does not support {' or '.join(used)}"
-    return None if problem.is_plain else "scale must be a positive number that is not traced"
+    return None if problem.is_scale_only else "scale must be a positive number that is not traced"
 
 
 def _mask_refusal(rule: Rule) -> str | None:
-    """Tiles must be large, and masking one must fit the registers that the products leave."""
+    """The mask must allow large tiles, and evaluating it must fit in the registers that the WGMMAs leave free."""
     if any(term.bitmaps or term.row_flags is not None or term.column_flags is not None for term in rule.terms):
         return "the mask must not use a boolean array, masks.tokens or masks.from_fn"
     if len(rule.terms) > 2 or (len(rule.terms) == 2 and any(term.ids or term.layouts for term in rule.terms)):
@@ -73,7 +74,7 @@ def _mask_refusal(rule: Rule) -> str | None:
 
 
 def _fusion_refusal(problem: Problem) -> str | None:
-    """Tile rows must be long and every token in use, since NaN in one makes all of `dq` be computed again."""
+    """Tile rows must be long, and every token in use, since NaN in one token makes the retry redo all of dQ."""
     (term, *others), (queries, keys) = problem.rule.terms, problem.shape
     is_causal = isinstance(term.high, int) and queries == keys
     rest = dataclasses.replace(term, high=None) if is_causal else term
@@ -81,11 +82,11 @@ def _fusion_refusal(problem: Problem) -> str | None:
         return "there must be no mask, or only a causal one with as many queries as keys"
     if min(queries, keys) < FUSED_LENGTH or keys % 128:
         return f"there must be at least {FUSED_LENGTH:,} queries and keys, and the keys must be a multiple of 128"
-    return None if min(problem.size, problem.value_size) > 64 else "head sizes must be over 64"
+    return None if min(problem.head_dim, problem.head_dim_v) > 64 else "head sizes must be over 64"
 
 
 def _preferred(problem: Problem, result: Result) -> AttentionConfig | str:
-    is_narrow = width_of(problem) == 64
+    is_narrow = padded_head_dim(problem) == 64
     if result == "dqkv":
         return _fusion_refusal(problem) or AttentionConfig(128, 64, num_warps=HOPPER_WARPS, num_stages=3)
     if any(min(layout.block) == 64 for layout in problem.layouts):

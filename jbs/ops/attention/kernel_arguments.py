@@ -1,4 +1,4 @@
-"""Turns an attention problem into the arguments that its kernels share."""
+"""Turns a `Problem` into the arguments that all attention kernels share: `specs.Inputs` and `specs.Call`."""
 
 import dataclasses
 import math
@@ -25,32 +25,33 @@ from jbs_kernels.common.specs import BatchMap, Matrix
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """One launch over a problem.
+    """One kernel launch over a problem, forward or backward.
 
     Attributes:
-        batches: Its `result` says what a program sums over.
-        flipped: Whether lines are tiles of keys.
-        cotangent: For a backward pass, the output's cotangent and the statistics.
-        for_hopper: Whether to take a fixed layout's longest lines first, and to pad segment ids to whole tiles.
-            Loading them then takes few registers.
+        batches: The batch shapes of the problem and of the result. A program sums over the axes where they differ.
+        kv_major: Whether a program owns keys and loops over queries.
+        cotangent: For a backward pass, `dout` and the softmax statistics.
+        for_hopper: Whether to order a static layout's tile rows longest first, and to pad segment ids to whole tiles so
+            that loading them takes few registers.
     """
 
     problem: Problem
     batches: Batches
     config: AttentionConfig
-    flipped: bool = False
+    kv_major: bool = False
     cotangent: tuple[jax.Array, Statistics] | None = None
     for_hopper: bool = False
 
     @property
     def tile(self) -> Pair:
-        """The queries and the keys of a tile."""
+        """The numbers of queries and of keys in a tile."""
         return (
-            (self.config.block_n, self.config.block_m) if self.flipped else (self.config.block_m, self.config.block_n)
+            (self.config.block_n, self.config.block_m) if self.kv_major else (self.config.block_m, self.config.block_n)
         )
 
     @property
-    def ragged(self) -> tuple[bool, bool]:
+    def partial_tile(self) -> tuple[bool, bool]:
+        """Whether a tile can reach past the last query, and whether it can reach past the last key."""
         (queries, keys), tile = self.problem.shape, self.tile
         return queries % tile[0] != 0 or self.config.pack_gqa > 1, keys % tile[1] != 0
 
@@ -61,91 +62,100 @@ class Pass:
         return self.batches.matrices if self.config.pack_gqa == 1 else self.batches.matrices // group * packs
 
     @property
-    def lines(self) -> int:
-        return 1 if self.config.pack_gqa > 1 else grid_of(self.problem.shape, self.tile)[self.flipped]
+    def tile_rows(self) -> int:
+        return 1 if self.config.pack_gqa > 1 else grid_of(self.problem.shape, self.tile)[self.kv_major]
 
     @property
     def programs(self) -> int:
-        return self.matrices * self.lines * self.config.num_splits
+        return self.matrices * self.tile_rows * self.config.num_splits
 
     @property
     def results(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """The output, or the gradients of the line's own tokens, with a share for each split."""
+        """The shapes of the output, or of the resident tokens' gradients, with a leading axis for the splits."""
         *batch, key_heads, group = self.batches.result
         problem, splits = self.problem, self.config.num_splits
-        sizes = (problem.size, problem.value_size)[: 1 + self.flipped] if self.cotangent else (problem.value_size,)
-        shape = (splits, *batch, problem.shape[self.flipped], key_heads, group)
+        head_dims = (
+            (problem.head_dim, problem.head_dim_v)[: 1 + self.kv_major] if self.cotangent else (problem.head_dim_v,)
+        )
+        shape = (splits, *batch, problem.shape[self.kv_major], key_heads, group)
         dtype = problem.q.dtype if splits == 1 else jnp.float32
-        return tuple(jax.ShapeDtypeStruct((*shape, size), dtype) for size in sizes)
+        return tuple(jax.ShapeDtypeStruct((*shape, head_dim), dtype) for head_dim in head_dims)
 
-    def arguments(self, *, walks: bool = True) -> tuple[tuple[Any, ...], specs.Call]:
-        """For a kernel that walks along lines, or for one that looks at tiles of its own choice."""
-        problem, (cotangent, kept) = self.problem, self.cotangent or (None, ())
-        plain, statistics = problem.is_plain and problem.q.dtype.itemsize == 2, tuple(kept)[:3]
-        if plain and statistics:
+    def arguments(self, *, uses_plan: bool = True) -> tuple[tuple[Any, ...], specs.Call]:
+        """The kernel's `Inputs`, as a plain tuple, and its `Call`.
+
+        `uses_plan` is False for a kernel that chooses its own tiles instead of following the mask's plan.
+        """
+        problem, (cotangent, stats) = self.problem, self.cotangent or (None, ())
+        folds_scale, statistics = problem.is_scale_only and problem.q.dtype.itemsize == 2, tuple(stats)[:3]
+        if folds_scale and statistics:
             statistics += (_in_base_2(statistics[0]),)
         (q, q_spec), (k, k_spec), (v, v_spec) = map(self._tokens, (problem.q, problem.k, problem.v), (0, 1, 1))
-        g, g_spec = ((), None) if cotangent is None else self._tokens(cotangent, 0)
+        dout, dout_spec = ((), None) if cotangent is None else self._tokens(cotangent, 0)
         small = {name: getattr(problem, name) for name in ("scale", "softcap", "slopes", "sinks", "offset", "seeds")}
         arrays = {name: x if isinstance(x, jax.Array) else None for name, x in small.items()}
-        # A plan visits only the stored blocks of a lone term, so that its layouts need no search.
-        terms = [self._term(term, not walks or len(problem.rule.terms) > 1) for term in problem.rule.terms]
-        tables, schedule = self._schedule(walks)
+        # If the mask has one term, its plan visits only stored blocks, so the kernel need not search the layouts.
+        terms = [self._term(term, not uses_plan or len(problem.rule.terms) > 1) for term in problem.rule.terms]
+        tables, schedule = self._schedule(uses_plan)
         bias = problem.bias if problem.bias is not None and problem.bias.data.size else None
         flags = problem.overflow(self.batches.result)
         inputs = specs.Inputs(
             q,
             k,
             v,
-            g,
+            dout,
             **{name: _or_absent(x) for name, x in arrays.items()},
             statistics=statistics,
-            **{name: _or_absent(tables.get(name)) for name in ("records", "order", "ranks")},
-            terms=tuple(tuple(given) for given, _ in terms),
+            **{name: _or_absent(tables.get(name)) for name in ("span_table", "tile_list", "row_order")},
+            terms=tuple(tuple(term_inputs) for term_inputs, _ in terms),
             bias=() if bias is None else bias.data,
-            bias_lines=bias.csr if bias is not None and bias.is_sparse else (),
-            logits=_or_absent(problem.logits),
-            distances=tuple((one.rows, one.columns) for one in problem.distances),
+            bias_csr=bias.csr if bias is not None and bias.is_sparse else (),
+            relative_scores=_or_absent(problem.relative_scores),
+            distances=tuple((embedding.rows, embedding.columns) for embedding in problem.distances),
             overflow=() if flags is None else jnp.broadcast_to(flags, self.batches.result),
         )
         call = specs.Call(
             q_spec,
             k_spec,
             v_spec,
-            g_spec,
+            dout_spec,
             **{name: self._optional_map(x) for name, x in arrays.items()},
             results=tuple(self._result(x.shape) for x in self.results),
             group=problem.heads[1],
-            numbers=math.prod(self.batches.joint),
+            num_batch_heads=math.prod(self.batches.joint),
             statistics=tuple(map(self._map, statistics)),
             schedule=schedule,
-            plain=plain,
+            folds_scale=folds_scale,
             terms=tuple(spec for _, spec in terms),
             fixed_scale=problem.scale if isinstance(problem.scale, float) else None,
             fixed_softcap=problem.softcap if isinstance(problem.softcap, float) else None,
             bias=None if bias is None else self.matrix(bias),
-            logits=None if problem.logits is None else self.matrix(Operand(problem.logits)),
+            relative_scores=None if problem.relative_scores is None else self.matrix(Operand(problem.relative_scores)),
             distances=tuple(
-                specs.Distances(self._map(one.rows), self._map(one.columns), one.low, one.high, first)
-                for one, first in zip(problem.distances, problem.first_logits, strict=True)
+                specs.Distances(
+                    self._map(embedding.rows), self._map(embedding.columns), embedding.low, embedding.high, first
+                )
+                for embedding, first in zip(problem.distances, problem.relative_starts, strict=True)
             ),
             dropout_threshold=problem.dropout_threshold,
-            dropout_gain=1 / (1 - problem.dropout_rate),
+            dropout_scale=1 / (1 - problem.dropout_rate),
             may_overflow=flags is not None,
             precision=input_precision(problem.q.dtype, problem.precision),
         )
         return tuple(inputs), call
 
     def matrix(self, x: Operand) -> Matrix:
-        """Describes a matrix that is read in tiles of scores."""
-        rows, columns = self.ragged
+        """Describes a matrix, such as the bias, that is read in the same tiles as the scores."""
+        rows, columns = self.partial_tile
         return dataclasses.replace(self.batches.describe(x, self.tile), partial_rows=rows, partial_columns=columns)
 
-    def _result(self, shape: Shape) -> specs.Heads:
-        """Describes one of the `results`, which are numbered by split and matrix."""
-        *batch, length, key_heads, group, size = shape
+    def _result(self, shape: Shape) -> specs.TokenArray:
+        """Describes one of the `results`, whose matrices are indexed by split and then by batch-head."""
+        *batch, length, key_heads, group, head_dim = shape
         numbering = Batches((*batch, key_heads, group), (*batch, key_heads, group))
-        return _heads(numbering, tuple(batch), length, (key_heads, group), size, self.ragged[self.flipped])
+        return _token_array(
+            numbering, tuple(batch), length, (key_heads, group), head_dim, self.partial_tile[self.kv_major]
+        )
 
     def _map(self, x: Any) -> BatchMap:
         return self.batches.map_to(x.shape[:-2])
@@ -153,27 +163,27 @@ class Pass:
     def _optional_map(self, x: Any) -> BatchMap | None:
         return None if x is None else self._map(x)
 
-    def _tokens(self, x: jax.Array, side: int) -> tuple[Any, specs.Heads]:
-        """What the kernel reads an array of the queries (side 0) or keys (1) from, and its description."""
+    def _tokens(self, x: jax.Array, side: int) -> tuple[Any, specs.TokenArray]:
+        """The kernel argument for an array of queries (side 0) or of keys (side 1), and its description."""
         heads = (self.problem.heads[0], 1) if side else self.problem.heads
-        size, length = x.shape[-1] // math.prod(heads), x.shape[-2]
-        spec = _heads(self.batches, x.shape[:-4], length, heads, size, self.ragged[side])
+        head_dim, length = x.shape[-1] // math.prod(heads), x.shape[-2]
+        spec = _token_array(self.batches, x.shape[:-4], length, heads, head_dim, self.partial_tile[side])
         spec = dataclasses.replace(spec, tf32=input_precision(x.dtype, self.problem.precision) == "tf32")
-        # The line's own tokens are read once, and sooner without TMA's barriers.
-        if not self.config.use_tma or size * x.dtype.itemsize % 16 or side == self.flipped:
+        # Resident tiles are loaded only once, and arrive sooner without TMA's barriers.
+        if not self.config.use_tma or head_dim * x.dtype.itemsize % 16 or side == self.kv_major:
             return x, spec
-        shape = (math.prod(x.shape[:-2]), spec.heads, length, size)
-        strides = (length * x.shape[-1], size, x.shape[-1], 1)
-        box = (1, 1, self.tile[side], spec.padded)
+        shape = (math.prod(x.shape[:-2]), spec.heads, length, head_dim)
+        strides = (length * x.shape[-1], head_dim, x.shape[-1], 1)
+        box = (1, 1, self.tile[side], spec.padded_dim)
         descriptor = jax_triton.TensorDescriptor(x, shape, strides, box, round_f32_to_tf32=spec.tf32)
         return (x, descriptor), dataclasses.replace(spec, tma=self.tile[side])
 
-    def _term(self, term: Term, searches: bool) -> tuple[specs.TermInputs, specs.Term]:
+    def _term(self, term: Term, searches_layouts: bool) -> tuple[specs.TermInputs, specs.Term]:
         bounds = [0 if x is None else x for x in term.bounds]
         xp = jnp if any(isinstance(x, jax.Array) for x in bounds) else np
         stacked = xp.stack(xp.broadcast_arrays(*(xp.asarray(x, np.int32) for x in bounds)), axis=-1)
         flags = [None if x is None else x.astype(jnp.int32) for x in (term.row_flags, term.column_flags)]
-        layouts = [Operand(None, _with_a_slot(layout)) for layout in term.layouts if searches]
+        layouts = [Operand(None, _with_a_slot(layout)) for layout in term.layouts if searches_layouts]
         ids, shape = term.ids, self.problem.shape
         extents = [
             length + -length % step if self.for_hopper else length
@@ -181,54 +191,58 @@ class Pass:
         ]
         if tuple(extents) != shape:
             ids = tuple((_padded(rows.mT, extents[0]), _padded(columns, extents[1])) for rows, columns in ids)
-        given = specs.TermInputs(
+        term_inputs = specs.TermInputs(
             bounds=stacked,
             flags=tuple(map(_or_absent, flags)),
             ids=ids,
             layouts=tuple(x.csr for x in layouts),
             bitmaps=tuple((bitmap.slots, bitmap.words) for bitmap in term.bitmaps),
         )
-        return given, specs.Term(
+        return term_inputs, specs.Term(
             bounded=tuple(x is not None for x in term.bounds),
             bounds=self.batches.map_to(stacked.shape[:-3]),
             row_flags=self._optional_map(flags[0]),
             column_flags=self._optional_map(flags[1]),
             ids=tuple((self._map(rows), self._map(columns)) for rows, columns in term.ids),
             id_sides=tuple(
-                specs.Side(n, ragged and not self.for_hopper) for n, ragged in zip(extents, self.ragged, strict=True)
+                specs.Side(n, partial_tile and not self.for_hopper)
+                for n, partial_tile in zip(extents, self.partial_tile, strict=True)
             ),
             layouts=tuple(map(self.batches.describe, layouts)),
             bitmaps=tuple((self._map(x.slots), self._map(x.words), x.words.shape[-2]) for x in term.bitmaps),
         )
 
-    def _schedule(self, walks: bool) -> tuple[dict[str, Any], specs.Schedule]:
+    def _schedule(self, uses_plan: bool) -> tuple[dict[str, Any], specs.Schedule]:
+        """Builds the mask's plan for this tile size. Returns its arrays, by their names in `Inputs`, and its spec."""
         rule, config, batches = self.problem.rule, self.config, self.batches
         schedule = specs.Schedule(
-            self.flipped, self.matrices, self.lines, batches.summed, False, (), 0, 0, None, 0, False
+            self.kv_major, self.matrices, self.tile_rows, batches.summed, False, (), 0, 0, None, 0, False
         )
-        if not walks:
+        if not uses_plan:
             return {}, schedule
-        plan = plans.build(rule, (max(config.block_m // config.pack_gqa, 16), config.block_n), self.flipped)
+        plan = plans.build(rule, (max(config.block_m // config.pack_gqa, 16), config.block_n), self.kv_major)
         xp = jnp if isinstance(plan.ends, jax.Array) else np
-        records, order = xp.concatenate([plan.ends, plan.shifts], axis=-2).mT, plan.order
-        varies = np.broadcast_shapes(records.shape[:-2], () if order is None else order.shape[:-1], batches.result)
-        is_ranked = self.for_hopper and xp is np and order is not None
-        ranks = np.argsort(-plan.ends[..., -1, :], kind="stable").astype(np.int32) if is_ranked else None
+        span_table, tile_list = xp.concatenate([plan.ends, plan.shifts], axis=-2).mT, plan.tile_list
+        varies = np.broadcast_shapes(
+            span_table.shape[:-2], () if tile_list is None else tile_list.shape[:-1], batches.result
+        )
+        longest_first = self.for_hopper and xp is np and tile_list is not None
+        row_order = np.argsort(-plan.ends[..., -1, :], kind="stable").astype(np.int32) if longest_first else None
         schedule = dataclasses.replace(
             schedule,
-            ranked=is_ranked,
-            shared=varies == batches.result,
-            records=self._map(records),
-            spans=plan.ends.shape[-2],
-            masked=plan.masked,
-            order=None if order is None else batches.map_to(order.shape[:-1]),
-            places=0 if order is None else order.shape[-1],
+            longest_first=longest_first,
+            shares_plan=varies == batches.result,
+            span_table=self._map(span_table),
+            num_spans=plan.ends.shape[-2],
+            masked_spans=plan.masked,
+            tile_list=None if tile_list is None else batches.map_to(tile_list.shape[:-1]),
+            tile_list_length=0 if tile_list is None else tile_list.shape[-1],
         )
-        return {"records": records, "order": order, "ranks": ranks}, schedule
+        return {"span_table": span_table, "tile_list": tile_list, "row_order": row_order}, schedule
 
 
 def _in_base_2(lse: jax.Array) -> jax.Array:
-    """NaN where the log-sum-exp is too large for a plain call's weights, so that they are made again with care."""
+    """The lse in base 2. It is NaN where it is too large to fold the scale into exp2, which forces a NaN retry."""
     return jnp.where((jnp.abs(lse) > LARGE_SCORE.value) & (lse != jnp.inf), jnp.nan, lse * math.log2(math.e))
 
 
@@ -237,7 +251,7 @@ def _padded(ids: jax.Array, length: int) -> jax.Array:
 
 
 def _with_a_slot(layout: Layout) -> Layout:
-    """The layout, or one whose tables are not empty and can be passed to a kernel."""
+    """The layout with a capacity of at least 1, since a kernel cannot be given an empty array."""
     return layout if layout.capacity else layout.with_capacity(1)
 
 
@@ -245,7 +259,9 @@ def _or_absent(x: Any) -> Any:
     return () if x is None else x
 
 
-def _heads(batches: Batches, batch: Shape, length: int, heads: Pair, size: int, ragged: bool) -> specs.Heads:
-    wide = math.prod((*batch, length, *heads, size)) > checks.MAX_EXTENT
+def _token_array(
+    batches: Batches, batch: Shape, length: int, heads: Pair, head_dim: int, partial_tile: bool
+) -> specs.TokenArray:
+    wide = math.prod((*batch, length, *heads, head_dim)) > checks.MAX_EXTENT
     maps = batches.map_to((*batch, 1, 1)), batches.map_to(heads)
-    return specs.Heads(length, math.prod(heads), size, *maps, wide, ragged)
+    return specs.TokenArray(length, math.prod(heads), head_dim, *maps, wide, partial_tile)

@@ -1,8 +1,8 @@
-"""Problem: the one form in which attention is handed to a backend.
+"""`Problem`: the checked arguments of attention, in the one form that every backend takes.
 
-Every array has two axes after its batch axes. The batch axes end in `(K, G)`: the key heads, and the
-query heads of each. `q`, `k`, `v` and the output have `(1, 1)` there, and keep their heads inside their
-last axis, so that they are read where they lie.
+Every array has two axes after its batch axes. The batch axes end in the GQA axes `(K, G)`: the key heads, and the query
+heads for each. `q`, `k`, `v` and the output have `(1, 1)` there and keep their heads inside their last axis, so that
+the kernels read them in place, without a transpose.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ from jbs.sparse import padding
 from jbs.sparse.layout import Layout
 
 # The fields that have a gradient.
-DIFFERENTIABLE = ("q", "k", "v", "scale", "softcap", "slopes", "sinks", "bias", "logits")
+DIFFERENTIABLE = ("q", "k", "v", "scale", "softcap", "slopes", "sinks", "bias", "relative_scores")
 
 type Shapes = dict[str, jax.ShapeDtypeStruct]
 
 
 class Distances(NamedTuple):
-    """One relative embedding: it adds column `clip(q position - key position, low, high) - low` of its logits."""
+    """One relative embedding. It adds column `clip(q position - key position, low, high) - low` of its scores."""
 
     rows: jax.Array  # int32 [..., 2, T]: each query's position, and whether it is valid
     columns: jax.Array  # int32 [..., 2, S]
@@ -39,17 +39,17 @@ class Distances(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """What the backward pass needs of each query, as float32 `[..., K, G, 1, T]`.
+    """The softmax statistics that the backward pass needs for each query, as float32 `[..., K, G, 1, T]`.
 
-    A weight is `exp(score - lse - residue)`, and a score's gradient is `weight * (weight's gradient - mean)`.
+    A weight is `exp(score - lse - residue)`, and a score's gradient is `weight * (weight's gradient - delta)`.
     """
 
     lse: jax.Array  # +inf if the query sees no key
-    mean: jax.Array
-    residue: jax.Array  # what rounding took from `lse`, which a bias or a distance can make huge
-    # What the mean is made from, for a kernel that makes it on the way. XLA then drops the one above.
+    delta: jax.Array  # sum(out * dout) - dlse
+    residue: jax.Array  # the rounding error of `lse`, which matters when a bias or a distance makes `lse` huge
+    # The inputs of `delta`, for a kernel that computes it itself. XLA then drops the unused `delta` above.
     out: jax.Array  # in the shape of `Problem.output`
-    to_lse: jax.Array  # the cotangent of the log-sum-exp
+    dlse: jax.Array  # the cotangent of the log-sum-exp
 
 
 @jax.tree_util.register_dataclass
@@ -67,10 +67,10 @@ class Problem:
     sinks: Any
     offset: Any  # int32 [..., 1, 1], for the slopes; the rule has it built in
     bias: Operand | None  # dense or sparse; a dense one may have a single row or column
-    logits: Any  # float32 [..., T, R]: each query times the tables of all the `distances`, side by side
+    relative_scores: Any  # float32 [..., T, R]: each query times the tables of all the `distances`, side by side
     distances: tuple[Distances, ...]
     seeds: Any  # uint32 [..., 1, 2], for dropout
-    heads: Pair = dataclasses.field(metadata={"static": True})
+    heads: Pair = dataclasses.field(metadata={"static": True})  # (K, G)
     dropout_rate: float = dataclasses.field(metadata={"static": True})
     precision: Precision = dataclasses.field(metadata={"static": True})
     reproducible: bool = dataclasses.field(metadata={"static": True})
@@ -80,21 +80,21 @@ class Problem:
         return self.rule.shape
 
     @property
-    def size(self) -> int:
+    def head_dim(self) -> int:
         return self.k.shape[-1] // self.heads[0]
 
     @property
-    def value_size(self) -> int:
+    def head_dim_v(self) -> int:
         return self.v.shape[-1] // self.heads[0]
 
     @property
     def batch(self) -> Shape:
-        """`[..., K, G]`."""
-        return np.broadcast_shapes(joint_batch(*Parts.of(self)[1]), self.heads)
+        """The batch shape `[..., K, G]` that all the arrays broadcast to."""
+        return np.broadcast_shapes(joint_batch(*Structure.of(self)[1]), self.heads)
 
     @property
     def output(self) -> jax.ShapeDtypeStruct:
-        width = self.heads[0] * self.heads[1] * self.value_size
+        width = self.heads[0] * self.heads[1] * self.head_dim_v
         return jax.ShapeDtypeStruct((*self.batch[:-2], 1, 1, self.shape[0], width), self.q.dtype)
 
     @property
@@ -103,19 +103,21 @@ class Problem:
 
     @property
     def layouts(self) -> list[Layout]:
-        """Those of the mask and of the bias."""
+        """The layouts of the mask and of a sparse bias."""
         return self.rule.layouts + ([self.bias.pattern] if self.bias is not None and self.bias.is_sparse else [])
 
     @property
-    def is_plain(self) -> bool:
-        """Whether a score is only a product times a positive constant."""
-        others = (self.softcap, self.slopes, self.bias, self.logits)
+    def is_scale_only(self) -> bool:
+        """Whether a score is only `q . k` times a positive constant, with no other modifier."""
+        others = (self.softcap, self.slopes, self.bias, self.relative_scores)
         return isinstance(self.scale, float) and self.scale > 0 and all(x is None for x in others)
 
     @property
-    def first_logits(self) -> list[int]:
-        """The column at which the logits of each of the `distances` start."""
-        return list(itertools.accumulate((one.high - one.low + 1 for one in self.distances), initial=0))[:-1]
+    def relative_starts(self) -> list[int]:
+        """The column of `relative_scores` at which each of the `distances` starts."""
+        return list(
+            itertools.accumulate((embedding.high - embedding.low + 1 for embedding in self.distances), initial=0)
+        )[:-1]
 
     @property
     def dropout_threshold(self) -> int:
@@ -128,20 +130,23 @@ class Problem:
         return value.data if isinstance(value, Operand) else value
 
     def overflow(self, batch: Shape) -> jax.Array | None:
-        """For each matrix of a result, nonzero if it draws on a mask or bias that has overflowed. None if none can."""
+        """A flag for each matrix of a result, set if its mask or bias has overflowed. None if neither can."""
         of_bias = [] if self.bias is None else padding.overflow_flags(self.bias.layout)
         return padding.any_flag(batch, self.rule.overflow + of_bias)
 
 
 @dataclasses.dataclass(frozen=True)
-class Parts:
-    """The static side of a pytree that is passed to an operation as `Operand`s: its structure and its numbers."""
+class Structure:
+    """The static part of a pytree whose arrays are passed to an `Operation` as `Operand`s.
+
+    `of` splits a pytree into this and its operands, and `join` puts it together again. Python numbers stay static.
+    """
 
     tree: Any
-    leaves: tuple[Any, ...]  # a number, or the type that the next operand stands for
+    leaves: tuple[Any, ...]  # each a Python number, or the type that the next operand stands for
 
     @classmethod
-    def of(cls, value: Any) -> tuple[Parts, list[Operand]]:
+    def of(cls, value: Any) -> tuple[Structure, list[Operand]]:
         leaves, tree = jax.tree.flatten(value, is_leaf=lambda part: isinstance(part, Operand | Layout))
         kinds: list[Any] = []
         operands = []
@@ -154,8 +159,8 @@ class Parts:
                 operands.append({Operand: leaf, Layout: Operand(None, leaf)}.get(kind, Operand(leaf)))
         return cls(tree, tuple(kinds)), operands
 
-    def places(self, operands: Sequence[Operand]) -> Any:
-        """The pytree, with each operand's place for its data."""
+    def operand_indices(self, operands: Sequence[Operand]) -> Any:
+        """The pytree with each array replaced by the index of its operand."""
         return self.join(map(Operand, range(len(operands))))
 
     def join(self, operands: Any) -> Any:

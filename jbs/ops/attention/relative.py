@@ -1,4 +1,4 @@
-"""Relative: a table of embeddings for the distance between a query and a key."""
+"""`Relative`: relative position embeddings, as a table indexed by the distance between a query and a key."""
 
 import dataclasses
 

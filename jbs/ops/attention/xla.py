@@ -1,6 +1,6 @@
-"""Attention in plain JAX: a loop over the tiles of a plan, a chunk at a time.
+"""The xla backend: FlashAttention's online softmax in plain JAX, over a chunk of the plan's tiles at a time.
 
-All batches and heads advance together. An array of a step is `[..., K, G, tiles, height, width]`.
+All batch entries and heads advance together, so the arrays of a step are `[..., K, G, tiles, height, width]`.
 """
 
 import math
@@ -21,27 +21,30 @@ from jbs.sparse import padding
 from jbs.sparse.layout import grid_of
 
 # About how many scores a step holds, so that they stay in a CPU's cache.
-_SCORES = 2**18
+_SCORES_PER_STEP = 2**18
 
 
 def _tile(problem: Problem, batch: Shape) -> Pair:
-    """Smaller for a large batch, since a step holds a tile of every matrix. No tile spans two blocks."""
-    side = next((side for side in (128, 64) if math.prod(batch) * side**2 <= 8 * _SCORES), 32)
+    """The tile size. It shrinks as the batch grows, since a step holds a tile of every matrix.
+
+    No tile spans two blocks of a layout.
+    """
+    side = next((side for side in (128, 64) if math.prod(batch) * side**2 <= 8 * _SCORES_PER_STEP), 32)
     blocks = [layout.block for layout in problem.layouts]
     return min([side, *(bm for bm, _ in blocks)]), min([side, *(bn for _, bn in blocks)])
 
 
-def _fold(problem: Problem, batch: Shape, update: Callable[[Step, Any], Any], state: Any) -> Any:
-    """Updates `state` with each chunk of the tiles that the mask reaches."""
+def _main_loop(problem: Problem, batch: Shape, update: Callable[[Step, Any], Any], state: Any) -> Any:
+    """Runs `state = update(step, state)` on each chunk of the tiles that the mask's plan lists."""
     tile = _tile(problem, batch)
     extent = min(tile[0], problem.shape[0]), min(tile[1], problem.shape[1])
     visits = plans.build(problem.rule, tile).visits()
-    per_tile = math.prod(batch) * max(extent[0], problem.size) * extent[1]
-    size = min(max(_SCORES // per_tile, 1), math.prod(grid_of(problem.shape, tile)))
+    per_tile = math.prod(batch) * max(extent[0], problem.head_dim) * extent[1]
+    size = min(max(_SCORES_PER_STEP // per_tile, 1), math.prod(grid_of(problem.shape, tile)))
 
-    def step(number: jax.Array, state: Any) -> Any:
-        lines, tiles = visits.chunk(number, size)
-        corners = lines * tile[0], tiles * tile[1]
+    def step(chunk: jax.Array, state: Any) -> Any:
+        tile_rows, tiles = visits.chunk(chunk, size)
+        corners = tile_rows * tile[0], tiles * tile[1]
         arrays = (*positions(*corners, extent), problem.rule.visible(*corners, extent))
         return update(Step(*(padding.with_rank(x, problem.q.ndim + 1) for x in arrays)), state)
 
@@ -53,62 +56,68 @@ def forward(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
     batch, length = problem.batch, problem.shape[0]
 
     def update(step: Step, state: Any) -> Any:
-        """Several tiles of a step may share their queries. `sums` holds the weighted values, then the weights."""
-        sums, peaks = state
-        parts, queries = xla_scores.parts_of(problem, step), xla_scores.rows_in(batch, step)
-        tile, before = xla_scores.masked_scores(problem, step, parts), xla_scores.read(peaks, queries)
-        peaks = peaks.at[queries].max(tile.max(-1, keepdims=True), **xla_scores.INSIDE)
-        peak = xla_scores.read(peaks, queries)
-        sums = sums.at[queries].set(xla_scores.read(sums, queries) * _exp_below(before, peak), **xla_scores.INSIDE)
-        weights = _exp_below(tile, peak)
-        mixed = xla_scores.weighted_sums(problem, xla_scores.dropped(problem, step, weights), parts["v"], step.visible)
-        return xla_scores.add(sums, queries, jnp.concatenate([mixed, weights.sum(-1, keepdims=True)], axis=-1)), peaks
+        """Several tiles of a step may share their queries. `sums` is `acc`, with `row_sum` as a last column."""
+        sums, row_maxes = state
+        inputs, queries = xla_scores.read_inputs(problem, step), xla_scores.rows_in(batch, step)
+        tile, old_max = xla_scores.masked_scores(problem, step, inputs), xla_scores.read(row_maxes, queries)
+        row_maxes = row_maxes.at[queries].max(tile.max(-1, keepdims=True), **xla_scores.DROP_OUTSIDE)
+        row_max = xla_scores.read(row_maxes, queries)
+        sums = sums.at[queries].set(
+            xla_scores.read(sums, queries) * _exp_below(old_max, row_max), **xla_scores.DROP_OUTSIDE
+        )
+        weights = _exp_below(tile, row_max)
+        acc = xla_scores.weighted_sums(
+            problem, xla_scores.apply_dropout(problem, step, weights), inputs["v"], step.visible
+        )
+        return xla_scores.add(sums, queries, jnp.concatenate([acc, weights.sum(-1, keepdims=True)], axis=-1)), row_maxes
 
     zeros = panels.accumulator((*batch, length, 1), problem.q)
-    sums, peak = _fold(problem, batch, update, (zeros.repeat(problem.value_size + 1, -1), zeros - jnp.inf))
-    total = sums[..., -1:]
-    mixed = jnp.where(total == 0, 0, sums[..., :-1])
+    sums, row_max = _main_loop(problem, batch, update, (zeros.repeat(problem.head_dim_v + 1, -1), zeros - jnp.inf))
+    row_sum = sums[..., -1:]
+    acc = jnp.where(row_sum == 0, 0, sums[..., :-1])
     if problem.sinks is not None:
-        higher = jnp.maximum(peak, problem.sinks)
-        shrink = _exp_below(peak, higher)
-        mixed, peak, total = mixed * shrink, higher, total * shrink + _exp_below(problem.sinks, higher)
-    out = padding.poison(mixed / jnp.where(total == 0, 1, total), problem.overflow(batch))
-    return jnp.moveaxis(out, -2, -4).reshape(problem.output.shape).astype(problem.q.dtype), peak.mT, total.mT
+        new_max = jnp.maximum(row_max, problem.sinks)
+        rescale = _exp_below(row_max, new_max)
+        acc, row_max, row_sum = acc * rescale, new_max, row_sum * rescale + _exp_below(problem.sinks, new_max)
+    out = padding.poison(acc / jnp.where(row_sum == 0, 1, row_sum), problem.overflow(batch))
+    return jnp.moveaxis(out, -2, -4).reshape(problem.output.shape).astype(problem.q.dtype), row_max.mT, row_sum.mT
 
 
-def _exp_below(values: jax.Array, peak: jax.Array) -> jax.Array:
-    """`exp(values - peak)`, and 0 where both are -inf."""
-    return jnp.exp(values - jnp.where(peak == -jnp.inf, 0, peak))
+def _exp_below(values: jax.Array, row_max: jax.Array) -> jax.Array:
+    """`exp(values - row_max)`, and 0 where both are -inf."""
+    return jnp.exp(values - jnp.where(row_max == -jnp.inf, 0, row_max))
 
 
 @jax.numpy_rank_promotion("allow")
 def backward(
-    problem: Problem, g: jax.Array, kept: Statistics, batch: Shape, wanted: dict[str, jax.ShapeDtypeStruct]
+    problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape, wanted: dict[str, jax.ShapeDtypeStruct]
 ) -> dict[str, jax.Array]:
     def update(step: Step, sums: dict[str, jax.Array]) -> dict[str, jax.Array]:
         cotangent = xla_scores.read(
-            xla_scores.as_indexed(problem, "q", g), xla_scores.index(problem, step, "q", g.shape)
+            xla_scores.as_indexed(problem, "q", dout), xla_scores.index(problem, step, "q", dout.shape)
         )
-        parts = xla_scores.parts_of(problem, step)
-        lse, mean, residue = (xla_scores.read(x, xla_scores.entries_of(x.shape, 0, step.rows)) for x in kept[:3])
-        places = {name: xla_scores.index(problem, step, name, x.shape) for name, x in wanted.items()}
+        inputs = xla_scores.read_inputs(problem, step)
+        lse, delta, residue = (xla_scores.read(x, xla_scores.entries_of(x.shape, 0, step.rows)) for x in stats[:3])
+        indices = {name: xla_scores.index(problem, step, name, x.shape) for name, x in wanted.items()}
 
         def tile_scores(varied: dict[str, jax.Array]) -> jax.Array:
-            tile = xla_scores.masked_scores(problem, step, parts | varied)
+            tile = xla_scores.masked_scores(problem, step, inputs | varied)
             return jnp.broadcast_to(tile, batch + tile.shape[-3:])
 
-        varied = {name: jnp.broadcast_to(parts[name], xla_scores.read_shape(sums[name], places[name])) for name in sums}
+        varied = {
+            name: jnp.broadcast_to(inputs[name], xla_scores.read_shape(sums[name], indices[name])) for name in sums
+        }
         tile, pullback = jax.vjp(tile_scores, varied)
         weights = jnp.where(step.visible, jnp.exp(tile - lse - residue), 0)
-        to_weights = xla_scores.product(problem, cotangent, parts["v"].mT)
-        (gradients,) = pullback(weights * (xla_scores.dropped(problem, step, to_weights) - mean))
+        dweights = xla_scores.product(problem, cotangent, inputs["v"].mT)
+        (gradients,) = pullback(weights * (xla_scores.apply_dropout(problem, step, dweights) - delta))
         if "v" in wanted:
-            kept_weights = xla_scores.dropped(problem, step, weights).mT
+            kept_weights = xla_scores.apply_dropout(problem, step, weights).mT
             gradients["v"] = xla_scores.weighted_sums(problem, kept_weights, cotangent, step.visible.mT)
-        return {name: xla_scores.add(sums[name], places[name], gradients[name]) for name in sums}
+        return {name: xla_scores.add(sums[name], indices[name], gradients[name]) for name in sums}
 
-    sums = {name: xla_scores.as_indexed(problem, name, panels.accumulator(x.shape, g)) for name, x in wanted.items()}
-    sums = _fold(problem, batch, update, sums)
+    sums = {name: xla_scores.as_indexed(problem, name, panels.accumulator(x.shape, dout)) for name, x in wanted.items()}
+    sums = _main_loop(problem, batch, update, sums)
     for name in wanted.keys() & {"q", "k", "v"}:
         flags = problem.overflow(wanted[name].shape[:-4] + sums[name].shape[-3:-1])
         if flags is not None:

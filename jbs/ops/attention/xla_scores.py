@@ -1,6 +1,6 @@
-"""What one step of attention reads, and the scores that it makes of that.
+"""The gathers, scores and dropout for one step of the xla backend's attention.
 
-Each input is read through an index, and its gradient is added through the same one.
+Each input is gathered through an index, and its gradient is scatter-added through the same index.
 """
 
 import functools
@@ -18,8 +18,8 @@ from jbs.ops.common.random_bits import murmur_mix
 
 type Index = tuple[Any, ...]
 
-# Makes a scatter leave out what lies outside the array.
-INSIDE: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+# Makes a scatter drop the updates whose index lies outside the array.
+DROP_OUTSIDE: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
 
 class Step(NamedTuple):
@@ -30,20 +30,20 @@ class Step(NamedTuple):
     visible: jax.Array  # [..., tiles, height, width]
 
 
-def heads_apart(x: jax.Array, heads: Pair) -> jax.Array:
-    """`[..., tokens, K, G or 1, size]`."""
+def split_heads(x: jax.Array, heads: Pair) -> jax.Array:
+    """Reshapes a `Problem`'s q, k or v to `[..., tokens, K, G or 1, head_dim]`."""
     return x.reshape((*x.shape[:-4], x.shape[-2], *heads, -1))
 
 
 def as_indexed(problem: Problem, name: str, x: jax.Array) -> jax.Array:
-    """A field, or its gradient, in the shape that its index is for."""
+    """Reshapes a field, or its gradient, to the shape that `index` addresses."""
     if name in ("q", "k", "v"):
-        return heads_apart(x, problem.heads if name == "q" else (problem.heads[0], 1))
+        return split_heads(x, problem.heads if name == "q" else (problem.heads[0], 1))
     return x
 
 
-def parts_of(problem: Problem, step: Step) -> dict[str, jax.Array]:
-    """What a step reads of each array that the scores and the output are made of."""
+def read_inputs(problem: Problem, step: Step) -> dict[str, jax.Array]:
+    """Gathers a step's part of each array that the scores and the output depend on, by field name."""
     fields = {name: problem.data(name) for name in DIFFERENTIABLE if name != "sinks"}
     return {
         name: read(as_indexed(problem, name, x), index(problem, step, name, x.shape))
@@ -60,9 +60,9 @@ def _grid(batch: Shape, trailing: int) -> list[Any]:
 
 
 def rows_of(shape: Shape, heads: Pair, tokens: jax.Array) -> Index:
-    """The index of `[..., tiles, n]` tokens in `heads_apart(x, heads)`, where `x` has that shape."""
-    *batch, key_head, member = _grid(shape[:-4] + heads, 2)
-    return *batch, tokens, key_head, member
+    """The index of `[..., tiles, n]` tokens in `split_heads(x, heads)`, where `x` has that shape."""
+    *batch, key_head, group_head = _grid(shape[:-4] + heads, 2)
+    return *batch, tokens, key_head, group_head
 
 
 def rows_in(batch: Shape, step: Step) -> Index:
@@ -70,9 +70,9 @@ def rows_in(batch: Shape, step: Step) -> Index:
     return *_grid(batch, 2), step.rows[..., 0]
 
 
-def entries_of(shape: Shape, *places: Any) -> Index:
-    """The index of `[..., tiles, height, width]` entries, whose places along the last axes broadcast."""
-    return *_grid(shape[: -len(places)], 3), *places
+def entries_of(shape: Shape, *indices: Any) -> Index:
+    """The index of `[..., tiles, height, width]` entries, given broadcastable indices into the last axes."""
+    return *_grid(shape[: -len(indices)], 3), *indices
 
 
 def index(problem: Problem, step: Step, name: str, shape: Shape) -> Index:
@@ -81,39 +81,40 @@ def index(problem: Problem, step: Step, name: str, shape: Shape) -> Index:
         return rows_of(shape, problem.heads, step.rows[..., 0])
     if name in ("k", "v"):
         return rows_of(shape, (problem.heads[0], 1), step.columns[..., 0, :])
-    if name == "logits":
-        return entries_of(shape, step.rows, _logit_columns(problem, step))
+    if name == "relative_scores":
+        return entries_of(shape, step.rows, _relative_columns(problem, step))
     if name == "bias" and problem.bias is not None and problem.bias.is_sparse:
         (bm, bn), slots = problem.bias.block, block_slots(problem.bias.pattern, step.rows, step.columns)
         return entries_of(shape, slots, step.rows % bm, step.columns % bn)
-    places = zip(shape[-2:], (step.rows, step.columns), strict=True)
-    return entries_of(shape, *(0 * step.rows[..., :1, :] if size == 1 else place for size, place in places))
+    indices = zip(shape[-2:], (step.rows, step.columns), strict=True)
+    return entries_of(shape, *(0 * step.rows[..., :1, :] if size == 1 else along_axis for size, along_axis in indices))
 
 
-def _logit_columns(problem: Problem, step: Step) -> jax.Array:
-    """`[relatives, ..., tiles, height, width]`, with -1 where a term is not added."""
+def _relative_columns(problem: Problem, step: Step) -> jax.Array:
+    """The columns of the relative scores, `[embeddings, ..., tiles, height, width]`, or -1 where none is added."""
     columns = []
-    for first, (queries, keys, low, high) in zip(problem.first_logits, problem.distances, strict=True):
-        own, other = (
+    for first, (queries, keys, low, high) in zip(problem.relative_starts, problem.distances, strict=True):
+        # Each is [position, whether it is valid].
+        of_query, of_key = (
             [look_up(side[..., [n], :], at) for n in (0, 1)] for side, at in zip((queries, keys), step[:2], strict=True)
         )
-        distance, is_later = own[0] - other[0], own[0] > other[0]
+        distance, is_later = of_query[0] - of_key[0], of_query[0] > of_key[0]
         distance = jnp.where((distance > 0) == is_later, distance, jnp.where(is_later, high, low))  # It may wrap.
         column = first + jnp.clip(distance, low, high) - low
-        columns.append(jnp.where((own[1] > 0) & (other[1] > 0), column, -1))
+        columns.append(jnp.where((of_query[1] > 0) & (of_key[1] > 0), column, -1))
     return jnp.stack(jnp.broadcast_arrays(*columns))
 
 
 def read(array: jax.Array, index: Index) -> jax.Array:
-    """In float32, with 0 outside the array."""
+    """Gathers in float32, with 0 outside the array."""
     return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(jnp.float32)
 
 
 def add(array: jax.Array, index: Index, values: jax.Array) -> jax.Array:
-    """Adds to what `read` reads. `values` are summed along the axes where the index broadcasts."""
+    """Scatter-adds to the entries that `read` gathers. `values` are summed along axes where the index broadcasts."""
     shape = read_shape(array, index)
     axes = [axis for axis, size in enumerate(shape) if size != values.shape[axis]]
-    return array.at[index].add(values.sum(axes, keepdims=True), **INSIDE)
+    return array.at[index].add(values.sum(axes, keepdims=True), **DROP_OUTSIDE)
 
 
 def read_shape(array: jax.Array, index: Index) -> Shape:
@@ -131,35 +132,35 @@ def weighted_sums(problem: Problem, weights: jax.Array, tokens: jax.Array, visib
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _pairs(precision: Precision, q: jax.Array, k: jax.Array) -> jax.Array:
-    """`q @ k.mT`. In its derivative NaN counts as 0, or a masked pair's gradient of 0 would carry it on."""
+def _qk(precision: Precision, q: jax.Array, k: jax.Array) -> jax.Array:
+    """`q @ k.mT`. Its derivative treats NaN as 0, because a masked pair's gradient of 0 times NaN would spread it."""
     return jnp.matmul(q, k.mT, precision=precision)
 
 
-@_pairs.defjvp
-def _pairs_jvp(precision: Precision, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+@_qk.defjvp
+def _qk_jvp(precision: Precision, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (q, k), (dq, dk) = (jnp.where(jnp.isfinite(x), x, 0) for x in primals), tangents
     multiply = functools.partial(jnp.matmul, precision=precision)
-    return _pairs(precision, *primals), multiply(dq, k.mT) + multiply(q, dk.mT)
+    return _qk(precision, *primals), multiply(dq, k.mT) + multiply(q, dk.mT)
 
 
-def masked_scores(problem: Problem, step: Step, parts: dict[str, jax.Array]) -> jax.Array:
-    tile = jnp.where(step.visible, _pairs(problem.precision, parts["q"], parts["k"]), 0)
-    tile = tile * parts.get("scale", problem.scale)
+def masked_scores(problem: Problem, step: Step, inputs: dict[str, jax.Array]) -> jax.Array:
+    tile = jnp.where(step.visible, _qk(problem.precision, inputs["q"], inputs["k"]), 0)
+    tile = tile * inputs.get("scale", problem.scale)
     if problem.softcap is not None:
-        cap = parts.get("softcap", problem.softcap)
+        cap = inputs.get("softcap", problem.softcap)
         tile = cap * jnp.tanh(tile / cap)
-    if "bias" in parts:
-        tile = tile + parts["bias"]
-    if "slopes" in parts:
+    if "bias" in inputs:
+        tile = tile + inputs["bias"]
+    if "slopes" in inputs:
         offset = 0 if problem.offset is None else problem.offset[..., None]
-        tile = tile - parts["slopes"] * jnp.abs(step.rows + offset - step.columns).astype(jnp.float32)
-    if "logits" in parts:
-        tile = tile + parts["logits"].sum(0)
+        tile = tile - inputs["slopes"] * jnp.abs(step.rows + offset - step.columns).astype(jnp.float32)
+    if "relative_scores" in inputs:
+        tile = tile + inputs["relative_scores"].sum(0)
     return jnp.where(step.visible, tile, -jnp.inf)
 
 
-def dropped(problem: Problem, step: Step, weights: jax.Array) -> jax.Array:
+def apply_dropout(problem: Problem, step: Step, weights: jax.Array) -> jax.Array:
     """`weights` after dropout. The kernels draw the same bits."""
     if problem.seeds is None:
         return weights

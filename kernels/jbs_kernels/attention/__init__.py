@@ -1,5 +1,8 @@
-"""Flash attention over the tiles that a plan lists.
+"""FlashAttention kernels that visit only the tiles that a mask's plan lists.
 
-A program owns one line: a tile of queries or, for the keys' gradients, of keys. `walk` takes it through
-the line's tiles, and `forward`, `backward` and `terms` say what is done at each.
+A program computes one tile row. It keeps a tile of queries resident and streams tiles of keys and values past it. The
+kernels for dK and dV are `kv_major`: they keep keys and values resident, and stream the queries.
+
+`main_loop` takes a portable kernel through a tile row, and `forward`, `backward` and `score_gradients` say what it does
+at each tile. The `hopper_*` modules are the warp-specialised versions, in Gluon.
 """

@@ -1,8 +1,8 @@
-"""The gradients of the queries, and of the keys and values. Each is summed by one program, with no atomics.
+"""FlashAttention's backward pass, as one kernel for dQ and one for dK and dV, with no atomics.
 
-The two kernels mirror each other. A program holds `rows` tokens of its own side, queries with their
-cotangents or keys with their values, and meets tiles of `columns` tokens of the other side. Its own side
-always runs down the tile, so no product needs a transposed tile of scores.
+The two kernels mirror each other. A program keeps `block_m` tokens resident, either q and dout or k and v, and streams
+tiles of `block_n` tokens of the other pair. The resident tokens are always the first axis of a tile of scores, so no
+matmul needs that tile transposed.
 """
 
 from typing import NamedTuple
@@ -10,182 +10,204 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jbs_kernels.attention.main_loop import has_nan, line_of, main_loop
-from jbs_kernels.attention.mask import isolated, visible
-from jbs_kernels.attention.scores import cap_ratio, dropped, scores_of, setting, tanh
+from jbs_kernels.attention.main_loop import has_nan, main_loop, tile_row_of
+from jbs_kernels.attention.mask import isolate_non_finite, visible
+from jbs_kernels.attention.scores import apply_dropout, cap_ratio, scale_or_softcap, scores_of, tanh
 from jbs_kernels.attention.specs import Inputs
-from jbs_kernels.attention.tiles import Place, load_tokens, matrix_of, per_token, place_at, store_tokens
+from jbs_kernels.attention.tiles import TileCoords, load_tokens, matrix_of, per_token, store_tokens, tile_coords
 from jbs_kernels.common.access import nan_if_overflowed
 from jbs_kernels.common.constants import LOG2_E
 from jbs_kernels.common.tf32 import round_to_tf32
 
 
 class Recomputed(NamedTuple):
-    products: tl.tensor
+    """What a backward step recomputes. The first three are `[block_m, block_n]`."""
+
+    products: tl.tensor  # q . k, without the scale
     weights: tl.tensor  # before dropout
-    to_scores: tl.tensor  # the gradient of the scores
-    other: tl.tuple  # the other side's two tiles of tokens
+    dscores: tl.tensor  # the gradient of the scores
+    streamed: tl.tuple  # the step's tiles of (k, v), or of (q, dout) if kv_major
 
 
 @triton.jit
-def attention_dq_kernel(given: tl.tuple, dq_ptr: tl.tensor, CALL: tl.constexpr, CONFIG: tl.constexpr) -> None:
-    sum_line(tl.program_id(0), Inputs(*given), (dq_ptr,), CALL, CONFIG, False)
+def attention_dq_kernel(raw_inputs: tl.tuple, dq_ptr: tl.tensor, CALL: tl.constexpr, CONFIG: tl.constexpr) -> None:
+    """Each program sums dQ for one tile of queries, over the keys that they see."""
+    backward_tile_row(tl.program_id(0), Inputs(*raw_inputs), (dq_ptr,), CALL, CONFIG, False)
 
 
 @triton.jit
 def attention_dkv_kernel(
-    given: tl.tuple,
+    raw_inputs: tl.tuple,
     dk_ptr: tl.tensor,
     dv_ptr: tl.tensor,
     CALL: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    sum_line(tl.program_id(0), Inputs(*given), (dk_ptr, dv_ptr), CALL, CONFIG, False)
+    """Each program sums dK and dV for one tile of keys, over the queries and query heads that see them."""
+    backward_tile_row(tl.program_id(0), Inputs(*raw_inputs), (dk_ptr, dv_ptr), CALL, CONFIG, False)
 
 
 @triton.jit
-def sum_line(
+def backward_tile_row(
     program: tl.tensor,
     inputs: Inputs,
     results: tl.tuple,
     CALL: tl.constexpr,
     CONFIG: tl.constexpr,
-    CAREFUL: tl.constexpr,
+    SAFE: tl.constexpr,
 ) -> None:
-    """Writes one line of the queries' gradient, or of the keys' and the values'."""
-    line = line_of(program, inputs, CALL, CONFIG)
-    held = own_side(inputs, place_at(line.number, line.start, line.start * 0, CALL, CONFIG), CALL)
-    blank: tl.tuple = (tl.zeros((CONFIG.block_m, CALL.k.padded), tl.float32),)
-    if CALL.schedule.flipped:
-        blank = blank + (tl.zeros((CONFIG.block_m, CALL.v.padded), tl.float32),)
-    sums = main_loop(_step, blank, held, inputs, line, CALL, CONFIG, CAREFUL, CAREFUL)
-    if CALL.guarded and not CAREFUL:
-        probe = tl.sum(sums[0], 1)
-        if CALL.schedule.flipped and CALL.seeds is not None:  # Without dropout, NaN in `dv` is always in `dk` too.
-            probe += tl.sum(sums[1], 1)
-        if has_nan(probe):
-            sums = main_loop(_step, blank, held, inputs, line, CALL, CONFIG, True, True)
-    matrix = line.split * CALL.schedule.matrices + line.matrix
-    tokens = line.start + tl.arange(0, CONFIG.block_m)[:, None]
-    for index in tl.static_range(len(sums)):
+    """Computes one tile row into `results`, which points to (dq,) or (dk, dv). `SAFE` skips the fast path."""
+    tile_row = tile_row_of(program, inputs, CALL, CONFIG)
+    resident = load_resident(
+        inputs, tile_coords(tile_row.batch_head, tile_row.start, tile_row.start * 0, CALL, CONFIG), CALL
+    )
+    initial: tl.tuple = (tl.zeros((CONFIG.block_m, CALL.k.padded_dim), tl.float32),)
+    if CALL.schedule.kv_major:
+        initial = initial + (tl.zeros((CONFIG.block_m, CALL.v.padded_dim), tl.float32),)
+    accs = main_loop(_step, initial, resident, inputs, tile_row, CALL, CONFIG, SAFE, SAFE)
+    if CALL.needs_nan_retry and not SAFE:
+        checksum = tl.sum(accs[0], 1)
+        if CALL.schedule.kv_major and CALL.seeds is not None:  # Without dropout, NaN in `dv` is always in `dk` too.
+            checksum += tl.sum(accs[1], 1)
+        if has_nan(checksum):
+            accs = main_loop(_step, initial, resident, inputs, tile_row, CALL, CONFIG, True, True)
+    matrix = tile_row.split * CALL.schedule.matrices + tile_row.matrix
+    tokens = tile_row.start + tl.arange(0, CONFIG.block_m)[:, None]
+    for index in tl.static_range(len(accs)):
         store_tokens(
-            results[index], CALL.results[index], matrix, tokens, scaled(sums, index, inputs, line.matrix, CALL)
+            results[index],
+            CALL.results[index],
+            matrix,
+            tokens,
+            scaled_gradient(accs, index, inputs, tile_row.matrix, CALL),
         )
 
 
 @triton.jit
-def scaled(sums: tl.tuple, INDEX: tl.constexpr, inputs: Inputs, matrix: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
-    """One of a line's sums, times the constant that its steps left out."""
-    values = sums[INDEX] * (CALL.dropout_gain if INDEX == 1 else CALL.fixed_scale if CALL.plain else 1.0)
+def scaled_gradient(
+    accs: tl.tuple, INDEX: tl.constexpr, inputs: Inputs, matrix: tl.tensor, CALL: tl.constexpr
+) -> tl.tensor:
+    """Accumulator `INDEX` (0 for dq or dk, 1 for dv), times the constant factor that the steps left out."""
+    values = accs[INDEX] * (CALL.dropout_scale if INDEX == 1 else CALL.fixed_scale if CALL.folds_scale else 1.0)
     if CALL.may_overflow:
         values = nan_if_overflowed(values, inputs.overflow, matrix)
     return values
 
 
 @triton.jit
-def _queries(inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tuple:
-    """The queries, their cotangents, and then their statistics."""
+def _load_queries(inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tuple:
+    """Loads (q, dout, lse, delta, residue) and, with `Call.folds_scale`, the lse in base 2 as a sixth item."""
     side: tl.tuple = (
-        load_tokens(inputs.q, CALL.q, place.number, place.top, place.rows.numel),
-        load_tokens(inputs.g, CALL.g, place.number, place.top, place.rows.numel),
+        load_tokens(inputs.q, CALL.q, coords.batch_head, coords.q_start, coords.rows.numel),
+        load_tokens(inputs.dout, CALL.dout, coords.batch_head, coords.q_start, coords.rows.numel),
     )
     for index in tl.static_range(len(CALL.statistics)):
-        values_ptr = matrix_of(inputs.statistics[index], CALL.statistics[index], place.number, CALL.q.length)
-        side = side + (per_token(values_ptr, CALL.q, place.top + tl.arange(0, place.rows.numel)),)
+        values_ptr = matrix_of(inputs.statistics[index], CALL.statistics[index], coords.batch_head, CALL.q.length)
+        side = side + (per_token(values_ptr, CALL.q, coords.q_start + tl.arange(0, coords.rows.numel)),)
     return side
 
 
 @triton.jit
-def _keys(inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tuple:
-    k = load_tokens(inputs.k, CALL.k, place.number, place.left, place.columns.numel)
-    return k, load_tokens(inputs.v, CALL.v, place.number, place.left, place.columns.numel)
+def _load_keys(inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tuple:
+    k = load_tokens(inputs.k, CALL.k, coords.batch_head, coords.kv_start, coords.columns.numel)
+    return k, load_tokens(inputs.v, CALL.v, coords.batch_head, coords.kv_start, coords.columns.numel)
 
 
 @triton.jit
-def own_side(inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tuple:
-    if CALL.schedule.flipped:
-        side = _keys(inputs, place, CALL)
+def load_resident(inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tuple:
+    """Loads what a program holds for a whole tile row: (k, v) if kv_major, and otherwise the queries' tuple."""
+    if CALL.schedule.kv_major:
+        side = _load_keys(inputs, coords, CALL)
     else:
-        side = _queries(inputs, place, CALL)
+        side = _load_queries(inputs, coords, CALL)
     return side
 
 
 @triton.jit
 def recompute(
-    own: tl.tuple, inputs: Inputs, place: Place, masked: tl.tensor, CALL: tl.constexpr, CAREFUL: tl.constexpr
+    resident: tl.tuple, inputs: Inputs, coords: TileCoords, masked: tl.tensor, CALL: tl.constexpr, SAFE: tl.constexpr
 ) -> Recomputed:
-    if CALL.schedule.flipped:
-        other = _queries(inputs, place, CALL)
-        queries = other
+    """Loads a step's streamed tiles, and recomputes the weights and the gradient of the scores."""
+    if CALL.schedule.kv_major:
+        streamed = _load_queries(inputs, coords, CALL)
+        queries = streamed
     else:
-        other = _keys(inputs, place, CALL)
-        queries = own
-    ACROSS: tl.constexpr = 0 if CALL.schedule.flipped else 1
-    IS_FAST: tl.constexpr = CALL.plain and not CAREFUL
-    first, second = other[0], other[1]
-    products = tl.dot(own[0], first.T, input_precision=CALL.precision)
-    scores = products if IS_FAST else scores_of(products, inputs, place, CALL)
+        streamed = _load_keys(inputs, coords, CALL)
+        queries = resident
+    KEY_AXIS: tl.constexpr = 0 if CALL.schedule.kv_major else 1
+    IS_FAST: tl.constexpr = CALL.folds_scale and not SAFE
+    k_or_q, v_or_dout = streamed[0], streamed[1]
+    products = tl.dot(resident[0], k_or_q.T, input_precision=CALL.precision)
+    scores = products if IS_FAST else scores_of(products, inputs, coords, CALL)
     if masked:
-        scores = tl.where(visible(inputs, place, CALL), scores, float("-inf"))
+        scores = tl.where(visible(inputs, coords, CALL), scores, float("-inf"))
+    # queries[2:] holds the lse, delta, the residue and the lse in base 2.
     if IS_FAST:
-        weights = tl.exp2(scores * (CALL.fixed_scale * LOG2_E) - tl.expand_dims(queries[5], ACROSS))
+        weights = tl.exp2(scores * (CALL.fixed_scale * LOG2_E) - tl.expand_dims(queries[5], KEY_AXIS))
     else:
-        weights = tl.exp2((scores - tl.expand_dims(queries[2], ACROSS) - tl.expand_dims(queries[4], ACROSS)) * LOG2_E)
-    to_weights = dropped(tl.dot(own[1], second.T, input_precision=CALL.precision), inputs, place, CALL)
-    to_scores = weights * (to_weights * CALL.dropout_gain - tl.expand_dims(queries[3], ACROSS))
-    if CAREFUL:
-        seen = visible(inputs, place, CALL)
-        products = tl.where(seen, products, 0.0)
-        weights = tl.where(seen, weights, 0.0)
-        to_scores = tl.where(seen, to_scores, 0.0)
-    return Recomputed(products, weights, to_scores, (first, second))
+        weights = tl.exp2(
+            (scores - tl.expand_dims(queries[2], KEY_AXIS) - tl.expand_dims(queries[4], KEY_AXIS)) * LOG2_E
+        )
+    dweights = apply_dropout(tl.dot(resident[1], v_or_dout.T, input_precision=CALL.precision), inputs, coords, CALL)
+    dscores = weights * (dweights * CALL.dropout_scale - tl.expand_dims(queries[3], KEY_AXIS))
+    if SAFE:
+        is_visible = visible(inputs, coords, CALL)
+        products = tl.where(is_visible, products, 0.0)
+        weights = tl.where(is_visible, weights, 0.0)
+        dscores = tl.where(is_visible, dscores, 0.0)
+    return Recomputed(products, weights, dscores, (k_or_q, v_or_dout))
 
 
 @triton.jit
-def through_cap(tile: Recomputed, inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tensor:
-    """The gradient of the scaled products."""
-    gradient = tile.to_scores
+def softcap_backward(tile: Recomputed, inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tensor:
+    """The gradient of the scaled products, which is that of the scores unless there is a soft cap."""
+    gradient = tile.dscores
     if CALL.capped:
-        squashed = tanh(cap_ratio(tile.products, inputs, place, CALL))
-        gradient *= 1.0 - squashed * squashed
+        capped = tanh(cap_ratio(tile.products, inputs, coords, CALL))
+        gradient *= 1.0 - capped * capped
     return gradient
 
 
 @triton.jit
 def _step(
-    sums: tl.tuple,
-    held: tl.tuple,
+    accs: tl.tuple,
+    resident: tl.tuple,
     inputs: Inputs,
-    place: Place,
+    coords: TileCoords,
     masked: tl.tensor,
     CALL: tl.constexpr,
-    CAREFUL: tl.constexpr,
+    SAFE: tl.constexpr,
 ) -> tl.tuple:
-    if CALL.schedule.members > 1 and not CALL.schedule.flipped:  # Shared queries have a cotangent for each member.
-        held = _queries(inputs, place, CALL)
-    tile = recompute(held, inputs, place, masked, CALL, CAREFUL)
-    first, second = tile.other
-    gradient = through_cap(tile, inputs, place, CALL)
-    if not CALL.plain:
-        gradient *= setting(inputs.scale, CALL.scale, CALL.fixed_scale, place)
-    to_values: tl.tuple = ()
-    if CALL.schedule.flipped:
-        to_values = (_added(sums[1], dropped(tile.weights, inputs, place, CALL), second, inputs, place, CALL, CAREFUL),)
-    return (_added(sums[0], gradient, first, inputs, place, CALL, CAREFUL),) + to_values
+    """Adds one tile's contribution to `accs`, which is (dq,) or (dk, dv)."""
+    # Queries that are broadcast over the batch have a different dout for each batch-head.
+    if CALL.schedule.num_summed > 1 and not CALL.schedule.kv_major:
+        resident = _load_queries(inputs, coords, CALL)
+    tile = recompute(resident, inputs, coords, masked, CALL, SAFE)
+    k_or_q, v_or_dout = tile.streamed
+    gradient = softcap_backward(tile, inputs, coords, CALL)
+    if not CALL.folds_scale:
+        gradient *= scale_or_softcap(inputs.scale, CALL.scale, CALL.fixed_scale, coords)
+    dv: tl.tuple = ()
+    if CALL.schedule.kv_major:
+        dv = (
+            _accumulate(
+                accs[1], apply_dropout(tile.weights, inputs, coords, CALL), v_or_dout, inputs, coords, CALL, SAFE
+            ),
+        )
+    return (_accumulate(accs[0], gradient, k_or_q, inputs, coords, CALL, SAFE),) + dv
 
 
 @triton.jit
-def _added(
-    total: tl.tensor,
+def _accumulate(
+    acc: tl.tensor,
     weights: tl.tensor,
     tokens: tl.tensor,
     inputs: Inputs,
-    place: Place,
+    coords: TileCoords,
     CALL: tl.constexpr,
-    CAREFUL: tl.constexpr,
+    SAFE: tl.constexpr,
 ) -> tl.tensor:
-    if CAREFUL:
-        weights, tokens = isolated(weights, tokens, visible(inputs, place, CALL))
-    return tl.dot(
-        round_to_tf32(weights, CALL.precision).to(tokens.dtype), tokens, total, input_precision=CALL.precision
-    )
+    """`acc + weights @ tokens`."""
+    if SAFE:
+        weights, tokens = isolate_non_finite(weights, tokens, visible(inputs, coords, CALL))
+    return tl.dot(round_to_tf32(weights, CALL.precision).to(tokens.dtype), tokens, acc, input_precision=CALL.precision)

@@ -1,17 +1,27 @@
-"""The forward pass. A program holds `rows` queries, and keeps a running softmax over tiles of `columns` keys.
+"""FlashAttention's forward pass: an online softmax for `block_m` queries, over tiles of `block_n` keys.
 
-With few queries, `heads` query heads that share their keys fill the rows of one tile, and `splits` programs
-share a line. Each of those writes its own output, to be weighted by its peak and total.
+The loop's state is `(acc, row_max, row_sum)`, where `acc` is `[block_m, padded_dim]` and the others are `[block_m]`.
+
+With few queries, as in decoding, `pack_gqa` query heads that share their keys fill the rows of one tile, and
+`num_splits` programs share a tile row (split-KV). Each split writes its own output, and the caller combines them using
+their `row_max` and `row_sum`.
 """
 
 import triton
 import triton.language as tl
 
-from jbs_kernels.attention.main_loop import LARGE_SCORE, has_nan, line_of, main_loop
-from jbs_kernels.attention.mask import isolated, visible
-from jbs_kernels.attention.scores import dropped, per_head, scores_of
+from jbs_kernels.attention.main_loop import LARGE_SCORE, has_nan, main_loop, tile_row_of
+from jbs_kernels.attention.mask import isolate_non_finite, visible
+from jbs_kernels.attention.scores import apply_dropout, per_head, scores_of
 from jbs_kernels.attention.specs import Inputs
-from jbs_kernels.attention.tiles import Place, gather_tokens, load_tokens, place_at, store_per_query, store_tokens
+from jbs_kernels.attention.tiles import (
+    TileCoords,
+    gather_tokens,
+    load_tokens,
+    store_per_query,
+    store_tokens,
+    tile_coords,
+)
 from jbs_kernels.common.access import nan_if_overflowed
 from jbs_kernels.common.constants import LOG2_E
 from jbs_kernels.common.tf32 import round_to_tf32
@@ -19,117 +29,128 @@ from jbs_kernels.common.tf32 import round_to_tf32
 
 @triton.jit
 def attention_kernel(
-    given: tl.tuple,
+    raw_inputs: tl.tuple,
     out_ptr: tl.tensor,
-    peak_ptr: tl.tensor,
-    total_ptr: tl.tensor,
+    row_max_ptr: tl.tensor,
+    row_sum_ptr: tl.tensor,
     CALL: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    attend_line(tl.program_id(0), Inputs(*given), (out_ptr, peak_ptr, total_ptr), CALL, CONFIG, False)
+    """Each program computes the output, `row_max` and `row_sum` of one tile row, or of one split of it."""
+    forward_tile_row(tl.program_id(0), Inputs(*raw_inputs), (out_ptr, row_max_ptr, row_sum_ptr), CALL, CONFIG, False)
 
 
 @triton.jit
-def attend_line(
+def forward_tile_row(
     program: tl.tensor,
     inputs: Inputs,
     results: tl.tuple,
     CALL: tl.constexpr,
     CONFIG: tl.constexpr,
-    CAREFUL: tl.constexpr,
+    SAFE: tl.constexpr,
 ) -> None:
-    line = line_of(program, inputs, CALL, CONFIG)
-    place = place_at(line.number, line.start, line.start * 0, CALL, CONFIG)
-    q = gather_tokens(inputs.q, CALL.q, place.numbers, place.rows)
+    """Computes one tile row into `results`, which points to (out, row_max, row_sum). `SAFE` skips the fast path."""
+    tile_row = tile_row_of(program, inputs, CALL, CONFIG)
+    coords = tile_coords(tile_row.batch_head, tile_row.start, tile_row.start * 0, CALL, CONFIG)
+    q = gather_tokens(inputs.q, CALL.q, coords.batch_heads, coords.rows)
     zeros = tl.zeros((CONFIG.block_m,), tl.float32)
-    blank = (tl.zeros((CONFIG.block_m, CALL.v.padded), tl.float32), zeros - float("inf"), zeros)
-    state = main_loop(_step, blank, (q,), inputs, line, CALL, CONFIG, CAREFUL, CAREFUL)
-    if CALL.plain and not CAREFUL:
+    initial = (tl.zeros((CONFIG.block_m, CALL.v.padded_dim), tl.float32), zeros - float("inf"), zeros)
+    state = main_loop(_step, initial, (q,), inputs, tile_row, CALL, CONFIG, SAFE, SAFE)
+    if CALL.folds_scale and not SAFE:
         state = from_base_2(state)
-    if CALL.guarded and not CAREFUL:
+    if CALL.needs_nan_retry and not SAFE:
         if has_nan(tl.sum(state[0], 1) + state[2]):
-            state = main_loop(_step, blank, (q,), inputs, line, CALL, CONFIG, True, True)
-    out, peak, total = finish(state, inputs, place, line.split, CALL)
-    numbers = line.split * CALL.numbers + place.numbers
-    store_tokens(results[0], CALL.results[0], numbers, place.rows, out)
-    store_per_query(results[1], numbers, place.rows, peak, CALL)
-    store_per_query(results[2], numbers, place.rows, total, CALL)
+            state = main_loop(_step, initial, (q,), inputs, tile_row, CALL, CONFIG, True, True)
+    out, row_max, row_sum = finalize_softmax(state, inputs, coords, tile_row.split, CALL)
+    batch_heads = tile_row.split * CALL.num_batch_heads + coords.batch_heads
+    store_tokens(results[0], CALL.results[0], batch_heads, coords.rows, out)
+    store_per_query(results[1], batch_heads, coords.rows, row_max, CALL)
+    store_per_query(results[2], batch_heads, coords.rows, row_sum, CALL)
 
 
 @triton.jit
 def from_base_2(state: tl.tuple) -> tl.tuple:
-    """A plain call's sums, with the peak as a score. The total is NaN where that is too large to trust."""
-    peak = state[1] * (1 / LOG2_E)
-    return state[0], peak, tl.where(tl.abs(_finite(peak)) > LARGE_SCORE, float("nan"), state[2])
+    """Converts `row_max` from base 2 back to a score. Where it is too large to trust, `row_sum` becomes NaN."""
+    row_max = state[1] * (1 / LOG2_E)
+    return state[0], row_max, tl.where(tl.abs(_zero_if_empty(row_max)) > LARGE_SCORE, float("nan"), state[2])
 
 
 @triton.jit
-def finish(state: tl.tuple, inputs: Inputs, place: Place, split: tl.tensor, CALL: tl.constexpr) -> tl.tuple:
-    """The queries' outputs, peaks and totals, with the sinks."""
-    mixed, peak, total = state[0], state[1][:, None], state[2][:, None]
-    is_empty = total == 0.0
-    gain = CALL.dropout_gain
+def finalize_softmax(
+    state: tl.tuple, inputs: Inputs, coords: TileCoords, split: tl.tensor, CALL: tl.constexpr
+) -> tl.tuple:
+    """The epilogue: adds the sinks to the denominator and normalises. Returns (out, row_max, row_sum).
+
+    Only the first split counts the sinks. A query that saw no key gives 0.
+    """
+    acc, row_max, row_sum = state[0], state[1][:, None], state[2][:, None]
+    is_empty = row_sum == 0.0
+    out_scale = CALL.dropout_scale
     if CALL.sinks is not None:
-        sinks = tl.where(split == 0, per_head(inputs.sinks, CALL.sinks, place), float("-inf"))
-        higher = tl.maximum(peak, sinks)
-        shrink = tl.exp(peak - _finite(higher))
-        gain *= shrink
-        total = total * shrink + tl.exp(sinks - _finite(higher))
-        peak = higher
-    out = tl.where(is_empty, 0.0, mixed * (gain / total))
+        sinks = tl.where(split == 0, per_head(inputs.sinks, CALL.sinks, coords), float("-inf"))
+        new_max = tl.maximum(row_max, sinks)
+        rescale = tl.exp(row_max - _zero_if_empty(new_max))
+        out_scale *= rescale
+        row_sum = row_sum * rescale + tl.exp(sinks - _zero_if_empty(new_max))
+        row_max = new_max
+    out = tl.where(is_empty, 0.0, acc * (out_scale / row_sum))
     if CALL.may_overflow:
-        out = nan_if_overflowed(out, inputs.overflow, place.number)
-    return out, peak, total
+        out = nan_if_overflowed(out, inputs.overflow, coords.batch_head)
+    return out, row_max, row_sum
 
 
 @triton.jit
-def _finite(peak: tl.tensor) -> tl.tensor:
-    return tl.where(peak == float("-inf"), 0.0, peak)
+def _zero_if_empty(row_max: tl.tensor) -> tl.tensor:
+    """A row that has seen no key has a `row_max` of -inf, and subtracting that from its scores would give NaN."""
+    return tl.where(row_max == float("-inf"), 0.0, row_max)
 
 
 @triton.jit
-def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, SCALE: tl.constexpr, SLACK: tl.constexpr) -> tl.tuple:
-    """One step of the running softmax: a tile's weights, the factor for earlier sums, and the new peak and total.
+def online_softmax(
+    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, SCALE: tl.constexpr, RESCALE_THRESHOLD: tl.constexpr
+) -> tl.tuple:
+    """One step of the online softmax. Returns the tile's weights, the factor for `acc`, `row_max` and `row_sum`.
 
-    Unless `SCALE` is None, the scores still lack that factor. The peak is then in base 2, so that a weight takes one
-    multiply-add and one exponential, and it stays put until a score passes it by more than `SLACK`.
+    If `SCALE` is not None, the scores have not been scaled yet. `row_max` is then kept in base 2, so that a weight
+    takes one multiply-add and one exp2, and it changes only when a score exceeds it by more than `RESCALE_THRESHOLD`.
     """
     if SCALE is not None:
-        GAIN: tl.constexpr = SCALE * LOG2_E
-        higher = tl.maximum(peak, tl.max(scores, 1) * GAIN)
-        if SLACK > 0:
-            higher = tl.where(higher > peak + SLACK, higher, peak)
-        weights = tl.exp2(scores * GAIN - _finite(higher)[:, None])
-        shrink = tl.exp2(peak - _finite(higher))
+        SCALE_LOG2: tl.constexpr = SCALE * LOG2_E
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE_LOG2)
+        if RESCALE_THRESHOLD > 0:
+            new_max = tl.where(new_max > row_max + RESCALE_THRESHOLD, new_max, row_max)
+        weights = tl.exp2(scores * SCALE_LOG2 - _zero_if_empty(new_max)[:, None])
+        rescale = tl.exp2(row_max - _zero_if_empty(new_max))
     else:
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2((scores - _finite(higher)[:, None]) * LOG2_E)
-        shrink = tl.exp2((peak - _finite(higher)) * LOG2_E)
-    return weights, shrink, higher, total * shrink + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2((scores - _zero_if_empty(new_max)[:, None]) * LOG2_E)
+        rescale = tl.exp2((row_max - _zero_if_empty(new_max)) * LOG2_E)
+    return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, 1)
 
 
 @triton.jit
 def _step(
     state: tl.tuple,
-    held: tl.tuple,
+    resident: tl.tuple,
     inputs: Inputs,
-    place: Place,
+    coords: TileCoords,
     masked: tl.tensor,
     CALL: tl.constexpr,
-    CAREFUL: tl.constexpr,
+    SAFE: tl.constexpr,
 ) -> tl.tuple:
-    mixed, peak, total = state
-    SCALE: tl.constexpr = CALL.fixed_scale if CALL.plain and not CAREFUL else None
-    k = load_tokens(inputs.k, CALL.k, place.number, place.left, place.columns.numel)
-    scores = tl.dot(held[0], k.T, input_precision=CALL.precision)
+    """Adds one tile of keys and values to the state. `resident` is `(q,)`."""
+    acc, row_max, row_sum = state
+    SCALE: tl.constexpr = CALL.fixed_scale if CALL.folds_scale and not SAFE else None
+    k = load_tokens(inputs.k, CALL.k, coords.batch_head, coords.kv_start, coords.columns.numel)
+    scores = tl.dot(resident[0], k.T, input_precision=CALL.precision)
     if SCALE is None:
-        scores = scores_of(scores, inputs, place, CALL)
+        scores = scores_of(scores, inputs, coords, CALL)
     if masked:
-        scores = tl.where(visible(inputs, place, CALL), scores, float("-inf"))
-    weights, shrink, peak, total = weigh(scores, peak, total, SCALE, 0)
-    v = load_tokens(inputs.v, CALL.v, place.number, place.left, place.columns.numel)
-    kept = dropped(weights, inputs, place, CALL)
-    if CAREFUL:
-        kept, v = isolated(kept, v, visible(inputs, place, CALL))
+        scores = tl.where(visible(inputs, coords, CALL), scores, float("-inf"))
+    weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, SCALE, 0)
+    v = load_tokens(inputs.v, CALL.v, coords.batch_head, coords.kv_start, coords.columns.numel)
+    kept = apply_dropout(weights, inputs, coords, CALL)
+    if SAFE:
+        kept, v = isolate_non_finite(kept, v, visible(inputs, coords, CALL))
     kept = round_to_tf32(kept, CALL.precision).to(v.dtype)
-    return tl.dot(kept, v, mixed * shrink[:, None], input_precision=CALL.precision), peak, total
+    return tl.dot(kept, v, acc * rescale[:, None], input_precision=CALL.precision), row_max, row_sum

@@ -1,46 +1,50 @@
-"""Masks a warpgroup's tile of scores, and reports NaN that may have come through the mask."""
+"""Masking and NaN reporting for the consumer warpgroups of Hopper's attention kernels."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jbs_kernels.attention.hopper_producer import Job, Step
+from jbs_kernels.attention.hopper_producer import Step, WorkTile
 from jbs_kernels.attention.mask import visible
 from jbs_kernels.attention.specs import Inputs
-from jbs_kernels.attention.tiles import Place
+from jbs_kernels.attention.tiles import TileCoords
 from jbs_kernels.hopper.wgmma import WGMMA_M, accumulator_layout
 
 
 @gluon.jit
-def place_of(job: Job, number: gl.tensor, position: gl.tensor, COLUMNS: gl.constexpr, CALL: gl.constexpr) -> Place:
-    """A warpgroup's tile, in the layout of its sums."""
-    down = job.start + gl.arange(0, WGMMA_M, gl.SliceLayout(1, accumulator_layout(COLUMNS)))[:, None]
+def warpgroup_coords(
+    work: WorkTile, batch_head: gl.tensor, n_start: gl.tensor, COLUMNS: gl.constexpr, CALL: gl.constexpr
+) -> TileCoords:
+    """The coordinates of a warpgroup's `[64, COLUMNS]` tile, in the register layout of a WGMMA accumulator."""
+    m_tokens = work.start + gl.arange(0, WGMMA_M, gl.SliceLayout(1, accumulator_layout(COLUMNS)))[:, None]
     lanes = gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator_layout(COLUMNS)))
-    # Two bits of a column come from the thread. Unless they are hidden, LLVM keeps each column in a register for good.
-    first = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [position + (lanes & 6)], gl.int32, True, 1)
-    across = gl.max_contiguous(gl.multiple_of(first & (6 - COLUMNS) | lanes & -7, 2), 2)[None, :]
-    if CALL.schedule.flipped:
-        place = Place(number, number, position, job.start, across, down)
+    # Two bits of a column index come from the thread's lane. The opaque `mov` hides that from LLVM, which would
+    # otherwise keep every column index in a register for the whole kernel.
+    first = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [n_start + (lanes & 6)], gl.int32, True, 1)
+    n_tokens = gl.max_contiguous(gl.multiple_of(first & (6 - COLUMNS) | lanes & -7, 2), 2)[None, :]
+    if CALL.schedule.kv_major:
+        coords = TileCoords(batch_head, batch_head, n_start, work.start, n_tokens, m_tokens)
     else:
-        place = Place(number, number, job.start, position, down, across)
-    return place
+        coords = TileCoords(batch_head, batch_head, work.start, n_start, m_tokens, n_tokens)
+    return coords
 
 
 @gluon.jit
-def masked(scores: gl.tensor, inputs: Inputs, job: Job, step: Step, CALL: gl.constexpr) -> gl.tensor:
-    if CALL.schedule.masked > 0:
+def apply_mask(scores: gl.tensor, inputs: Inputs, work: WorkTile, step: Step, CALL: gl.constexpr) -> gl.tensor:
+    """Sets the scores that the mask hides to -inf, if the producer warp marked this step as needing it."""
+    if CALL.schedule.masked_spans > 0:
         if step.is_masked:
-            number = step.number if CALL.schedule.members > 1 else job.matrix
-            seen = visible(inputs, place_of(job, number, step.position, scores.shape[1], CALL), CALL)
-            # Minus infinity where not seen. `where` would become one selection for each condition of the mask.
+            batch_head = step.batch_head if CALL.schedule.num_summed > 1 else work.matrix
+            is_visible = visible(inputs, warpgroup_coords(work, batch_head, step.n_start, scores.shape[1], CALL), CALL)
+            # This is one select in PTX, because `where` would become one for each condition of the mask.
             SELECT: gl.constexpr = "selp.f32 $0, $1, 0fFF800000, $2;"
-            scores = gl.inline_asm_elementwise(SELECT, "=f,f,b", [scores, seen], gl.float32, True, 1)
+            scores = gl.inline_asm_elementwise(SELECT, "=f,f,b", [scores, is_visible], gl.float32, True, 1)
     return scores
 
 
 @gluon.jit
-def report_nan(sums: gl.tensor, tickets_ptr: gl.tensor, job: Job) -> None:
-    """Marks the line for `jbs_kernels.attention.mend` if it has NaN."""
-    probe = gl.sum(sums, 1)
-    flags_ptr = tickets_ptr + gl.zeros(probe.shape, gl.int32, probe.type.layout)
-    gl.store(flags_ptr + 1, 1, mask=probe != probe)
-    gl.store(flags_ptr + 2 + job.ticket, 1, mask=probe != probe)
+def report_nan(acc: gl.tensor, counters_ptr: gl.tensor, work: WorkTile) -> None:
+    """Flags the tile row for `jbs_kernels.attention.nan_retry` if `acc` has NaN."""
+    checksum = gl.sum(acc, 1)
+    flags_ptr = counters_ptr + gl.zeros(checksum.shape, gl.int32, checksum.type.layout)
+    gl.store(flags_ptr + 1, 1, mask=checksum != checksum)
+    gl.store(flags_ptr + 2 + work.work_index, 1, mask=checksum != checksum)

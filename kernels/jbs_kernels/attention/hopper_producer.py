@@ -1,10 +1,11 @@
-"""The two warps that feed attention's warpgroups.
+"""The scheduler warp and the producer warp of Hopper's attention kernels, and their pipelines to the consumers.
 
-The planner draws the next line, announces it, and loads its own tokens. The streamer loads the tiles of
-the other side. It lets the planner go on shortly before a line's end: early enough to hide the planner's
-trips to memory, and late enough that a program does not hoard a long line.
+The scheduler warp takes the next work index, announces that tile row, and loads its resident tiles. The producer warp
+loads the streamed tiles. It lets the scheduler go on shortly before a tile row ends. That is early enough to hide the
+scheduler's memory latency, and late enough that a busy program does not claim a long tile row while others are idle.
 
-`CONFIG.block_m` is 64 for each warpgroup. There are `depth` slots for own tokens and `stages` for the others.
+Each consumer warpgroup takes 64 of the `CONFIG.block_m` rows. Shared memory has `num_resident_stages` slots for the
+resident tiles, and `num_stages` for the streamed ones.
 """
 
 from typing import NamedTuple
@@ -13,84 +14,94 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from jbs_kernels.attention.main_loop import line_of, route_of, tile_at
+from jbs_kernels.attention.main_loop import loop_range_of, tile_at, tile_row_of
 from jbs_kernels.attention.specs import Inputs, TermInputs
 from jbs_kernels.attention.tiles import matrix_of
 from jbs_kernels.common.access import batch_index
 from jbs_kernels.hopper import pipeline
 from jbs_kernels.hopper.wgmma import WGMMA_M, new_tiles
 
-# How many steps before the end of a line the next is drawn.
-LEAD = gl.constexpr(2)
+# The scheduler warp takes the next work index when this many steps of a tile row remain to be loaded.
+LOOKAHEAD_STEPS = gl.constexpr(2)
 
 
-class Job(NamedTuple):
-    ticket: gl.tensor  # -1 when the work has run out
-    matrix: gl.tensor
-    start: gl.tensor  # the line's first token
+class WorkTile(NamedTuple):
+    """One tile row, as the scheduler warp announces it."""
+
+    work_index: gl.tensor  # -1 when the work has run out
+    matrix: gl.tensor  # of the result
+    start: gl.tensor  # the first resident token
     steps: gl.tensor
 
 
 class Step(NamedTuple):
-    number: gl.tensor
-    position: gl.tensor  # the first token of the other side
+    """What the producer warp tells the consumers about one streamed tile."""
+
+    batch_head: gl.tensor
+    n_start: gl.tensor  # the first streamed token
     is_masked: gl.tensor
 
 
-class Feed(NamedTuple):
-    jobs: pipeline.Mailbox
-    own: pipeline.Pipeline
-    own_tiles: gl.tuple  # of each array, a tile for each slot and warpgroup
-    other: pipeline.Pipeline
-    second: pipeline.Pipeline  # for the forward pass, which holds its values a step longer than its keys.
-    other_tiles: gl.tuple  # of the two arrays, and then of any statistics
-    notes: gl.shared_memory_descriptor  # the `Step` in each slot of `other`
+class Pipelines(NamedTuple):
+    """The barriers and the shared memory through which the warps of a program communicate."""
+
+    work_tiles: pipeline.Mailbox
+    resident: pipeline.Pipeline
+    resident_tiles: gl.tuple  # for each resident array, one tile for each slot and warpgroup
+    streamed: pipeline.Pipeline
+    streamed_v: pipeline.Pipeline  # used only by the forward pass, which holds v one step longer than k
+    streamed_tiles: gl.tuple  # (k, v) or, if kv_major, (q, dout, rows of lse and delta)
+    step_info: gl.shared_memory_descriptor  # the `Step` of each slot of `streamed`, as two integers
 
 
 @gluon.jit
-def new_feed(own: gl.tuple, other: gl.tuple, CONFIG: gl.constexpr) -> Feed:
-    """Takes the descriptors of both sides."""
-    GROUPS: gl.constexpr = CONFIG.block_m // WGMMA_M
-    own_tiles: gl.tuple = ()
-    for index in gl.static_range(len(own)):
-        own_tiles = own_tiles + (new_tiles(CONFIG.num_resident_stages * GROUPS, own[index]),)
-    other_tiles: gl.tuple = (new_tiles(CONFIG.num_stages, other[0]), new_tiles(CONFIG.num_stages, other[1]))
-    if len(other) > 2:
+def new_pipelines(resident: gl.tuple, streamed: gl.tuple, CONFIG: gl.constexpr) -> Pipelines:
+    """Allocates the pipelines, given the TMA descriptors of the resident and the streamed arrays."""
+    CONSUMERS: gl.constexpr = CONFIG.block_m // WGMMA_M
+    resident_tiles: gl.tuple = ()
+    for index in gl.static_range(len(resident)):
+        resident_tiles = resident_tiles + (new_tiles(CONFIG.num_resident_stages * CONSUMERS, resident[index]),)
+    streamed_tiles: gl.tuple = (new_tiles(CONFIG.num_stages, streamed[0]), new_tiles(CONFIG.num_stages, streamed[1]))
+    if len(streamed) > 2:
         ROWS: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)
-        other_tiles = other_tiles + (
+        streamed_tiles = streamed_tiles + (
             gl.allocate_shared_memory(gl.float32, [2 * CONFIG.num_stages, CONFIG.block_n], ROWS),
         )
-    return Feed(
-        pipeline.new_mailbox(4, GROUPS + 1),
-        pipeline.new_pipeline(CONFIG.num_resident_stages, GROUPS),
-        own_tiles,
-        pipeline.new_pipeline(CONFIG.num_stages, GROUPS),
-        pipeline.new_pipeline(CONFIG.num_stages, GROUPS),
-        other_tiles,
+    return Pipelines(
+        pipeline.new_mailbox(4, CONSUMERS + 1),
+        pipeline.new_pipeline(CONFIG.num_resident_stages, CONSUMERS),
+        resident_tiles,
+        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS),
+        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS),
+        streamed_tiles,
         pipeline.new_scalars(2 * CONFIG.num_stages),
     )
 
 
 @gluon.jit
-def run(
-    WORK: gl.constexpr,
-    given: gl.tuple,
-    own: gl.tuple,
-    other: gl.tuple,
-    tickets_ptr: gl.tensor,
-    extras: gl.tuple,
+def run_warps(
+    CONSUMER: gl.constexpr,
+    raw_inputs: gl.tuple,
+    resident: gl.tuple,
+    streamed: gl.tuple,
+    counters_ptr: gl.tensor,
+    outputs: gl.tuple,
     CALL: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    """Runs `WORK(feed, inputs, extras, GROUP, CALL, CONFIG)` in each warpgroup, and the two warps beside them."""
-    inputs, feed = Inputs(*given), new_feed(own, other, CONFIG)
+    """Splits the program into its consumer warpgroups, the producer warp and the scheduler warp.
+
+    Each warpgroup runs `CONSUMER(pipes, inputs, outputs, WARPGROUP, CALL, CONFIG)`. The last two lists that
+    `warp_specialize` takes are the warps, and the registers per thread, of each partition after the first.
+    """
+    inputs, pipes = Inputs(*raw_inputs), new_pipelines(resident, streamed, CONFIG)
     if CONFIG.block_m > WGMMA_M:
         gl.warp_specialize(
             [
-                (_work, (WORK, feed, inputs, extras, 0, CALL, CONFIG)),
-                (_work, (WORK, feed, inputs, extras, 1, CALL, CONFIG)),
-                (_producer_warp, (feed, inputs, other, CALL, CONFIG)),
-                (_scheduler_warp, (feed, inputs, own, tickets_ptr, CALL, CONFIG)),
+                (_call_consumer, (CONSUMER, pipes, inputs, outputs, 0, CALL, CONFIG)),
+                (_call_consumer, (CONSUMER, pipes, inputs, outputs, 1, CALL, CONFIG)),
+                (_producer_warp, (pipes, inputs, streamed, CALL, CONFIG)),
+                (_scheduler_warp, (pipes, inputs, resident, counters_ptr, CALL, CONFIG)),
             ],
             [4, 1, 1],
             [240, 24, 24],
@@ -98,9 +109,9 @@ def run(
     else:
         gl.warp_specialize(
             [
-                (_work, (WORK, feed, inputs, extras, 0, CALL, CONFIG)),
-                (_producer_warp, (feed, inputs, other, CALL, CONFIG)),
-                (_scheduler_warp, (feed, inputs, own, tickets_ptr, CALL, CONFIG)),
+                (_call_consumer, (CONSUMER, pipes, inputs, outputs, 0, CALL, CONFIG)),
+                (_producer_warp, (pipes, inputs, streamed, CALL, CONFIG)),
+                (_scheduler_warp, (pipes, inputs, resident, counters_ptr, CALL, CONFIG)),
             ],
             [1, 1],
             [24, 24],
@@ -108,100 +119,115 @@ def run(
 
 
 @gluon.jit
-def _work(
-    WORK: gl.constexpr,
-    feed: Feed,
+def _call_consumer(
+    CONSUMER: gl.constexpr,
+    pipes: Pipelines,
     inputs: Inputs,
-    extras: gl.tuple,
-    GROUP: gl.constexpr,
+    outputs: gl.tuple,
+    WARPGROUP: gl.constexpr,
     CALL: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    """`warp_specialize` takes no function that came as an argument."""
-    WORK(feed, inputs, extras, GROUP, CALL, CONFIG)
+    """A wrapper, because `warp_specialize` does not accept a function that was passed as an argument."""
+    CONSUMER(pipes, inputs, outputs, WARPGROUP, CALL, CONFIG)
 
 
 @gluon.jit
-def corner(X: gl.constexpr, number: gl.tensor, start: gl.tensor) -> gl.tuple:
-    return batch_index(number, X.batch_map), batch_index(number, X.head_map), start, 0
+def tma_coords(X: gl.constexpr, batch_head: gl.tensor, start: gl.tensor) -> gl.tuple:
+    """The (batch, head, token, dim) at which a tile starts in the TMA descriptor of `X`."""
+    return batch_index(batch_head, X.batch_map), batch_index(batch_head, X.head_map), start, 0
 
 
 @gluon.jit
-def next_job(feed: Feed, lines: gl.tensor, GROUP: gl.constexpr) -> Job:
-    """For a warpgroup that has done that many lines. `start` is its own first token."""
-    ticket, matrix, start, steps = pipeline.collect(feed.jobs, lines)
-    pipeline.consumer_release(feed.jobs.pipeline, 0)
-    return Job(ticket, matrix, gl.multiple_of(start, WGMMA_M) + GROUP * WGMMA_M, steps)
+def next_work_tile(pipes: Pipelines, rows_done: gl.tensor, WARPGROUP: gl.constexpr) -> WorkTile:
+    """Waits for a consumer's next work tile. Its `start` is the first token of this warpgroup's 64 rows."""
+    work_index, matrix, start, steps = pipeline.collect(pipes.work_tiles, rows_done)
+    pipeline.consumer_release(pipes.work_tiles.pipeline, 0)
+    return WorkTile(work_index, matrix, gl.multiple_of(start, WGMMA_M) + WARPGROUP * WGMMA_M, steps)
 
 
 @gluon.jit
-def own_tile(
-    feed: Feed, INDEX: gl.constexpr, slot: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr
+def resident_tile(
+    pipes: Pipelines, INDEX: gl.constexpr, slot: gl.tensor, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    return feed.own_tiles[INDEX].index(slot * (CONFIG.block_m // WGMMA_M) + GROUP)
+    return pipes.resident_tiles[INDEX].index(slot * (CONFIG.block_m // WGMMA_M) + WARPGROUP)
 
 
 @gluon.jit
-def step_in(feed: Feed, slot: gl.tensor) -> Step:
-    note = pipeline.read_scalar(feed.notes, 2 * slot)
-    return Step(pipeline.read_scalar(feed.notes, 2 * slot + 1), note & -WGMMA_M, note & 1 == 1)
+def read_step(pipes: Pipelines, slot: gl.tensor) -> Step:
+    """Reads a slot's `Step`. `n_start` is a multiple of 64, so `is_masked` travels in its lowest bit."""
+    packed = pipeline.read_scalar(pipes.step_info, 2 * slot)
+    return Step(pipeline.read_scalar(pipes.step_info, 2 * slot + 1), packed & -WGMMA_M, packed & 1 == 1)
 
 
 @gluon.jit
 def _scheduler_warp(
-    feed: Feed, inputs: Inputs, own: gl.tuple, tickets_ptr: gl.tensor, CALL: gl.constexpr, CONFIG: gl.constexpr
+    pipes: Pipelines,
+    inputs: Inputs,
+    resident: gl.tuple,
+    counters_ptr: gl.tensor,
+    CALL: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    PLAN: gl.constexpr = CALL.schedule
-    GROUPS: gl.constexpr = CONFIG.block_m // WGMMA_M
-    BYTES: gl.constexpr = GROUPS * (own[0].block_type.nbytes + (own[1].block_type.nbytes if len(own) > 1 else 0))
-    ticket, count = gl.program_id(0), 0
-    while ticket < PLAN.matrices * PLAN.lines:
-        line = line_of(ticket, inputs, CALL, CONFIG)
+    """Claims tile rows from the work counter, announces each, and loads its resident tiles through TMA."""
+    SCHED: gl.constexpr = CALL.schedule
+    CONSUMERS: gl.constexpr = CONFIG.block_m // WGMMA_M
+    BYTES: gl.constexpr = CONSUMERS * (
+        resident[0].block_type.nbytes + (resident[1].block_type.nbytes if len(resident) > 1 else 0)
+    )
+    work_index, count = gl.program_id(0), 0
+    while work_index < SCHED.matrices * SCHED.tile_rows:
+        tile_row = tile_row_of(work_index, inputs, CALL, CONFIG)
         steps = 0
-        for member in range(PLAN.members // PLAN.turns):
-            steps += gl.maximum(route_of(inputs, line.number + member, line.index, 0, PLAN, CONFIG)[2], 0)
-        pipeline.post(feed.jobs, (ticket, line.matrix, line.start, steps))
-        slot = pipeline.producer_acquire(feed.own, count)
-        barrier = pipeline.producer_expect(feed.own, slot, BYTES)
-        for group in gl.static_range(GROUPS):
-            for index in gl.static_range(len(own)):
-                at = corner(CALL.own[index], line.number, line.start + group * WGMMA_M)
-                tma.async_load(own[index], at, barrier, own_tile(feed, index, slot, group, CONFIG))
+        for summand in range(SCHED.num_summed // SCHED.loop_heads):
+            steps += gl.maximum(
+                loop_range_of(inputs, tile_row.batch_head + summand, tile_row.index, 0, SCHED, CONFIG)[2], 0
+            )
+        pipeline.post(pipes.work_tiles, (work_index, tile_row.matrix, tile_row.start, steps))
+        slot = pipeline.producer_acquire(pipes.resident, count)
+        barrier = pipeline.producer_expect(pipes.resident, slot, BYTES)
+        for warpgroup in gl.static_range(CONSUMERS):
+            for index in gl.static_range(len(resident)):
+                tma_at = tma_coords(CALL.resident[index], tile_row.batch_head, tile_row.start + warpgroup * WGMMA_M)
+                tma.async_load(resident[index], tma_at, barrier, resident_tile(pipes, index, slot, warpgroup, CONFIG))
         count += 1
-        pipeline.producer_acquire(feed.jobs.pipeline, count)
-        ticket = pipeline.next_work_index(tickets_ptr)
-    pipeline.post(feed.jobs, (-1, 0, 0, 0))
+        pipeline.producer_acquire(pipes.work_tiles.pipeline, count)
+        work_index = pipeline.next_work_index(counters_ptr)
+    pipeline.post(pipes.work_tiles, (-1, 0, 0, 0))
 
 
 @gluon.jit
-def _producer_warp(feed: Feed, inputs: Inputs, other: gl.tuple, CALL: gl.constexpr, CONFIG: gl.constexpr) -> None:
-    PLAN: gl.constexpr = CALL.schedule
-    LEAST: gl.constexpr = 1 if CALL.g is None else 0  # The forward pass takes a step even in an empty line.
-    count, lines = 0, 0
-    job = Job(*pipeline.collect(feed.jobs, lines))
-    while job.ticket >= 0:
-        left = job.steps
-        pipeline.consumer_release(feed.jobs.pipeline, 0, left <= LEAD)
-        for member in range(PLAN.members // PLAN.turns):
-            first = job.matrix * PLAN.members + member
-            spans, _, end, tile = route_of(inputs, first, job.start // CONFIG.block_m, 0, PLAN, CONFIG)
-            for turn in range(gl.maximum(end, LEAST)):
-                is_masked = turn // PLAN.turns < (spans[PLAN.masked - 1][0] if PLAN.masked > 0 else 0)
-                step = Step(first + turn % PLAN.turns, tile * CONFIG.block_n, is_masked)
-                tile = tile_at(inputs, spans, first, (turn + 1) // PLAN.turns, PLAN)
+def _producer_warp(
+    pipes: Pipelines, inputs: Inputs, streamed: gl.tuple, CALL: gl.constexpr, CONFIG: gl.constexpr
+) -> None:
+    """Follows the plan of each announced tile row, and loads its streamed tiles through TMA."""
+    SCHED: gl.constexpr = CALL.schedule
+    MIN_STEPS: gl.constexpr = 1 if CALL.dout is None else 0  # The forward pass takes a step even in an empty tile row.
+    count, rows_done = 0, 0
+    work = WorkTile(*pipeline.collect(pipes.work_tiles, rows_done))
+    while work.work_index >= 0:
+        steps_left = work.steps
+        pipeline.consumer_release(pipes.work_tiles.pipeline, 0, steps_left <= LOOKAHEAD_STEPS)
+        for summand in range(SCHED.num_summed // SCHED.loop_heads):
+            first_head = work.matrix * SCHED.num_summed + summand
+            spans, _, end, tile = loop_range_of(inputs, first_head, work.start // CONFIG.block_m, 0, SCHED, CONFIG)
+            for i in range(gl.maximum(end, MIN_STEPS)):
+                is_masked = i // SCHED.loop_heads < (spans[SCHED.masked_spans - 1][0] if SCHED.masked_spans > 0 else 0)
+                step = Step(first_head + i % SCHED.loop_heads, tile * CONFIG.block_n, is_masked)
+                tile = tile_at(inputs, spans, first_head, (i + 1) // SCHED.loop_heads, SCHED)
                 if is_masked:
-                    _prefetch_ids(inputs, job, step, CALL)
-                _send(feed, other, count, step, CALL)
+                    _prefetch_ids(inputs, work, step, CALL)
+                _load_stage(pipes, streamed, count, step, CALL)
                 count += 1
-                left -= 1
-                pipeline.consumer_release(feed.jobs.pipeline, 0, left == LEAD)
-        lines += 1
-        job = Job(*pipeline.collect(feed.jobs, lines))
+                steps_left -= 1
+                pipeline.consumer_release(pipes.work_tiles.pipeline, 0, steps_left == LOOKAHEAD_STEPS)
+        rows_done += 1
+        work = WorkTile(*pipeline.collect(pipes.work_tiles, rows_done))
 
 
 @gluon.jit
-def _prefetch_ids(inputs: Inputs, job: Job, step: Step, CALL: gl.constexpr) -> None:
-    """Brings a tile's segment ids into L1, where the warpgroups need not wait for them."""
+def _prefetch_ids(inputs: Inputs, work: WorkTile, step: Step, CALL: gl.constexpr) -> None:
+    """Prefetches a tile's segment ids into L1, so that the consumers do not wait for them when they mask."""
     lanes = 4 * gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
     for term in gl.static_range(len(CALL.terms)):
         ids = TermInputs(*inputs.terms[term]).ids
@@ -211,35 +237,49 @@ def _prefetch_ids(inputs: Inputs, job: Job, step: Step, CALL: gl.constexpr) -> N
                     ids[pair][side],
                     CALL.terms[term].ids[pair][side],
                     CALL.terms[term].id_sides[side],
-                    step.number,
-                    (job.start if side == CALL.schedule.flipped else step.position) + lanes,
+                    step.batch_head,
+                    (work.start if side == CALL.schedule.kv_major else step.n_start) + lanes,
                 )
 
 
 @gluon.jit
-def _prefetch(ids_ptr: gl.tensor, MAP: gl.constexpr, X: gl.constexpr, number: gl.tensor, tokens: gl.tensor) -> None:
-    at = matrix_of(ids_ptr, MAP, number, X.length) + gl.minimum(tokens, X.length - 1)
-    gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [at], gl.int32, is_pure=False, pack=1)
+def _prefetch(ids_ptr: gl.tensor, MAP: gl.constexpr, X: gl.constexpr, batch_head: gl.tensor, tokens: gl.tensor) -> None:
+    id_ptr = matrix_of(ids_ptr, MAP, batch_head, X.length) + gl.minimum(tokens, X.length - 1)
+    gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [id_ptr], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def _send(feed: Feed, other: gl.tuple, count: gl.tensor, step: Step, CALL: gl.constexpr) -> None:
-    FIRST: gl.constexpr = other[0].block_type.nbytes
-    SECOND: gl.constexpr = other[1].block_type.nbytes
-    STATISTICS: gl.constexpr = 2 * other[2].block_type.nbytes if len(other) > 2 else 0
-    slot = pipeline.producer_acquire(feed.other, count)
-    pipeline.write_scalar(feed.notes, 2 * slot, step.position + step.is_masked)
-    pipeline.write_scalar(feed.notes, 2 * slot + 1, step.number)
-    barrier = pipeline.producer_expect(feed.other, slot, FIRST if CALL.g is None else FIRST + SECOND + STATISTICS)
-    tma.async_load(
-        other[0], corner(CALL.other[0], step.number, step.position), barrier, feed.other_tiles[0].index(slot)
+def _load_stage(pipes: Pipelines, streamed: gl.tuple, count: gl.tensor, step: Step, CALL: gl.constexpr) -> None:
+    """Fills the next slot of the streamed pipeline with a step's tiles and its `Step`.
+
+    `streamed` holds the descriptors of (k, v) or, if kv_major, of (q, dout, statistics).
+    """
+    FIRST_BYTES: gl.constexpr = streamed[0].block_type.nbytes
+    SECOND_BYTES: gl.constexpr = streamed[1].block_type.nbytes
+    STATISTICS_BYTES: gl.constexpr = 2 * streamed[2].block_type.nbytes if len(streamed) > 2 else 0
+    slot = pipeline.producer_acquire(pipes.streamed, count)
+    pipeline.write_scalar(pipes.step_info, 2 * slot, step.n_start + step.is_masked)
+    pipeline.write_scalar(pipes.step_info, 2 * slot + 1, step.batch_head)
+    barrier = pipeline.producer_expect(
+        pipes.streamed, slot, FIRST_BYTES if CALL.dout is None else FIRST_BYTES + SECOND_BYTES + STATISTICS_BYTES
     )
-    if CALL.g is None:
-        barrier = pipeline.producer_expect(feed.second, pipeline.producer_acquire(feed.second, count), SECOND)
     tma.async_load(
-        other[1], corner(CALL.other[1], step.number, step.position), barrier, feed.other_tiles[1].index(slot)
+        streamed[0],
+        tma_coords(CALL.streamed[0], step.batch_head, step.n_start),
+        barrier,
+        pipes.streamed_tiles[0].index(slot),
     )
-    if len(other) > 2:
+    if CALL.dout is None:
+        barrier = pipeline.producer_expect(
+            pipes.streamed_v, pipeline.producer_acquire(pipes.streamed_v, count), SECOND_BYTES
+        )
+    tma.async_load(
+        streamed[1],
+        tma_coords(CALL.streamed[1], step.batch_head, step.n_start),
+        barrier,
+        pipes.streamed_tiles[1].index(slot),
+    )
+    if len(streamed) > 2:
         for row in gl.static_range(2):
-            at = 2 * batch_index(step.number, CALL.statistics[1]) + row, step.position
-            tma.async_load(other[2], at, barrier, feed.other_tiles[2].index(2 * slot + row))
+            tma_at = 2 * batch_index(step.batch_head, CALL.statistics[1]) + row, step.n_start
+            tma.async_load(streamed[2], tma_at, barrier, pipes.streamed_tiles[2].index(2 * slot + row))

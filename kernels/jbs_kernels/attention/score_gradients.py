@@ -1,93 +1,108 @@
-"""The gradients of what is added to the scores or scales them. These kernels run only if one is asked for."""
+"""The gradients of the score modifiers: bias, scale, soft cap, ALiBi slopes and relative scores.
+
+These kernels run only if one of those gradients is wanted, and they always take the safe path.
+"""
 
 import triton
 import triton.language as tl
 
-from jbs_kernels.attention.backward import own_side, recompute, through_cap
-from jbs_kernels.attention.main_loop import line_of, main_loop
+from jbs_kernels.attention.backward import load_resident, recompute, softcap_backward
+from jbs_kernels.attention.main_loop import main_loop, tile_row_of
 from jbs_kernels.attention.mask import visible
-from jbs_kernels.attention.scores import cap_ratio, logit_columns, separation, tanh
+from jbs_kernels.attention.scores import alibi_distance, cap_ratio, relative_columns, tanh
 from jbs_kernels.attention.specs import Inputs
-from jbs_kernels.attention.tiles import Place, place_at
+from jbs_kernels.attention.tiles import TileCoords, tile_coords
 from jbs_kernels.common.access import in_bounds, offsets, slot_corner
 
-# What `line_sums_kernel` writes for each token, in this order.
+# The partial gradients that `attention_dparams_kernel` writes for each token, in this order.
 SUMS = ("bias", "scale", "softcap", "slopes")
 
 
 @triton.jit
 def attention_dparams_kernel(
-    given: tl.tuple,
+    raw_inputs: tl.tuple,
     sums_ptr: tl.tensor,
-    logits_ptr: tl.tensor,
+    relative_ptr: tl.tensor,
     CALL: tl.constexpr,
-    LOGITS: tl.constexpr,
+    RELATIVE: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """For each token of a line, its share of the gradients in `SUMS`; and, with `LOGITS`, that of its logits."""
-    LENGTH: tl.constexpr = CALL.k.length if CALL.schedule.flipped else CALL.q.length
-    inputs = Inputs(*given)
-    line = line_of(tl.program_id(0), inputs, CALL, CONFIG)
-    held = own_side(inputs, place_at(line.number, line.start, line.start * 0, CALL, CONFIG), CALL)
-    tokens = line.start + tl.arange(0, CONFIG.block_m)
-    bins: tl.tuple = ()
-    if LOGITS is not None:
-        rows_ptr = logits_ptr + offsets(LOGITS, line.number, tokens, tokens * 0)
-        for first in range(0, LOGITS.columns, 32):
+    """For each resident token, sums its contributions to the gradients in `SUMS` along its tile row.
+
+    If `RELATIVE` is not None, it also writes the gradient of each query's relative scores to `relative_ptr`.
+    """
+    LENGTH: tl.constexpr = CALL.k.length if CALL.schedule.kv_major else CALL.q.length
+    inputs = Inputs(*raw_inputs)
+    tile_row = tile_row_of(tl.program_id(0), inputs, CALL, CONFIG)
+    resident = load_resident(
+        inputs, tile_coords(tile_row.batch_head, tile_row.start, tile_row.start * 0, CALL, CONFIG), CALL
+    )
+    tokens = tile_row.start + tl.arange(0, CONFIG.block_m)
+    relative_rows: tl.tuple = ()
+    if RELATIVE is not None:
+        rows_ptr = relative_ptr + offsets(RELATIVE, tile_row.batch_head, tokens, tokens * 0)
+        for first in range(0, RELATIVE.columns, 32):
             columns = first + tl.arange(0, 32)[None, :]
-            tl.store(rows_ptr[:, None] + columns, 0.0, mask=(tokens[:, None] < LENGTH) & (columns < LOGITS.columns))
+            tl.store(rows_ptr[:, None] + columns, 0.0, mask=(tokens[:, None] < LENGTH) & (columns < RELATIVE.columns))
         tl.debug_barrier()
-        bins = (rows_ptr, tokens < LENGTH)
+        relative_rows = (rows_ptr, tokens < LENGTH)
     zeros = tl.zeros((CONFIG.block_m,), tl.float32)
-    sums = main_loop(_step, (zeros, zeros, zeros, zeros), (held, bins), inputs, line, CALL, CONFIG, True, False)
+    sums = main_loop(
+        _step, (zeros, zeros, zeros, zeros), (resident, relative_rows), inputs, tile_row, CALL, CONFIG, True, False
+    )
     for part in tl.static_range(4):
-        tl.store(sums_ptr + (line.number.to(tl.int64) * 4 + part) * LENGTH + tokens, sums[part], mask=tokens < LENGTH)
+        tl.store(
+            sums_ptr + (tile_row.batch_head.to(tl.int64) * 4 + part) * LENGTH + tokens, sums[part], mask=tokens < LENGTH
+        )
 
 
 @triton.jit
 def _step(
     sums: tl.tuple,
-    held: tl.tuple,
+    operands: tl.tuple,
     inputs: Inputs,
-    place: Place,
+    coords: TileCoords,
     masked: tl.tensor,
     CALL: tl.constexpr,
-    CAREFUL: tl.constexpr,
+    SAFE: tl.constexpr,
 ) -> tl.tuple:
+    """`operands` is the resident tiles, and then either () or what `_add_by_column` takes as `relative_rows`."""
     bias, scale, softcap, slopes = sums
-    tile = recompute(held[0], inputs, place, masked, CALL, CAREFUL)
+    tile = recompute(operands[0], inputs, coords, masked, CALL, SAFE)
     if CALL.bias is not None:
-        bias += tl.sum(tile.to_scores, 1)
+        bias += tl.sum(tile.dscores, 1)
     if CALL.scale is not None:
-        scale += tl.sum(through_cap(tile, inputs, place, CALL) * tile.products, 1)
+        scale += tl.sum(softcap_backward(tile, inputs, coords, CALL) * tile.products, 1)
     if CALL.softcap is not None:
-        ratio = cap_ratio(tile.products, inputs, place, CALL)
-        softcap += tl.sum(tile.to_scores * tanh(ratio) - through_cap(tile, inputs, place, CALL) * ratio, 1)
+        ratio = cap_ratio(tile.products, inputs, coords, CALL)
+        softcap += tl.sum(tile.dscores * tanh(ratio) - softcap_backward(tile, inputs, coords, CALL) * ratio, 1)
     if CALL.slopes is not None:
-        slopes -= tl.sum(tile.to_scores * separation(inputs, place, CALL), 1)
-    if len(held[1]) > 0:
+        slopes -= tl.sum(tile.dscores * alibi_distance(inputs, coords, CALL), 1)
+    if len(operands[1]) > 0:
         for index in tl.static_range(len(CALL.distances)):
-            columns, is_valid = logit_columns(inputs.distances[index], place, CALL.distances[index], CALL)
-            _add_by_column(held[1], tile.to_scores, columns, is_valid)
+            columns, is_valid = relative_columns(inputs.distances[index], coords, CALL.distances[index], CALL)
+            _add_by_column(operands[1], tile.dscores, columns, is_valid)
     return bias, scale, softcap, slopes
 
 
 @triton.jit
-def _add_by_column(bins: tl.tuple, gradient: tl.tensor, columns: tl.tensor, is_valid: tl.tensor) -> None:
-    """Adds each row's gradient to the logits that it read, one column at a time. Far from the diagonal there is one.
+def _add_by_column(relative_rows: tl.tuple, gradient: tl.tensor, columns: tl.tensor, is_valid: tl.tensor) -> None:
+    """Adds each query's score gradients to the relative scores that it read, one column of those at a time.
 
-    One thread makes all the additions to a row, so they land in a fixed order.
+    Far from the diagonal all distances are clipped, so a tile touches a single column. One thread makes all the
+    additions to a row, so they land in a fixed order. `relative_rows` is a pointer to each query's row, and whether
+    that query exists.
     """
-    rows_ptr, exists = bins
+    rows_ptr, exists = relative_rows
     columns = tl.where(is_valid, columns, -1)
     for column in range(tl.min(tl.where(is_valid, columns, 2**31 - 1)), tl.max(columns) + 1):
-        share = tl.sum(tl.where(columns == column, gradient, 0.0), 1)
-        tl.atomic_add(rows_ptr + column, share, mask=exists & (share != 0.0), sem="relaxed", scope="cta")
+        column_sum = tl.sum(tl.where(columns == column, gradient, 0.0), 1)
+        tl.atomic_add(rows_ptr + column, column_sum, mask=exists & (column_sum != 0.0), sem="relaxed", scope="cta")
 
 
 @triton.jit
 def attention_dbias_kernel(
-    given: tl.tuple,
+    raw_inputs: tl.tuple,
     coordinates: tl.tuple,
     out_ptr: tl.tensor,
     CALL: tl.constexpr,
@@ -95,30 +110,30 @@ def attention_dbias_kernel(
     CONFIG: tl.constexpr,
 ) -> None:
     """One program sums one tile of the bias's gradient over the batch entries and heads that share it."""
-    DOWN: tl.constexpr = (OUT.panel[0] + CONFIG.block_m - 1) // CONFIG.block_m
-    ACROSS: tl.constexpr = (OUT.panel[1] + CONFIG.block_n - 1) // CONFIG.block_n
+    TILES_M: tl.constexpr = (OUT.panel[0] + CONFIG.block_m - 1) // CONFIG.block_m
+    TILES_N: tl.constexpr = (OUT.panel[1] + CONFIG.block_n - 1) // CONFIG.block_n
     PANELS: tl.constexpr = OUT.capacity if OUT.sparse else 1
-    inputs = Inputs(*given)
-    panel = tl.program_id(0) // (DOWN * ACROSS)
-    first = panel // PANELS * CALL.schedule.members
-    down = tl.program_id(0) // ACROSS % DOWN * CONFIG.block_m
-    across = tl.program_id(0) % ACROSS * CONFIG.block_n
+    inputs = Inputs(*raw_inputs)
+    panel = tl.program_id(0) // (TILES_M * TILES_N)
+    first_head = panel // PANELS * CALL.schedule.num_summed
+    m_start = tl.program_id(0) // TILES_N % TILES_M * CONFIG.block_m
+    n_start = tl.program_id(0) % TILES_N * CONFIG.block_n
 
-    sums = tl.zeros((CONFIG.block_m, CONFIG.block_n), tl.float32)
-    for member in range(CALL.schedule.members):
-        top, left, is_inside = down, across, True
+    acc = tl.zeros((CONFIG.block_m, CONFIG.block_n), tl.float32)
+    for summand in range(CALL.schedule.num_summed):
+        q_start, kv_start, is_inside = m_start, n_start, True
         if OUT.sparse:
-            row, column, is_used = slot_corner(coordinates, OUT, first + member, panel % PANELS)
-            is_inside = is_used & (row + down < OUT.rows) & (column + across < OUT.columns)
-            top = tl.where(is_inside, row + down, 0)
-            left = tl.where(is_inside, column + across, 0)
-        place = place_at(first + member, top, left, CALL, CONFIG)
-        if is_inside & (tl.max(visible(inputs, place, CALL).to(tl.int32)) > 0):
-            sums += recompute(own_side(inputs, place, CALL), inputs, place, True, CALL, True).to_scores
+            row, column, is_used = slot_corner(coordinates, OUT, first_head + summand, panel % PANELS)
+            is_inside = is_used & (row + m_start < OUT.rows) & (column + n_start < OUT.columns)
+            q_start = tl.where(is_inside, row + m_start, 0)
+            kv_start = tl.where(is_inside, column + n_start, 0)
+        coords = tile_coords(first_head + summand, q_start, kv_start, CALL, CONFIG)
+        if is_inside & (tl.max(visible(inputs, coords, CALL).to(tl.int32)) > 0):
+            acc += recompute(load_resident(inputs, coords, CALL), inputs, coords, True, CALL, True).dscores
 
-    rows = down + tl.arange(0, CONFIG.block_m)[:, None]
-    columns = across + tl.arange(0, CONFIG.block_n)[None, :]
+    rows = m_start + tl.arange(0, CONFIG.block_m)[:, None]
+    columns = n_start + tl.arange(0, CONFIG.block_n)[None, :]
     if OUT.sparse:
-        tl.store(out_ptr + offsets(OUT, panel, rows, columns), sums)
+        tl.store(out_ptr + offsets(OUT, panel, rows, columns), acc)
     else:
-        tl.store(out_ptr + offsets(OUT, panel, rows, columns), sums, mask=in_bounds(OUT, rows, columns))
+        tl.store(out_ptr + offsets(OUT, panel, rows, columns), acc, mask=in_bounds(OUT, rows, columns))

@@ -1,79 +1,84 @@
-"""From a tile of products to a tile of scores, and dropout. A feature that is off compiles to nothing."""
+"""Score modifiers (scale, soft cap, bias, ALiBi, relative scores) and dropout, for one tile.
+
+A feature that is off compiles to nothing.
+"""
 
 import triton
 import triton.language as tl
 
 from jbs_kernels.attention.specs import Inputs
-from jbs_kernels.attention.tiles import Place, matrix_of, per_token
+from jbs_kernels.attention.tiles import TileCoords, matrix_of, per_token
 from jbs_kernels.common.access import find_slot, in_bounds, offsets, panel_index
 from jbs_kernels.common.constants import LOG2_E
 from jbs_kernels.common.random_bits import murmur_mix
 
 
 @triton.jit
-def per_head(values_ptr: tl.tensor, MAP: tl.constexpr, place: Place) -> tl.tensor:
-    return tl.load(matrix_of(values_ptr, MAP, place.numbers, 1))
+def per_head(values_ptr: tl.tensor, MAP: tl.constexpr, coords: TileCoords) -> tl.tensor:
+    return tl.load(matrix_of(values_ptr, MAP, coords.batch_heads, 1))
 
 
 @triton.jit
-def setting(values_ptr: tl.tensor, MAP: tl.constexpr, FIXED: tl.constexpr, place: Place) -> tl.tensor:
-    """The scale or the soft cap, which is either an array or a constant."""
+def scale_or_softcap(values_ptr: tl.tensor, MAP: tl.constexpr, FIXED: tl.constexpr, coords: TileCoords) -> tl.tensor:
+    """The scale or the soft cap: a load if it is traced, and otherwise the constant `FIXED`."""
     if MAP is None:
         value = tl.full((), FIXED, tl.float32)
     else:
-        value = per_head(values_ptr, MAP, place)
+        value = per_head(values_ptr, MAP, coords)
     return value
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0, where the quotient would cancel, it is a series."""
+    """tanh from one exponential. Near 0, where that formula would cancel, it uses a Taylor series."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
     return tl.where(square < 1 / 16, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
 
 
 @triton.jit
-def cap_ratio(products: tl.tensor, inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tensor:
-    """What the soft cap takes the tanh of."""
-    scale = setting(inputs.scale, CALL.scale, CALL.fixed_scale, place)
-    return products * (scale / setting(inputs.softcap, CALL.softcap, CALL.fixed_softcap, place))
+def cap_ratio(products: tl.tensor, inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tensor:
+    """`products * scale / softcap`, the argument of the soft cap's tanh."""
+    scale = scale_or_softcap(inputs.scale, CALL.scale, CALL.fixed_scale, coords)
+    return products * (scale / scale_or_softcap(inputs.softcap, CALL.softcap, CALL.fixed_softcap, coords))
 
 
 @triton.jit
-def scores_of(products: tl.tensor, inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tensor:
-    """The scores, before masking.
+def scores_of(products: tl.tensor, inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tensor:
+    """Turns a tile of `q . k` products into scores, before masking.
 
-    The multiply-add is explicit, so that every kernel rounds a score alike. The compiler would join a bare product
-    with the subtraction of the peak in some of them, and for a large score that changes the weight.
+    The multiply-add is explicit, so that every kernel rounds a score in the same way. In some kernels the compiler
+    would otherwise fuse the multiplication with the subtraction of `row_max`, which changes the weight of a large
+    score.
     """
     if CALL.capped:
-        unscaled = tanh(cap_ratio(products, inputs, place, CALL))
-        factor = setting(inputs.softcap, CALL.softcap, CALL.fixed_softcap, place)
+        unscaled = tanh(cap_ratio(products, inputs, coords, CALL))
+        factor = scale_or_softcap(inputs.softcap, CALL.softcap, CALL.fixed_softcap, coords)
     else:
-        unscaled, factor = products, setting(inputs.scale, CALL.scale, CALL.fixed_scale, place)
+        unscaled, factor = products, scale_or_softcap(inputs.scale, CALL.scale, CALL.fixed_scale, coords)
     added = tl.zeros((1, 1), tl.float32)
     if CALL.bias is not None:
-        added = _bias(inputs, place, CALL.bias)
+        added = _bias(inputs, coords, CALL.bias)
     if CALL.slopes is not None:
-        added -= per_head(inputs.slopes, CALL.slopes, place) * separation(inputs, place, CALL)
+        added -= per_head(inputs.slopes, CALL.slopes, coords) * alibi_distance(inputs, coords, CALL)
     for index in tl.static_range(len(CALL.distances)):
-        columns, is_valid = logit_columns(inputs.distances[index], place, CALL.distances[index], CALL)
-        logits_ptr = inputs.logits + offsets(
-            CALL.logits, panel_index(CALL.logits, place.numbers, 0), place.rows, columns
+        columns, is_valid = relative_columns(inputs.distances[index], coords, CALL.distances[index], CALL)
+        relative_ptr = inputs.relative_scores + offsets(
+            CALL.relative_scores, panel_index(CALL.relative_scores, coords.batch_heads, 0), coords.rows, columns
         )
-        added += tl.load(logits_ptr, mask=is_valid, other=0.0)
+        added += tl.load(relative_ptr, mask=is_valid, other=0.0)
     return tl.fma(unscaled, factor, added)
 
 
 @triton.jit
-def _bias(inputs: Inputs, place: Place, BIAS: tl.constexpr) -> tl.tensor:
-    rows, columns = place.rows, place.columns
+def _bias(inputs: Inputs, coords: TileCoords, BIAS: tl.constexpr) -> tl.tensor:
+    """Loads a tile of the bias in float32. A block that a sparse bias does not store gives 0."""
+    rows, columns = coords.rows, coords.columns
     if BIAS.sparse:
-        slot = find_slot(inputs.bias_lines, BIAS, place.number, place.top, place.left)
+        slot = find_slot(inputs.bias_csr, BIAS, coords.batch_head, coords.q_start, coords.kv_start)
         exists = in_bounds(BIAS, rows, columns) & (slot >= 0)
-        rows -= place.top // BIAS.block_rows * BIAS.block_rows
-        columns -= place.left // BIAS.block_columns * BIAS.block_columns
+        rows -= coords.q_start // BIAS.block_rows * BIAS.block_rows
+        columns -= coords.kv_start // BIAS.block_columns * BIAS.block_columns
     else:
         slot = 0
         if BIAS.rows == 1:
@@ -81,39 +86,46 @@ def _bias(inputs: Inputs, place: Place, BIAS: tl.constexpr) -> tl.tensor:
         if BIAS.columns == 1:
             columns = tl.zeros((1, 1), tl.int32)
         exists = in_bounds(BIAS, rows, columns)
-    bias_ptr = inputs.bias + offsets(BIAS, panel_index(BIAS, place.numbers, slot), rows, columns)
+    bias_ptr = inputs.bias + offsets(BIAS, panel_index(BIAS, coords.batch_heads, slot), rows, columns)
     return tl.load(bias_ptr, mask=exists, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def separation(inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tensor:
-    """`|i - j|`. Two float vectors are subtracted, since converting each entry is slow, and kept small to be exact."""
-    rows = place.rows - place.left
+def alibi_distance(inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tensor:
+    """`|i - j|` for each entry of the tile.
+
+    Converting every entry to float is slow, so two float vectors are subtracted. Both are measured from the tile's
+    first key, which keeps them small enough to be exact.
+    """
+    rows = coords.rows - coords.kv_start
     if CALL.offset is not None:
-        rows += per_head(inputs.offset, CALL.offset, place)
-    return tl.abs(rows.to(tl.float32) - (place.columns - place.left).to(tl.float32))
+        rows += per_head(inputs.offset, CALL.offset, coords)
+    return tl.abs(rows.to(tl.float32) - (coords.columns - coords.kv_start).to(tl.float32))
 
 
 @triton.jit
-def logit_columns(sides: tl.tuple, place: Place, DISTANCES: tl.constexpr, CALL: tl.constexpr) -> tl.tuple:
-    """The column of the logits that one relative embedding adds to each score, and whether it does."""
-    rows_ptr = matrix_of(sides[0], DISTANCES.rows, place.number, 2 * CALL.q.length)
-    columns_ptr = matrix_of(sides[1], DISTANCES.columns, place.number, 2 * CALL.k.length)
-    own, other = per_token(rows_ptr, CALL.q, place.rows), per_token(columns_ptr, CALL.k, place.columns)
-    has_wrapped = (own - other > 0) != (own > other)
-    distance = tl.where(has_wrapped, tl.where(own > other, DISTANCES.high, DISTANCES.low), own - other)
+def relative_columns(positions: tl.tuple, coords: TileCoords, DISTANCES: tl.constexpr, CALL: tl.constexpr) -> tl.tuple:
+    """For one relative embedding, the column of `relative_scores` that each score adds, and whether it adds one.
+
+    `positions` holds the queries' array and the keys'. A difference that overflows int32 is clipped like any other.
+    """
+    rows_ptr = matrix_of(positions[0], DISTANCES.rows, coords.batch_head, 2 * CALL.q.length)
+    columns_ptr = matrix_of(positions[1], DISTANCES.columns, coords.batch_head, 2 * CALL.k.length)
+    q_pos, kv_pos = per_token(rows_ptr, CALL.q, coords.rows), per_token(columns_ptr, CALL.k, coords.columns)
+    has_wrapped = (q_pos - kv_pos > 0) != (q_pos > kv_pos)
+    distance = tl.where(has_wrapped, tl.where(q_pos > kv_pos, DISTANCES.high, DISTANCES.low), q_pos - kv_pos)
     column = tl.minimum(tl.maximum(distance, DISTANCES.low), DISTANCES.high) + (DISTANCES.first - DISTANCES.low)
-    is_valid = per_token(rows_ptr + CALL.q.length, CALL.q, place.rows) != 0
-    return column, is_valid & (per_token(columns_ptr + CALL.k.length, CALL.k, place.columns) != 0)
+    is_valid = per_token(rows_ptr + CALL.q.length, CALL.q, coords.rows) != 0
+    return column, is_valid & (per_token(columns_ptr + CALL.k.length, CALL.k, coords.columns) != 0)
 
 
 @triton.jit
-def dropped(values: tl.tensor, inputs: Inputs, place: Place, CALL: tl.constexpr) -> tl.tensor:
-    """Zeros at the weights that dropout drops. The bits depend on the position alone, not on the tiles."""
+def apply_dropout(values: tl.tensor, inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tensor:
+    """Zeroes the entries that dropout drops. The random bits depend only on the position, not on the tile size."""
     if CALL.seeds is not None:
-        seeds_ptr = matrix_of(inputs.seeds, CALL.seeds, place.numbers, 2)
-        row_bits = murmur_mix(tl.load(seeds_ptr) ^ place.rows.to(tl.uint32))
-        column_bits = murmur_mix(tl.load(seeds_ptr + 1) ^ place.columns.to(tl.uint32))
+        seeds_ptr = matrix_of(inputs.seeds, CALL.seeds, coords.batch_heads, 2)
+        row_bits = murmur_mix(tl.load(seeds_ptr) ^ coords.rows.to(tl.uint32))
+        column_bits = murmur_mix(tl.load(seeds_ptr + 1) ^ coords.columns.to(tl.uint32))
         is_kept = murmur_mix(row_bits + column_bits) >= tl.full((), CALL.dropout_threshold, tl.uint32)
         values = tl.where(is_kept, values, 0.0)
     return values

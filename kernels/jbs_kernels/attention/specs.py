@@ -1,8 +1,8 @@
 """The arguments that all attention kernels share: `Inputs` at run time, and a `Call` at compile time.
 
-A number picks one batch entry and query head, and each array's `BatchMap` turns it into a matrix of
-that array. In `Inputs` an absent array is `()`. In a `Call` its map is None. jax-triton passes only
-plain tuples, so each kernel puts the names back.
+A batch-head index picks one batch entry and one query head. Each array has a `BatchMap`, which turns that index into
+the index of one of the array's matrices, and so handles broadcasting and GQA. An absent array is `()` in `Inputs`, and
+its map is None in the `Call`. jax-triton passes only plain tuples, so each kernel rebuilds the named tuples.
 """
 
 import dataclasses
@@ -12,67 +12,71 @@ from jbs_kernels.common.specs import BatchMap, Matrix
 
 
 class TermInputs(NamedTuple):
-    bounds: Any  # int32 [4]: the least and greatest column - row, and the ends of the rows and the columns
-    flags: Any  # of the rows and of the columns
-    ids: Any  # pairs, for the rows and the columns
-    layouts: Any  # each one's (starts, columns)
-    bitmaps: Any  # each one's (slots, words)
+    """The arrays of one term of the mask: see `jbs.masks.rule.Term`. Rows are queries and columns are keys."""
+
+    bounds: Any  # int32 [4]: the least and the greatest `column - row`, then the ends of the rows and of the columns
+    flags: Any  # (row flags, column flags)
+    ids: Any  # (row ids, column ids) for each set of segment ids
+    layouts: Any  # the block CSR (starts, columns) of each layout
+    bitmaps: Any  # (slots, words) for each bitmap
 
 
 class Inputs(NamedTuple):
-    q: Any  # like k, v and g, a pointer, or a pair of a pointer and a TMA descriptor
+    """The arrays of a launch. Shapes are those of one matrix, and `jbs.ops.attention.problem` describes the rest."""
+
+    q: Any  # like k, v and dout, either a pointer or a pair of a pointer and a TMA descriptor
     k: Any
     v: Any
-    g: Any  # the output's cotangent
-    statistics: Any  # float32 [T] each: the lse, mean and residue of `Statistics` and, if plain, the lse in base 2
-    records: Any  # int32 [lines, 2, spans]: the ends and the shifts of a line's spans
-    order: Any
-    ranks: Any  # int32 [lines]: the lines, longest first
-    terms: Any
+    dout: Any  # the output's cotangent
+    statistics: Any  # float32 [T] each: lse, delta, residue and, with `Call.folds_scale`, the lse in base 2
+    span_table: Any  # int32 [tile rows, 2, spans]: the ends and the shifts of `jbs.masks.plan.Plan`
+    tile_list: Any  # int32: the tile at each position of a span, if the plan lists tiles
+    row_order: Any  # int32 [tile rows]: their indices, longest first
+    terms: Any  # a `TermInputs` for each term of the mask
     scale: Any
     softcap: Any
     slopes: Any
     sinks: Any
     offset: Any
     bias: Any
-    bias_lines: Any
-    logits: Any
-    distances: Any  # pairs of int32 [2, tokens]: positions, and whether they are valid
+    bias_csr: Any
+    relative_scores: Any
+    distances: Any  # for each relative embedding, two int32 [2, tokens] arrays: positions, and whether they are valid
     seeds: Any
     overflow: Any  # a flag for each matrix of the result
 
 
 @dataclasses.dataclass(frozen=True)
-class Heads:
-    """An array of `[batch, length, heads, size]`."""
+class TokenArray:
+    """Describes q, k, v, the output or one of their gradients: an array of `[batch, length, heads, head_dim]`."""
 
     length: int
     heads: int
-    size: int
+    head_dim: int
     batch_map: BatchMap
     head_map: BatchMap
     wide: bool  # whether offsets need 64 bits
-    ragged: bool  # whether a tile can reach past the last token
-    tf32: bool = False  # whether to round it to that
+    partial_tile: bool  # whether a tile can reach past the last token
+    tf32: bool = False  # whether loads round it to TF32
     tma: int = 0  # the tokens in a tile of its TMA descriptor, if it has one
 
     @property
-    def padded(self) -> int:
-        """The width of a tile."""
-        return max(1 << (self.size - 1).bit_length(), 16)
+    def padded_dim(self) -> int:
+        """The width of a tile: `head_dim` rounded up to a power of two that `tl.dot` accepts."""
+        return max(1 << (self.head_dim - 1).bit_length(), 16)
 
 
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """An array with a value for each query, or for each key."""
+    """Describes an array with one value for each query, or for each key."""
 
     length: int
-    ragged: bool
+    partial_tile: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Term:
-    """The maps of a `TermInputs`."""
+    """The compile-time description of a `TermInputs`."""
 
     bounded: tuple[bool, ...]  # which of the bounds apply
     bounds: BatchMap
@@ -81,54 +85,59 @@ class Term:
     ids: tuple[tuple[BatchMap, BatchMap], ...]
     id_sides: tuple[Side, ...]  # of the rows and of the columns
     layouts: tuple[Matrix, ...]
-    bitmaps: tuple[tuple[BatchMap, BatchMap, int], ...]  # with the number of slots
+    bitmaps: tuple[tuple[BatchMap, BatchMap, int], ...]  # the maps of the slots and words, and the number of slots
 
 
 @dataclasses.dataclass(frozen=True)
 class Distances:
+    """The compile-time description of one relative embedding, whose distances are clipped to `low..high`."""
+
     rows: BatchMap
     columns: BatchMap
     low: int
     high: int
-    first: int  # of its columns among the logits
+    first: int  # where its columns start in `relative_scores`
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """How programs find their lines, and the tiles along them."""
+    """How a program finds its tile row, and the tiles along it."""
 
-    flipped: bool  # whether a line is a tile of keys, so that tiles of scores are [keys, queries]
-    matrices: int  # of the result, counting packed heads as one
-    lines: int
-    members: int  # the numbers that are summed into one matrix
-    shared: bool  # whether those have one plan
-    records: BatchMap
-    spans: int
-    masked: int  # how many of the spans, the first, need masking
-    order: BatchMap | None
-    places: int  # the length of the order
-    ranked: bool  # whether there are ranks, which have the map of the records
+    kv_major: bool  # whether a program owns keys and loops over queries, so that tiles of scores are [keys, queries]
+    matrices: int  # of the result, counting the heads that `pack_gqa` packs as one
+    tile_rows: int  # in each matrix
+    num_summed: int  # the batch-heads that are summed into one matrix, such as a GQA group for dK and dV
+    shares_plan: bool  # whether those batch-heads all have the same plan
+    span_table: BatchMap
+    num_spans: int
+    masked_spans: int  # how many of the spans need masking; they come first
+    tile_list: BatchMap | None
+    tile_list_length: int
+    longest_first: bool  # whether `Inputs.row_order` is present; it has the same map as the span table
 
     @property
-    def turns(self) -> int:
-        """The members that one loop serves."""
-        return self.members if self.shared else 1
+    def loop_heads(self) -> int:
+        """The number of batch-heads that one pipelined loop serves."""
+        return self.num_summed if self.shares_plan else 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    q: Heads
-    k: Heads
-    v: Heads
-    g: Heads | None
-    results: tuple[Heads, ...]  # the output, or the gradients of the line's own tokens
-    group: int  # query heads for each key head
-    numbers: int  # how many there are: batch entries times query heads
+    """The compile-time description of a launch. Most fields describe the field of `Inputs` with the same name."""
+
+    q: TokenArray
+    k: TokenArray
+    v: TokenArray
+    dout: TokenArray | None  # None in the forward pass
+    results: tuple[TokenArray, ...]  # the output, or the gradients of the resident tokens
+    group: int  # the query heads for each key head (GQA)
+    num_batch_heads: int  # batch entries times query heads
     statistics: tuple[BatchMap, ...]
     schedule: Schedule
     terms: tuple[Term, ...]
-    plain: bool  # whether a score is a 16-bit product times a positive constant, which then joins the exponential's
-    fixed_scale: float | None
+    # Whether a score is only a product of 16-bit inputs times a positive constant. The scale is then folded into exp2.
+    folds_scale: bool
+    fixed_scale: float | None  # a constant scale; a traced one has a map in `scale` instead
     scale: BatchMap | None
     fixed_softcap: float | None
     softcap: BatchMap | None
@@ -136,29 +145,29 @@ class Call:
     sinks: BatchMap | None
     offset: BatchMap | None
     bias: Matrix | None
-    logits: Matrix | None
+    relative_scores: Matrix | None
     distances: tuple[Distances, ...]
     seeds: BatchMap | None
     dropout_threshold: int
-    dropout_gain: float
+    dropout_scale: float  # 1 / (1 - dropout rate)
     may_overflow: bool
     precision: str
 
     @property
-    def guarded(self) -> bool:
-        """Whether a line that gives NaN is done again with care. `walk` says why."""
-        return self.plain or self.schedule.masked > 0
+    def needs_nan_retry(self) -> bool:
+        """Whether a tile row that gives NaN is recomputed on the safe path. `main_loop` says why."""
+        return self.folds_scale or self.schedule.masked_spans > 0
 
     @property
     def capped(self) -> bool:
         return self.fixed_softcap is not None or self.softcap is not None
 
     @property
-    def own(self) -> tuple[Heads | None, Heads | None]:
-        """The tokens that a line holds."""
-        return (self.k, self.v) if self.schedule.flipped else (self.q, self.g)
+    def resident(self) -> tuple[TokenArray | None, TokenArray | None]:
+        """The two arrays of which a program holds one tile for a whole tile row."""
+        return (self.k, self.v) if self.schedule.kv_major else (self.q, self.dout)
 
     @property
-    def other(self) -> tuple[Heads | None, Heads | None]:
-        """The tokens that a line meets."""
-        return (self.q, self.g) if self.schedule.flipped else (self.k, self.v)
+    def streamed(self) -> tuple[TokenArray | None, TokenArray | None]:
+        """The two arrays of which each step loads a new tile."""
+        return (self.q, self.dout) if self.schedule.kv_major else (self.k, self.v)

@@ -1,4 +1,4 @@
-"""Where a tile of scores lies, and how tiles of tokens and per-token values are read and written."""
+"""Tile coordinates, and the loads and stores of tiles of tokens and of per-token values."""
 
 from typing import NamedTuple
 
@@ -9,69 +9,80 @@ from jbs_kernels.common.access import all_true, batch_index, widen
 from jbs_kernels.common.tf32 import round_to_tf32_even
 
 
-class Place(NamedTuple):
-    """A tile of scores. Rows are queries and columns are keys, whichever axis of the tile they run along."""
+class TileCoords(NamedTuple):
+    """Where a tile of scores lies. `rows` are queries and `columns` are keys, also when a tile is `kv_major`."""
 
-    number: tl.tensor
-    numbers: tl.tensor  # each row's number if heads are packed, or else `number`
-    top: tl.tensor
-    left: tl.tensor
-    rows: tl.tensor  # two axes, one of size 1
-    columns: tl.tensor
+    batch_head: tl.tensor
+    batch_heads: tl.tensor  # each row's batch-head index with `pack_gqa`, and otherwise `batch_head`
+    q_start: tl.tensor
+    kv_start: tl.tensor
+    rows: tl.tensor  # [block_m, 1], or [1, block_n] if kv_major
+    columns: tl.tensor  # [1, block_n], or [block_m, 1] if kv_major
 
 
 @triton.jit
-def place_at(
-    number: tl.tensor,
-    own: tl.tensor,
-    other: tl.tensor,
+def tile_coords(
+    batch_head: tl.tensor,
+    m_start: tl.tensor,
+    n_start: tl.tensor,
     CALL: tl.constexpr,
     CONFIG: tl.constexpr,
-    PIECES: tl.constexpr = 1,
-) -> Place:
-    """The tile at position `other` of the line that starts at `own`, both in tokens, or one of its `PIECES`.
+    SUBTILES: tl.constexpr = 1,
+) -> TileCoords:
+    """The tile whose resident tokens start at `m_start`, and whose streamed tokens start at `n_start`.
 
-    With packed heads, neighbouring rows are one query under the heads that follow `number`.
+    It covers `block_n // SUBTILES` streamed tokens. With `pack_gqa`, neighbouring rows hold the same query for
+    consecutive heads, starting at `batch_head`. Rows beyond the GQA group get a query index that is out of bounds.
     """
-    down = tl.arange(0, CONFIG.block_m)[:, None]
-    across = other + tl.arange(0, CONFIG.block_n // PIECES)[None, :]
-    if CALL.schedule.flipped:
-        place = Place(number, number, other, own, across, own + down)
+    m_offsets = tl.arange(0, CONFIG.block_m)[:, None]
+    n_tokens = n_start + tl.arange(0, CONFIG.block_n // SUBTILES)[None, :]
+    if CALL.schedule.kv_major:
+        coords = TileCoords(batch_head, batch_head, n_start, m_start, n_tokens, m_start + m_offsets)
     elif CONFIG.pack_gqa > 1:
-        is_head = number % CALL.group + down % CONFIG.pack_gqa < CALL.group
-        numbers = tl.where(is_head, number + down % CONFIG.pack_gqa, number)
-        place = Place(number, numbers, own, other, tl.where(is_head, down // CONFIG.pack_gqa, CALL.q.length), across)
+        is_head = batch_head % CALL.group + m_offsets % CONFIG.pack_gqa < CALL.group
+        batch_heads = tl.where(is_head, batch_head + m_offsets % CONFIG.pack_gqa, batch_head)
+        coords = TileCoords(
+            batch_head,
+            batch_heads,
+            m_start,
+            n_start,
+            tl.where(is_head, m_offsets // CONFIG.pack_gqa, CALL.q.length),
+            n_tokens,
+        )
     else:
-        place = Place(number, number, own, other, own + down, across)
-    return place
+        coords = TileCoords(batch_head, batch_head, m_start, n_start, m_start + m_offsets, n_tokens)
+    return coords
 
 
 @triton.jit
-def tile_offsets(X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor, features: tl.tensor) -> tl.tuple:
-    """Where `[n, 1]` tokens' `[1, padded size]` features lie, and which of them exist."""
-    first = widen(batch_index(numbers, X.batch_map), X) * X.length * X.heads + batch_index(numbers, X.head_map)
-    exists = all_true(tokens, features)
-    if X.ragged:
+def tile_offsets(X: tl.constexpr, batch_heads: tl.tensor, tokens: tl.tensor, dims: tl.tensor) -> tl.tuple:
+    """The `[n, padded_dim]` offsets of `[n, 1]` tokens and `[1, padded_dim]` dims, and which are in bounds."""
+    first = widen(batch_index(batch_heads, X.batch_map), X) * X.length * X.heads + batch_index(batch_heads, X.head_map)
+    exists = all_true(tokens, dims)
+    if X.partial_tile:
         exists &= tokens < X.length
-    if X.size < X.padded:
-        exists &= features < X.size
-    return (first + widen(tokens, X) * X.heads) * X.size + features, exists
+    if X.head_dim < X.padded_dim:
+        exists &= dims < X.head_dim
+    return (first + widen(tokens, X) * X.heads) * X.head_dim + dims, exists
 
 
 @triton.jit
-def load_tokens(source: tl.tensor, X: tl.constexpr, number: tl.tensor, start: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """`[N, padded size]`: one head of the tokens from `start`, with zeros beyond the array's edges."""
+def load_tokens(
+    source: tl.tensor, X: tl.constexpr, batch_head: tl.tensor, start: tl.tensor, N: tl.constexpr
+) -> tl.tensor:
+    """Loads `[N, padded_dim]`: one head of the tokens from `start`, with zeros beyond the array's edges."""
     if X.tma == N:
-        corner = [batch_index(number, X.batch_map), batch_index(number, X.head_map), start, 0]
-        tile = source[1].load(corner).reshape(N, X.padded)
+        tma_coords = [batch_index(batch_head, X.batch_map), batch_index(batch_head, X.head_map), start, 0]
+        tile = source[1].load(tma_coords).reshape(N, X.padded_dim)
     else:
-        tile = gather_tokens(source[0] if X.tma else source, X, number, start + tl.arange(0, N)[:, None])
+        tile = gather_tokens(source[0] if X.tma else source, X, batch_head, start + tl.arange(0, N)[:, None])
     return tile
 
 
 @triton.jit
-def gather_tokens(source_ptr: tl.tensor, X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    offsets, exists = tile_offsets(X, numbers, tokens, tl.arange(0, X.padded)[None, :])
+def gather_tokens(source_ptr: tl.tensor, X: tl.constexpr, batch_heads: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Loads `[n, 1]` tokens through pointers, without TMA, so each row may have a head of its own."""
+    offsets, exists = tile_offsets(X, batch_heads, tokens, tl.arange(0, X.padded_dim)[None, :])
     tile = tl.load(source_ptr + offsets, mask=exists, other=0.0)
     if X.tf32:
         tile = round_to_tf32_even(tile)
@@ -79,21 +90,23 @@ def gather_tokens(source_ptr: tl.tensor, X: tl.constexpr, numbers: tl.tensor, to
 
 
 @triton.jit
-def store_tokens(out_ptr: tl.tensor, X: tl.constexpr, numbers: tl.tensor, tokens: tl.tensor, values: tl.tensor) -> None:
-    offsets, exists = tile_offsets(X, numbers, tokens, tl.arange(0, X.padded)[None, :])
+def store_tokens(
+    out_ptr: tl.tensor, X: tl.constexpr, batch_heads: tl.tensor, tokens: tl.tensor, values: tl.tensor
+) -> None:
+    offsets, exists = tile_offsets(X, batch_heads, tokens, tl.arange(0, X.padded_dim)[None, :])
     tl.store(out_ptr + offsets, values.to(out_ptr.dtype.element_ty), mask=exists)
 
 
 @triton.jit
-def matrix_of(array_ptr: tl.tensor, MAP: tl.constexpr, numbers: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The start of a number's matrix, where each has `SIZE` entries."""
-    return array_ptr + batch_index(numbers, MAP).to(tl.int64) * SIZE
+def matrix_of(array_ptr: tl.tensor, MAP: tl.constexpr, batch_heads: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """A pointer to a batch-head's matrix, in an array whose matrices have `SIZE` entries each."""
+    return array_ptr + batch_index(batch_heads, MAP).to(tl.int64) * SIZE
 
 
 @triton.jit
 def per_token(values_ptr: tl.tensor, X: tl.constexpr, tokens: tl.tensor) -> tl.tensor:
-    """A value for each of some tokens of `X`, and 0 past the last."""
-    if X.ragged:
+    """Loads one value for each of `tokens`, and 0 for those past the end of `X`."""
+    if X.partial_tile:
         values = tl.load(values_ptr + tokens, mask=tokens < X.length, other=0)
     else:
         values = tl.load(values_ptr + tokens)
@@ -102,6 +115,6 @@ def per_token(values_ptr: tl.tensor, X: tl.constexpr, tokens: tl.tensor) -> tl.t
 
 @triton.jit
 def store_per_query(
-    out_ptr: tl.tensor, numbers: tl.tensor, rows: tl.tensor, values: tl.tensor, CALL: tl.constexpr
+    out_ptr: tl.tensor, batch_heads: tl.tensor, rows: tl.tensor, values: tl.tensor, CALL: tl.constexpr
 ) -> None:
-    tl.store(out_ptr + numbers.to(tl.int64) * CALL.q.length + rows, values, mask=rows < CALL.q.length)
+    tl.store(out_ptr + batch_heads.to(tl.int64) * CALL.q.length + rows, values, mask=rows < CALL.q.length)
