@@ -1,6 +1,7 @@
-"""The tile sizes that the kernels of `matmul` and `ragged_dot` share.
+"""GEMM tile configuration that `matmul` and `ragged_dot` share, and the conditions for using Hopper's kernels.
 
-Hopper's 16-bit tiles were measured. The others follow from the limits on registers and shared memory.
+The tile sizes for 16-bit dtypes on Hopper were measured. The others follow from the limits on registers and shared
+memory.
 """
 
 import dataclasses
@@ -15,47 +16,53 @@ from jbs.launch.describe import is_aligned
 from jbs_kernels.common.specs import Matrix
 
 CACHE_LINE = 128
-# Shared memory that a product's kernel needs beside its pipeline, for barriers and layout changes.
+# Shared memory that a GEMM kernel needs beside its pipeline, for barriers and layout conversions.
 _RESERVED_BYTES = 2048
 
 
 @dataclasses.dataclass(frozen=True)
 class GemmConfig(LaunchConfig):
-    """A program computes a `block_m` x `block_n` tile of the result, `block_k` terms at a time."""
+    """A program computes a `block_m` x `block_n` tile of the result, in steps of `block_k` along K."""
 
     block_m: int
     block_n: int
     block_k: int
-    swap_ab: bool = False  # whether to multiply the transposes, so that the longer side feeds wgmma's 64 rows
+    swap_ab: bool = False  # whether to compute the transposed tile, so that its longer side fills wgmma's M of 64
     use_tma: bool = False
-    swizzle: int = 1  # the width of an L2 swizzle group: the tiles or blocks that neighbouring programs spread over
-    tiles_per_program: int = 1
+    swizzle: int = 1  # the size of an L2 swizzle group, in rows or columns of tiles or blocks
+    tiles_per_program: int = 1  # how many adjacent tiles along N a program computes, in `spmm_multi_tile_kernel`
 
     @classmethod
-    def portable(cls, block_m: int, block_n: int, most_k: int, x: Operand, method: str, device: Device) -> Self:
-        """Completes a tile with the largest `block_k` up to `most_k`, and the warps and stages, that fit."""
-        size, area = x.data.dtype.itemsize, block_m * block_n
-        is_exact = size == 4 and method == "ieee"
-        # A tile of eight warps has an SM to itself. Smaller ones must share it to keep it busy.
-        warps = power_of_2(area / 512, 1, 8) if is_exact else 8 if area > 128 * 128 else power_of_2(area / 1024, 1, 4)
+    def portable(cls, block_m: int, block_n: int, max_block_k: int, x: Operand, method: str, device: Device) -> Self:
+        """A portable kernel's config for this tile, with the largest `block_k`, and the warps and stages, that fit."""
+        itemsize, area = x.data.dtype.itemsize, block_m * block_n
+        is_ieee_float32 = itemsize == 4 and method == "ieee"
+        # A program of eight warps has an SM to itself. Smaller programs must share an SM to keep it busy.
+        warps = (
+            power_of_2(area / 512, 1, 8)
+            if is_ieee_float32
+            else 8
+            if area > 128 * 128
+            else power_of_2(area / 1024, 1, 4)
+        )
         budget = (device.shared_memory // (2 if device.is_hopper and warps < 8 else 1)) - _RESERVED_BYTES
-        block_k = min(most_k, 16 if is_exact else CACHE_LINE // size)
-        while block_k > 16 and 3 * (block_m + block_n) * block_k * size > budget:
+        block_k = min(max_block_k, 16 if is_ieee_float32 else CACHE_LINE // itemsize)
+        while block_k > 16 and 3 * (block_m + block_n) * block_k * itemsize > budget:
             block_k //= 2
-        stages = min(budget // ((block_m + block_n) * block_k * size), 4 if size == 2 and area > 64 * 64 else 3)
+        stages = min(budget // ((block_m + block_n) * block_k * itemsize), 4 if itemsize == 2 and area > 64 * 64 else 3)
         swap_ab = device.is_hopper and block_m < 64 <= block_n
         return cls(block_m, block_n, block_k, swap_ab, device.is_hopper, num_warps=warps, num_stages=stages)
 
     @classmethod
     def hopper(cls, *, is_wide: bool = False) -> Self:
-        """Two consumer warpgroups of 64 x 256 each, one above the other or, in a wide tile, side by side."""
+        """Two consumer warpgroups compute 64 x 256 each. They split the tile along M, or along N if it is wide."""
         block_m, block_n, stages = (64, 512, 3) if is_wide else (128, 256, 4)
         return cls(block_m, block_n, 64, num_warps=HOPPER_WARPS, num_stages=stages)
 
 
 def largest_tile(rows: int, x: Operand, method: str, device: Device) -> tuple[int, int]:
-    """The tallest tile within `rows`, and how wide it may then be."""
-    if x.data.dtype.itemsize == 4:  # Exact float32 runs on plain FMAs, which the compiler unrolls.
+    """The largest `(block_m, block_n)` for a portable kernel, with `block_m` at most `rows`."""
+    if x.data.dtype.itemsize == 4:  # IEEE float32 runs on plain FMAs, which the compiler unrolls.
         return (min(rows, 64), 64) if method == "ieee" else (min(rows, 128), 128)
     rows = min(rows, 128)
     if device.is_hopper:
@@ -75,9 +82,9 @@ def hopper_operand_refusal(device: Device, *operands: Operand) -> str | None:
     return None
 
 
-def hopper_cluster_size(tiles_across: int) -> int:
-    """Pairs of programs share their loads, but a pair wastes a program on an odd column of tiles."""
-    return 2 if tiles_across % 2 == 0 or tiles_across > 16 else 1
+def hopper_cluster_size(tiles_n: int) -> int:
+    """A cluster of two shares its loads, but it wastes a program if the number of tiles along N is odd."""
+    return 2 if tiles_n % 2 == 0 or tiles_n > 16 else 1
 
 
 def hopper_width_refusal(width: int, step: int, waste: int) -> str | None:
@@ -87,17 +94,20 @@ def hopper_width_refusal(width: int, step: int, waste: int) -> str | None:
     return None
 
 
-def hopper_size_refusal(tiles: float, least: int, config: GemmConfig) -> str | None:
-    """Refuses a result with too few tiles to repay a second launch and a longer set-up."""
-    if tiles < least:
-        return f"the result must fill {least} tiles of {config.block_m} x {config.block_n}, and fills {int(tiles)}"
+def hopper_size_refusal(tiles: float, min_tiles: int, config: GemmConfig) -> str | None:
+    """Refuses a result with too few tiles to repay the launch of `allocate_kernel` and a longer prologue."""
+    if tiles < min_tiles:
+        return f"the result must fill {min_tiles} tiles of {config.block_m} x {config.block_n}, and fills {int(tiles)}"
     return None
 
 
 def tile_source(x: Operand, matrix: Matrix, rows: int, config: GemmConfig, method: str) -> tuple[Any, Matrix]:
-    """What a product's kernel reads `rows` rows of `x` from: a TMA descriptor if one can serve, or the array."""
+    """The kernel argument from which to load tiles of `rows` x `block_k` of `x`, and the `Matrix` that describes it.
+
+    The argument is a TMA descriptor where TMA can be used, and otherwise the array itself.
+    """
     height, width = x.data.shape[-2:]
-    # TMA would bring in the padding of a block, which must not join the sum over columns.
+    # TMA would load the padding of a partial block, which must not enter the reduction over K.
     if not (config.use_tma and is_aligned(x)) or (matrix.sparse and matrix.partial_columns):
         return x.data, matrix
     box = (1, config.block_k, rows) if x.transposed else (1, rows, config.block_k)

@@ -1,7 +1,7 @@
-"""Reads and adds to rectangular panels of batches of matrices, where they lie.
+"""Gather and scatter-add of panels, which are rectangular slices of a batch of matrices, in plain JAX.
 
-An index is `[..., n, k]`: the first corner of each of `n` panels, along the `k` trailing axes of the
-array. Its batch axes broadcast against those of the array.
+An index has shape `[..., n, k]`. It holds the start of each of `n` panels along the `k` trailing axes of the array, and
+its batch axes broadcast against those of the array.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jbs.base.checks import Pair, Shape
 from jbs.sparse.block_csr import IndexArray
 from jbs.sparse.padding import with_rank
 
-# From this many elements, a panel is worth a step of a loop to itself.
+# A panel with at least this many elements is worth a loop iteration of its own.
 _LARGE_PANEL = 2**14
 
 
@@ -26,7 +26,7 @@ def _over_batches(fn: Any, *ranks: int, result: int) -> Any:
 
 
 def corners(rank: int, *starts: IndexArray) -> jax.Array:
-    """An index with `rank` batch axes, from the `[..., n]` starts along each axis."""
+    """Builds an index with `rank` batch axes from the panels' `[..., n]` starts along each axis."""
     return jnp.stack(jnp.broadcast_arrays(*(with_rank(start, rank + 1) for start in starts)), axis=-1)
 
 
@@ -36,13 +36,13 @@ def padded_shape(shape: Shape, panel: Pair) -> Shape:
 
 
 def padded(dense: jax.Array, panel: Pair) -> jax.Array:
-    """`dense` with zeros up to whole panels."""
-    edges = [(0, new - old) for old, new in zip(dense.shape, padded_shape(dense.shape, panel), strict=True)]
-    return jnp.pad(dense, edges)
+    """`dense` padded with zeros to a whole number of panels."""
+    pad_widths = [(0, new - old) for old, new in zip(dense.shape, padded_shape(dense.shape, panel), strict=True)]
+    return jnp.pad(dense, pad_widths)
 
 
 def stack(dense: jax.Array, width: int) -> jax.Array:
-    """`[..., n, rows, width]`: the columns of `dense`, which is `n` panels wide."""
+    """Splits the columns of `dense` into `n` panels of that width, stacked as `[..., n, rows, width]`."""
     return dense.reshape((*dense.shape[:-1], -1, width)).swapaxes(-3, -2)
 
 
@@ -52,49 +52,59 @@ def unstack(stacked: jax.Array) -> jax.Array:
 
 
 def accumulator(shape: Shape, *inputs: jax.Array) -> jax.Array:
-    """float32 zeros for a sum over `inputs`. XLA would keep plain zeros for several sums, and copy them for each."""
+    """float32 zeros in which to accumulate a result that is computed from `inputs`.
+
+    The barrier ties the zeros to the inputs. XLA would otherwise share one array of zeros between several accumulators,
+    keep it alive, and copy it for each.
+    """
     return jnp.full(shape, jax.lax.optimization_barrier((jnp.float32(0), inputs))[0])
 
 
 def gather(array: jax.Array, index: jax.Array, panel: Shape) -> jax.Array:
-    """`[..., n, *panel[-2:]]`. `panel` has the size along every trailing axis. Bad corners are clamped."""
-    numbers = jax.lax.GatherDimensionNumbers(
+    """Gathers panels as `[..., n, *panel[-2:]]`. A start that is out of bounds is clamped.
+
+    `panel` has a panel's size along each of the array's axes after the batch axes.
+    """
+    dimension_numbers = jax.lax.GatherDimensionNumbers(
         offset_dims=(1, 2),
         collapsed_slice_dims=tuple(range(len(panel) - 2)),
         start_index_map=tuple(range(index.shape[-1])),
     )
-    one = functools.partial(jax.lax.gather, dimension_numbers=numbers, slice_sizes=panel, mode="clip")
-    return _over_batches(one, len(panel), 2, result=3)(array, index)
+    unbatched = functools.partial(jax.lax.gather, dimension_numbers=dimension_numbers, slice_sizes=panel, mode="clip")
+    return _over_batches(unbatched, len(panel), 2, result=3)(array, index)
 
 
 def scatter(array: jax.Array, index: jax.Array, panels: jax.Array, combine: Any = jax.lax.scatter_add) -> jax.Array:
-    """Adds `[..., n, rows, columns]` panels to `array`, dropping those with a negative corner.
+    """Adds `[..., n, rows, columns]` panels to `array`, and drops those with a negative start.
 
-    Along a batch axis where `array` has size 1, the panels of all the matrices land in the one.
+    Along a batch axis where `array` has size 1, the panels of all the matrices go into that one matrix.
     """
     rank = index.ndim - 2
     merged = [axis for axis in range(rank) if array.shape[axis] == 1 != panels.shape[axis]]
-    is_few = math.prod(index.shape[:-2]) == 1 and 0 < index.shape[-2] * _LARGE_PANEL <= panels.size
-    if is_few and not merged and combine is jax.lax.scatter_add:
-        return _add_in_turn(array, index.reshape(index.shape[-2:]), panels)
+    has_few_large_panels = math.prod(index.shape[:-2]) == 1 and 0 < index.shape[-2] * _LARGE_PANEL <= panels.size
+    if has_few_large_panels and not merged and combine is jax.lax.scatter_add:
+        return _add_sequentially(array, index.reshape(index.shape[-2:]), panels)
     if merged:
         index = jnp.broadcast_to(index, panels.shape[:-2] + index.shape[-1:])
-        beside_n = range(rank - len(merged), rank)
+        before_panel_axis = range(rank - len(merged), rank)
         index, panels = (
-            jnp.moveaxis(x, merged, beside_n).reshape((*array.shape[:rank], -1, *x.shape[rank + 1 :]))
+            jnp.moveaxis(x, merged, before_panel_axis).reshape((*array.shape[:rank], -1, *x.shape[rank + 1 :]))
             for x in (index, panels)
         )
-    numbers = jax.lax.ScatterDimensionNumbers(
+    dimension_numbers = jax.lax.ScatterDimensionNumbers(
         update_window_dims=(1, 2),
         inserted_window_dims=tuple(range(array.ndim - rank - 2)),
         scatter_dims_to_operand_dims=tuple(range(index.shape[-1])),
     )
-    one = functools.partial(combine, dimension_numbers=numbers, mode="drop")
-    return _over_batches(one, array.ndim - rank, 2, 3, result=array.ndim - rank)(array, index, panels)
+    unbatched = functools.partial(combine, dimension_numbers=dimension_numbers, mode="drop")
+    return _over_batches(unbatched, array.ndim - rank, 2, 3, result=array.ndim - rank)(array, index, panels)
 
 
-def _add_in_turn(array: jax.Array, corners: jax.Array, panels: jax.Array) -> jax.Array:
-    """`scatter` for `[n, k]` corners that all matrices share. On a CPU this is vectorised, and a scatter is not."""
+def _add_sequentially(array: jax.Array, corners: jax.Array, panels: jax.Array) -> jax.Array:
+    """`scatter` as a loop over the panels, for `[n, k]` starts that all matrices share.
+
+    On a CPU, XLA vectorises these slice updates but does not vectorise a scatter.
+    """
     rank, zero = panels.ndim - 3, jnp.int32(0)
     shape = panels.shape[:rank] + (1,) * (array.ndim - rank - 2) + panels.shape[-2:]
 

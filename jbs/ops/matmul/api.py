@@ -1,4 +1,4 @@
-"""Matrix products of any mix of dense and block-sparse operands and result."""
+"""The public `matmul`: SpMM, SDDMM or SpGEMM, depending on which of the operands and the result are block-sparse."""
 
 import dataclasses
 from typing import Any
@@ -28,9 +28,9 @@ def matmul(
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
 ) -> Any:
-    """Multiplies dense or block-sparse matrices, visiting only the blocks that count.
+    """Multiplies dense or block-sparse matrices, visiting only the blocks that contribute to the result.
 
-    Batch axes broadcast, and a dense vector is taken as in `jnp.matmul`. Sums are made in float32.
+    Batch axes broadcast, and a dense vector is treated as in `jnp.matmul`. Products accumulate in float32.
 
     Args:
         a: `[..., M, K]`, in float32, bfloat16 or float16.
@@ -62,20 +62,20 @@ def matmul(
     dtype = left.data.dtype if preferred_element_type is None else jnp.dtype(preferred_element_type)
     checks.floating("preferred_element_type", dtype)
 
-    vectors = tuple(axis for axis, x in ((-2, left), (-1, right)) if x.data.ndim == 1)
-    if vectors and out_layout is not None:
+    vector_axes = tuple(axis for axis, x in ((-2, left), (-1, right)) if x.data.ndim == 1)
+    if vector_axes and out_layout is not None:
         raise ValueError("out_layout needs a matrix result, but an operand is a vector; give it a second axis")
-    left = Operand(left.data[None]) if -2 in vectors else left
-    right = Operand(right.data[None]).T if -1 in vectors else right
-    _check_fit(left, right, out_layout)
+    left = Operand(left.data[None]) if -2 in vector_axes else left
+    right = Operand(right.data[None]).T if -1 in vector_axes else right
+    _check_shapes(left, right, out_layout)
 
     if out_layout is None and left.layout is not None and right.layout is not None:
         out_layout = (left.layout.T if transpose_a else left.layout) @ (right.layout.T if transpose_b else right.layout)
     product = Matmul(backends.choice(), dtype, resolve_precision(precision))
-    if vectors == (-1,):  # As a row, a vector joins the others that `vmap` brings into one matrix.
+    if vector_axes == (-1,):  # Make the vector a row, so that a batch of them from `vmap` folds into one matrix.
         return apply(product, right.T, left.T, Operand(None))[..., 0, :]
     result = apply(product, left, right, Operand(None, out_layout))
-    return result.squeeze(vectors) if out_layout is None else BlockSparse(result, out_layout)
+    return result.squeeze(vector_axes) if out_layout is None else BlockSparse(result, out_layout)
 
 
 def _operand(name: str, x: BlockSparse | ArrayLike, transposed: bool) -> Operand:
@@ -88,7 +88,7 @@ def _operand(name: str, x: BlockSparse | ArrayLike, transposed: bool) -> Operand
     return operand
 
 
-def _check_fit(a: Operand, b: Operand, out_layout: Layout | None) -> None:
+def _check_shapes(a: Operand, b: Operand, out_layout: Layout | None) -> None:
     out = Operand(None, None if out_layout is None else checked_layout("out_layout", out_layout))
     if a.shape[1] != b.shape[0]:
         raise ValueError(

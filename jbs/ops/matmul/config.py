@@ -1,6 +1,7 @@
-"""The tile sizes of matrix products, and which products take Hopper's kernels.
+"""Tile selection for SpMM, SDDMM and SpGEMM, and the conditions under which they use Hopper's kernels.
 
-Hopper's 16-bit tiles were measured. Its least sizes are estimates of where a second launch and a longer set-up pay.
+The tile sizes for 16-bit dtypes on Hopper were measured. The minimum problem sizes for Hopper's kernels are estimates
+of where they repay a second launch and a longer prologue.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ from jbs.ops.common.gemm_config import (
 )
 from jbs.sparse.layout import grid_of
 
-# How much of one operand stays in L2 while the other streams past.
+# How many bytes of one operand stay in L2 while the other streams past.
 _HOPPER_CACHED_BYTES = 2**25
 
 # A sparse operand up to this size stays in L2 while the dense one streams past.
@@ -31,60 +32,66 @@ _CACHED_SPARSE_BYTES = 2**24
 
 @dataclasses.dataclass(frozen=True)
 class MatmulConfig(GemmConfig):
-    num_splits: int = 1  # SDDMM's split-K: the programs that share one tile's sum
+    num_splits: int = 1  # SDDMM's split-K: how many programs share one tile's reduction
     half_width: bool = False  # whether SDDMM computes a tile that is at most half full at half the width
     pairs_blocks: bool = False  # whether a program computes two blocks of an SpGEMM, in `spgemm_kernel`
 
 
-def _may_widen(a: Operand, b: Operand, block: Pair, device: Device) -> bool:
-    """Whether a 64 x 512 tile can serve. It reads a tenth less from L2 than two tiles of half its width.
+def _allows_wide_tile(a: Operand, b: Operand, block: Pair, device: Device) -> bool:
+    """Whether a 64 x 512 tile is possible. It reads a tenth less from L2 than two tiles of half its width.
 
-    But it has a multiprocessor to itself, where nothing hides its start and end, so it needs a long sum,
-    and the aligned rows without which loads are not pipelined.
+    Such a tile has an SM to itself, so nothing hides its prologue and epilogue. It therefore needs a long K, which the
+    callers check, and aligned rows, without which Triton does not pipeline the loads.
     """
     return device.is_hopper and a.data.dtype.itemsize == 2 and block == (64, 64) and is_aligned(a) and is_aligned(b)
 
 
 def for_spmm(a: Operand, b: Operand, out: Operand, batches: Batches, method: str, device: Device) -> MatmulConfig:
     """The config for `a @ b.T` with a sparse `a`."""
-    rows, columns = largest_tile(a.block[0], a, method, device)
+    block_m, block_n = largest_tile(a.block[0], a, method, device)
     if out.is_sparse or b.is_sparse:
-        columns = min(columns, 128, out.block[1] if out.is_sparse else b.block[0])
-        config = MatmulConfig.portable(rows, columns, a.block[1], a, method, device)
+        block_n = min(block_n, 128, out.block[1] if out.is_sparse else b.block[0])
+        config = MatmulConfig.portable(block_m, block_n, a.block[1], a, method, device)
         return _for_spgemm(config, a, b, out, batches, device) if b.is_sparse else config
 
     def programs(width: int) -> int:
-        return batches.matrices * math.prod(grid_of(out.shape, (rows, width)))
+        return batches.matrices * math.prod(grid_of(out.shape, (block_m, width)))
 
-    stored_length = a.slots_per_row * a.block[1]
-    is_filled = -out.shape[1] % 512 <= out.shape[1] // 16 and programs(512) >= 4 * device.multiprocessors
-    if _may_widen(a, b, a.block, device) and stored_length >= 768 and is_filled:
-        columns = 512
-    columns = power_of_2(out.shape[1], 16, columns)
-    while columns > 64 and programs(columns) < device.multiprocessors:
-        columns //= 2
-    config = MatmulConfig.portable(rows, columns, a.block[1], a, method, device)
-    is_plain = batches.summed == 1 and a.block[0] == rows and out.data.dtype.itemsize == 2
-    if device.is_hopper and (rows, columns) == (128, 256) and is_plain:
-        for repeats in (2,) if out.transposed else (4, 2):
-            if out.shape[1] % (columns * repeats) == 0 and programs(columns * repeats) >= 3 * device.multiprocessors:
-                return dataclasses.replace(config, tiles_per_program=repeats, swizzle=2)
-    return dataclasses.replace(config, swizzle=1 if columns == 512 else 2)
+    stored_k = a.slots_per_row * a.block[1]
+    is_well_filled = -out.shape[1] % 512 <= out.shape[1] // 16 and programs(512) >= 4 * device.multiprocessors
+    if _allows_wide_tile(a, b, a.block, device) and stored_k >= 768 and is_well_filled:
+        block_n = 512
+    block_n = power_of_2(out.shape[1], 16, block_n)
+    while block_n > 64 and programs(block_n) < device.multiprocessors:
+        block_n //= 2
+    config = MatmulConfig.portable(block_m, block_n, a.block[1], a, method, device)
+    allows_multi_tile = batches.summed == 1 and a.block[0] == block_m and out.data.dtype.itemsize == 2
+    if device.is_hopper and (block_m, block_n) == (128, 256) and allows_multi_tile:
+        for tiles in (2,) if out.transposed else (4, 2):
+            if out.shape[1] % (block_n * tiles) == 0 and programs(block_n * tiles) >= 3 * device.multiprocessors:
+                return dataclasses.replace(config, tiles_per_program=tiles, swizzle=2)
+    return dataclasses.replace(config, swizzle=1 if block_n == 512 else 2)
 
 
 def _for_spgemm(
     config: MatmulConfig, a: Operand, b: Operand, out: Operand, batches: Batches, device: Device
 ) -> MatmulConfig:
     """Adapts `config` to two sparse operands."""
-    b_share = b.pattern.capacity / math.prod(b.pattern.grid)
-    meetings = b_share * a.slots_per_row  # for each block of the result
-    if meetings < 8:  # The setup counts, and more warps shorten it.
+    b_density = b.pattern.capacity / math.prod(b.pattern.grid)
+    matches = b_density * a.slots_per_row  # the expected number of block products for each block of the result
+    if matches < 8:  # With so few products the prologue matters, and more warps shorten it.
         return dataclasses.replace(config, num_warps=8) if config.block_m * config.block_n == 128 * 128 else config
     if not (device.is_hopper and out.is_sparse):
         return config
-    is_whole = a.block == b.block == (config.block_m, config.block_k) and a.shape[1] % config.block_k == 0
-    is_busy = batches.summed == 1 and batches.matrices * out.pattern.capacity >= 6 * device.multiprocessors
-    if is_whole and is_busy and config.block_m <= 64 and a.data.dtype.itemsize == 2 and b_share > 1 / 3:
+    is_one_block_per_tile = a.block == b.block == (config.block_m, config.block_k) and a.shape[1] % config.block_k == 0
+    fills_gpu = batches.summed == 1 and batches.matrices * out.pattern.capacity >= 6 * device.multiprocessors
+    if (
+        is_one_block_per_tile
+        and fills_gpu
+        and config.block_m <= 64
+        and a.data.dtype.itemsize == 2
+        and b_density > 1 / 3
+    ):
         return dataclasses.replace(config, pairs_blocks=True, swizzle=32)
     if math.prod(b.data.shape[-3:]) * b.data.dtype.itemsize > _HOPPER_CACHED_BYTES:
         return dataclasses.replace(config, swizzle=min(2048 // out.block[1], 32))
@@ -92,39 +99,41 @@ def _for_spgemm(
 
 
 def gathers_better_transposed(a: Operand, b: Operand, out: Operand) -> bool:
-    """Whether `a @ b.T` should be sampled as its transpose, so that gathers read whole cache lines."""
+    """Whether the SDDMM `a @ b.T` should be computed as its transpose, so that its gathers read whole cache lines."""
     return b.transposed and not a.transposed and out.block[1] * b.data.dtype.itemsize < CACHE_LINE
 
 
 def for_sddmm(a: Operand, b: Operand, out: Operand, batches: Batches, method: str, device: Device) -> MatmulConfig:
     """The config for the stored blocks of `a @ b.T`, both dense."""
-    capacity, length = out.pattern.capacity, batches.summed * a.shape[1]
-    rows, columns = largest_tile(out.block[0], a, method, device)
-    if not b.transposed:  # Gathered along k: spend the shared memory on whole cache lines, not on width.
-        columns = min(columns, 256)
+    capacity, total_k = out.pattern.capacity, batches.summed * a.shape[1]
+    block_m, block_n = largest_tile(out.block[0], a, method, device)
+    if not b.transposed:  # B is contiguous along K, so spend shared memory on whole cache lines, not on width.
+        block_n = min(block_n, 256)
 
     def programs(width: int) -> int:
-        return max(batches.matrices * capacity * math.prod(out.block) // (rows * width), 1)
+        return max(batches.matrices * capacity * math.prod(out.block) // (block_m * width), 1)
 
-    # A wide tile pays if k is long enough for reads to matter, and the rows have the blocks to fill it.
+    # A wide tile pays if K is long enough for the loads to matter, and the block rows have enough blocks to fill it.
     stored_width = out.slots_per_row * out.block[1]
-    is_filled = stored_width >= 768 and programs(512) >= 1.5 * device.multiprocessors
-    if _may_widen(a, b, out.block, device) and a.shape[1] >= 2048 and is_filled:
-        return dataclasses.replace(MatmulConfig.portable(rows, 512, 64, a, method, device), swizzle=64, half_width=True)
-    columns = power_of_2(min(stored_width, 2 * length), out.block[1], columns)
-    most_splits = max(length // 1024, 1)
-    while columns > max(out.block[1], 64) and programs(columns) * most_splits < device.multiprocessors:
-        columns //= 2
-    config = MatmulConfig.portable(rows, columns, power_of_2(a.shape[1], 16, 64), a, method, device)
-    if device.is_hopper and (rows, columns, config.block_k) == (64, 256, 32) and not b.transposed:
-        config = dataclasses.replace(config, block_k=64, num_stages=2)  # Whole cache lines matter more than stages.
-    if programs(columns) <= (2 if rows <= 32 else 4) * device.multiprocessors * batches.matrices:
+    is_well_filled = stored_width >= 768 and programs(512) >= 1.5 * device.multiprocessors
+    if _allows_wide_tile(a, b, out.block, device) and a.shape[1] >= 2048 and is_well_filled:
         return dataclasses.replace(
-            config, num_splits=min(max(device.multiprocessors // programs(columns), 1), most_splits)
+            MatmulConfig.portable(block_m, 512, 64, a, method, device), swizzle=64, half_width=True
+        )
+    block_n = power_of_2(min(stored_width, 2 * total_k), out.block[1], block_n)
+    max_splits = max(total_k // 1024, 1)
+    while block_n > max(out.block[1], 64) and programs(block_n) * max_splits < device.multiprocessors:
+        block_n //= 2
+    config = MatmulConfig.portable(block_m, block_n, power_of_2(a.shape[1], 16, 64), a, method, device)
+    if device.is_hopper and (block_m, block_n, config.block_k) == (64, 256, 32) and not b.transposed:
+        config = dataclasses.replace(config, block_k=64, num_stages=2)  # Whole cache lines matter more than stages.
+    if programs(block_n) <= (2 if block_m <= 32 else 4) * device.multiprocessors * batches.matrices:
+        return dataclasses.replace(
+            config, num_splits=min(max(device.multiprocessors // programs(block_n), 1), max_splits)
         )
     # Each matrix takes several waves of programs, so their order matters.
-    halves = rows <= 32 and columns >= max(256, 4 * out.block[1])
-    return dataclasses.replace(config, swizzle=128 if columns == 512 else 2048 // rows, half_width=halves)
+    half_width = block_m <= 32 and block_n >= max(256, 4 * out.block[1])
+    return dataclasses.replace(config, swizzle=128 if block_n == 512 else 2048 // block_m, half_width=half_width)
 
 
 def for_hopper(a: Operand, b: Operand, out: Operand, batches: Batches, device: Device) -> MatmulConfig | str:
@@ -141,13 +150,14 @@ def for_hopper(a: Operand, b: Operand, out: Operand, batches: Batches, device: D
 
 def _hopper_spmm(a: Operand, out: Operand, batches: Batches, device: Device) -> MatmulConfig | str:
     config = MatmulConfig.hopper()
-    if a.shape[1] % a.block[1]:  # TMA would bring in the padding of a block, which must not join the sum.
+    if a.shape[1] % a.block[1]:  # TMA would load the padding of a partial block, which must not enter the reduction.
         return f"the summed axis must be whole blocks of {a.block[1]}, and has size {a.shape[1]:,}"
-    half_tiles_down, across = grid_of(out.shape, (config.block_m // 2, config.block_n))
-    num_ctas = 2 if a.block[0] == 64 else hopper_cluster_size(across)  # Blocks of 64 gain too little without a pair.
+    half_tiles_m, tiles_n = grid_of(out.shape, (config.block_m // 2, config.block_n))
+    # With blocks of 64 rows, this kernel gains too little unless it runs in clusters of two.
+    num_ctas = 2 if a.block[0] == 64 else hopper_cluster_size(tiles_n)
     swizzle = (2 if 2 * math.prod(a.data.shape[-3:]) <= _CACHED_SPARSE_BYTES else 4) // num_ctas
     return (
-        hopper_size_refusal(batches.matrices * half_tiles_down * across / 2, 4 * device.multiprocessors, config)
+        hopper_size_refusal(batches.matrices * half_tiles_m * tiles_n / 2, 4 * device.multiprocessors, config)
         or hopper_width_refusal(out.shape[1], config.block_n * num_ctas, waste=8)
         or dataclasses.replace(config, swizzle=swizzle, num_ctas=num_ctas)
     )
@@ -159,7 +169,7 @@ def _hopper_sddmm(b: Operand, out: Operand, batches: Batches, device: Device) ->
         return f"a sparse result must be whole blocks of {out.block}, and has shape {out.shape}"
     if 2 * area < out.shape[0] * config.block_n:
         return f"the rows of a sparse result must store {config.block_n // 2} entries on average"
-    # A long sum hides a portable program's start, and it gathers small or transposed blocks no slower than TMA.
+    # A long K hides the portable kernel's prologue, and it gathers small or transposed blocks no slower than TMA.
     if batches.summed * b.shape[1] > 2048 and (config.block_m == 64 or b.transposed):
         return (
             "the portable kernel is as fast for a sparse result with sums of over 2,048 terms, "

@@ -1,4 +1,4 @@
-"""What a backend implements for this family, and the choice of the module that does."""
+"""The interface that each backend implements for SpMM, SDDMM and SpGEMM, and the choice of a backend's module."""
 
 from typing import Protocol
 

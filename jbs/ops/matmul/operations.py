@@ -1,4 +1,4 @@
-"""The Operations for matrix products. Their gradients are matrix products too."""
+"""The `Operation`s for SpMM, SDDMM and SpGEMM, and their gradients, which are again products of these kinds."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ from jbs.sparse import padding
 
 @dataclasses.dataclass(frozen=True)
 class Matmul(Operation):
-    """`a @ b`, on the layout of a third operand if it has one, and summed over some batch axes."""
+    """`a @ b`, summed over the batch axes in `summed`. If the third operand has a layout, the result has it too."""
 
     dtype: Any
     precision: Precision
@@ -46,7 +46,7 @@ class Matmul(Operation):
             return padding.poison(jnp.zeros(out.data.shape, self.dtype), flags)
         if not (a.is_sparse or b.is_sparse or out.is_sparse):
             backend = "xla"  # XLA's dense product is cuBLAS
-        return implementation(backend).matmul(*folded(a, b, out), self.precision).reshape(out.data.shape)
+        return implementation(backend).matmul(*fold_batch_into_rows(a, b, out), self.precision).reshape(out.data.shape)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         return *operands[:2], operands[2].layout
@@ -57,7 +57,7 @@ class Matmul(Operation):
         return [self._gradient(a, wanted[0], g, b.T), self._gradient(b, wanted[1], a.T, g), None]
 
     def _gradient(self, x: Operand, batch: Shape | None, left: Operand, right: Operand) -> jax.Array | None:
-        """`left @ right`, stored as `x` is."""
+        """The gradient of `x`: `left @ right` with the layout and transposition of `x`, or None if it is not wanted."""
         if batch is None:
             return None
         if x.transposed:
@@ -70,18 +70,18 @@ class Matmul(Operation):
         return jnp.broadcast_to(gradient, kept + gradient.shape[len(kept) :])
 
 
-def folded(a: Operand, b: Operand, out: Operand) -> tuple[Operand, Operand, Operand]:
-    """Merges the last batch axes into the rows of two dense matrices, if the third does not have them.
+def fold_batch_into_rows(a: Operand, b: Operand, out: Operand) -> tuple[Operand, Operand, Operand]:
+    """Folds the last batch axes into the rows of two dense matrices, if the third matrix broadcasts along those axes.
 
-    A batch of inputs to one weight becomes one tall matrix, forward and backward, so that no tile is
-    left mostly empty. The merge is a reshape, which copies nothing.
+    A batch of inputs to one weight thus becomes one tall matrix, in both the forward and the backward pass, so that no
+    tile is left mostly empty. The fold is a reshape, which copies nothing.
     """
 
     def merge(first: Operand, second: Operand, shared: Operand) -> tuple[Operand, Operand]:
-        batch, theirs = first.data_batch, joint_batch(shared)
-        theirs = (1,) * (len(batch) - len(theirs)) + theirs
+        batch, shared_batch = first.data_batch, joint_batch(shared)
+        shared_batch = (1,) * (len(batch) - len(shared_batch)) + shared_batch
         keep = len(batch)
-        while keep and theirs[keep - 1] == 1 and batch[keep - 1] == second.data_batch[keep - 1]:
+        while keep and shared_batch[keep - 1] == 1 and batch[keep - 1] == second.data_batch[keep - 1]:
             keep -= 1
         height = math.prod(batch[keep:]) * first.data.shape[-2]
         if height > checks.MAX_EXTENT:
@@ -103,7 +103,7 @@ def folded(a: Operand, b: Operand, out: Operand) -> tuple[Operand, Operand, Oper
 
 @dataclasses.dataclass(frozen=True)
 class Linear(Matmul):
-    """The third operand is the bias, as a matrix of one row."""
+    """`x @ weight + bias`. The third operand is the bias, as a matrix of one row."""
 
     def forward(self, backend: Backend, *operands: Operand) -> jax.Array:
         x, weight, bias = operands
@@ -111,7 +111,9 @@ class Linear(Matmul):
             return super().forward(backend, x, weight, Operand(None)) + bias.data
         out = Operand(self.result(*operands))
         return (
-            implementation(backend).linear(*folded(x, weight, out), bias.data, self.precision).reshape(out.data.shape)
+            implementation(backend)
+            .linear(*fold_batch_into_rows(x, weight, out), bias.data, self.precision)
+            .reshape(out.data.shape)
         )
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:

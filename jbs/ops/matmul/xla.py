@@ -1,8 +1,8 @@
-"""Matrix products in plain JAX, as a loop over bounded chunks of panel products.
+"""SpMM, SDDMM and SpGEMM in plain JAX, as a loop that gathers, multiplies and scatter-adds chunks of panels.
 
-A product ties three matrices together over the axes m, k and n: `a[m, k]`, `b[k, n]`, `out[m, n]`.
-An item of work multiplies a panel of `a` by one of `b`, and adds it to one of `out`. Panels are blocks,
-except along an axis that no sparse matrix has, which they span.
+The three matrices are named by their axes: "mk" is `a`, "kn" is `b` and "mn" is `out`. A work item multiplies a panel
+of `a` by a panel of `b`, and adds the product to a panel of `out`. A panel has the size of a block along each axis that
+a sparse matrix has, and spans the whole of any other axis.
 """
 
 import functools
@@ -20,10 +20,10 @@ from jbs.core.operand import Operand, joint_batch
 from jbs.ops.common import panels
 from jbs.ops.common.einsum import einsum_float32
 from jbs.ops.matmul import xla_slabs
-from jbs.ops.matmul.xla_work_list import Items, listings
+from jbs.ops.matmul.xla_work_list import WorkItems, work_lists
 from jbs.sparse import padding
 
-# The elements in the panels of one chunk: enough to share among a CPU's threads.
+# The number of elements in the panels of one chunk. It bounds the memory, yet is enough to share among a CPU's threads.
 _CHUNK_ELEMENTS = 2**23
 
 
@@ -36,6 +36,7 @@ def linear(x: Operand, weight: Operand, out: Operand, bias: jax.Array, precision
 
 
 def _by_panels(a: Operand, b: Operand, out: Operand, stacked: set[str], precision: Precision) -> jax.Array:
+    """`a @ b`. `stacked` names the dense matrices whose panels `panels.stack` is to make contiguous."""
     matrices = {"mk": a, "kn": b, "mn": out}
     sparse = sorted(
         (name for name, x in matrices.items() if x.is_sparse), key=lambda name: matrices[name].pattern.capacity
@@ -55,7 +56,8 @@ def _by_panels(a: Operand, b: Operand, out: Operand, stacked: set[str], precisio
         axes = stored_axes(name)
         return size[axes[0]], size[axes[1]]
 
-    def locate(name: str, items: Items) -> list[jax.Array]:
+    def locate(name: str, items: WorkItems) -> list[jax.Array]:
+        """The starts of the items' panels in a matrix, along each of its axes in memory."""
         if name in sparse:
             return [items[name]]
         if name in stacked:
@@ -68,12 +70,12 @@ def _by_panels(a: Operand, b: Operand, out: Operand, stacked: set[str], precisio
 
     sources = {"mk": in_panels("mk", a.data), "kn": in_panels("kn", b.data)}
 
-    def read(name: str, items: Items) -> jax.Array:
+    def read(name: str, items: WorkItems) -> jax.Array:
         shape = (1, *panel(name)) if name in sparse or name in stacked else panel(name)
         values = panels.gather(sources[name], panels.corners(rank, *locate(name, items)), shape)
-        if name in sparse and a.shape[1] % size["k"]:  # Other padding reaches only the result's padding.
-            lanes = padding.with_rank(jnp.arange(size["k"], dtype=jnp.int32), rank + 2)
-            inside = items["k"][..., None] * size["k"] + lanes < a.shape[1]
+        if name in sparse and a.shape[1] % size["k"]:  # Only padding along K can reach the result's real entries.
+            k_offsets = padding.with_rank(jnp.arange(size["k"], dtype=jnp.int32), rank + 2)
+            inside = items["k"][..., None] * size["k"] + k_offsets < a.shape[1]
             values = jnp.where(jnp.expand_dims(inside, -1 if stored_axes(name)[0] == "k" else -2), values, 0)
         return values
 
@@ -81,43 +83,45 @@ def _by_panels(a: Operand, b: Operand, out: Operand, stacked: set[str], precisio
     capacity = matrices[sparse[0]].pattern.capacity
     chunk = math.ceil(capacity / math.ceil(capacity / max(_CHUNK_ELEMENTS // per_item, 1)))
 
-    def step(items_at: Callable[[jax.Array], Items], index: jax.Array, total: jax.Array) -> jax.Array:
+    def step(items_at: Callable[[jax.Array], WorkItems], index: jax.Array, acc: jax.Array) -> jax.Array:
         items = items_at(padding.with_rank(index * chunk + jnp.arange(chunk, dtype=jnp.int32), rank + 1))
-        is_work = functools.reduce(jnp.logical_and, (items[name] >= 0 for name in sparse))
-        target = jnp.where(is_work[..., None], panels.corners(rank, *locate("mn", items)), -1)
-        # Matrices whose panels land in one place are summed by the product itself.
+        is_valid = functools.reduce(jnp.logical_and, (items[name] >= 0 for name in sparse))
+        target = jnp.where(is_valid[..., None], panels.corners(rank, *locate("mn", items)), -1)
+        # Where matrices of the batch add to the same panel of the result, the einsum itself sums them.
         kept = jnp.broadcast_shapes(out.data_batch, target.shape[:-2])
-        return panels.scatter(total, target, _multiply(read("mk", items), read("kn", items), a, b, kept, precision))
+        return panels.scatter(acc, target, _multiply(read("mk", items), read("kn", items), a, b, kept, precision))
 
-    total = in_panels("mn", panels.accumulator(out.data.shape, a.data, b.data))
-    for count, items_at in listings({name: matrices[name] for name in sparse}, rank):
+    acc = in_panels("mn", panels.accumulator(out.data.shape, a.data, b.data))
+    for count, items_at in work_lists({name: matrices[name] for name in sparse}, rank):
         steps = jnp.asarray((count + chunk - 1) // chunk, jnp.int32)
-        total = jax.lax.fori_loop(jnp.int32(0), steps, functools.partial(step, items_at), total)
+        acc = jax.lax.fori_loop(jnp.int32(0), steps, functools.partial(step, items_at), acc)
 
-    total = (panels.unstack(total) if "mn" in stacked else total).astype(out.data.dtype)
-    total = padding.clean(total, out.pattern) if out.is_sparse else total[..., : out.shape[0], : out.shape[1]]
-    return padding.poison(total, padding.overflow(out.data_batch, a.layout, b.layout))
+    acc = (panels.unstack(acc) if "mn" in stacked else acc).astype(out.data.dtype)
+    acc = padding.clean(acc, out.pattern) if out.is_sparse else acc[..., : out.shape[0], : out.shape[1]]
+    return padding.poison(acc, padding.overflow(out.data_batch, a.layout, b.layout))
 
 
 def _multiply(left: jax.Array, right: jax.Array, a: Operand, b: Operand, kept: Any, precision: Precision) -> jax.Array:
     """Multiplies `[..., chunk, :, :]` panels, summing over the batch axes where `kept` is 1."""
     rank, chunk = len(kept), left.shape[-3]
     names = string.ascii_uppercase[:rank]
-    # Axes that all three have join the chunk: XLA miscompiles some products with several batch axes.
-    common = [axis for axis in range(rank) if 1 not in (left.shape[axis], right.shape[axis], kept[axis])]
-    others = [axis for axis in range(rank) if axis not in common]
+    # XLA miscompiles some products with several batch axes, so those that all three matrices have join the chunk axis.
+    shared_axes = [axis for axis in range(rank) if 1 not in (left.shape[axis], right.shape[axis], kept[axis])]
+    others = [axis for axis in range(rank) if axis not in shared_axes]
 
-    def arranged(x: jax.Array) -> tuple[jax.Array, str]:
-        own = [axis for axis in others if x.shape[axis] != 1]
-        merged = math.prod(kept[axis] for axis in common) * chunk
-        shape = (*(x.shape[axis] for axis in own), merged, *x.shape[-2:])
-        return x.transpose(*others, *common, rank, rank + 1, rank + 2).reshape(shape), "".join(names[i] for i in own)
+    def arrange(x: jax.Array) -> tuple[jax.Array, str]:
+        own_axes = [axis for axis in others if x.shape[axis] != 1]
+        merged = math.prod(kept[axis] for axis in shared_axes) * chunk
+        shape = (*(x.shape[axis] for axis in own_axes), merged, *x.shape[-2:])
+        return x.transpose(*others, *shared_axes, rank, rank + 1, rank + 2).reshape(shape), "".join(
+            names[i] for i in own_axes
+        )
 
-    (left, left_axes), (right, right_axes) = arranged(left), arranged(right)
+    (left, left_axes), (right, right_axes) = arrange(left), arrange(right)
     sizes = {axis: kept[axis] for axis in others if kept[axis] != 1 and names[axis] in left_axes + right_axes}
     formula = f"{left_axes}c{'km' if a.transposed else 'mk'},{right_axes}c{'nk' if b.transposed else 'kn'}"
     formula += f"->{''.join(names[axis] for axis in sizes)}cmn"
     product = einsum_float32(formula, left, right, precision)
     tail = (chunk, *product.shape[-2:])
-    product = product.reshape((*(sizes.get(axis, 1) for axis in others), *(kept[axis] for axis in common), *tail))
-    return jnp.broadcast_to(jnp.moveaxis(product, range(rank), others + common), (*kept, *tail))
+    product = product.reshape((*(sizes.get(axis, 1) for axis in others), *(kept[axis] for axis in shared_axes), *tail))
+    return jnp.broadcast_to(jnp.moveaxis(product, range(rank), others + shared_axes), (*kept, *tail))

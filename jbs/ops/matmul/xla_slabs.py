@@ -1,7 +1,7 @@
-"""Cuts a product with one sparse matrix into slabs along the axis that only the dense ones have.
+"""Cache blocking for SpMM and SDDMM in plain JAX: splits the product into slabs along the axis that is only dense.
 
-A panel that spans the rows of a dense matrix is a narrow column in memory, which a CPU reads slowly.
-So a slab at a time is rearranged into a stack of panels.
+A panel that spans all the rows of a dense matrix is a narrow, strided column in memory, which a CPU reads slowly. So
+one slab at a time is rearranged into a stack of contiguous panels.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ type Product = Callable[[Operand, Operand, Operand, set[str]], jax.Array]
 
 # A slab has about this many elements, so that it stays in the cache, and at least this many rows.
 _SLAB_ELEMENTS = 2**21
-_LEAST_ROWS = 256
+_MIN_SLAB_ROWS = 256
 
 
 def multiply(product: Product, a: Operand, b: Operand, out: Operand) -> jax.Array:
@@ -28,28 +28,28 @@ def multiply(product: Product, a: Operand, b: Operand, out: Operand) -> jax.Arra
         return product(a, b, out, set())
     (axis,) = set.intersection(*map(set, dense))
     (layout,) = (x.pattern for x in matrices.values() if x.is_sparse)
-    narrow = {name for name, x in dense.items() if x.oriented(name)[0] == axis}
+    strided = {name for name, x in dense.items() if x.oriented(name)[0] == axis}
     length = {"m": a.shape[0], "k": a.shape[1], "n": b.shape[1]}[axis]
-    width = max(_SLAB_ELEMENTS // max(layout.shape), _LEAST_ROWS)
-    # Stacking costs a pass over the dense matrices, which only panels used several times repay.
-    if not narrow or length <= width or layout.capacity < 2 * max(layout.grid):
+    width = max(_SLAB_ELEMENTS // max(layout.shape), _MIN_SLAB_ROWS)
+    # Stacking costs a pass over the dense matrices, which pays only if each panel is used several times.
+    if not strided or length <= width or layout.capacity < 2 * max(layout.grid):
         return product(a, b, out, set())
-    stored_axis = {name: -2 if name in narrow else -1 for name in dense}
+    stored_axis = {name: -2 if name in strided else -1 for name in dense}
 
-    def add_slab(total: jax.Array, start: jax.Array | int, size: int) -> jax.Array:
+    def add_slab(acc: jax.Array, start: jax.Array | int, size: int) -> jax.Array:
         left, right = (
             Operand(jax.lax.dynamic_slice_in_dim(x.data, start, size, stored_axis[name]), None, x.transposed)
             if name in dense
             else x
             for name, x in (("mk", a), ("kn", b))
         )
-        shape = total.shape if out.is_sparse else (*out.data_batch, left.shape[0], right.shape[1])
-        part = product(left, right, Operand(jax.ShapeDtypeStruct(shape, total.dtype), out.layout), narrow)
+        shape = acc.shape if out.is_sparse else (*out.data_batch, left.shape[0], right.shape[1])
+        part = product(left, right, Operand(jax.ShapeDtypeStruct(shape, acc.dtype), out.layout), strided)
         if out.is_sparse:
-            return total + part
-        return jax.lax.dynamic_update_slice_in_dim(total, part, start, stored_axis["mn"])
+            return acc + part
+        return jax.lax.dynamic_update_slice_in_dim(acc, part, start, stored_axis["mn"])
 
-    whole, rest = divmod(length, width)
-    total = panels.accumulator(out.data.shape, a.data, b.data).astype(jnp.float32 if out.is_sparse else out.data.dtype)
-    total = jax.lax.fori_loop(0, whole, lambda number, total: add_slab(total, number * width, width), total)
-    return (add_slab(total, whole * width, rest) if rest else total).astype(out.data.dtype)
+    full_slabs, remainder = divmod(length, width)
+    acc = panels.accumulator(out.data.shape, a.data, b.data).astype(jnp.float32 if out.is_sparse else out.data.dtype)
+    acc = jax.lax.fori_loop(0, full_slabs, lambda index, acc: add_slab(acc, index * width, width), acc)
+    return (add_slab(acc, full_slabs * width, remainder) if remainder else acc).astype(out.data.dtype)

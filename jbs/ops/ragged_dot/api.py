@@ -1,4 +1,4 @@
-"""Products in which each group of rows has a matrix of its own, as the experts of a mixture do."""
+"""The public `ragged_dot`: a grouped GEMM, in which each group of rows has its own weights, as an expert does."""
 
 from typing import Any
 
@@ -26,7 +26,8 @@ def ragged_dot(
 ) -> jax.Array:
     """Multiplies the first `group_sizes[0]` rows of `x` by `w[0]`, the next `group_sizes[1]` by `w[1]`, and so on.
 
-    Rows in no group give 0 and have no gradient, whatever they hold. Batch axes broadcast. Sums are made in float32.
+    Rows in no group give 0 and have no gradient, whatever they hold. Batch axes broadcast, and products accumulate
+    in float32.
 
     Args:
         x: `[..., M, K]`, in float32, bfloat16 or float16.
@@ -73,23 +74,23 @@ def _checked_sizes(group_sizes: Any, rows: int, groups: int) -> Any:
         raise ValueError(f"group_sizes must be [..., {groups}], a size for each matrix of w, got shape {sizes.shape}")
     if not checks.is_traced(sizes):
         with checks.keeping_concrete():
-            least, most = sizes.min(initial=0), sizes.max(initial=0)
-            if least < 0:
-                raise ValueError(f"group_sizes must not be negative, but holds {least}")
-            if int(most) > rows or (_wide_ends(sizes, rows) > rows).any():
+            smallest, largest = sizes.min(initial=0), sizes.max(initial=0)
+            if smallest < 0:
+                raise ValueError(f"group_sizes must not be negative, but holds {smallest}")
+            if int(largest) > rows or (_group_ends(sizes, rows) > rows).any():
                 raise ValueError(f"group_sizes must sum to at most the {rows} rows of x, got {sizes}")
     return sizes
 
 
-def _wide_ends(sizes: Any, rows: int) -> Any:
-    """The running sum. It may wrap around, but only after it has passed `rows`."""
+def _group_ends(sizes: Any, rows: int) -> Any:
+    """The cumulative sum of the sizes in uint32. It may wrap around, but only after it has exceeded `rows`."""
     sizes = as_int32(sizes) if isinstance(sizes, jax.Array) else sizes.astype(np.int64)
     return sizes.clip(0, rows).cumsum(-1, dtype=np.uint32)
 
 
 def _bounds(sizes: Any, rows: int) -> jax.Array:
-    """int32 `[..., G + 1]`, from 0: where each group begins, and the last ends. They never fall or pass `rows`."""
-    ends = jnp.minimum(_wide_ends(sizes, rows), rows).astype(jnp.int32)
+    """The int32 `[..., G + 1]` group bounds. They start at 0, never decrease and never exceed `rows`."""
+    ends = jnp.minimum(_group_ends(sizes, rows), rows).astype(jnp.int32)
     if sizes.shape[-1] * rows >= 2**32:
         ends = jax.lax.cummax(ends, ends.ndim - 1)
     return jnp.pad(ends, [(0, 0)] * (ends.ndim - 1) + [(1, 0)])

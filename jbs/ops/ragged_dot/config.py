@@ -1,4 +1,4 @@
-"""The tile sizes of `ragged_dot` and of its weights' gradient, and which of them take Hopper's kernels."""
+"""Tile selection for the grouped GEMM and its weight gradient, and the conditions for using Hopper's kernels."""
 
 import dataclasses
 import math
@@ -19,36 +19,36 @@ from jbs_kernels.hopper.gemm import MAX_CLIPPED_ROWS
 
 @dataclasses.dataclass(frozen=True)
 class RaggedDotConfig(GemmConfig):
-    """No tile of rows spans two groups. In the weights' gradient, `block_k` counts rows of the group."""
+    """No tile spans two groups of rows. In the weight gradient, `block_k` counts rows of the group."""
 
 
 def for_product(x: Operand, w: Operand, out: Operand, method: str, device: Device) -> RaggedDotConfig:
-    """The config that are about as tall as a group, so that small groups mostly read their matrix once."""
+    """Chooses tiles about as tall as the average group, so that most small groups read their weights only once."""
     groups = w.data.shape[-3]
-    rows, columns = largest_tile(power_of_2(1.5 * x.shape[0] / groups, 16, 128), x, method, device)
-    columns = power_of_2(out.shape[1], 16, min(columns, 256 if rows == 128 else 128))
-    turns = math.prod(out.data_batch) * max(x.shape[0] // rows, min(groups, x.shape[0]))
-    while columns > 64 and turns * out.shape[1] < columns * device.multiprocessors:
-        columns //= 2
+    block_m, block_n = largest_tile(power_of_2(1.5 * x.shape[0] / groups, 16, 128), x, method, device)
+    block_n = power_of_2(out.shape[1], 16, min(block_n, 256 if block_m == 128 else 128))
+    tiles_m = math.prod(out.data_batch) * max(x.shape[0] // block_m, min(groups, x.shape[0]))
+    while block_n > 64 and tiles_m * out.shape[1] < block_n * device.multiprocessors:
+        block_n //= 2
     return dataclasses.replace(
-        RaggedDotConfig.portable(rows, columns, power_of_2(x.shape[1], 16, 64), x, method, device), swizzle=8
+        RaggedDotConfig.portable(block_m, block_n, power_of_2(x.shape[1], 16, 64), x, method, device), swizzle=8
     )
 
 
 def for_weight_gradient(x: Operand, out: Operand, method: str, device: Device) -> RaggedDotConfig:
-    """The config for `x.T @ y` in each group. They shrink until there are enough to fill the GPU."""
-    rows, columns = largest_tile(power_of_2(out.shape[0], 16, 128), x, method, device)
-    columns = power_of_2(out.shape[1], 16, min(columns, 256))
-    while max(rows, columns) > 64 and math.prod(out.data.shape) < 2 * rows * columns * device.multiprocessors:
-        rows, columns = (rows, columns // 2) if columns >= rows else (rows // 2, columns)
-    depth = power_of_2(x.shape[0] / out.data.shape[-3], 16, 64)
-    return dataclasses.replace(RaggedDotConfig.portable(rows, columns, depth, x, method, device), swizzle=8)
+    """The config for `x.T @ y` in each group. The tiles shrink until there are enough of them to fill the GPU."""
+    block_m, block_n = largest_tile(power_of_2(out.shape[0], 16, 128), x, method, device)
+    block_n = power_of_2(out.shape[1], 16, min(block_n, 256))
+    while max(block_m, block_n) > 64 and math.prod(out.data.shape) < 2 * block_m * block_n * device.multiprocessors:
+        block_m, block_n = (block_m, block_n // 2) if block_n >= block_m else (block_m // 2, block_n)
+    max_block_k = power_of_2(x.shape[0] / out.data.shape[-3], 16, 64)
+    return dataclasses.replace(RaggedDotConfig.portable(block_m, block_n, max_block_k, x, method, device), swizzle=8)
 
 
 def for_hopper_product(x: Operand, w: Operand, out: Operand, device: Device) -> RaggedDotConfig | str:
     """The config of Hopper's kernel, or the reason to use the portable one."""
     config, groups = _for_hopper((x, w, out), (out,), device, swizzle=8), w.data.shape[-3]
-    # Groups of a few rows only stream their matrices, which the portable kernel's lower tiles do as well.
+    # Groups of a few rows are bound by reading their weights, which the portable kernel's shorter tiles do as fast.
     if not isinstance(config, str) and x.shape[0] < 32 * groups:
         return f"groups must have 32 rows on average, and have {x.shape[0] // groups}"
     return config
@@ -61,7 +61,7 @@ def for_hopper_weight_gradient(x: Operand, y: Operand, out: Operand, device: Dev
 def _for_hopper(
     operands: tuple[Operand, ...], grouped: tuple[Operand, ...], device: Device, swizzle: int
 ) -> RaggedDotConfig | str:
-    """The last of `operands` is the result. `grouped` has those among them whose rows lie in groups."""
+    """The last of `operands` is the result. `grouped` holds those whose rows are grouped, which TMA must clip."""
     config, out = RaggedDotConfig.hopper(), operands[-1]
     if refusal := hopper_operand_refusal(device, *operands):
         return refusal

@@ -1,10 +1,10 @@
-"""How the routines of `ragged_dot` cut groups of rows into tiles. A tile starts where its group does."""
+"""Splits the groups of a grouped GEMM into tile rows. Each group starts a new tile, in every backend."""
 
 import jax
 import jax.numpy as jnp
 
 
-def first_tiles(bounds: jax.Array, height: int) -> jax.Array:
-    """For each of the `bounds`, how many tiles of that height lie before it."""
-    counts = (jnp.diff(bounds) + (height - 1)) // height
+def first_tiles(bounds: jax.Array, block_m: int) -> jax.Array:
+    """For each of the `bounds`, the number of tiles of `block_m` rows that lie before it."""
+    counts = (jnp.diff(bounds) + (block_m - 1)) // block_m
     return jnp.cumulative_sum(counts, axis=-1, dtype=jnp.int32, include_initial=True)

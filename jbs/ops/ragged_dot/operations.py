@@ -1,4 +1,4 @@
-"""The Operations for `ragged_dot` and for the gradient of its weights."""
+"""The `Operation`s for the grouped GEMM and for its weight gradient, and the gradients of both."""
 
 import dataclasses
 from typing import Any
@@ -17,7 +17,10 @@ from jbs.ops.ragged_dot.dispatch import implementation
 
 @dataclasses.dataclass(frozen=True)
 class RaggedDot(Operation):
-    """Each group of rows of `x` times its matrix of `w`, which may be transposed. The third operand has the bounds."""
+    """Multiplies each group of rows of `x` by its matrix of `w`, which may be transposed.
+
+    The third operand holds the group bounds.
+    """
 
     dtype: Any
     precision: Precision
@@ -40,20 +43,20 @@ class RaggedDot(Operation):
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
         x, w, bounds = residuals
-        g, of_x, of_w = Operand(cotangent.astype(x.data.dtype)), None, None
+        g, dx, dw = Operand(cotangent.astype(x.data.dtype)), None, None
         if wanted[0] is not None:
-            of_x = apply(dataclasses.replace(self, dtype=x.data.dtype), g, w.T, bounds)
+            dx = apply(dataclasses.replace(self, dtype=x.data.dtype), g, w.T, bounds)
         if wanted[1] is not None:
-            sums = RaggedDotWeightGradient(
+            weight_gradient = RaggedDotWeightGradient(
                 self.backend, w.data.dtype, self.precision, summed_axes(wanted[1], g.data_batch)
             )
-            of_w = apply(sums, *w.oriented((x, g)), bounds)
-        return [of_x, of_w, None]
+            dw = apply(weight_gradient, *w.oriented((x, g)), bounds)
+        return [dx, dw, None]
 
 
 @dataclasses.dataclass(frozen=True)
 class RaggedDotWeightGradient(Operation):
-    """`x.T @ y` over the rows of each group, and summed over some batch axes: the gradient of the groups' matrices."""
+    """The weight gradient: `x.T @ y` over the rows of each group, summed over the batch axes in `summed`."""
 
     dtype: Any
     precision: Precision

@@ -1,6 +1,10 @@
-"""How kernels find their way around a `Matrix`: its batch, its tables and its tiles.
+"""Addressing of a dense or block-sparse `Matrix`: batch indices, block CSR look-ups, offsets and tile loads.
 
-Whatever is read from a table is clamped before use, so that no value leads outside a buffer.
+A slot is a block's index in the array of stored blocks. A position is its index in the block CSR order, which differs
+from its slot only in a transposed matrix. A panel is what lies contiguous in memory: one block of a sparse matrix, or a
+whole dense matrix.
+
+Indices that are read from memory are clamped before use, so that no value can lead outside a buffer.
 """
 
 import triton
@@ -9,15 +13,16 @@ import triton.language as tl
 
 @triton.jit
 def batch_index(batch: tl.tensor, MAP: tl.constexpr) -> tl.tensor:
-    """The matrix that a `BatchMap` gives for a batch number."""
+    """The index of the matrix that the `BatchMap` assigns to a kernel's batch index."""
     index = batch * 0
-    for term in tl.static_range(len(MAP)):
-        index += batch // MAP[term][0] % MAP[term][1] * MAP[term][2]
+    for axis in tl.static_range(len(MAP)):  # Each entry is (divisor, size, stride).
+        index += batch // MAP[axis][0] % MAP[axis][1] * MAP[axis][2]
     return index
 
 
 @triton.jit
 def widen(index: tl.tensor, X: tl.constexpr) -> tl.tensor:
+    """`index` as int64 if offsets into `X` need 64 bits."""
     if X.wide:
         index = index.to(tl.int64)
     return index
@@ -30,56 +35,62 @@ def clamp(value: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def indices_of(table_ptr: tl.tensor, X: tl.constexpr, batch: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
-    """The start of one matrix's table, where each has `LENGTH` entries."""
+    """Points to one matrix's part of an index array that has `LENGTH` entries for each layout in the batch."""
     return table_ptr + batch_index(batch, X.table_map).to(tl.int64) * LENGTH
 
 
 @triton.jit
-def csr_row_range(csr: tl.tuple, X: tl.constexpr, batch: tl.tensor, line: tl.tensor) -> tl.tuple:
-    """Where block row `line` begins and ends in `csr`, which is `(starts, columns[, slots])`."""
-    starts_ptr = indices_of(csr[0], X, batch, X.grid_rows + 1) + line
+def csr_row_range(csr: tl.tuple, X: tl.constexpr, batch: tl.tensor, block_row: tl.tensor) -> tl.tuple:
+    """The positions at which a block row begins and ends in `csr`, which is `(starts, columns[, slots])`."""
+    starts_ptr = indices_of(csr[0], X, batch, X.grid_rows + 1) + block_row
     return clamp(tl.load(starts_ptr), X.capacity), clamp(tl.load(starts_ptr + 1), X.capacity)
 
 
 @triton.jit
-def csr_column(csr: tl.tuple, X: tl.constexpr, batch: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """The block column at a place in `csr`."""
-    return clamp(tl.load(indices_of(csr[1], X, batch, X.capacity) + place), X.grid_columns - 1)
+def csr_column(csr: tl.tuple, X: tl.constexpr, batch: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """The block column of the block at a position in `csr`."""
+    return clamp(tl.load(indices_of(csr[1], X, batch, X.capacity) + position), X.grid_columns - 1)
 
 
 @triton.jit
-def csr_slot(csr: tl.tuple, X: tl.constexpr, batch: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """The slot of the block at a place in `csr`."""
+def csr_slot(csr: tl.tuple, X: tl.constexpr, batch: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """The slot of the block at a position in `csr`."""
     if X.transposed:
-        place = clamp(tl.load(indices_of(csr[2], X, batch, X.capacity) + place), X.capacity - 1)
-    return place
+        position = clamp(tl.load(indices_of(csr[2], X, batch, X.capacity) + position), X.capacity - 1)
+    return position
 
 
 @triton.jit
 def find_slot(csr: tl.tuple, X: tl.constexpr, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """The slot of the block that holds an entry, or -1. A binary search of its block row."""
+    """Binary-searches a block row for the block that holds an entry, and returns its position in `csr`, or -1.
+
+    The position is also the slot, unless `X` is transposed.
+    """
     STEPS: tl.constexpr = X.search_steps
-    place, end = csr_row_range(csr, X, batch, row // X.block_rows)
-    wanted = column // X.block_columns
+    position, end = csr_row_range(csr, X, batch, row // X.block_rows)
+    block_column = column // X.block_columns
     for step in tl.static_range(STEPS):
-        last = place + (1 << (STEPS - 1 - step)) - 1
-        is_before = (last < end) & (csr_column(csr, X, batch, tl.minimum(last, X.capacity - 1)) < wanted)
-        place = tl.where(is_before, last + 1, place)
-    is_stored = (place < end) & (csr_column(csr, X, batch, tl.minimum(place, X.capacity - 1)) == wanted)
-    return tl.where(is_stored, place, -1)
+        last = position + (1 << (STEPS - 1 - step)) - 1
+        is_before = (last < end) & (csr_column(csr, X, batch, tl.minimum(last, X.capacity - 1)) < block_column)
+        position = tl.where(is_before, last + 1, position)
+    is_stored = (position < end) & (csr_column(csr, X, batch, tl.minimum(position, X.capacity - 1)) == block_column)
+    return tl.where(is_stored, position, -1)
 
 
 @triton.jit
 def look_up_slot(slot_map: tl.tuple, X: tl.constexpr, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """`find_slot` for any row and column. A slot_map is `csr`, or one table with each block's slot or -1."""
+    """The slot of the block that holds an entry, or -1. The row and column are first clamped to the matrix.
+
+    `slot_map` is either `csr`, or a tuple of one array over the block grid that holds each block's slot or -1.
+    """
     row = clamp(row, X.rows - 1)
     column = clamp(column, X.columns - 1)
     if len(slot_map) == 1:
-        cells_ptr = indices_of(slot_map[0], X, batch, X.grid_rows * X.grid_columns)
+        grid_ptr = indices_of(slot_map[0], X, batch, X.grid_rows * X.grid_columns)
         if X.transposed:
-            slot = tl.load(cells_ptr + (column // X.block_columns * X.grid_rows + row // X.block_rows))
+            slot = tl.load(grid_ptr + (column // X.block_columns * X.grid_rows + row // X.block_rows))
         else:
-            slot = tl.load(cells_ptr + (row // X.block_rows * X.grid_columns + column // X.block_columns))
+            slot = tl.load(grid_ptr + (row // X.block_rows * X.grid_columns + column // X.block_columns))
     else:
         slot = find_slot(slot_map, X, batch, row, column)
         if X.transposed:
@@ -88,15 +99,15 @@ def look_up_slot(slot_map: tl.tuple, X: tl.constexpr, batch: tl.tensor, row: tl.
 
 
 @triton.jit
-def scheduled_work(program: tl.tensor, SCHEDULE: tl.constexpr, JOBS: tl.constexpr) -> tl.tuple:
-    """A program's matrix of the result, and which of that matrix's `JOBS` it has."""
-    place = program // (JOBS * SCHEDULE.together) * SCHEDULE.together + program % SCHEDULE.together
-    return batch_index(place, SCHEDULE.order), program // SCHEDULE.together % JOBS
+def scheduled_work(program: tl.tensor, SCHEDULE: tl.constexpr, WORK_ITEMS: tl.constexpr) -> tl.tuple:
+    """Maps a program to a matrix of the result and to one of its work items, in the order of a `BatchSchedule`."""
+    position = program // (WORK_ITEMS * SCHEDULE.together) * SCHEDULE.together + program % SCHEDULE.together
+    return batch_index(position, SCHEDULE.order), program // SCHEDULE.together % WORK_ITEMS
 
 
 @triton.jit
 def to_accumulator(values: tl.tensor) -> tl.tensor:
-    """`values` in the dtype that sums are made in."""
+    """Converts `values` to float32 if their dtype has fewer than 32 bits."""
     if values.dtype.primitive_bitwidth < 32:
         values = values.to(tl.float32)
     return values
@@ -104,7 +115,10 @@ def to_accumulator(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def slot_corner(coordinates: tl.tuple, X: tl.constexpr, batch: tl.tensor, slot: tl.tensor) -> tl.tuple:
-    """The first row and column of the block in a slot, and whether the slot is in use."""
+    """The first row and column of the block in a slot, and whether the slot is in use.
+
+    `coordinates` holds the block row and the block column of each slot.
+    """
     row = tl.load(indices_of(coordinates[0], X, batch, X.capacity) + slot)
     column = tl.load(indices_of(coordinates[1], X, batch, X.capacity) + slot)
     first_row = clamp(row, X.grid_rows - 1) * X.block_rows
@@ -113,7 +127,7 @@ def slot_corner(coordinates: tl.tuple, X: tl.constexpr, batch: tl.tensor, slot: 
 
 @triton.jit
 def panel_index(X: tl.constexpr, batch: tl.tensor, slot: tl.tensor) -> tl.tensor:
-    """The number of a dense matrix, or of a sparse matrix's block, in the whole array."""
+    """The index of a dense matrix, or of a sparse matrix's block, among all the panels of the array."""
     index = batch_index(batch, X.data_map)
     if X.sparse:
         index = index * X.capacity + slot
@@ -122,7 +136,7 @@ def panel_index(X: tl.constexpr, batch: tl.tensor, slot: tl.tensor) -> tl.tensor
 
 @triton.jit
 def offsets(X: tl.constexpr, panel: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Where entries lie, given their rows and columns within a panel."""
+    """The element offsets of entries in the array, given their rows and columns within a panel."""
     within = widen(rows, X) * X.row_stride + widen(columns, X) * X.column_stride
     return widen(panel, X) * X.panel_size + within
 
@@ -135,7 +149,7 @@ def all_true(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def in_bounds(X: tl.constexpr, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Which entries lie inside the matrix. Compiles to nothing unless the matrix is ragged."""
+    """Masks the entries that lie inside the matrix. It compiles to nothing unless there are partial tiles."""
     mask = all_true(rows, columns)
     if X.partial_rows:
         mask &= rows < X.rows
@@ -154,34 +168,35 @@ def load_tile(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """The tile whose first entry is at `(row, column)` of the matrix, with zeros beyond its edges.
+    """Loads the `[ROWS, COLUMNS]` tile that starts at `(row, column)` of the matrix, with zeros beyond its edges.
 
-    TMA cannot see the edges inside a block, so there it leaves whatever the padding holds.
+    `source` is a TMA descriptor if `X.tma`, and a pointer otherwise. TMA cannot see an edge of the matrix that lies
+    inside a block, so beyond such an edge it loads whatever the block's padding holds.
     """
-    top = row
-    left = column
+    panel_row = row
+    panel_column = column
     if X.sparse:
-        top = row % X.block_rows
-        left = column % X.block_columns
+        panel_row = row % X.block_rows
+        panel_column = column % X.block_columns
     if X.tma:
         if X.transposed:
-            tile = source.load([panel, left, top]).reshape(COLUMNS, ROWS).T
+            tile = source.load([panel, panel_column, panel_row]).reshape(COLUMNS, ROWS).T
         else:
-            tile = source.load([panel, top, left]).reshape(ROWS, COLUMNS)
+            tile = source.load([panel, panel_row, panel_column]).reshape(ROWS, COLUMNS)
     else:
-        down = tl.arange(0, ROWS)[:, None]
-        across = tl.arange(0, COLUMNS)[None, :]
-        corner_ptr = source + offsets(X, panel, tl.multiple_of(top, ROWS), tl.multiple_of(left, COLUMNS))
-        tile_ptr = corner_ptr + offsets(X, panel * 0, down, across)
-        tile = tl.load(tile_ptr, mask=in_bounds(X, row + down, column + across), other=0.0)
+        tile_rows = tl.arange(0, ROWS)[:, None]
+        tile_columns = tl.arange(0, COLUMNS)[None, :]
+        base_ptr = source + offsets(X, panel, tl.multiple_of(panel_row, ROWS), tl.multiple_of(panel_column, COLUMNS))
+        tile_ptr = base_ptr + offsets(X, panel * 0, tile_rows, tile_columns)
+        tile = tl.load(tile_ptr, mask=in_bounds(X, row + tile_rows, column + tile_columns), other=0.0)
     return tile
 
 
 @triton.jit
 def nan_if_overflowed(values: tl.tensor, overflow_ptr: tl.tensor, matrix: tl.tensor) -> tl.tensor:
-    """NaN in place of `values` if a layout behind this matrix of the result has overflowed.
+    """Replaces `values` with NaN if a layout that this matrix of the result depends on has overflowed its capacity.
 
-    For integers it is the least signed one, or the greatest unsigned one.
+    Integers have no NaN, so a signed dtype gets its minimum and an unsigned one its maximum.
     """
     if overflow_ptr is not None:
         if values.dtype.is_floating():

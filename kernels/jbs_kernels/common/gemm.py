@@ -1,8 +1,9 @@
-"""What the kernels for matrix products share.
+"""The building blocks of the portable GEMM kernels: accumulator, MMA step, epilogue and L2 swizzle.
 
-Each computes `out[i, j] = sum(A[i, k] * B[j, k])`, so B comes transposed. Batch numbers count the
-summed axes fastest: matrix `n` of the result is the sum over the `SUMMED` batch numbers from
-`n * SUMMED` on. Every sum is made in float32, in a fixed order and without atomics.
+All GEMM kernels, Hopper's included, follow the same conventions. They compute `out[i, j] = sum(A[i, k] * B[j, k])`, so
+B is given as `[N, K]`. They can also reduce over batch axes, and those axes vary fastest in the batch index: matrix `n`
+of the result is the sum over the `SUMMED` batch indices that start at `n * SUMMED`. They accumulate in float32, in a
+fixed order and without atomics.
 """
 
 import triton
@@ -14,46 +15,47 @@ from jbs_kernels.common.tf32 import round_to_tf32
 
 @triton.jit
 def new_accumulator(CONFIG: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """An empty sum for a tile. With `swap` it is held transposed until it is `finished`."""
+    """Zeros for a `[block_m, COLUMNS]` tile. With `swap_ab` the accumulator is transposed until `undo_swap_ab`."""
     if CONFIG.swap_ab:
-        total = tl.zeros((COLUMNS, CONFIG.block_m), tl.float32)
+        acc = tl.zeros((COLUMNS, CONFIG.block_m), tl.float32)
     else:
-        total = tl.zeros((CONFIG.block_m, COLUMNS), tl.float32)
-    return total
+        acc = tl.zeros((CONFIG.block_m, COLUMNS), tl.float32)
+    return acc
 
 
 @triton.jit
-def add_product(
-    total: tl.tensor,
-    x: tl.tensor,
-    y: tl.tensor,
+def mma(
+    acc: tl.tensor,
+    a_tile: tl.tensor,
+    b_tile: tl.tensor,
     A: tl.constexpr,
     B: tl.constexpr,
     CONFIG: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """Adds the product of a tile of A and one of B. What TMA has loaded is rounded already."""
+    """Adds `a_tile @ b_tile.T` to `acc`. A tile that TMA has loaded needs no rounding to TF32, as TMA has done it."""
     if not A.tma:
-        x = round_to_tf32(x, PRECISION)
+        a_tile = round_to_tf32(a_tile, PRECISION)
     if not B.tma:
-        y = round_to_tf32(y, PRECISION)
+        b_tile = round_to_tf32(b_tile, PRECISION)
     if CONFIG.swap_ab:
-        total = tl.dot(y, x.T, total, input_precision=PRECISION)
+        acc = tl.dot(b_tile, a_tile.T, acc, input_precision=PRECISION)
     else:
-        total = tl.dot(x, y.T, total, input_precision=PRECISION)
-    return total
+        acc = tl.dot(a_tile, b_tile.T, acc, input_precision=PRECISION)
+    return acc
 
 
 @triton.jit
-def finished(total: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+def undo_swap_ab(acc: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    """The accumulator with M as its first axis, whether or not `swap_ab` is set."""
     if CONFIG.swap_ab:
-        total = total.T
-    return total
+        acc = acc.T
+    return acc
 
 
 @triton.jit
 def store_tile(
-    total: tl.tensor,
+    acc: tl.tensor,
     overflow_ptr: tl.tensor,
     out_ptr: tl.tensor,
     matrix: tl.tensor,
@@ -63,6 +65,10 @@ def store_tile(
     OUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
+    """The epilogue: stores the `[block_m, block_n]` tile that starts at `(row, column)` of a matrix of the result.
+
+    In a sparse result the tile goes to the block in `slot`, and the padding beyond the matrix's edges is set to zero.
+    """
     rows = row + tl.arange(0, CONFIG.block_m)[:, None]
     columns = column + tl.arange(0, CONFIG.block_n)[None, :]
     mask = in_bounds(OUT, rows, columns)
@@ -70,24 +76,24 @@ def store_tile(
         tile_ptr = out_ptr + offsets(
             OUT, matrix * OUT.capacity + slot, rows % OUT.block_rows, columns % OUT.block_columns
         )
-        tl.store(tile_ptr, nan_if_overflowed(tl.where(mask, finished(total, CONFIG), 0.0), overflow_ptr, matrix))
+        tl.store(tile_ptr, nan_if_overflowed(tl.where(mask, undo_swap_ab(acc, CONFIG), 0.0), overflow_ptr, matrix))
     else:
         tile_ptr = out_ptr + offsets(OUT, matrix, rows, columns)
-        tl.store(tile_ptr, nan_if_overflowed(finished(total, CONFIG), overflow_ptr, matrix), mask=mask)
+        tl.store(tile_ptr, nan_if_overflowed(undo_swap_ab(acc, CONFIG), overflow_ptr, matrix), mask=mask)
 
 
 @triton.jit
 def swizzled_tile(program: tl.tensor, OUT: tl.constexpr, CONFIG: tl.constexpr) -> tl.tuple:
-    """A program's matrix, row of tiles and first column in a dense result.
+    """The L2 swizzle for a dense result: maps a program to its matrix, its tile row and its first column.
 
-    Programs that run together cover `band` columns of tiles, whose part of B then stays in L2. The tiles
-    of a program's repeats, or of a cluster, count as one.
+    Programs that run at the same time cover a group of `CONFIG.swizzle` tile columns, so that their part of B stays in
+    L2. The adjacent tiles that one program or one cluster computes count as a single wide tile.
     """
     WIDTH: tl.constexpr = CONFIG.block_n * CONFIG.tiles_per_program * CONFIG.num_ctas
-    DOWN: tl.constexpr = (OUT.rows + CONFIG.block_m - 1) // CONFIG.block_m
-    ACROSS: tl.constexpr = (OUT.columns + WIDTH - 1) // WIDTH
-    tile = program % (DOWN * ACROSS)
-    band_start = tile // (DOWN * CONFIG.swizzle) * CONFIG.swizzle
-    band_width = tl.minimum(ACROSS - band_start, CONFIG.swizzle)
-    tile -= band_start * DOWN
-    return program // (DOWN * ACROSS), tile // band_width, (band_start + tile % band_width) * WIDTH
+    TILES_M: tl.constexpr = (OUT.rows + CONFIG.block_m - 1) // CONFIG.block_m
+    TILES_N: tl.constexpr = (OUT.columns + WIDTH - 1) // WIDTH
+    tile = program % (TILES_M * TILES_N)
+    group_start = tile // (TILES_M * CONFIG.swizzle) * CONFIG.swizzle
+    group_width = tl.minimum(TILES_N - group_start, CONFIG.swizzle)
+    tile -= group_start * TILES_M
+    return program // (TILES_M * TILES_N), tile // group_width, (group_start + tile % group_width) * WIDTH

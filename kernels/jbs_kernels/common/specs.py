@@ -1,9 +1,9 @@
-"""What kernels know at compile time about their operands."""
+"""Compile-time descriptions of a kernel's operands: shapes, strides, block sizes and batch broadcasting."""
 
 import dataclasses
 
-# Maps a kernel's batch number to a matrix of one array, which may broadcast: the sum of
-# `number // divisor % size * stride` over its `(divisor, size, stride)` terms.
+# Maps a kernel's batch index to a matrix of one array, which may broadcast. The matrix's index is the sum of
+# `batch // divisor % size * stride` over the map's `(divisor, size, stride)` entries.
 type BatchMap = tuple[tuple[int, int, int], ...]
 
 
@@ -14,15 +14,15 @@ class Matrix:
     rows: int
     columns: int
     transposed: bool  # whether memory holds the transpose
-    data_map: BatchMap
+    data_map: BatchMap  # from a batch index to a matrix of the data
     wide: bool  # whether offsets need 64 bits
     partial_rows: bool  # whether a tile can reach past the last row
     partial_columns: bool
     tma: bool = False  # whether the kernel is given a TMA descriptor in place of a pointer
-    clipped: bool = False  # whether that descriptor can stop at any row in memory
+    clipped: bool = False  # whether each TMA copy chooses the row at which it stops; see `hopper.gemm.tma_coordinates`
     sparse: bool = False
-    table_map: BatchMap = ()
-    capacity: int = 0
+    table_map: BatchMap = ()  # from a batch index to a layout's indices, or to a grouped GEMM's group bounds
+    capacity: int = 0  # the number of slots for blocks in each matrix
     block_rows: int = 1
     block_columns: int = 1
 
@@ -36,7 +36,7 @@ class Matrix:
 
     @property
     def search_steps(self) -> int:
-        """The steps of a binary search along the longest possible block row."""
+        """The number of steps in a binary search of the longest possible block row."""
         return min(self.capacity, self.grid_columns).bit_length()
 
     @property
@@ -59,26 +59,26 @@ class Matrix:
 
 @dataclasses.dataclass(frozen=True)
 class Gemm:
-    """`out = a @ b.T`, for Hopper's kernels and those of `ragged_dot`."""
+    """The problem `out = a @ b.T`, as Hopper's GEMM kernels and the grouped GEMM kernels take it."""
 
     a: Matrix
     b: Matrix
     out: Matrix
-    summed: int  # the batch numbers that are summed into one matrix
+    summed: int  # how many batch indices are summed into each matrix of the result
     work_tiles: int
-    groups: int = 0  # in each matrix: of the blocks of a sparse result, or of rows
-    tile_rows: int = 0  # the most tiles that a matrix's groups of rows can make, one above another
+    groups: int = 0  # for each matrix, the number of groups of blocks (SDDMM) or groups of rows (grouped GEMM)
+    max_tiles_m: int = 0  # in a grouped GEMM, an upper bound on a matrix's number of tiles along M
 
     @property
     def search_steps(self) -> int:
-        """The steps of a binary search among the groups and one more."""
+        """The number of steps in a binary search of the groups, with one extra group for the rows that are in none."""
         return self.groups.bit_length()
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchSchedule:
-    """The order of a result's matrices, in which those that read the same data are worked on together."""
+    """An order of the result's matrices in which those that read the same data are computed at the same time."""
 
-    order: BatchMap  # from a place in this order to a matrix
-    together: int
-    terms: int  # the batch numbers that are summed into one matrix
+    order: BatchMap  # from a position in this order to a matrix
+    together: int  # how many consecutive matrices in this order read the same data
+    terms: int  # how many batch indices are summed into each matrix of the result

@@ -1,4 +1,7 @@
-"""Provides the buffers that a Hopper kernel writes through TMA descriptors, which can only wrap existing arrays."""
+"""Allocates the work counter and the output buffers of a persistent Hopper kernel.
+
+A TMA descriptor can only wrap an array that already exists, so the outputs must come from an earlier launch.
+"""
 
 import triton
 import triton.language as tl
@@ -7,16 +10,17 @@ import triton.language as tl
 @triton.jit
 def allocate_kernel(
     anchors: tl.tuple,
-    tickets_ptr: tl.tensor,
+    work_counter_ptr: tl.tensor,
     first_ptr: tl.tensor,
     second_ptr: tl.tensor,
     LENGTH: tl.constexpr,
     BLOCK: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """Clears the tickets and writes nothing else.
+    """Zeroes the work counter and the flags that follow it, and leaves the other two buffers uninitialised.
 
-    It takes the kernel's inputs as `anchors`, so that XLA neither calls it early nor merges two layers' calls.
+    `anchors` are the inputs of the persistent kernel. They are never read, but depending on them keeps XLA from running
+    this kernel early and from merging the calls of two layers into one.
     """
-    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(tickets_ptr + places, 0, mask=places < LENGTH)
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(work_counter_ptr + offsets, 0, mask=offsets < LENGTH)

@@ -1,7 +1,8 @@
-"""What the kernels for matrix products share. `jbs_kernels.product` has the conventions.
+"""Shared-memory storage, TMA coordinates and the wgmma step of Hopper's warp-specialized GEMM kernels.
 
-Each of two warpgroups sums 64 x 256 entries, in steps that are 64 deep. The planner draws jobs and announces them, the
-streamer loads their steps, and the warpgroups know only how long a job is and where its result goes.
+Each of two consumer warpgroups accumulates a 64 x 256 tile, in steps of 64 along K. The scheduler warp fetches work
+tiles and posts them to a mailbox, and the producer warp loads their operands. The consumers know only how many steps a
+work tile has and where its result goes. `jbs_kernels.common.gemm` states the conventions of all GEMM kernels.
 """
 
 from typing import NamedTuple
@@ -14,44 +15,53 @@ from jbs_kernels.hopper import pipeline
 from jbs_kernels.hopper.wgmma import WGMMA_M, new_tiles
 
 WGMMA_N = gl.constexpr(256)
-# How many 64 x 64 tiles of its result a warpgroup can have on their way out, where the two share B.
-STAGED = gl.constexpr(2)
+# How many TMA stores of 64 x 64 subtiles each warpgroup can have in flight, in the kernels whose warpgroups share B.
+EPILOGUE_STAGES = gl.constexpr(2)
 # The most rows that the memory of a `clipped` matrix may have.
 MAX_CLIPPED_ROWS = gl.constexpr(2**30)
 
 
 class GemmStorage(NamedTuple):
-    work: pipeline.Mailbox
+    """A program's shared memory, apart from that of the epilogue."""
+
+    mailbox: pipeline.Mailbox
     stages: pipeline.Pipeline
-    a_tiles: gl.shared_memory_descriptor  # two for each slot, or one where the warpgroups lie side by side
-    b_tiles: gl.shared_memory_descriptor  # one, or two
+    a_tiles: gl.shared_memory_descriptor  # two for each stage, or one if the warpgroups split the tile along N
+    b_tiles: gl.shared_memory_descriptor  # one for each stage, or two if the warpgroups split the tile along N
 
 
 @gluon.jit
-def new_storage(sources: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr, NOTES: gl.constexpr = 5) -> GemmStorage:
-    """For jobs of that many integers."""
+def new_storage(
+    descriptors: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr, FIELDS: gl.constexpr = 5
+) -> GemmStorage:
+    """Allocates the pipeline for the `descriptors` of A and B, and a mailbox for work tiles of `FIELDS` integers."""
     B_TILES: gl.constexpr = CONFIG.num_stages * CONFIG.block_n // WGMMA_N
     B_SHAPE: gl.constexpr = (
         [B_TILES, CONFIG.block_k, WGMMA_N] if SPEC.b.transposed else [B_TILES, WGMMA_N, CONFIG.block_k]
     )
-    a_tiles = new_tiles(CONFIG.num_stages * CONFIG.block_m // WGMMA_M, sources[0])
+    a_tiles = new_tiles(CONFIG.num_stages * CONFIG.block_m // WGMMA_M, descriptors[0])
     b_tiles = gl.allocate_shared_memory(a_tiles.dtype, B_SHAPE, a_tiles.layout)
+    # The mailbox has three consumers: the producer warp and the two warpgroups.
     return GemmStorage(
-        pipeline.new_mailbox(NOTES, 3), pipeline.new_pipeline(CONFIG.num_stages, 2 * CONFIG.num_ctas), a_tiles, b_tiles
+        pipeline.new_mailbox(FIELDS, 3), pipeline.new_pipeline(CONFIG.num_stages, 2 * CONFIG.num_ctas), a_tiles, b_tiles
     )
 
 
 @gluon.jit
-def take_work(storage: GemmStorage, jobs: gl.tensor) -> gl.tuple:
-    """A warpgroup's next job, after that many."""
-    job = pipeline.collect(storage.work, jobs)
-    pipeline.consumer_release(storage.work.pipeline, 0)
-    return job
+def take_work(storage: GemmStorage, work_count: gl.tensor) -> gl.tuple:
+    """Waits for a consumer warpgroup's next work tile. `work_count` is how many it has taken before."""
+    work = pipeline.collect(storage.mailbox, work_count)
+    pipeline.consumer_release(storage.mailbox.pipeline, 0)
+    return work
 
 
 @gluon.jit
 def tma_coordinates(X: gl.constexpr, panel: gl.tensor, row: gl.tensor, column: gl.tensor) -> gl.tuple:
-    """TMA's coordinates for an entry of a matrix. If that is `clipped`, `panel` is the row in memory to stop at."""
+    """The TMA coordinates of an entry of a matrix.
+
+    If the matrix is `clipped`, `panel` is instead the row in memory at which the copy stops. The descriptor that makes
+    this work is built by `_clipped` in `jbs.ops.ragged_dot.hopper`.
+    """
     if X.sparse:
         row, column = row % X.block_rows, column % X.block_columns
     if X.transposed:
@@ -66,28 +76,28 @@ def tma_coordinates(X: gl.constexpr, panel: gl.tensor, row: gl.tensor, column: g
 @gluon.jit
 def issue_wgmma(
     storage: GemmStorage,
-    slot: gl.tensor,
-    total: gl.tensor,
-    adds: gl.tensor,
-    GROUP: gl.constexpr,
+    stage: gl.tensor,
+    acc: gl.tensor,
+    use_acc: gl.tensor,
+    WARPGROUP: gl.constexpr,
     SPEC: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tensor:
-    """Starts the product of a warpgroup's tiles in a slot, which `adds` to `total` or replaces it."""
-    COLUMNS: gl.constexpr = total.shape[1]
-    a = storage.a_tiles.index(slot if CONFIG.block_m == WGMMA_M else 2 * slot + GROUP)
-    b = storage.b_tiles.index(2 * slot + GROUP if CONFIG.block_m == WGMMA_M else slot)
+    """Issues an asynchronous wgmma on a warpgroup's tiles in a stage. It adds to `acc` if `use_acc`, or replaces it."""
+    COLUMNS: gl.constexpr = acc.shape[1]
+    a = storage.a_tiles.index(stage if CONFIG.block_m == WGMMA_M else 2 * stage + WARPGROUP)
+    b = storage.b_tiles.index(2 * stage + WARPGROUP if CONFIG.block_m == WGMMA_M else stage)
     a = a.permute((1, 0)) if SPEC.a.transposed else a
     b = b.slice(0, COLUMNS, 1) if SPEC.b.transposed else b.slice(0, COLUMNS, 0).permute((1, 0))
-    return warpgroup_mma(a, b, total, use_acc=adds, is_async=True)
+    return warpgroup_mma(a, b, acc, use_acc=use_acc, is_async=True)
 
 
 @gluon.jit
-def subtiles_of(total: gl.tensor) -> gl.tuple:
-    """A sum cut into 64 x 64 tiles, each of which stays in the registers that it is in."""
-    if total.shape[1] == WGMMA_M:
-        squares = (total,)
+def subtiles_of(acc: gl.tensor) -> gl.tuple:
+    """Splits an accumulator into 64 x 64 subtiles, from left to right, without moving any register."""
+    if acc.shape[1] == WGMMA_M:
+        subtiles = (acc,)
     else:
-        left, right = total.reshape(WGMMA_M, 2, total.shape[1] // 2).permute(0, 2, 1).split()
-        squares = subtiles_of(left) + subtiles_of(right)
-    return squares
+        left, right = acc.reshape(WGMMA_M, 2, acc.shape[1] // 2).permute(0, 2, 1).split()
+        subtiles = subtiles_of(left) + subtiles_of(right)
+    return subtiles

@@ -1,6 +1,7 @@
-"""How the warps of a program hand each other slots of shared memory.
+"""Producer-consumer pipelines over shared memory, with a full and an empty mbarrier for each stage.
 
-Each side counts the slots that it has passed. That count gives the slot, and the phase of its barriers.
+Each side keeps a `count` of the stages that it has passed, which gives both the stage index and the barriers' phase.
+The file also has the work counter of the persistent kernels and the barriers for ping-pong scheduling.
 """
 
 from typing import NamedTuple
@@ -13,16 +14,16 @@ from jbs_kernels.hopper.ptx import emit
 
 
 class Pipeline(NamedTuple):
-    full: gl.shared_memory_descriptor  # a barrier for each slot
+    full: gl.shared_memory_descriptor  # an mbarrier for each stage
     empty: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def new_pipeline(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Pipeline:
-    pipeline = Pipeline(mbarrier.allocate_mbarrier(SLOTS), mbarrier.allocate_mbarrier(SLOTS))
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(pipeline.full.index(slot), 1)
-        mbarrier.init(pipeline.empty.index(slot), READERS)
+def new_pipeline(STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Pipeline:
+    pipeline = Pipeline(mbarrier.allocate_mbarrier(STAGES), mbarrier.allocate_mbarrier(STAGES))
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(pipeline.full.index(stage), 1)
+        mbarrier.init(pipeline.empty.index(stage), CONSUMERS)
     return pipeline
 
 
@@ -38,42 +39,43 @@ def _phase(pipeline: Pipeline, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def producer_acquire(pipeline: Pipeline, count: gl.tensor) -> gl.tensor:
-    """The writer's next slot, once all its readers have let go of it."""
+    """Waits until all consumers have released the producer's next stage, and returns its index."""
     mbarrier.wait(pipeline.empty.index(stage_of(pipeline, count)), _phase(pipeline, count) ^ 1)
     return stage_of(pipeline, count)
 
 
 @gluon.jit
-def producer_expect(pipeline: Pipeline, slot: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Hands over a slot as soon as loads of that size have reported to the barrier that is returned."""
-    mbarrier.expect(pipeline.full.index(slot), BYTES)
-    return pipeline.full.index(slot)
+def producer_expect(pipeline: Pipeline, stage: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Returns the stage's full barrier, set to complete once TMA loads of `BYTES` bytes in all have arrived at it."""
+    mbarrier.expect(pipeline.full.index(stage), BYTES)
+    return pipeline.full.index(stage)
 
 
 @gluon.jit
 def consumer_wait(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = True) -> gl.tensor:
-    """A reader's next slot, once it is full."""
+    """Waits until the consumer's next stage is full, and returns its index."""
     mbarrier.wait(pipeline.full.index(stage_of(pipeline, count)), _phase(pipeline, count), pred=pred)
     return stage_of(pipeline, count)
 
 
 @gluon.jit
 def hold_order(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = True) -> None:
-    """Waits again for a slot that is already held.
+    """A scheduling barrier for ptxas: waits again for a stage that the consumer already holds.
 
-    ptxas lifts a wait for a product above the arithmetic that should hide it, but not above this loop.
+    ptxas hoists a wgmma wait above the arithmetic that should overlap with the wgmma, but it does not hoist it above
+    the spin loop of an mbarrier wait.
     """
     consumer_wait(pipeline, count, pred)
 
 
 @gluon.jit
-def consumer_release(pipeline: Pipeline, slot: gl.tensor, pred: gl.tensor = True) -> None:
-    mbarrier.arrive(pipeline.empty.index(slot), pred=pred)
+def consumer_release(pipeline: Pipeline, stage: gl.tensor, pred: gl.tensor = True) -> None:
+    mbarrier.arrive(pipeline.empty.index(stage), pred=pred)
 
 
 @gluon.jit
 def new_scalars(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Room for integers that travel with a slot."""
+    """Allocates shared memory for `COUNT` integers that are passed along with pipeline stages."""
     return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -88,59 +90,64 @@ def read_scalar(scalars: gl.shared_memory_descriptor, index: gl.tensor) -> gl.te
 
 
 class Mailbox(NamedTuple):
-    """A ring of one slot that holds only scalars."""
+    """A pipeline of one stage that holds only integers. The scheduler warp posts work tiles through it."""
 
     pipeline: Pipeline
     scalars: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def new_mailbox(NOTES: gl.constexpr, READERS: gl.constexpr) -> Mailbox:
-    return Mailbox(new_pipeline(1, READERS), new_scalars(NOTES))
+def new_mailbox(FIELDS: gl.constexpr, CONSUMERS: gl.constexpr) -> Mailbox:
+    return Mailbox(new_pipeline(1, CONSUMERS), new_scalars(FIELDS))
 
 
 @gluon.jit
-def post(box: Mailbox, values: gl.tuple) -> None:
-    """Fills a mailbox that has been claimed."""
+def post(mailbox: Mailbox, values: gl.tuple) -> None:
+    """Writes `values` to a mailbox and marks it full. The mailbox must be new, or acquired with `producer_acquire`."""
     for index in gl.static_range(len(values)):
-        write_scalar(box.scalars, index, values[index])
-    mbarrier.arrive(box.pipeline.full.index(0))
+        write_scalar(mailbox.scalars, index, values[index])
+    mbarrier.arrive(mailbox.pipeline.full.index(0))
 
 
 @gluon.jit
-def collect(box: Mailbox, count: gl.tensor) -> gl.tuple:
-    consumer_wait(box.pipeline, count)
+def collect(mailbox: Mailbox, count: gl.tensor) -> gl.tuple:
+    """Waits for message number `count` and returns its integers. The caller must release the mailbox."""
+    consumer_wait(mailbox.pipeline, count)
     values: gl.tuple = ()
-    NOTES: gl.constexpr = box.scalars.shape[0]
-    for index in gl.static_range(NOTES):
-        values = values + (read_scalar(box.scalars, index),)
+    FIELDS: gl.constexpr = mailbox.scalars.shape[0]
+    for index in gl.static_range(FIELDS):
+        values = values + (read_scalar(mailbox.scalars, index),)
     return values
 
 
 @gluon.jit
-def next_work_index(tickets_ptr: gl.tensor, CLUSTER: gl.constexpr = 1) -> gl.tensor:
-    """A piece of work that no program has taken. Each program's or cluster's first is its own number."""
-    return gl.num_programs(0) // CLUSTER + gl.atomic_add(tickets_ptr, 1, sem="relaxed")
+def next_work_index(work_counter_ptr: gl.tensor, CLUSTER_SIZE: gl.constexpr = 1) -> gl.tensor:
+    """Takes the next work index from the global atomic counter.
+
+    Each program or cluster starts with its own index as its first work index, so the counter continues after those.
+    """
+    return gl.num_programs(0) // CLUSTER_SIZE + gl.atomic_add(work_counter_ptr, 1, sem="relaxed")
 
 
 @gluon.constexpr_function
-def _named_barrier(action: str, group: int) -> str:
-    """Triton numbers its own barriers from 0, with one for each partition."""
-    return f"bar.{action} {14 + group}, 256;"
+def _named_barrier(action: str, warpgroup: int) -> str:
+    """PTX for named barrier 14 or 15. Triton numbers its own from 0, with one for each warp partition."""
+    return f"bar.{action} {14 + warpgroup}, 256;"
 
 
 @gluon.jit
-def ping_pong_wait(GROUP: gl.constexpr) -> None:
-    """Two warpgroups take turns to start products, so that one's softmax runs during the other's products."""
-    emit(_named_barrier("sync", GROUP))
+def ping_pong_wait(WARPGROUP: gl.constexpr) -> None:
+    """Waits for this warpgroup's turn to issue wgmmas, so that one warpgroup's softmax overlaps the other's GEMMs."""
+    emit(_named_barrier("sync", WARPGROUP))
 
 
 @gluon.jit
-def ping_pong_arrive(GROUP: gl.constexpr) -> None:
-    emit(_named_barrier("arrive", 1 - GROUP))
+def ping_pong_arrive(WARPGROUP: gl.constexpr) -> None:
+    """Gives the turn to the other warpgroup."""
+    emit(_named_barrier("arrive", 1 - WARPGROUP))
 
 
 @gluon.jit
 def sync_warpgroups() -> None:
-    """Waits for the other warpgroup, in a kernel that takes no turns."""
+    """Synchronises the two consumer warpgroups. It uses a ping-pong barrier, so a kernel cannot use both."""
     ping_pong_wait(0)

@@ -1,4 +1,4 @@
-"""Inline PTX, and requests for the variants of instructions that Gluon cannot write."""
+"""Inline PTX, and markers for the PTX rewrite, which provides the instruction variants that Gluon cannot emit."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def emit(PTX: gl.constexpr) -> None:
-    """Inline PTX that has no operands. Gluon insists on a result."""
+    """Emits inline PTX that has no operands. Gluon requires a result, so a dummy one is added."""
     gl.inline_asm_elementwise(PTX + " mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
@@ -17,5 +17,5 @@ def _comment(name: str) -> str:
 
 @gluon.jit
 def request_rewrite(NAME: gl.constexpr) -> None:
-    """Marks the next plain instruction. jbs's `launch/patches/ptx_rewrite.py` replaces it with the named variant."""
+    """Marks the next plain instruction, which `jbs.launch.patches.ptx_rewrite` replaces with the named variant."""
     emit(_comment(NAME))

@@ -1,4 +1,4 @@
-"""The layouts that a warpgroup's products need, and moves of their tiles."""
+"""Register and shared-memory layouts for wgmma, conversions between accumulators and operands, and TMA stores."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from jbs_kernels.hopper import ptx
 
-# The rows of one warpgroup's product.
+# The M of a wgmma instruction, and so the number of rows in one warpgroup's tile.
 WGMMA_M = gl.constexpr(64)
 
 
@@ -17,7 +17,7 @@ def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 @gluon.constexpr_function
 def operand_layout(columns: int) -> gl.DotOperandLayout:
-    """For the left side of a product whose result has that many columns."""
+    """The register layout of the A operand of a wgmma whose accumulator has that many columns."""
     return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
 
 
@@ -28,7 +28,7 @@ def new_accumulator(COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def new_tiles(COUNT: gl.constexpr, descriptor: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
-    """Room for that many of a descriptor's tiles, without its leading axes of 1."""
+    """Allocates shared memory for `COUNT` of a descriptor's boxes, without their leading axes of size 1."""
     RANK: gl.constexpr = len(descriptor.block_shape)
     SHAPE: gl.constexpr = [COUNT, descriptor.block_shape[RANK - 2], descriptor.block_shape[RANK - 1]]
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(
@@ -40,75 +40,86 @@ def new_tiles(COUNT: gl.constexpr, descriptor: tma.tensor_descriptor) -> gl.shar
 @gluon.jit
 def tma_store(
     descriptor: tma.tensor_descriptor,
-    corner: gl.tuple,
+    coords: gl.tuple,
     tile: gl.shared_memory_descriptor,
     values: gl.tensor,
     EVICT_FIRST: gl.constexpr = False,
 ) -> None:
-    """Starts a store by way of `tile`, which stays in use until `tma.store_wait`."""
+    """Writes `values` to the shared-memory `tile` and starts its TMA store. `tile` is in use until `tma.store_wait`."""
     tile.store(values.to(descriptor.dtype))
     fence_async_shared()
     if EVICT_FIRST:
         ptx.request_rewrite("evict_first")
-    tma.async_store(descriptor, corner, tile)
+    tma.async_store(descriptor, coords, tile)
 
 
 @gluon.jit
-def issue_a_bt(own: gl.tensor, other: gl.shared_memory_descriptor) -> gl.tensor:
-    """Starts `own @ other.T`."""
-    return warpgroup_mma(own, other.permute((1, 0)), new_accumulator(other.shape[0]), use_acc=False, is_async=True)
+def issue_a_bt(a: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
+    """Issues `a @ b.T` as an asynchronous wgmma into a new accumulator."""
+    return warpgroup_mma(a, b.permute((1, 0)), new_accumulator(b.shape[0]), use_acc=False, is_async=True)
 
 
 @gluon.jit
-def as_operand(values: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
-    """`values`, rounded and ready to multiply a tile such as `right`. No register changes thread."""
-    return gl.convert_layout(values.to(right.dtype), operand_layout(right.shape[1]), assert_trivial=True)
+def as_operand(values: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
+    """Rounds `values` and makes them the A operand for a tile like `b`. No data moves between threads."""
+    return gl.convert_layout(values.to(b.dtype), operand_layout(b.shape[1]), assert_trivial=True)
 
 
 @gluon.jit
 def pack_operand(operand: gl.tensor) -> gl.tensor:
-    """An operand as 32-bit words. A loop would carry its halves apart, and shuffle them together in every step."""
+    """Packs a 16-bit operand into 32-bit words, so that a loop can carry it.
+
+    Otherwise the compiler carries the two halves of each word in separate registers and repacks them in every
+    iteration.
+    """
     low, high = operand.to(gl.uint16, bitcast=True).reshape(WGMMA_M, operand.shape[1] // 2, 2).split()
     return gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], gl.uint32, is_pure=True, pack=1)
 
 
 @gluon.jit
-def pack_accumulator(sums: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Sums rounded to a 16-bit type, as 32-bit words."""
-    low, high = sums.reshape(WGMMA_M, sums.shape[1] // 2, 2).split()
+def pack_accumulator(acc: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Rounds an accumulator to a 16-bit type and packs adjacent columns into 32-bit words."""
+    low, high = acc.reshape(WGMMA_M, acc.shape[1] // 2, 2).split()
     PTX: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(PTX, "=r,f,f", [low, high], gl.uint32, is_pure=True, pack=1)
 
 
 @gluon.jit
 def unpack(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Splits packed 32-bit words into twice as many columns of a 16-bit `DTYPE`."""
     halves = gl.join(words.to(gl.uint16), (words >> 16).to(gl.uint16)).reshape(WGMMA_M, 2 * words.shape[1])
     return halves.to(DTYPE, bitcast=True)
 
 
 @gluon.jit
-def unpack_operand(words: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
-    return as_operand(unpack(words, right.dtype), right)
+def unpack_operand(words: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
+    return as_operand(unpack(words, b.dtype), b)
 
 
 @gluon.jit
-def per_row_like(values: gl.tensor, sums: gl.tensor) -> gl.tensor:
-    """A value for each row, in the layout of `sums`."""
-    return gl.convert_layout(values, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)
+def per_row_like(values: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    """Converts a vector with a value for each row to the layout of the rows of `acc`."""
+    return gl.convert_layout(values, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
 
 
 @gluon.constexpr_function
-def _rescaling(n: int) -> tuple[str, str]:
-    """The text and the constraints of PTX for a thread's `n` sums. Its first and third factors are of its two rows."""
+def _rescale_ptx(n: int) -> tuple[str, str]:
+    """The PTX and the constraints that multiply a thread's `n` accumulator registers by `n` factors.
+
+    A thread holds parts of two rows, whose factors are the first and the third. Only those two are compared with 1.
+    """
     test = f"setp.neu.f32 p, ${2 * n}, 1.0; setp.neu.or.f32 p, ${2 * n + 2}, 1.0, p; vote.sync.any.pred p, p, -1;"
-    products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * n + i};" for i in range(n))
+    multiplies = " ".join(f"mul.f32 ${i}, ${i}, ${2 * n + i};" for i in range(n))
     constraints = ["=f"] * n + list(map(str, range(n))) + ["f"] * n
-    return f"{{ .reg .pred p; {test} @!p bra.uni done; {products} done: }}", ",".join(constraints)
+    return f"{{ .reg .pred p; {test} @!p bra.uni done; {multiplies} done: }}", ",".join(constraints)
 
 
 @gluon.jit
-def rescaled(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    """Each row times its factor. A warp whose factors are all 1 skips the work, a branch that Gluon cannot write."""
-    N: gl.constexpr = sums.shape[1] // 2
-    PTX: gl.constexpr = _rescaling(N)
-    return gl.inline_asm_elementwise(PTX[0], PTX[1], [sums, per_row_like(factors, sums)[:, None]], gl.float32, False, N)
+def rescaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """Multiplies each row of `acc` by its factor, as online softmax does when the row maximum changes.
+
+    A warp whose factors are all 1 skips the multiplications. Gluon cannot express that branch, so it is inline PTX.
+    """
+    N: gl.constexpr = acc.shape[1] // 2
+    PTX: gl.constexpr = _rescale_ptx(N)
+    return gl.inline_asm_elementwise(PTX[0], PTX[1], [acc, per_row_like(factors, acc)[:, None]], gl.float32, False, N)

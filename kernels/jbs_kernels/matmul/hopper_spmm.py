@@ -1,7 +1,9 @@
-"""Products of a sparse matrix and a dense one. A job is two strips of 64 rows, one for each warpgroup.
+"""SpMM for Hopper: a warp-specialized persistent kernel that multiplies a block CSR matrix by a dense one.
 
-With blocks of 64 rows, each strip is a block row of its own. The streamer merges the two, so that a column that both
-store loads its tile of B once. The programs of a cluster take the same strips side by side, and share their tiles of A.
+A work tile consists of two row tiles of 64 rows, one for each consumer warpgroup. With blocks of 64 rows, each row tile
+is a block row of its own, and the producer warp merges the two sorted block rows, so that a block column that both
+store loads its tile of B only once. The programs of a cluster take the same rows and adjacent columns, and share their
+tiles of A by TMA multicast.
 """
 
 from typing import NamedTuple
@@ -12,127 +14,148 @@ from triton.experimental.gluon import language as gl
 from jbs_kernels.common.access import clamp, csr_column, csr_row_range, csr_slot, indices_of, panel_index
 from jbs_kernels.common.gemm import swizzled_tile
 from jbs_kernels.hopper import cluster, dense_output, pipeline
-from jbs_kernels.hopper.dense_output import LEAD, WorkTile
-from jbs_kernels.hopper.gemm import STAGED, WGMMA_N, GemmStorage, new_storage, tma_coordinates
+from jbs_kernels.hopper.dense_output import LOOKAHEAD, WorkTile
+from jbs_kernels.hopper.gemm import EPILOGUE_STAGES, WGMMA_N, GemmStorage, new_storage, tma_coordinates
 from jbs_kernels.hopper.wgmma import WGMMA_M, new_tiles
 
 
 class Cursor(NamedTuple):
-    """The next block of a block row."""
+    """The producer warp's position in a block row, with the column and the slot of the block there."""
 
-    place: gl.tensor
+    position: gl.tensor
     end: gl.tensor
-    column: gl.tensor  # beyond the last one at the end
+    column: gl.tensor  # one past the last block column once the block row is exhausted
     slot: gl.tensor
 
 
 @gluon.jit
 def hopper_spmm_kernel(
-    sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr
+    descriptors: gl.tuple, metadata: gl.tuple, outputs: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    """`tables` holds A's lines, any order in which to take its strips, any rows' biases, and any overflow flags."""
-    tickets_ptr, out = written
-    storage, staging = new_storage(sources, SPEC, CONFIG), new_tiles(2 * STAGED, out)
-    takers = pipeline.new_scalars(CONFIG.num_stages)
+    """Computes `A @ B.T` for a sparse A, a dense B and a dense result.
+
+    `descriptors` are those of A and B, and `outputs` holds the work counter and the result's descriptor. `metadata[0]`
+    is A's block CSR indices. The other three entries are each empty or hold one pointer: `metadata[1]` to the order in
+    which to take the row tiles, `metadata[2]` to a bias for each row, and `metadata[3]` to the overflow flags.
+    """
+    work_counter_ptr, out = outputs
+    storage, staging = new_storage(descriptors, SPEC, CONFIG), new_tiles(2 * EPILOGUE_STAGES, out)
+    consumer_masks = pipeline.new_scalars(CONFIG.num_stages)
     cluster.publish_barriers(CONFIG)
     gl.warp_specialize(
         [
-            (dense_output.consumer_warpgroup, (storage, takers, tables[2], tables[3], out, staging, 0, SPEC, CONFIG)),
-            (dense_output.consumer_warpgroup, (storage, takers, tables[2], tables[3], out, staging, 1, SPEC, CONFIG)),
-            (_producer_warp, (storage, takers, sources, tables[0], SPEC, CONFIG)),
-            (_scheduler_warp, (storage, tables, tickets_ptr, SPEC, CONFIG)),
-            (cluster.sync, (CONFIG,)),  # the warps that fill up the third warpgroup
+            (
+                dense_output.consumer_warpgroup,
+                (storage, consumer_masks, metadata[2], metadata[3], out, staging, 0, SPEC, CONFIG),
+            ),
+            (
+                dense_output.consumer_warpgroup,
+                (storage, consumer_masks, metadata[2], metadata[3], out, staging, 1, SPEC, CONFIG),
+            ),
+            (_producer_warp, (storage, consumer_masks, descriptors, metadata[0], SPEC, CONFIG)),
+            (_scheduler_warp, (storage, metadata, work_counter_ptr, SPEC, CONFIG)),
+            (cluster.sync, (CONFIG,)),  # The idle warps of the third warpgroup must join the cluster barrier too.
         ],
-        [4, 1, 1, 2],
-        [232, 40, 40, 40],
+        [4, 1, 1, 2],  # the warps of each partition after the first
+        [232, 40, 40, 40],  # their registers for each thread
     )
 
 
 @gluon.jit
 def _scheduler_warp(
-    storage: GemmStorage, tables: gl.tuple, tickets_ptr: gl.tensor, SPEC: gl.constexpr, CONFIG: gl.constexpr
+    storage: GemmStorage, metadata: gl.tuple, work_counter_ptr: gl.tensor, SPEC: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
+    """Posts each work tile, and then a matrix of -1 to end the work."""
     cluster.sync(CONFIG)
-    ticket, jobs = cluster.first_work_index(CONFIG), 0
-    while ticket < SPEC.work_tiles:
-        pipeline.post(storage.work, _job(ticket, tables, SPEC, CONFIG))
-        jobs += 1
-        pipeline.producer_acquire(storage.work.pipeline, jobs)
-        ticket = cluster.next_work_index(tickets_ptr, ticket, CONFIG)
-    pipeline.post(storage.work, (-1, 0, 0, 0, 0))
+    work_index, work_count = cluster.first_work_index(CONFIG), 0
+    while work_index < SPEC.work_tiles:
+        pipeline.post(storage.mailbox, _work_tile(work_index, metadata, SPEC, CONFIG))
+        work_count += 1
+        pipeline.producer_acquire(storage.mailbox.pipeline, work_count)
+        work_index = cluster.next_work_index(work_counter_ptr, work_index, CONFIG)
+    pipeline.post(storage.mailbox, (-1, 0, 0, 0, 0))
 
 
 @gluon.jit
-def _job(ticket: gl.tensor, tables: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr) -> WorkTile:
+def _work_tile(work_index: gl.tensor, metadata: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr) -> WorkTile:
+    """Decodes a work index into its two row tiles, and counts the MMAs that their blocks need."""
     A: gl.constexpr = SPEC.a
-    STRIPS: gl.constexpr = (A.rows + CONFIG.block_m - 1) // CONFIG.block_m * 2
-    matrix, turn, column = swizzled_tile(ticket, SPEC.out, CONFIG)
+    ROW_TILES: gl.constexpr = (A.rows + CONFIG.block_m - 1) // CONFIG.block_m * 2
+    matrix, tile_m, column = swizzled_tile(work_index, SPEC.out, CONFIG)
     rows: gl.tuple = ()
     blocks = 0
-    for group in gl.static_range(2):
-        strip = 2 * turn + group
-        if len(tables[1]) > 0:
-            strip = gl.load(indices_of(tables[1][0], A, matrix, STRIPS) + strip)
-        rows = rows + (strip * WGMMA_M,)
-        for term in range(SPEC.summed):
-            begin, end = _range(tables[0], A, matrix * SPEC.summed + term, strip * WGMMA_M)
+    for warpgroup in gl.static_range(2):
+        row_tile = 2 * tile_m + warpgroup
+        if len(metadata[1]) > 0:
+            row_tile = gl.load(indices_of(metadata[1][0], A, matrix, ROW_TILES) + row_tile)
+        rows = rows + (row_tile * WGMMA_M,)
+        for batch_offset in range(SPEC.summed):
+            begin, end = _block_range(metadata[0], A, matrix * SPEC.summed + batch_offset, row_tile * WGMMA_M)
             blocks += end - begin
-    work = blocks * (A.block_columns // CONFIG.block_k)
-    return WorkTile(matrix, rows[0], rows[1], column + cluster.rank(CONFIG) * WGMMA_N, work)
+    num_mmas = blocks * (A.block_columns // CONFIG.block_k)
+    return WorkTile(matrix, rows[0], rows[1], column + cluster.rank(CONFIG) * WGMMA_N, num_mmas)
 
 
 @gluon.jit
-def _range(csr: gl.tuple, A: gl.constexpr, batch: gl.tensor, row: gl.tensor) -> gl.tuple:
-    """Where a strip's blocks lie in `csr`. One beyond the last block row has none."""
-    line = row // A.block_rows
-    begin, end = csr_row_range(csr, A, batch, clamp(line, A.grid_rows - 1))
-    return begin, gl.where(line < A.grid_rows, gl.maximum(begin, end), begin)
+def _block_range(csr: gl.tuple, A: gl.constexpr, batch: gl.tensor, row: gl.tensor) -> gl.tuple:
+    """The positions in `csr` of the block row that holds `row`. The range is empty beyond the last block row."""
+    block_row = row // A.block_rows
+    begin, end = csr_row_range(csr, A, batch, clamp(block_row, A.grid_rows - 1))
+    return begin, gl.where(block_row < A.grid_rows, gl.maximum(begin, end), begin)
 
 
 @gluon.jit
-def _cursor(csr: gl.tuple, A: gl.constexpr, batch: gl.tensor, place: gl.tensor, end: gl.tensor) -> Cursor:
-    safe = gl.minimum(place, A.capacity - 1)
-    column = gl.where(place < end, csr_column(csr, A, batch, safe), A.grid_columns)
-    return Cursor(place, end, column, csr_slot(csr, A, batch, safe))
+def _cursor(csr: gl.tuple, A: gl.constexpr, batch: gl.tensor, position: gl.tensor, end: gl.tensor) -> Cursor:
+    clamped = gl.minimum(position, A.capacity - 1)
+    column = gl.where(position < end, csr_column(csr, A, batch, clamped), A.grid_columns)
+    return Cursor(position, end, column, csr_slot(csr, A, batch, clamped))
 
 
 @gluon.jit
 def _producer_warp(
     storage: GemmStorage,
-    takers: gl.shared_memory_descriptor,
-    sources: gl.tuple,
+    consumer_masks: gl.shared_memory_descriptor,
+    descriptors: gl.tuple,
     csr: gl.tuple,
     SPEC: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
+    """Loads the blocks of each work tile in the order of their columns, with the tiles of B that they multiply."""
     A: gl.constexpr = SPEC.a
     IS_MERGED: gl.constexpr = A.block_rows == WGMMA_M
     cluster.sync(CONFIG)
-    count, jobs = 0, 0
-    job = WorkTile(*pipeline.collect(storage.work, jobs))
-    while job.matrix >= 0:
-        left = job.work
-        pipeline.consumer_release(storage.work.pipeline, 0, left <= LEAD)
-        for term in range(SPEC.summed):
-            batch = job.matrix * SPEC.summed + term
-            upper = _cursor(csr, A, batch, *_range(csr, A, batch, job.upper))
-            lower = _cursor(csr, A, batch, *_range(csr, A, batch, job.lower)) if IS_MERGED else upper
-            while (upper.place < upper.end) | (lower.place < lower.end):
+    count, work_count = 0, 0
+    work = WorkTile(*pipeline.collect(storage.mailbox, work_count))
+    while work.matrix >= 0:
+        mmas_left = work.num_mmas
+        pipeline.consumer_release(storage.mailbox.pipeline, 0, mmas_left <= LOOKAHEAD)
+        for batch_offset in range(SPEC.summed):
+            batch = work.matrix * SPEC.summed + batch_offset
+            upper = _cursor(csr, A, batch, *_block_range(csr, A, batch, work.upper_row))
+            lower = _cursor(csr, A, batch, *_block_range(csr, A, batch, work.lower_row)) if IS_MERGED else upper
+            while (upper.position < upper.end) | (lower.position < lower.end):
                 column, slots = gl.minimum(upper.column, lower.column), (upper.slot, lower.slot)
-                takes = (upper.column == column, lower.column == column) if IS_MERGED else (True, True)
-                upper = _cursor(csr, A, batch, upper.place + takes[0], upper.end)
-                lower = _cursor(csr, A, batch, lower.place + takes[1], lower.end) if IS_MERGED else upper
+                is_active = (upper.column == column, lower.column == column) if IS_MERGED else (True, True)
+                upper = _cursor(csr, A, batch, upper.position + is_active[0], upper.end)
+                lower = _cursor(csr, A, batch, lower.position + is_active[1], lower.end) if IS_MERGED else upper
                 for step in range(A.block_columns // CONFIG.block_k):
                     k = column * A.block_columns + step * CONFIG.block_k
-                    a_corners = (
-                        tma_coordinates(A, panel_index(A, batch, slots[0]), job.upper, k),
-                        tma_coordinates(A, panel_index(A, batch, slots[1]), job.lower, k),
+                    a_coords = (
+                        tma_coordinates(A, panel_index(A, batch, slots[0]), work.upper_row, k),
+                        tma_coordinates(A, panel_index(A, batch, slots[1]), work.lower_row, k),
                     )
-                    b_corner = tma_coordinates(SPEC.b, panel_index(SPEC.b, batch, 0), job.column, k)
-                    left = dense_output.load_stage(
-                        storage, takers, sources, (a_corners, b_corner, takes), count, left, SPEC, CONFIG
+                    b_coords = tma_coordinates(SPEC.b, panel_index(SPEC.b, batch, 0), work.column, k)
+                    mmas_left = dense_output.load_stage(
+                        storage,
+                        consumer_masks,
+                        descriptors,
+                        (a_coords, b_coords, is_active),
+                        count,
+                        mmas_left,
+                        SPEC,
+                        CONFIG,
                     )
                     count += 1
-        jobs += 1
-        job = WorkTile(*pipeline.collect(storage.work, jobs))
+        work_count += 1
+        work = WorkTile(*pipeline.collect(storage.mailbox, work_count))
     cluster.producer_tail(storage.stages, count, CONFIG)

@@ -1,4 +1,8 @@
-"""Sparse @ sparse where many blocks meet. `jbs_kernels.product` has the conventions."""
+"""SpGEMM for operands with many matching blocks, where each program computes a pair of output blocks.
+
+`spmm_kernel` computes the other products of two sparse matrices. `jbs_kernels.common.gemm` states the conventions of
+all GEMM kernels.
+"""
 
 import triton
 import triton.language as tl
@@ -13,7 +17,7 @@ from jbs_kernels.common.access import (
     panel_index,
     slot_corner,
 )
-from jbs_kernels.common.gemm import add_product, new_accumulator, store_tile
+from jbs_kernels.common.gemm import mma, new_accumulator, store_tile
 from jbs_kernels.matmul.bit_sets import WINDOW, lowest_bit, popcount
 
 
@@ -34,61 +38,62 @@ def spgemm_kernel(
     GROUPS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """One program computes two blocks in one row of the result, and reads each block of A once for both.
+    """Each program computes two blocks in one block row of the result, and loads a block of A once if both need it.
 
-    That saves traffic from L2, which sets the speed of small blocks. A tile is a whole block, and k is
-    not ragged. `b_slots` is B's grid of slots, and `groups` holds each program's two slots.
+    That saves L2 traffic, which limits the speed with small blocks. A tile must be a whole block, and K must be a
+    multiple of the block size. `b_slots_ptr` is B's slot map, which holds a slot or -1 for each block of the grid.
+    `groups` holds each program's first and second output slot, which are equal if it has only one block.
     """
     batch = tl.program_id(0) // GROUPS
     group = tl.program_id(0) % GROUPS
-    first = tl.load(indices_of(groups[0], OUT, batch, GROUPS) + group)
-    if (first < 0) | (first >= OUT.capacity):
+    first_slot = tl.load(indices_of(groups[0], OUT, batch, GROUPS) + group)
+    if (first_slot < 0) | (first_slot >= OUT.capacity):
         return
-    second = clamp(tl.load(indices_of(groups[1], OUT, batch, GROUPS) + group), OUT.capacity - 1)
-    row, first_column, is_used = slot_corner(out_coordinates, OUT, batch, first)
-    second_column = slot_corner(out_coordinates, OUT, batch, second)[1]
+    second_slot = clamp(tl.load(indices_of(groups[1], OUT, batch, GROUPS) + group), OUT.capacity - 1)
+    row, first_column, is_used = slot_corner(out_coordinates, OUT, batch, first_slot)
+    second_column = slot_corner(out_coordinates, OUT, batch, second_slot)[1]
     b_slots_ptr = indices_of(b_slots_ptr, B, batch, B.grid_rows * B.grid_columns)
     first_ptr = b_slots_ptr + first_column // B.block_rows * B.grid_columns
     second_ptr = b_slots_ptr + second_column // B.block_rows * B.grid_columns
 
-    first_total = new_accumulator(CONFIG, CONFIG.block_n)
-    second_total = new_accumulator(CONFIG, CONFIG.block_n)
+    first_acc = new_accumulator(CONFIG, CONFIG.block_n)
+    second_acc = new_accumulator(CONFIG, CONFIG.block_n)
     lanes = tl.arange(0, WINDOW)
     begin, end = csr_row_range(a_csr, A, batch, row // A.block_rows)
     for start in range(begin, tl.where(is_used, end, begin), WINDOW):
         ks = csr_column(a_csr, A, batch, tl.minimum(start + lanes, end - 1))
         candidates = (start + lanes < end).to(tl.int64) << lanes
         first_bits = tl.sum(tl.where(tl.load(first_ptr + ks) >= 0, candidates, 0))
-        second_bits = tl.sum(tl.where((tl.load(second_ptr + ks) >= 0) & (second != first), candidates, 0))
-        # Loads behind a branch are not pipelined, so the blocks that both results need get a loop of their own.
+        second_bits = tl.sum(tl.where((tl.load(second_ptr + ks) >= 0) & (second_slot != first_slot), candidates, 0))
+        # Loads behind a branch are not pipelined, so the blocks that both outputs need get a loop of their own.
         window = (a, a_csr, b, batch, start)
         both = first_bits & second_bits
         first_bits ^= both
         second_bits ^= both
-        first_total, second_total = _add_blocks(
-            first_total, second_total, first_ptr, second_ptr, both, window, A, B, CONFIG, PRECISION, True
+        first_acc, second_acc = _add_blocks(
+            first_acc, second_acc, first_ptr, second_ptr, both, window, A, B, CONFIG, PRECISION, True
         )
-        # The rest take turns in one more loop, which compiles faster than a loop for each.
-        for turn in range(2):
-            slots_ptr = first_ptr if turn == 0 else second_ptr
-            bits = first_bits if turn == 0 else second_bits
-            total = new_accumulator(CONFIG, CONFIG.block_n)
-            total = _add_blocks(total, total, slots_ptr, slots_ptr, bits, window, A, B, CONFIG, PRECISION, False)[0]
-            if turn == 0:
-                first_total += total
+        # The blocks that only one output needs share a second loop, which compiles faster than a loop for each output.
+        for which in range(2):
+            slots_ptr = first_ptr if which == 0 else second_ptr
+            bits = first_bits if which == 0 else second_bits
+            acc = new_accumulator(CONFIG, CONFIG.block_n)
+            acc = _add_blocks(acc, acc, slots_ptr, slots_ptr, bits, window, A, B, CONFIG, PRECISION, False)[0]
+            if which == 0:
+                first_acc += acc
             else:
-                second_total += total
-    for _ in range(tl.where(second == first, 1, 2)):
-        store_tile(first_total, overflow_ptr, out_ptr, batch, first, row, first_column, OUT, CONFIG)
-        first_total = second_total
-        first = second
+                second_acc += acc
+    for _ in range(tl.where(second_slot == first_slot, 1, 2)):
+        store_tile(first_acc, overflow_ptr, out_ptr, batch, first_slot, row, first_column, OUT, CONFIG)
+        first_acc = second_acc
+        first_slot = second_slot
         first_column = second_column
 
 
 @triton.jit
 def _add_blocks(
-    total: tl.tensor,
-    other_total: tl.tensor,
+    acc: tl.tensor,
+    other_acc: tl.tensor,
     slots_ptr: tl.tensor,
     other_slots_ptr: tl.tensor,
     bits: tl.tensor,
@@ -99,19 +104,23 @@ def _add_blocks(
     PRECISION: tl.constexpr,
     BOTH: tl.constexpr,
 ) -> tl.tuple:
-    """Adds the blocks of A that `bits` picks from a window, times those of one line of B, or of `BOTH`."""
+    """Accumulates the products of the blocks of A that `bits` selects from a window with their matches in B.
+
+    `slots_ptr` points to one block row of B's slot map. With `BOTH`, the same blocks of A are also multiplied by the
+    block row at `other_slots_ptr`, into `other_acc`.
+    """
     a, a_csr, b, batch, start = window
     a_slot, slot, other_slot = _next_slots(a_csr, A, batch, start + lowest_bit(bits), slots_ptr, other_slots_ptr)
     for _ in range(popcount(bits)):
-        x = load_tile(a, A, panel_index(A, batch, a_slot), 0, 0, CONFIG.block_m, CONFIG.block_k)
-        y = load_tile(b, B, panel_index(B, batch, slot), 0, 0, CONFIG.block_n, CONFIG.block_k)
-        total = add_product(total, x, y, A, B, CONFIG, PRECISION)
+        a_tile = load_tile(a, A, panel_index(A, batch, a_slot), 0, 0, CONFIG.block_m, CONFIG.block_k)
+        b_tile = load_tile(b, B, panel_index(B, batch, slot), 0, 0, CONFIG.block_n, CONFIG.block_k)
+        acc = mma(acc, a_tile, b_tile, A, B, CONFIG, PRECISION)
         if BOTH:
-            y = load_tile(b, B, panel_index(B, batch, other_slot), 0, 0, CONFIG.block_n, CONFIG.block_k)
-            other_total = add_product(other_total, x, y, A, B, CONFIG, PRECISION)
+            b_tile = load_tile(b, B, panel_index(B, batch, other_slot), 0, 0, CONFIG.block_n, CONFIG.block_k)
+            other_acc = mma(other_acc, a_tile, b_tile, A, B, CONFIG, PRECISION)
         bits &= bits - 1
         a_slot, slot, other_slot = _next_slots(a_csr, A, batch, start + lowest_bit(bits), slots_ptr, other_slots_ptr)
-    return total, other_total
+    return acc, other_acc
 
 
 @triton.jit
@@ -119,9 +128,10 @@ def _next_slots(
     a_csr: tl.tuple,
     A: tl.constexpr,
     batch: tl.tensor,
-    place: tl.tensor,
+    position: tl.tensor,
     slots_ptr: tl.tensor,
     other_slots_ptr: tl.tensor,
 ) -> tl.tuple:
-    k = csr_column(a_csr, A, batch, place)
-    return csr_slot(a_csr, A, batch, place), tl.load(slots_ptr + k), tl.load(other_slots_ptr + k)
+    """The slot of the block of A at `position`, and the slots of its matches in two block rows of B."""
+    k = csr_column(a_csr, A, batch, position)
+    return csr_slot(a_csr, A, batch, position), tl.load(slots_ptr + k), tl.load(other_slots_ptr + k)

@@ -1,7 +1,12 @@
-"""`jbs_kernels.ragged` for Hopper. A job is a tile of two strips. The programs of a cluster lie side by side.
+"""Grouped GEMM and its weight gradient for Hopper, as warp-specialized persistent kernels.
 
-TMA stops at the end of a group through `clipped` matrices: the result of the product, and both operands of the sums.
-Their rows are numbered through the whole batch. A job is a `strips.Job`, then its batch number and its group.
+A work tile consists of two tiles of 64 rows, one for each consumer warpgroup, and the programs of a cluster take
+adjacent columns. `metadata` is as in `jbs_kernels.ragged_dot.grouped_gemm`. The scheduler warp posts seven integers for
+each work tile: the five of a `dense_output.WorkTile`, then the first batch index and the group.
+
+TMA must stop at the end of a group, so the matrices whose rows it must not overrun are `clipped`: the result in the
+product, and both operands in the weight gradient. `SPEC.out.clipped` thus tells the two kernels apart. The rows of a
+clipped matrix are numbered through the whole batch.
 """
 
 from triton.experimental import gluon
@@ -9,81 +14,91 @@ from triton.experimental.gluon import language as gl
 
 from jbs_kernels.common.access import panel_index
 from jbs_kernels.hopper import cluster, dense_output, pipeline
-from jbs_kernels.hopper.dense_output import LEAD
-from jbs_kernels.hopper.gemm import STAGED, WGMMA_N, GemmStorage, new_storage, tma_coordinates
+from jbs_kernels.hopper.dense_output import LOOKAHEAD
+from jbs_kernels.hopper.gemm import EPILOGUE_STAGES, WGMMA_N, GemmStorage, new_storage, tma_coordinates
 from jbs_kernels.hopper.wgmma import WGMMA_M, new_tiles
-from jbs_kernels.ragged_dot.grouped_gemm import rows_of, tile_of_rows, tile_of_sums
+from jbs_kernels.ragged_dot.grouped_gemm import dw_tile, group_bounds, product_tile
 
 
 @gluon.jit
 def hopper_ragged_dot_kernel(
-    sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr
+    descriptors: gl.tuple, metadata: gl.tuple, outputs: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    _run(sources, tables, written, SPEC, CONFIG)
+    """Multiplies each group of rows by its weights."""
+    _grouped_gemm(descriptors, metadata, outputs, SPEC, CONFIG)
 
 
 @gluon.jit
 def hopper_ragged_dot_dw_kernel(
-    sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr
+    descriptors: gl.tuple, metadata: gl.tuple, outputs: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    _run(sources, tables, written, SPEC, CONFIG)
+    """Computes each group's weight gradient, `x.T @ y` over the group's rows."""
+    _grouped_gemm(descriptors, metadata, outputs, SPEC, CONFIG)
 
 
 @gluon.jit
-def _run(sources: gl.tuple, tables: gl.tuple, written: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr) -> None:
-    tickets_ptr, out = written
-    storage, staging = new_storage(sources, SPEC, CONFIG, 7), new_tiles(2 * STAGED, out)
-    takers = pipeline.new_scalars(CONFIG.num_stages)
+def _grouped_gemm(
+    descriptors: gl.tuple, metadata: gl.tuple, outputs: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr
+) -> None:
+    """The body of both kernels. `descriptors` is A's and B's, and `outputs` is `(work counter, result descriptor)`."""
+    work_counter_ptr, out = outputs
+    storage, staging = new_storage(descriptors, SPEC, CONFIG, 7), new_tiles(2 * EPILOGUE_STAGES, out)
+    consumer_masks = pipeline.new_scalars(CONFIG.num_stages)
     cluster.publish_barriers(CONFIG)
     gl.warp_specialize(
         [
-            (dense_output.consumer_warpgroup, (storage, takers, (), (), out, staging, 0, SPEC, CONFIG)),
-            (dense_output.consumer_warpgroup, (storage, takers, (), (), out, staging, 1, SPEC, CONFIG)),
-            (_producer_warp, (storage, takers, sources, tables, SPEC, CONFIG)),
-            (_scheduler_warp, (storage, tables, tickets_ptr, SPEC, CONFIG)),
-            (cluster.sync, (CONFIG,)),  # the warps that fill up the third warpgroup
+            (dense_output.consumer_warpgroup, (storage, consumer_masks, (), (), out, staging, 0, SPEC, CONFIG)),
+            (dense_output.consumer_warpgroup, (storage, consumer_masks, (), (), out, staging, 1, SPEC, CONFIG)),
+            (_producer_warp, (storage, consumer_masks, descriptors, metadata, SPEC, CONFIG)),
+            (_scheduler_warp, (storage, metadata, work_counter_ptr, SPEC, CONFIG)),
+            (cluster.sync, (CONFIG,)),  # The idle warps of the third warpgroup must join the cluster barrier too.
         ],
-        [4, 1, 1, 2],
-        [232, 40, 40, 40],
+        [4, 1, 1, 2],  # the warps of each partition after the first
+        [232, 40, 40, 40],  # their registers for each thread
     )
 
 
 @gluon.jit
 def _scheduler_warp(
-    storage: GemmStorage, tables: gl.tuple, tickets_ptr: gl.tensor, SPEC: gl.constexpr, CONFIG: gl.constexpr
+    storage: GemmStorage, metadata: gl.tuple, work_counter_ptr: gl.tensor, SPEC: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
+    """Posts each work tile that has rows, and then a matrix of -1 to end the work."""
     cluster.sync(CONFIG)
-    ticket, jobs = cluster.first_work_index(CONFIG), 0
-    while ticket < SPEC.work_tiles:
-        job = (
-            _job_of_rows(ticket, tables, SPEC, CONFIG)
+    work_index, work_count = cluster.first_work_index(CONFIG), 0
+    while work_index < SPEC.work_tiles:
+        work = (
+            _product_work_tile(work_index, metadata, SPEC, CONFIG)
             if SPEC.out.clipped
-            else _job_of_sums(ticket, tables, SPEC, CONFIG)
+            else _dw_work_tile(work_index, metadata, SPEC, CONFIG)
         )
-        if job[0] >= 0:
-            pipeline.post(storage.work, job)
-            jobs += 1
-            pipeline.producer_acquire(storage.work.pipeline, jobs)
-        ticket = cluster.next_work_index(tickets_ptr, ticket, CONFIG)
-    pipeline.post(storage.work, (-1, 0, 0, 0, 0, 0, 0))
+        if work[0] >= 0:  # its `matrix` field
+            pipeline.post(storage.mailbox, work)
+            work_count += 1
+            pipeline.producer_acquire(storage.mailbox.pipeline, work_count)
+        work_index = cluster.next_work_index(work_counter_ptr, work_index, CONFIG)
+    pipeline.post(storage.mailbox, (-1, 0, 0, 0, 0, 0, 0))
 
 
 @gluon.jit
-def _job_of_rows(ticket: gl.tensor, tables: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
-    """The lower strip is left out if the group ends above it."""
+def _product_work_tile(work_index: gl.tensor, metadata: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+    """Decodes a work index of the product. The lower warpgroup gets no MMAs if the group ends above its rows.
+
+    The result is `clipped`, so the `matrix` field holds the row at which the group ends, or -1 if there is no tile.
+    """
     STEPS: gl.constexpr = (SPEC.a.columns + CONFIG.block_k - 1) // CONFIG.block_k
-    batch, group, row, column, end = tile_of_rows(ticket, tables, SPEC, CONFIG)
-    work = gl.where(group < SPEC.groups, gl.where(row + WGMMA_M < end, 2 * STEPS, STEPS), 0)
+    batch, group, row, column, end = product_tile(work_index, metadata, SPEC, CONFIG)
+    num_mmas = gl.where(group < SPEC.groups, gl.where(row + WGMMA_M < end, 2 * STEPS, STEPS), 0)
     base, column = batch * SPEC.out.rows, column + cluster.rank(CONFIG) * WGMMA_N
-    return gl.where(row < end, base + end, -1), base + row, base + row + WGMMA_M, column, work, batch, group
+    return gl.where(row < end, base + end, -1), base + row, base + row + WGMMA_M, column, num_mmas, batch, group
 
 
 @gluon.jit
-def _job_of_sums(ticket: gl.tensor, tables: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
-    matrix, group, row, column = tile_of_sums(ticket, tables, SPEC, CONFIG)
+def _dw_work_tile(work_index: gl.tensor, metadata: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+    """Decodes a work index of the weight gradient, whose K steps run over the rows of the group."""
+    matrix, group, row, column = dw_tile(work_index, metadata, SPEC, CONFIG)
     steps = 0
-    for term in range(SPEC.summed):
-        begin, end = rows_of(tables, matrix * SPEC.summed + term, group, SPEC.groups + 1, SPEC)
+    for batch_offset in range(SPEC.summed):
+        begin, end = group_bounds(metadata, matrix * SPEC.summed + batch_offset, group, SPEC.groups + 1, SPEC)
         steps += (end - begin + CONFIG.block_k - 1) // CONFIG.block_k
     column += cluster.rank(CONFIG) * WGMMA_N
     return matrix * SPEC.groups + group, row, row + WGMMA_M, column, 2 * steps, matrix * SPEC.summed, group
@@ -92,44 +107,53 @@ def _job_of_sums(ticket: gl.tensor, tables: gl.tuple, SPEC: gl.constexpr, CONFIG
 @gluon.jit
 def _producer_warp(
     storage: GemmStorage,
-    takers: gl.shared_memory_descriptor,
-    sources: gl.tuple,
-    tables: gl.tuple,
+    consumer_masks: gl.shared_memory_descriptor,
+    descriptors: gl.tuple,
+    metadata: gl.tuple,
     SPEC: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
+    """Loads the K steps of each work tile, for each batch index that is summed into it."""
     cluster.sync(CONFIG)
-    count, jobs = 0, 0
-    notes = pipeline.collect(storage.work, jobs)
-    while notes[0] >= 0:
-        job, left = dense_output.WorkTile(*notes[:5]), notes[4]
-        pipeline.consumer_release(storage.work.pipeline, 0, left <= LEAD)
-        for term in range(SPEC.summed):
-            batch, group = notes[5] + term, notes[6]
+    count, work_count = 0, 0
+    fields = pipeline.collect(storage.mailbox, work_count)
+    while fields[0] >= 0:
+        work, mmas_left = dense_output.WorkTile(*fields[:5]), fields[4]
+        pipeline.consumer_release(storage.mailbox.pipeline, 0, mmas_left <= LOOKAHEAD)
+        for batch_offset in range(SPEC.summed):
+            batch, group = fields[5] + batch_offset, fields[6]
             a_panel, b_panel = panel_index(SPEC.a, batch, 0), panel_index(SPEC.b, batch, 0)
             if SPEC.out.clipped:
-                begin, end = 0, gl.where(job.work > 0, SPEC.a.columns, 0)
+                begin, end = 0, gl.where(work.num_mmas > 0, SPEC.a.columns, 0)
             else:
-                begin, end = rows_of(tables, batch, group, SPEC.groups + 1, SPEC)
+                begin, end = group_bounds(metadata, batch, group, SPEC.groups + 1, SPEC)
             for k in range(begin, end, CONFIG.block_k):
                 if SPEC.out.clipped:
-                    row, takes = job.upper - batch * SPEC.out.rows, (True, job.lower < job.matrix)
-                    a_corners = (
+                    # Here `work.matrix` is the row at which the group ends.
+                    row, is_active = work.upper_row - batch * SPEC.out.rows, (True, work.lower_row < work.matrix)
+                    a_coords = (
                         tma_coordinates(SPEC.a, a_panel, row, k),
                         tma_coordinates(SPEC.a, a_panel, row + WGMMA_M, k),
                     )
-                    b_corner = tma_coordinates(SPEC.b, b_panel * SPEC.groups + group, job.column, k)
+                    b_coords = tma_coordinates(SPEC.b, b_panel * SPEC.groups + group, work.column, k)
                 else:
-                    a_base, b_base, takes = a_panel * SPEC.a.columns, b_panel * SPEC.b.columns, (True, True)
-                    a_corners = (
-                        tma_coordinates(SPEC.a, a_base + end, job.upper, a_base + k),
-                        tma_coordinates(SPEC.a, a_base + end, job.lower, a_base + k),
+                    a_base, b_base, is_active = a_panel * SPEC.a.columns, b_panel * SPEC.b.columns, (True, True)
+                    a_coords = (
+                        tma_coordinates(SPEC.a, a_base + end, work.upper_row, a_base + k),
+                        tma_coordinates(SPEC.a, a_base + end, work.lower_row, a_base + k),
                     )
-                    b_corner = tma_coordinates(SPEC.b, b_base + end, job.column, b_base + k)
-                left = dense_output.load_stage(
-                    storage, takers, sources, (a_corners, b_corner, takes), count, left, SPEC, CONFIG
+                    b_coords = tma_coordinates(SPEC.b, b_base + end, work.column, b_base + k)
+                mmas_left = dense_output.load_stage(
+                    storage,
+                    consumer_masks,
+                    descriptors,
+                    (a_coords, b_coords, is_active),
+                    count,
+                    mmas_left,
+                    SPEC,
+                    CONFIG,
                 )
                 count += 1
-        jobs += 1
-        notes = pipeline.collect(storage.work, jobs)
+        work_count += 1
+        fields = pipeline.collect(storage.mailbox, work_count)
     cluster.producer_tail(storage.stages, count, CONFIG)
