@@ -1,4 +1,4 @@
-"""MX4: four bits a value, and one exponent for each group of values. The bytes are those of FBGEMM."""
+"""MX4 quantisation: four bits for each value, and a shared exponent for each group. The byte format is FBGEMM's."""
 
 from jbs.ops.quantize.api import MX4, dequantize, quantize
 

@@ -1,4 +1,4 @@
-"""Embedding bags from many tables at once, sparse gradients and optimisers, and tools for requests."""
+"""Table-batched embeddings (TBE): pooled lookups, sparse gradients, fused optimisers, and tools for requests."""
 
 from jbs.embedding.files import load_requests, save_requests
 from jbs.embedding.generate import generate_requests

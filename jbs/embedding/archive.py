@@ -1,6 +1,6 @@
-"""jbs's own file of requests: an `.npz` archive, in which each array has a checksum.
+"""jbs's own file format for embedding requests: an `.npz` archive, in which each array has a checksum.
 
-Format 1 has `jbs_requests`, which holds that version and the number of other arrays, and for request `n`, from 0:
+In format 1, the array `jbs_requests` holds the version and the number of other arrays. Request `n`, from 0, has:
 
 - `n/indices` and `n/offsets`, in int32;
 - if it has weights, `n/weights` in float32, and their own dtype's name in `n/weights_dtype`;
@@ -21,31 +21,31 @@ VERSION = 1
 
 
 def write(path: str, requests: Sequence[Request]) -> None:
-    """Writes requests of NumPy arrays."""
+    """Writes requests whose arrays are NumPy arrays."""
     arrays: dict[str, Any] = {}
-    for number, request in enumerate(requests):
+    for index, request in enumerate(requests):
         fields = {name: value for name, value in vars(request).items() if value is not None}
         if request.weights is not None:
             fields |= {"weights": request.weights.astype(np.float32), "weights_dtype": request.weights.dtype.name}
-        arrays |= {f"{number}/{name}": np.asarray(value) for name, value in fields.items()}
+        arrays |= {f"{index}/{name}": np.asarray(value) for name, value in fields.items()}
     with open(path, "wb") as file:
         np.savez(file, allow_pickle=False, **{HEADER: np.array([VERSION, len(arrays)])} | arrays)
 
 
 def read(arrays: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
-    """The fields of each request."""
+    """Checks the archive's header, and returns the fields of each request."""
     header = arrays[HEADER]
     if header.dtype.kind not in "iu" or header.ndim != 1 or header.size == 0:
         raise ValueError(f"its {HEADER} must begin with the format version, got {header!r}")
     if header[0] != VERSION:
         raise ValueError(f"it has format version {header[0]}, and this release reads version {VERSION}: upgrade jbs")
-    if header[1:].tolist() != [len(arrays) - 1]:  # The archive's own list of them has no checksum.
+    if header[1:].tolist() != [len(arrays) - 1]:  # The zip directory has no checksum, so count the arrays.
         raise ValueError(f"it is damaged: it has {len(arrays) - 1} arrays, and its {HEADER} is {header.tolist()}")
     found: dict[str, dict[str, np.ndarray]] = {}
     for key, array in arrays.items():
         if key != HEADER:
-            number, _, name = key.partition("/")
-            found.setdefault(number, {})[name] = array
+            index, _, name = key.partition("/")
+            found.setdefault(index, {})[name] = array
     if set(found) != set(map(str, range(len(found)))):
         raise ValueError(f"its requests must be numbered from 0, but are {sorted(found)}")
     for fields in found.values():
@@ -56,4 +56,4 @@ def read(arrays: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
                     f"it must have weights and a floating weights_dtype together, and the latter is {name}"
                 )
             fields["weights"] = fields["weights"].astype(jnp.dtype(name))
-    return [found[str(number)] for number in range(len(found))]
+    return [found[str(index)] for index in range(len(found))]

@@ -1,4 +1,4 @@
-"""Brings the arrays of a user's trace to those of requests. Where they have two readings, it refuses to guess."""
+"""Converts the arrays of a user's trace to the fields of requests. It raises an error if they are ambiguous."""
 
 from collections.abc import Collection
 
@@ -10,21 +10,24 @@ from jbs.io import host
 
 type Fields = dict[str, np.ndarray]
 
-# The arrays of one request, and their most axes.
+# The arrays of one request, and the greatest rank that each may have.
 _RANKS = {"indices": 1, "offsets": 1, "weights": 1, "batch_sizes": 1, "lengths": 2}
 # The names that PyTorch and FBGEMM give the weights.
 _WEIGHTS = ("weights", "per_sample_weights", "indice_weights")
 
 
 def is_wanted(name: str, names: Collection[str]) -> bool:
-    """Whether a trace's array is read. Without known weights, that includes any which might be meant as weights."""
+    """Whether to read this array of a trace.
+
+    If no array has a known name for weights, any that might be weights is read too, so that it can be reported.
+    """
     if name in _RANKS or name in _WEIGHTS or (name == "values" and "indices" not in names):
         return True
     return (name == "values" or "weight" in name.lower()) and not set(names) & set(_WEIGHTS)
 
 
 def requests_in(arrays: Fields, features: int | None, padding_index: int | None) -> list[Fields]:
-    """The fields of each request. They still need `with_offsets`."""
+    """Splits a trace into the fields of each request. Pass each of them through `with_offsets` afterwards."""
     fields = _renamed(arrays)
     indices = fields["indices"]
     if "indices" in arrays and indices.ndim > 1 and "offsets" not in fields:
@@ -42,11 +45,11 @@ def requests_in(arrays: Fields, features: int | None, padding_index: int | None)
             raise ValueError(f"its indices have {count} rows, one a request, but its {name} have {len(x)}")
     shared = sum(x.nbytes for name, x in fields.items() if name not in stacked)
     host.require_room("its requests", count * (2048 + shared))
-    return [fields | {name: x[number] for name, x in stacked.items()} for number in range(count)]
+    return [fields | {name: x[index] for name, x in stacked.items()} for index in range(count)]
 
 
 def _renamed(arrays: Fields) -> Fields:
-    """The arrays under a Request's own names. TorchRec calls the indices `values`."""
+    """Returns the arrays under the names of `Request`'s fields. TorchRec calls the indices `values`."""
     source = "indices" if "indices" in arrays else "values"
     if source not in arrays:
         raise ValueError(f"it must have an array named indices or values, but has {sorted(arrays) or 'none'}")
@@ -63,7 +66,7 @@ def _renamed(arrays: Fields) -> Fields:
 
 
 def _from_padded(fields: Fields, features: int | None, padding_index: int | None) -> Fields:
-    """`[B, L]` indices, or the same with an axis of features first or second."""
+    """Converts padded indices: `[B, L]`, `[features, B, L]` or `[B, features, L]`."""
     indices, weights, lengths = fields["indices"], fields.get("weights"), fields.get("lengths")
     if padding_index is None and lengths is None and indices.shape[-1] > 1:
         is_ambiguous = indices.dtype.kind in "iu" and (indices >= 0).all() and (indices[..., -1] == 0).any()
@@ -83,20 +86,20 @@ def _from_padded(fields: Fields, features: int | None, padding_index: int | None
     elif features not in (None, 1) and "batch_sizes" not in fields:
         raise ValueError(f"features is {features}, but its indices, of shape {indices.shape}, have no axis of features")
     pad = -1 if padding_index is None else padding_index
-    request = Request.from_padded(int32("indices", indices), weights, lengths=lengths, padding_index=pad)
+    request = Request.from_padded(checked_int32("indices", indices), weights, lengths=lengths, padding_index=pad)
     found = {name: np.asarray(x) for name, x in vars(request).items() if x is not None}
     return {name: x for name, x in fields.items() if name == "batch_sizes"} | found
 
 
 def with_offsets(fields: Fields, features: int | None) -> Fields:
-    """Fields with offsets, whose bags run feature by feature. Two axes of lengths become the number of `features`."""
+    """Replaces lengths by offsets, with the bags in feature-major order. 2-D lengths also set `features`."""
     if "lengths" not in fields:
         return fields
     fields, has_offsets = dict(fields), "offsets" in fields
-    lengths = int32("lengths", fields.pop("lengths"))
+    lengths = checked_int32("lengths", fields.pop("lengths"))
     if not has_offsets:
         fields["offsets"] = Request.from_lengths(fields["indices"], lengths.ravel()).offsets
-    steps = np.diff(int32("offsets", np.atleast_1d(fields["offsets"])))
+    steps = np.diff(checked_int32("offsets", np.atleast_1d(fields["offsets"])))
     by_rows, by_columns = (np.array_equal(x.ravel(), steps) for x in (lengths, lengths.T))
     if not (by_rows or (by_columns and lengths.ndim == 2)):
         raise ValueError(f"its lengths, of shape {lengths.shape}, are not the steps between its offsets")
@@ -115,12 +118,12 @@ def with_offsets(fields: Fields, features: int | None) -> Fields:
                 f"its lengths, of shape {lengths.shape}, are [B, features], and nothing shows whether its indices run "
                 "example by example or feature by feature. Save them feature by feature, with [features, B] lengths"
             )
-        fields = _by_feature(fields, lengths)
+        fields = _to_feature_major(fields, lengths)
     return fields | {"features": np.array(width)}
 
 
-def _by_feature(fields: Fields, lengths: np.ndarray) -> Fields:
-    """Reorders bags that run example by example, whose lengths are `[B, features]`. Padding stays at the end."""
+def _to_feature_major(fields: Fields, lengths: np.ndarray) -> Fields:
+    """Reorders example-major bags, whose lengths are `[B, features]`, by feature. Padding stays at the end."""
     flat = Request.from_lengths(fields["indices"], lengths.ravel())
     height, width = lengths.shape
     feature_of = np.tile(np.arange(width), height).repeat(lengths.ravel())
@@ -132,8 +135,8 @@ def _by_feature(fields: Fields, lengths: np.ndarray) -> Fields:
     )
 
 
-def int32(name: str, x: np.ndarray) -> np.ndarray:
-    """Refuses what would change in int32."""
+def checked_int32(name: str, x: np.ndarray) -> np.ndarray:
+    """Converts integers to int32, and raises an error if any would not fit."""
     if x.dtype.kind not in "iu" and x.size:  # NumPy makes an empty list floating.
         raise TypeError(f"{name} must hold integers, got {x.dtype}")
     require_fit(name, x, (x < -(2**31)) | (x >= 2**31), "int32")
@@ -142,5 +145,5 @@ def int32(name: str, x: np.ndarray) -> np.ndarray:
 
 def require_fit(name: str, x: np.ndarray, is_outside: np.ndarray, dtype: str) -> None:
     if is_outside.any():
-        place = is_outside.argmax()
-        raise ValueError(f"{name}[{place}] is {x.flat[place]}, which does not fit in {dtype}")
+        position = is_outside.argmax()
+        raise ValueError(f"{name}[{position}] is {x.flat[position]}, which does not fit in {dtype}")

@@ -1,4 +1,4 @@
-"""The gradient of a lookup, for the rows that it used."""
+"""The row-sparse gradient of a pooled lookup, which holds only the rows that were looked up."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from jbs.core.operation import apply, summed_axes
 from jbs.embedding import request as requests
 from jbs.embedding.lookups import operands_of, plan_of
 from jbs.embedding.request import Request
-from jbs.embedding.tables import Tables, trainable
+from jbs.embedding.tables import Tables, checked_trainable
 from jbs.ops.common.random_bits import murmur_mix
-from jbs.ops.embedding.operations import ABSENT, FLOAT32, DenseGradient, Source
+from jbs.ops.embedding.operations import ABSENT, FLOAT32, DenseGradient, GradientSource
 from jbs.ops.embedding.problem import Catalog, Plan
 from jbs.ops.embedding.updates import SparseGradient
 from jbs.sparse import padding
@@ -30,34 +30,40 @@ from jbs.sparse import padding
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SparseGrad:
-    """A pytree of the rows that were used, each once, from `sparse_grad`. It has `+`, and `*` and `/` by a scalar.
+    """A row-sparse gradient of the tables, as `sparse_grad` returns. It is a pytree that holds each used row once.
 
-    To add many, `accumulate` them, or gather or stack them and `sum`. `psum` and `tree.map` would add the row numbers
-    too. Using such a result raises ValueError or, if it is traced, gives NaN.
+    Two gradients can be added with `+`, and one can be scaled by a scalar with `*` or `/`. To add many, use
+    `accumulate`, or stack or all-gather them and call `sum`. Do not add them with `psum` or `tree.map`, which would add
+    the row indices too. Using such a result raises ValueError or, if it is traced, gives NaN.
 
     Attributes:
-        rows: int32 `[K]`, rising, then -1 in unused places. Rows are numbered through the tables, one after another.
-        values: float32 `[K, the greatest width]`, with zeros in unused places and past a table's own width.
+        rows: int32 `[K]` row indices in increasing order, padded with -1. Rows are numbered as if the tables were
+            concatenated.
+        values: float32 `[K, width of the widest table]`. It is zero in the padding, and past a table's own width.
         catalog: The `heights` and `widths` of the tables.
     """
 
     rows: jax.Array
     values: jax.Array
     catalog: Catalog = dataclasses.field(metadata={"static": True})
-    _hashes: jax.Array  # of the rows. A sum of hashes is not the hash of the sum, so arithmetic on the leaves shows.
+    # A hash of each row index. A sum of hashes is not the hash of the sum, so this detects arithmetic on the leaves.
+    _hashes: jax.Array
 
     @classmethod
     def zeros(cls, tables: Tables, capacity: int) -> SparseGrad:
-        """A gradient of zero to `accumulate` into, with room for `capacity` different rows, or for all if fewer."""
-        tables = trainable(tables)
+        """Returns a zero gradient to `accumulate` into.
+
+        It has room for `capacity` distinct rows, or for all the tables' rows if there are fewer.
+        """
+        tables = checked_trainable(tables)
         shape = (*tables.batch_shape, min(checks.count("capacity", capacity), tables.catalog.rows))
         rows, values = jnp.full(shape, -1, jnp.int32), jnp.zeros((*shape, tables.catalog.width), jnp.float32)
         return cls(rows, values, tables.catalog, _hashed(rows))
 
     def accumulate(self, other: SparseGrad) -> SparseGrad:
-        """`self + other` in the shape of `self`, so that it can be a `scan`'s carry.
+        """Returns `self + other` with the same shape as `self`, so that it can be the carry of a `scan`.
 
-        If the sum has more rows than fit, it raises ValueError or, if it is traced, its values are NaN.
+        If the sum has more rows than fit, this raises ValueError or, when traced, gives NaN values.
 
         Example:
             >>> tables = jbs.embedding.Tables.from_arrays([jnp.zeros((1000, 1))])
@@ -68,31 +74,33 @@ class SparseGrad:
             >>> total.rows.tolist(), total.values.ravel().tolist()
             ([2, 5, 7, -1], [1.0, 1.0, 2.0, 0.0])
         """
-        require_tables(other, self.catalog)
+        require_catalog(other, self.catalog)
         total, capacity = self + other, self.rows.shape[-1]
-        extra = (total.rows[..., capacity:] >= 0).sum(-1, dtype=jnp.int32)
-        if not checks.is_traced(extra) and extra.any():
+        overflow = (total.rows[..., capacity:] >= 0).sum(-1, dtype=jnp.int32)
+        if not checks.is_traced(overflow) and overflow.any():
             raise ValueError(
-                f"the sum has {capacity + int(extra.max()):,} rows, more than the capacity of {capacity:,}"
+                f"the sum has {capacity + int(overflow.max()):,} rows, more than the capacity of {capacity:,}"
             )
-        rows, values = total.rows[..., :capacity], padding.poison(total.values[..., :capacity, :], extra)
+        rows, values = total.rows[..., :capacity], padding.poison(total.values[..., :capacity, :], overflow)
         return SparseGrad(rows, values, self.catalog, _hashed(rows))
 
     def to_arrays(self) -> list[jax.Array]:
         """The dense float32 gradient of each table."""
-        require_tables(self, self.catalog)
-        return list(apply(DenseGradient(backends.choice(), Source(self.catalog, None), FLOAT32), *operands(self)))
+        require_catalog(self, self.catalog)
+        return list(
+            apply(DenseGradient(backends.choice(), GradientSource(self.catalog, None), FLOAT32), *operands(self))
+        )
 
     def sum(self) -> SparseGrad:
-        """The sum over all its leading axes, as from `all_gather` or `scan`."""
-        require_tables(self, self.catalog)
+        """Sums over all the leading axes, such as those that `all_gather` or `scan` adds."""
+        require_catalog(self, self.catalog)
         return _sparse_grad(backends.choice(), (), self)
 
     def __add__(self, other: SparseGrad) -> SparseGrad:
         if not isinstance(other, SparseGrad):
             return NotImplemented
-        for term in (self, other):
-            require_tables(term, self.catalog)
+        for addend in (self, other):
+            require_catalog(addend, self.catalog)
         if self.rows.shape[:-1] != other.rows.shape[:-1]:  # Broadcasting would count one of them many times.
             raise ValueError(
                 f"sparse gradients to add must have the same leading axes, got {self.rows.shape[:-1]} and "
@@ -105,25 +113,26 @@ class SparseGrad:
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __mul__(self, factor: ArrayLike) -> SparseGrad:
-        return dataclasses.replace(self, values=self.values * scalar("the factor", factor))
+        return dataclasses.replace(self, values=self.values * checked_scalar("the factor", factor))
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # NumPy's scalars then leave `*` to this class.
 
     def __truediv__(self, divisor: ArrayLike) -> SparseGrad:
-        return dataclasses.replace(self, values=self.values / scalar("the divisor", divisor))
+        return dataclasses.replace(self, values=self.values / checked_scalar("the divisor", divisor))
 
 
 def sparse_grad(tables: Tables, request: Request, cotangent: Any, *, mode: str = "sum") -> SparseGrad:
-    """The gradient that `jax.grad` gives the tables of a `lookup`, for the rows that it used alone.
+    """Computes the gradient of a `lookup` with respect to its tables, only for the rows that it used.
 
-    It has room for one row an index, or for all the rows if they are fewer.
+    The values are those that `jax.grad` gives. The result has room for one row per index, or for all the tables' rows
+    if there are fewer.
 
     Args:
-        tables: Only their shapes matter.
-        request: As for `lookup`.
-        cotangent: The gradient of the lookup's result, and shaped like it.
-        mode: "sum" or "mean".
+        tables: The tables of the lookup. Only their shapes matter.
+        request: The request of the lookup.
+        cotangent: The gradient with respect to the lookup's result, with the same shape as that result.
+        mode: "sum" or "mean", as in the lookup.
 
     Example:
         >>> tables = jbs.embedding.Tables.from_arrays([jnp.zeros((1000, 1))])
@@ -132,14 +141,14 @@ def sparse_grad(tables: Tables, request: Request, cotangent: Any, *, mode: str =
         >>> gradient.rows.tolist(), gradient.values.tolist()
         ([7, 900, -1], [[1.0], [11.0], [0.0]])
     """
-    tables = trainable(tables)
+    tables = checked_trainable(tables)
     return _sparse_grad(backends.choice(), tables.batch_shape, LookupGrad.checked(tables, request, cotangent, mode))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LookupGrad:
-    """A gradient that is still a request and its cotangent."""
+    """A gradient of the tables that has not been summed yet: a request and the cotangent of its lookup."""
 
     request: Request
     cotangents: list[jax.Array]
@@ -149,7 +158,7 @@ class LookupGrad:
     def checked(cls, tables: Tables, request: Any, cotangent: Any, mode: Any) -> LookupGrad:
         request = requests.checked(request)
         plan = plan_of(tables, request, mode)
-        if plan.is_joined:
+        if plan.is_concatenated:
             given = {"cotangent": (cotangent, (plan.batch_sizes[0], sum(plan.widths)))}
         elif isinstance(cotangent, list | tuple) and len(cotangent) == len(plan.widths):
             shapes = zip(plan.batch_sizes, plan.widths, strict=True)
@@ -172,9 +181,9 @@ class LookupGrad:
 
 
 def operands(gradient: SparseGrad | LookupGrad) -> tuple[Operand, ...]:
-    """The four operands of its `Source`."""
+    """The four operands that the gradient's `GradientSource` describes."""
     if isinstance(gradient, SparseGrad):
-        # A value whose row number has been changed becomes NaN, in a row that exists.
+        # If a row index has been changed, its values become NaN, and are sent to a row that exists so that they show.
         is_intact = gradient._hashes == _hashed(gradient.rows)
         rows = jnp.where(is_intact, gradient.rows, gradient.rows % max(gradient.catalog.rows, 1))
         scales = jnp.where(is_intact, jnp.float32(1), jnp.nan)
@@ -187,15 +196,18 @@ def operands(gradient: SparseGrad | LookupGrad) -> tuple[Operand, ...]:
     return *operands_of(gradient.request), Operand(jnp.concatenate(parts, axis=-2))
 
 
-def source_of(gradient: SparseGrad | LookupGrad, batch: Shape) -> tuple[Source, tuple[Operand, ...]]:
-    """Sums over the batch axes that tables of that batch shape are shared along, as `jax.grad` does."""
+def source_of(gradient: SparseGrad | LookupGrad, batch: Shape) -> tuple[GradientSource, tuple[Operand, ...]]:
+    """Returns the gradient's `GradientSource` and operands, for tables with the batch shape `batch`.
+
+    Like `jax.grad`, the source sums over the batch axes along which the tables are broadcast.
+    """
     given = operands(gradient)
     summed = summed_axes(batch, jnp.broadcast_shapes(batch, joint_batch(*given)))
-    return Source(gradient.catalog, gradient.plan if isinstance(gradient, LookupGrad) else None, summed), given
+    return GradientSource(gradient.catalog, gradient.plan if isinstance(gradient, LookupGrad) else None, summed), given
 
 
-def require_tables(gradient: Any, catalog: Catalog) -> None:
-    """Requires a SparseGrad of tables with those shapes."""
+def require_catalog(gradient: Any, catalog: Catalog) -> None:
+    """Checks that `gradient` is an intact SparseGrad for tables with the shapes in `catalog`."""
     if not isinstance(gradient, SparseGrad):
         raise TypeError(f"sparse_grad must be what embedding.sparse_grad returns, got {type(gradient).__name__}")
     if gradient.catalog != catalog:
@@ -223,12 +235,12 @@ def _hashed(rows: ArrayLike) -> jax.Array:
 
 @jax.jit
 def _has_changed_rows(gradient: SparseGrad) -> jax.Array:
-    """Rows whose values are all 0 do not count, so `zeros_like` of a gradient is one."""
+    """Whether any row index fails its hash. Rows of zeros are exempt, so `zeros_like` of a gradient is valid."""
     return ((gradient._hashes != _hashed(gradient.rows)) & (gradient.values != 0).any(-1)).any()
 
 
-def scalar(name: str, value: Any) -> jax.Array:
-    """Returns one real number, which may be traced, as float32."""
+def checked_scalar(name: str, value: Any) -> jax.Array:
+    """Checks that `value` is one real number, which may be traced, and returns it as float32."""
     value = checks.dense_array(name, value)
     if value.ndim or not jnp.isdtype(value.dtype, ("real floating", "integral")):
         raise TypeError(f"{name} must be a real scalar, got {value.dtype}{list(value.shape)}")
@@ -241,8 +253,11 @@ def _sparse_grad(backend: backends.Choice, batch: Shape, gradient: SparseGrad | 
     joint = jnp.broadcast_shapes(batch, joint_batch(*given))
     entries = given[0].data.shape[-1] * math.prod(joint[axis] for axis in source.summed)
     results = apply(SparseGradient(backend, source, min(entries, gradient.catalog.rows)), *given)
-    own = source.batch(*given)
-    rows, values = (x.reshape(own[max(len(own) - len(batch), 0) :] + x.shape[len(own) :]) for x in results)
+    source_batch = source.batch(*given)
+    rows, values = (
+        x.reshape(source_batch[max(len(source_batch) - len(batch), 0) :] + x.shape[len(source_batch) :])
+        for x in results
+    )
     rows, values = jnp.broadcast_to(rows, batch + rows.shape[-1:]), jnp.broadcast_to(values, batch + values.shape[-2:])
     return SparseGrad(rows, values, gradient.catalog, _hashed(rows))
 

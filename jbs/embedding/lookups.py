@@ -1,4 +1,4 @@
-"""The sums or means of bags of rows."""
+"""Pooled embedding lookups: the sum or mean of each bag of rows, from one table or from many."""
 
 import functools
 from typing import Any
@@ -30,14 +30,14 @@ def embedding_bag(
 ) -> jax.Array:
     """For each bag `b`, the sum or mean of the rows `table[indices[offsets[b] : offsets[b + 1]]]`.
 
-    An index outside the table, such as -1, adds nothing, has no gradient, and does not count for a mean.
+    An index outside the table, such as -1, adds nothing, has no gradient, and does not count towards a mean.
     An empty bag gives zeros.
 
     Args:
-        table: `[rows, width]`, in float32, bfloat16, float16 or MX4. The sums are in float32.
+        table: `[rows, width]`, in float32, bfloat16, float16 or MX4. Sums are accumulated in float32.
         indices: `[N]` integers. Those past `offsets[-1]` are padding, and must be all 0 or all negative.
         offsets: `[bags + 1]` integers.
-        weights: `[N]` floats that multiply the rows. A mean still divides by the number of rows.
+        weights: `[N]` per-sample weights that multiply the rows. A mean still divides by the number of rows.
         mode: "sum" or "mean".
 
     Returns:
@@ -52,10 +52,11 @@ def embedding_bag(
 
 
 def lookup(tables: Tables, request: Request, *, mode: str = "sum") -> Any:
-    """`embedding_bag` for every feature, in one launch.
+    """Computes `embedding_bag` for every feature of a request, in one kernel launch.
 
     Returns:
-        `[B, sum of the features' widths]`. If the request has `batch_sizes`, a list of one `[B_f, width]` a feature.
+        The features' results side by side, as `[B, sum of the features' widths]`. If the request has `batch_sizes`, it
+        returns a list with one `[B_f, width]` array for each feature instead.
 
     Example:
         >>> tables = jbs.embedding.Tables.from_arrays([jnp.ones((4, 2)), jnp.full((9, 1), 5.0)])
@@ -77,7 +78,7 @@ def check_mode(mode: Any) -> None:
 
 
 def plan_of(tables: Tables, request: Request, mode: Any) -> Plan:
-    """For arguments that have been checked one by one."""
+    """Builds a lookup's plan. `tables` and `request` must each have been checked already."""
     check_mode(mode)
     sizes = requests.batch_sizes(request, len(tables.feature_to_table))
     plan = Plan(tables.catalog, tables.feature_to_table, sizes, request.batch_sizes is None, mode == "mean")
@@ -86,10 +87,10 @@ def plan_of(tables: Tables, request: Request, mode: Any) -> Plan:
 
 
 def operands_of(request: Request) -> tuple[Operand, Operand, Operand]:
-    """Indices, offsets and weights, as `Bags` has them. An offset below an earlier one is raised to it."""
+    """The indices, offsets and weights in the form that `Bags` requires. An offset that decreases is clamped up."""
     indices, offsets, weights = as_int32(request.indices), as_int32(request.offsets), request.weights
     offsets = jax.lax.cummax(jnp.clip(offsets, 0, indices.shape[-1]), offsets.ndim - 1)
-    if indices.shape[-1] == 0:  # Padding stands in. XLA can crash if an empty array is read under `shard_map`.
+    if indices.shape[-1] == 0:  # Pad to one index: XLA can crash on reading an empty array under `shard_map`.
         indices, weights = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], 1), x.dtype), (indices, weights))
     return Vectors(indices), Vectors(offsets), ABSENT if weights is None else Vectors(weights)
 
@@ -99,7 +100,7 @@ def _run(operation: Lookup, tables: Tables, request: Request) -> Any:
     plan = operation.plan
     result = apply(operation, *operands_of(request), ABSENT, *map(Operand, jax.tree.leaves(tables)))
     batch = result.shape[:-2]
-    if plan.is_joined:
+    if plan.is_concatenated:
         return result.reshape((*batch, plan.batch_sizes[0], sum(plan.widths)))
     return [
         result[..., feature.start : feature.start + feature.bags * feature.stride, :].reshape(

@@ -1,4 +1,4 @@
-"""Optimisers that change only the rows which a request used."""
+"""Fused sparse optimisers for embedding tables, which update only the rows that a request used."""
 
 import dataclasses
 import functools
@@ -15,20 +15,20 @@ from jbs.base import checks
 from jbs.core import backends
 from jbs.core.operand import Operand, Vectors
 from jbs.core.operation import apply
-from jbs.embedding.gradient import LookupGrad, SparseGrad, require_tables, scalar, source_of
+from jbs.embedding.gradient import LookupGrad, SparseGrad, checked_scalar, require_catalog, source_of
 from jbs.embedding.request import Request
-from jbs.embedding.tables import Tables, trainable
+from jbs.embedding.tables import Tables, checked_trainable
 from jbs.ops.embedding.updates import Step
 
 type Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
 
 
 class OptimizerState(NamedTuple):
-    """What an optimiser keeps between steps, from its `init`.
+    """The state that an optimiser keeps between steps. `Optimizer.init` creates it.
 
     Attributes:
         steps: The number of steps taken, which a schedule reads. It also seeds the rounding of 16-bit tables.
-        sums: Adagrad's float32 `[rows]` sums for each table. SGD has none.
+        sums: For each table, Adagrad's float32 `[rows]` sums of mean squared gradients. It is empty for SGD.
     """
 
     steps: jax.Array
@@ -37,29 +37,35 @@ class OptimizerState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Optimizer:
-    """What `sgd` and `rowwise_adagrad` return. Under `jit`, donate the tables and the state for a step in place."""
+    """A sparse optimiser, as `sgd` and `rowwise_adagrad` return.
+
+    To update the tables in place under `jit`, donate both the tables and the state.
+    """
 
     lr: Rate
     eps: ArrayLike | None  # None for SGD
 
     def init(self, tables: Tables) -> OptimizerState:
         """The state before the first step."""
-        tables = trainable(tables)
+        tables = checked_trainable(tables)
         sums = tuple(jnp.zeros(shape, jnp.float32) for shape in self._sum_shapes(tables))
         return OptimizerState(jnp.zeros(tables.batch_shape, jnp.int32), sums)
 
     def apply(self, tables: Tables, state: OptimizerState, sparse_grad: SparseGrad) -> tuple[Tables, OptimizerState]:
-        """One step. Leading axes of the gradient that the tables lack, as from `all_gather`, are summed over."""
-        tables = trainable(tables)
-        require_tables(sparse_grad, tables.catalog)
+        """Takes one step with a sparse gradient, and returns the new tables and state.
+
+        If the gradient has leading axes that the tables lack, such as those from `all_gather`, it is summed over them.
+        """
+        tables = checked_trainable(tables)
+        require_catalog(sparse_grad, tables.catalog)
         checks.broadcast_batches(tables=tables.batch_shape, sparse_grad=sparse_grad.rows.shape[:-1])
         return self._step(tables, state, sparse_grad)
 
     def update(
         self, tables: Tables, state: OptimizerState, request: Request, cotangent: Any, *, mode: str = "sum"
     ) -> tuple[Tables, OptimizerState]:
-        """`sparse_grad` and `apply` in one pass, with no gradient in memory."""
-        tables = trainable(tables)
+        """Fuses `sparse_grad` and `apply` into one pass, which never stores the gradient."""
+        tables = checked_trainable(tables)
         return self._step(tables, state, LookupGrad.checked(tables, request, cotangent, mode))
 
     def _sum_shapes(self, tables: Tables) -> list[checks.Shape]:
@@ -77,15 +83,15 @@ class Optimizer:
             )
 
         def rates(steps: jax.Array) -> jax.Array:
-            lr = scalar("lr", self.lr(steps) if callable(self.lr) else self.lr)
+            lr = checked_scalar("lr", self.lr(steps) if callable(self.lr) else self.lr)
             seed = (steps % 2**24).astype(jnp.float32)
-            return jnp.stack([lr, scalar("eps", 0 if self.eps is None else self.eps), seed])
+            return jnp.stack([lr, checked_scalar("eps", 0 if self.eps is None else self.eps), seed])
 
         return _step(backends.choice(), tables, state, gradient, jnp.vectorize(rates, signature="()->(3)")(state.steps))
 
 
 def sgd(lr: Rate) -> Optimizer:
-    """Stochastic gradient descent: a row that was used moves by `-lr * g`.
+    """Stochastic gradient descent: each row that was used moves by `-lr * g`, where `g` is its gradient.
 
     Args:
         lr: A number, which may be traced, or a function of the number of steps taken, such as an Optax schedule.
@@ -105,7 +111,7 @@ def rowwise_adagrad(lr: Rate, eps: ArrayLike = 1e-8) -> Optimizer:
 
     Args:
         lr: A number, which may be traced, or a function of the number of steps taken, such as an Optax schedule.
-        eps: Not negative.
+        eps: A non-negative number that is added to the denominator.
 
     Example:
         >>> tables, opt = jbs.embedding.Tables.from_arrays([jnp.zeros((2, 2))]), jbs.embedding.rowwise_adagrad(0.5)
@@ -124,7 +130,7 @@ def _checked_rate(lr: Any) -> Rate:
 
 
 def _checked_number(name: str, value: Any, least: float = -math.inf) -> Any:
-    scalar(name, value)
+    checked_scalar(name, value)
     if isinstance(value, float | int | np.generic | np.ndarray) and not (
         math.isfinite(value) and float(value) >= least
     ):

@@ -1,4 +1,4 @@
-"""Captures the requests of some steps of a running loop."""
+"""Records the embedding requests of some steps of a running training loop, as a trace file."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jbs.base import checks
 from jbs.embedding import archive
-from jbs.embedding.files import on_host, require_one
+from jbs.embedding.files import on_host, require_unbatched
 from jbs.embedding.request import Request, checked
 from jbs.embedding.validation import check_offsets
 from jbs.io import atomic
@@ -23,9 +23,10 @@ from jbs.sparse.targets import as_int32
 
 
 class Recorder:
-    """A context manager that saves the requests of the steps from `start` to `start + count - 1`, for `load_requests`.
+    """A context manager that saves the requests of steps `start` to `start + count - 1`, for `load_requests`.
 
-    The file is written on leaving the block, in the order of the steps, and also if the loop fails after some of them.
+    The file is written when the block exits, with the requests in step order. It is also written if the loop raises an
+    error after some requests have been recorded.
 
     Example:
         >>> import tempfile
@@ -56,16 +57,17 @@ class Recorder:
         return self
 
     def record(self, step: ArrayLike, request: Request) -> None:
-        """Keeps `request` if `step` is in the window. Both may be traced. Only then is it copied to the host.
+        """Records `request` if `step` is one of the steps to save. Both arguments may be traced.
 
-        A step keeps each different request that it records, as under `vmap`. After the block this does nothing.
+        The request is copied to the host only in those steps. If a step records several distinct requests, as it does
+        under `vmap`, all are kept. After the `with` block has exited, this does nothing.
         """
         if not self._was_entered:
             raise RuntimeError("record works inside `with Recorder(...) as recorder:`, which writes the file")
         step, request = checks.dense_array("step", step), checked(request)
         if step.ndim or not jnp.issubdtype(step.dtype, jnp.integer):
             raise TypeError(f"step must be an integer scalar, got {step.dtype}{list(step.shape)}")
-        require_one(request)
+        require_unbatched(request)
         if not checks.is_traced(step, request):
             self._keep(step, request)
         elif self._captured is not None:
@@ -80,7 +82,7 @@ class Recorder:
         finally:
             with self._lock:
                 captured, self._captured = self._captured or {}, None
-            if error is not None and not captured:  # An older file is worth more than an empty one.
+            if error is not None and not captured:  # Keep any older file rather than write an empty one.
                 self._file.__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)
             else:
                 self._write(captured)
@@ -91,14 +93,14 @@ class Recorder:
         request = on_host(request)
         with self._lock:
             kept = [] if self._captured is None else self._captured.setdefault(int(step), [])
-            # `jax.checkpoint` runs a step twice.
+            # Skip duplicates, because `jax.checkpoint` runs a step twice.
             if not any(_are_equal(request, other) for other in kept):
                 kept.append(request)
 
     def _write(self, captured: dict[int, list[Request]]) -> None:
-        notes, requests = [], []
+        messages, requests = [], []
         if self._window and not captured:
-            notes.append(
+            messages.append(
                 f"no step from {self._window[0]} to {self._window[-1]} ran, or its function was compiled before this "
                 "recorder was entered; jax.clear_caches() makes it compile again"
             )
@@ -107,13 +109,13 @@ class Recorder:
                 try:
                     check_offsets(request.offsets, len(request.indices))
                 except ValueError as error:
-                    notes.append(f"in step {step}, {error}, so its bags are saved as lookups read them")
-                    request = _mended(request)
+                    messages.append(f"in step {step}, {error}, so its bags are saved as lookups read them")
+                    request = _with_valid_offsets(request)
                 requests.append(request)
         with self._file:
             archive.write(self._temporary, requests)
-        for note in notes:
-            warnings.warn(f"recording {self._path!r}: {note}", stacklevel=3)
+        for message in messages:
+            warnings.warn(f"recording {self._path!r}: {message}", stacklevel=3)
 
 
 def _are_equal(a: Request, b: Request) -> bool:
@@ -121,7 +123,8 @@ def _are_equal(a: Request, b: Request) -> bool:
     return [shape, *(x.tobytes() for x in ours)] == [other_shape, *(x.tobytes() for x in theirs)]
 
 
-def _mended(request: Request) -> Request:
+def _with_valid_offsets(request: Request) -> Request:
+    """Rewrites a request with bad offsets as a valid one that has the same bags as a lookup would read."""
     offsets = np.maximum.accumulate(request.offsets.clip(0, len(request.indices)))
     indices, weights = jax.tree.map(lambda x: np.roll(x, -offsets[0]), (request.indices, request.weights))
     indices[offsets[-1] - offsets[0] :] = -1

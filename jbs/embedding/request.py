@@ -1,4 +1,4 @@
-"""Request: the bags of one batch, for every feature."""
+"""Request: the bags of one batch for every feature, as indices and offsets in CSR form."""
 
 from __future__ import annotations
 
@@ -13,22 +13,25 @@ from jax.typing import ArrayLike
 
 from jbs.base import checks
 from jbs.base.checks import Shape
-from jbs.embedding.tables import numbers
+from jbs.embedding.tables import checked_ints
 from jbs.sparse.targets import as_int32
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Request:
-    """An immutable pytree of bags, feature by feature: bag `b` holds `indices[offsets[b] : offsets[b + 1]]`.
+    """The bags of one batch, as an immutable pytree. Bag `b` holds `indices[offsets[b] : offsets[b + 1]]`.
+
+    The bags are in feature-major order: all those of feature 0, then all those of feature 1, and so on.
 
     Attributes:
-        indices: `[N]` rows, each within its feature's table. Those past `offsets[-1]` are padding, which must be
-            all 0 or all negative.
-        offsets: One for each bag of each feature, and one more.
+        indices: `[N]` row indices, each into its own feature's table. Those past `offsets[-1]` are padding, which must
+            be all 0 or all negative.
+        offsets: The start of every bag of every feature, followed by the end of the last bag.
         weights: None, or `[N]` floats that multiply the rows.
-        batch_sizes: None if all features have the same number of bags. Otherwise that of each, as Python ints.
-        features: Their number, if known. It is checked against the tables, and lets `load_requests` pick features.
+        batch_sizes: The number of bags of each feature, as Python ints, or None if all features have the same number.
+        features: The number of features, if known. It is checked against the tables, and lets `load_requests` select
+            features.
 
     Example:
         >>> request = jbs.embedding.Request(jnp.array([7, 2, 5]), jnp.array([0, 2, 2, 3]), batch_sizes=[2, 1])
@@ -44,11 +47,11 @@ class Request:
 
     def __post_init__(self) -> None:
         # The arrays are checked where they are used: here they may be axes, shardings or other stand-ins.
-        fields = {"indices": _narrowed(self.indices), "offsets": _narrowed(self.offsets)}
+        fields = {"indices": _clip_to_int32(self.indices), "offsets": _clip_to_int32(self.offsets)}
         if self.features is not None:
             fields["features"] = checks.count("features", self.features)
         if self.batch_sizes is not None:
-            sizes = fields["batch_sizes"] = numbers("batch_sizes", self.batch_sizes)
+            sizes = fields["batch_sizes"] = checked_ints("batch_sizes", self.batch_sizes)
             if fields.setdefault("features", len(sizes)) != len(sizes):
                 raise ValueError(f"features is {self.features}, but batch_sizes has {len(sizes)} entries")
         vars(self).update(fields)
@@ -63,7 +66,7 @@ class Request:
             indices: `[N]`, feature by feature. TorchRec calls them `values`.
             lengths: `[features * B]` or `[features, B]` integers, which sum to at most `N`.
             weights: None, or `[N]` floats.
-            features: Their number. It is checked against the first of two axes of `lengths`.
+            features: The number of features. If `lengths` has two axes, it must match the first.
 
         Example:
             >>> jbs.embedding.Request.from_lengths(jnp.array([7, 2, 5]), jnp.array([2, 0, 1])).offsets.tolist()
@@ -96,7 +99,7 @@ class Request:
         """A request from bags that are padded to one length. The arrays may be traced.
 
         Args:
-            indices: `[B, L]` or `[features, B, L]`. A negative one is padding.
+            indices: `[B, L]` or `[features, B, L]`. A negative index is padding.
             weights: None, or floats of the same shape.
             lengths: `[B]` or `[features, B]`: how many of each bag's indices are real. By default, all.
             padding_index: Another index that marks padding, such as 0.
@@ -115,7 +118,7 @@ class Request:
             raise TypeError(f"padding_index must be an int, got {padding_index!r}")
         *bags, width = rows.shape
         xp = np if isinstance(rows, np.ndarray) and not checks.is_traced(lengths) else jnp
-        rows = _narrowed(rows.astype(np.int64)) if isinstance(rows, np.ndarray) else as_int32(rows)
+        rows = _clip_to_int32(rows.astype(np.int64)) if isinstance(rows, np.ndarray) else as_int32(rows)
         is_real = rows != padding_index
         if lengths is not None:
             lengths = _integers("lengths", lengths)
@@ -129,22 +132,22 @@ class Request:
 
 
 def _checked_lengths(lengths: Any, most: int) -> np.ndarray:
-    """Concrete lengths, in int32."""
+    """Checks that concrete lengths are from 0 to `most`, and returns them as int32."""
     host = np.asarray(lengths)
     if (wrong := host[(host < 0) | (host > most)]).size:
         raise ValueError(f"lengths must be from 0 to {most}, but holds {wrong[0]}")
     return host.astype(np.int32)
 
 
-def _narrowed(x: Any) -> Any:
-    """JAX would wrap a 64-bit index around, perhaps into its table."""
+def _clip_to_int32(x: Any) -> Any:
+    """Saturates 64-bit NumPy integers to int32. JAX would wrap them around, perhaps to a valid row."""
     if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.dtype.itemsize == 8:
         return np.clip(x, max(np.iinfo(x.dtype).min, -(2**31)), 2**31 - 1).astype(np.int32)
     return x
 
 
 def _array(name: str, x: Any) -> Any:
-    """An array of at least one axis. A NumPy array stays on the host."""
+    """Checks that `x` is an array with at least one axis. A NumPy array stays on the host."""
     x = x if isinstance(x, np.ndarray) else checks.dense_array(name, x)
     if x.ndim == 0:
         raise ValueError(f"{name} must have at least one axis, got a scalar")
@@ -178,9 +181,9 @@ def checked(request: Any) -> Request:
 
 
 def check_padding(request: Request) -> None:
-    """Refuses concrete indices that no bag holds and that do not look like padding.
+    """Raises an error if concrete indices after the last bag do not look like padding.
 
-    PyTorch's own offsets lack the last entry, and read as ours they would lose the last bag.
+    By default PyTorch's offsets lack the final entry, so without this check they would silently lose the last bag.
     """
     arrays = request.indices, request.offsets
     if checks.is_traced(arrays) or not all(getattr(x, "is_fully_addressable", True) for x in arrays):

@@ -1,4 +1,4 @@
-"""Tables: the embedding tables of a model, and which of them each feature reads."""
+"""Tables: a model's embedding tables for table-batched lookups, and the table that each feature reads."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from jbs.base.checks import Shape
 from jbs.ops.embedding.problem import Catalog
 from jbs.ops.quantize import api as mx4
 
-# Each table, and each state, is an argument of a kernel, and CUDA has room for 4,095.
+# Each table and each optimiser state is a kernel argument, and CUDA has room for 4,095 of those.
 MAX_TABLES = 1024
 
 
@@ -40,17 +40,18 @@ class Tables:
     def from_arrays(
         cls, arrays: Sequence[ArrayLike | mx4.MX4], *, feature_to_table: Sequence[int] | None = None
     ) -> Tables:
-        """Holds the arrays as they are, without a copy. They may be traced.
+        """Wraps the arrays without copying them. They may be traced.
 
         Args:
-            arrays: `[rows, width]` each, of any sizes. All are float32, bfloat16, float16, or MX4 of one group size.
+            arrays: The `[rows, width]` tables, which may differ in shape. All must have the same type: float32,
+                bfloat16, float16, or MX4 with one group size.
             feature_to_table: The table that each feature reads. By default each table has one feature.
         """
         if not isinstance(arrays, list | tuple):
             raise TypeError(f"arrays must be a list or tuple with one array a table, got {type(arrays).__name__}")
         arrays = checked_arrays("arrays", arrays)
         features = range(len(arrays)) if feature_to_table is None else feature_to_table
-        return cls(arrays, numbers("feature_to_table", features, len(arrays) - 1))
+        return cls(arrays, checked_ints("feature_to_table", features, len(arrays) - 1))
 
     def to_arrays(self) -> list[Any]:
         """The tables, without a copy."""
@@ -74,8 +75,8 @@ class Tables:
         return f"Tables({', '.join(map(shown, self.arrays))}, feature_to_table={self.feature_to_table})"
 
 
-def numbers(name: str, values: Any, limit: int = checks.MAX_EXTENT) -> Shape:
-    """Returns a sequence of at least one int from 0 to `limit` as a tuple."""
+def checked_ints(name: str, values: Any, limit: int = checks.MAX_EXTENT) -> Shape:
+    """Checks that `values` is a non-empty sequence of ints from 0 to `limit`, and returns it as a tuple."""
     if checks.is_traced(values):
         raise TypeError(f"{name} sets shapes, so it must hold Python ints, not traced values")
     if isinstance(values, np.ndarray | jax.Array):
@@ -84,7 +85,7 @@ def numbers(name: str, values: Any, limit: int = checks.MAX_EXTENT) -> Shape:
         raise TypeError(f"{name} must be a sequence of ints, got {values!r}")
     if not values:
         raise ValueError(f"{name} must not be empty")
-    return tuple(checks.count(f"{name}[{place}]", value, limit) for place, value in enumerate(values))
+    return tuple(checks.count(f"{name}[{position}]", value, limit) for position, value in enumerate(values))
 
 
 def checked_table(name: str, x: Any) -> Any:
@@ -101,34 +102,34 @@ def checked_table(name: str, x: Any) -> Any:
 
 
 def checked_arrays(name: str, arrays: Sequence[Any]) -> tuple[Any, ...]:
-    """Requires tables that one launch can serve."""
+    """Checks that one kernel launch can serve all these tables: they need the same dtype and batch axes."""
 
     def kind(x: Any) -> str:
         return f"MX4 in groups of {x.group_size}" if isinstance(x, mx4.MX4) else str(x.dtype)
 
     if not 1 <= len(arrays) <= MAX_TABLES:
         raise ValueError(f"{name} must hold from 1 to {MAX_TABLES:,} tables, got {len(arrays):,}")
-    first, *others = arrays = [checked_table(f"{name}[{number}]", x) for number, x in enumerate(arrays)]
-    for number, x in enumerate(others, 1):
+    first, *others = arrays = [checked_table(f"{name}[{index}]", x) for index, x in enumerate(arrays)]
+    for index, x in enumerate(others, 1):
         if kind(x) != kind(first):
-            raise TypeError(f"all tables need one dtype, but {name}[0] is {kind(first)} and [{number}] is {kind(x)}")
+            raise TypeError(f"all tables need one dtype, but {name}[0] is {kind(first)} and [{index}] is {kind(x)}")
         if x.shape[:-2] != first.shape[:-2]:
             raise ValueError(
-                f"all tables need the same batch axes, but {name}[0] is {first.shape} and [{number}] is {x.shape}"
+                f"all tables need the same batch axes, but {name}[0] is {first.shape} and [{index}] is {x.shape}"
             )
     checks.count("the number of rows in all the tables", sum(x.shape[-2] for x in arrays))
     return tuple(arrays)
 
 
 def checked(tables: Any) -> Tables:
-    """Requires Tables, whose leaves may have been replaced since they were made."""
+    """Checks a Tables again, because its leaves may have been replaced since it was made."""
     if not isinstance(tables, Tables):
         raise TypeError(f"tables must be Tables, from Tables.from_arrays, got {type(tables).__name__}")
     arrays = checked_arrays("tables", tables.arrays)
-    return Tables(arrays, numbers("feature_to_table", tables.feature_to_table, len(arrays) - 1))
+    return Tables(arrays, checked_ints("feature_to_table", tables.feature_to_table, len(arrays) - 1))
 
 
-def trainable(tables: Any) -> Tables:
+def checked_trainable(tables: Any) -> Tables:
     """Requires Tables that can have a gradient."""
     tables = checked(tables)
     if tables.catalog.group_size:

@@ -1,4 +1,4 @@
-"""Reads the named arrays in an `.npz` or `.pt` file, which may be compressed with gzip. No code in it is run."""
+"""Reads the named arrays of an `.npz` or `.pt` trace, which may be gzipped. It never runs code from the file."""
 
 import gzip
 import importlib
@@ -15,23 +15,23 @@ import numpy as np
 from jbs.io import host
 
 _GZIP, _ZIP, _PICKLE = b"\x1f\x8b", b"PK", b"\x80"
-# What the readers of zip and gzip raise for bytes that they cannot follow.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, SyntaxError, MemoryError)
+# The exceptions that the zip and gzip readers raise on corrupt input.
+_CORRUPT = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, LookupError, SyntaxError, MemoryError)
 
-type Wanted = Callable[[str, Collection[str]], bool]  # of an array's name, and all the names
+type Wanted = Callable[[str, Collection[str]], bool]  # takes an array's name and all the names in the file
 
 
 def read(path: str, is_wanted: Wanted) -> dict[str, np.ndarray]:
-    """The file's content says what it is, whatever its name. An array that is not wanted comes back empty."""
+    """Reads a file's arrays, detecting its format from its content. Arrays that are not wanted come back empty."""
     with open(path, "rb") as file:
         try:
-            return _read(_inflated(file) if file.peek(2)[:2] == _GZIP else file, is_wanted)
-        except _DAMAGE as error:
+            return _read(_decompress(file) if file.peek(2)[:2] == _GZIP else file, is_wanted)
+        except _CORRUPT as error:
             raise ValueError(f"it is truncated or damaged ({error})") from None
 
 
-def _inflated(file: IO[bytes]) -> IO[bytes]:
-    """In memory: both formats are read out of order."""
+def _decompress(file: IO[bytes]) -> IO[bytes]:
+    """Decompresses into memory, because both formats need random access."""
     result = io.BytesIO()
     with gzip.open(file) as stream:
         while result.write(stream.read(2**24)):
@@ -59,7 +59,7 @@ def _from_npz(archive: zipfile.ZipFile, is_wanted: Wanted) -> dict[str, np.ndarr
     members = {}
     for member in archive.infolist():
         if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/"):
-            archive.open(member).close()  # This finds a damaged name, which would pass for one that is not wanted.
+            archive.open(member).close()  # This detects a corrupt name, which would otherwise be skipped as unwanted.
             members[member.filename.removesuffix(".npy")] = member
     wanted = {name: member for name, member in members.items() if is_wanted(name, members)}
     host.require_room("its arrays", sum(member.file_size for member in wanted.values()))
@@ -72,13 +72,13 @@ def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
             array = np.lib.format.read_array(member, allow_pickle=False)
         except Exception as error:  # A damaged header can fail anywhere in Python's parser.
             raise ValueError(f"its {name} is damaged, or is no plain array of numbers ({error})") from None
-        if member.read(1):  # Only reaching the end tests the checksum.
+        if member.read(1):  # zipfile verifies the checksum only when a read reaches the end.
             raise ValueError(f"its {name} is damaged: it is longer than its header says")
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def _from_torch(file: IO[bytes], is_wanted: Wanted) -> dict[str, np.ndarray]:
-    """A dict of tensors, or FBGEMM's tuple: indices, offsets, and then lengths or weights."""
+    """Reads a dict of tensors, or FBGEMM's tuple of indices, offsets, and then lengths or weights."""
     try:
         torch = importlib.import_module("torch")
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Finds the first bad offset or index of a request, on the host."""
+"""Bounds checks for an embedding request, which run on the host and report the first bad offset or index."""
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from jbs.io import host
 
 
 def validate(tables: Tables, request: Request) -> None:
-    """Raises a ValueError that names the first bad offset or, if there is none, the first index outside its table.
+    """Checks a request against its tables, and raises ValueError if an offset or an index is bad.
 
-    An index of -1 is a pruned row, and padding must be all 0 or all negative. The request must not be traced.
+    The error names the first bad offset or, if all offsets are valid, the first index outside its table. An index of -1
+    is accepted as a pruned row. Padding must be all 0 or all negative. The request must not be traced.
 
     Example:
         >>> tables = jbs.embedding.Tables.from_arrays([jnp.ones((4, 2))])
@@ -26,17 +27,17 @@ def validate(tables: Tables, request: Request) -> None:
     first_bags = np.cumsum((0, *requests.batch_sizes(request, len(tables.feature_to_table))))
     batch = checks.broadcast_batches(**requests.batch_shapes(request))
     indices, offsets = (np.broadcast_to(x, batch + x.shape[-1:]) for x in (request.indices, request.offsets))
-    for place in np.ndindex(batch):
+    for position in np.ndindex(batch):
         try:
-            check_offsets(offsets[place], indices.shape[-1])
-            requests.check_padding(Request(indices[place], offsets[place]))
-            _check_indices(tables, indices[place], offsets[place], first_bags)
+            check_offsets(offsets[position], indices.shape[-1])
+            requests.check_padding(Request(indices[position], offsets[position]))
+            _check_indices(tables, indices[position], offsets[position], first_bags)
         except ValueError as error:
-            raise ValueError(f"in request {list(place)} of the batch, {error}" if batch else str(error)) from None
+            raise ValueError(f"in request {list(position)} of the batch, {error}" if batch else str(error)) from None
 
 
 def check_offsets(offsets: np.ndarray, count: int) -> None:
-    """Requires offsets that begin at 0, never fall, and stay within `count` indices."""
+    """Requires offsets that begin at 0, never decrease, and stay within `count` indices."""
     if offsets[0] != 0:
         raise ValueError(f"offsets[0] is {_shown(offsets[0])}, but the first bag must begin at 0")
     (bad,) = np.nonzero((offsets[1:] < offsets[:-1]) | (offsets[1:] > count))
@@ -49,17 +50,17 @@ def check_offsets(offsets: np.ndarray, count: int) -> None:
 def _check_indices(tables: Tables, indices: np.ndarray, offsets: np.ndarray, first_bags: np.ndarray) -> None:
     for feature, table in enumerate(tables.feature_to_table):
         start, stop = offsets[first_bags[feature : feature + 2]].tolist()
-        own, height = indices[start:stop], tables.arrays[table].shape[-2]
-        (bad,) = np.nonzero((own < -1) | (own >= height))
+        feature_indices, height = indices[start:stop], tables.arrays[table].shape[-2]
+        (bad,) = np.nonzero((feature_indices < -1) | (feature_indices >= height))
         if bad.size:
-            place = start + bad[0]
-            bag = np.searchsorted(offsets, place, side="right") - 1 - first_bags[feature]
+            position = start + bad[0]
+            bag = np.searchsorted(offsets, position, side="right") - 1 - first_bags[feature]
             raise ValueError(
-                f"indices[{place}] is {_shown(indices[place])}, but bag {bag} of feature {feature} reads "
+                f"indices[{position}] is {_shown(indices[position])}, but bag {bag} of feature {feature} reads "
                 f"table {table}, which has {height} rows"
             )
 
 
 def _shown(value: np.integer) -> str:
-    """A Request clips 64-bit values to these limits."""
+    """Formats a value for an error. A Request clips 64-bit values, so one at a limit of int32 may lie beyond it."""
     return f"{value}{ {2**31 - 1: ' or more', -(2**31): ' or less'}.get(int(value), '') }"

@@ -1,50 +1,53 @@
-"""Draws bags from Zipf's law, without repeats within a bag, and without a table as long as the rows."""
+"""Samples bags from Zipf's law without replacement, and without building a probability table over all the rows."""
 
 import numpy as np
 
 
 def distinct_ranks(rng: np.random.Generator, lengths: np.ndarray, rows: int, alpha: float) -> np.ndarray:
-    """Bag after bag, the first distinct values among draws of `(zipf(alpha) - 1) % rows`.
+    """Returns the bags' ranks, concatenated. A bag has the first distinct draws of `(zipf(alpha) - 1) % rows`.
 
-    No length is over `rows`. A bag that has every rank below some floor draws only from there up. That changes no
-    probability, and keeps a steep law from drawing the same few ranks for ever.
+    No length may exceed `rows`. Once a bag holds every rank below some floor, it draws only from that floor upwards.
+    This changes no probability, and stops a steep distribution from drawing the same few ranks for ever.
     """
     result, starts = np.empty(lengths.sum(), np.int64), np.cumsum(lengths) - lengths
     bags = np.flatnonzero(lengths)
-    floors, held = np.zeros(len(lengths), np.int64), np.empty(0, np.int64)  # A value is held as `bag * rows + rank`.
+    floors, pending = np.zeros(len(lengths), np.int64), np.empty(0, np.int64)  # A key is `bag * rows + rank`.
     while bags.size:
-        owners = bags.repeat(2 * lengths[bags])
-        ranks, is_accepted = _draw(rng, floors[owners] + 1.0, rows, alpha)
-        keys = np.concatenate([held, (owners * rows + ranks)[is_accepted]])
+        bag_ids = bags.repeat(2 * lengths[bags])
+        ranks, is_accepted = _draw(rng, floors[bag_ids] + 1.0, rows, alpha)
+        keys = np.concatenate([pending, (bag_ids * rows + ranks)[is_accepted]])
         keys = keys[np.sort(np.unique(keys, return_index=True)[1])]
         keys = keys[np.argsort(keys // rows, kind="stable")]
-        owners, places = _placed(keys, rows)
-        is_kept = places < lengths[owners]
-        result[(starts[owners] + places)[is_kept]] = keys[is_kept] % rows
+        bag_ids, positions = _bags_and_positions(keys, rows)
+        is_kept = positions < lengths[bag_ids]
+        result[(starts[bag_ids] + positions)[is_kept]] = keys[is_kept] % rows
 
-        is_short = np.bincount(owners, minlength=len(lengths)) < lengths
-        bags, held = bags[is_short[bags]], keys[is_short[owners]]
-        rising = np.sort(held)
-        owners, places = _placed(rising, rows)
-        floors = np.bincount(owners[rising % rows == places], minlength=len(lengths))
+        is_short = np.bincount(bag_ids, minlength=len(lengths)) < lengths
+        bags, pending = bags[is_short[bags]], keys[is_short[bag_ids]]
+        sorted_keys = np.sort(pending)
+        bag_ids, positions = _bags_and_positions(sorted_keys, rows)
+        floors = np.bincount(bag_ids[sorted_keys % rows == positions], minlength=len(lengths))
     return result
 
 
-def _placed(keys: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The bag of each key, and its place among that bag's. The bags are in order."""
-    owners = keys // rows
-    return owners, np.arange(len(keys)) - np.searchsorted(owners, owners)
+def _bags_and_positions(keys: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each key's bag and its position within that bag. The keys must be sorted by bag."""
+    bag_ids = keys // rows
+    return bag_ids, np.arange(len(keys)) - np.searchsorted(bag_ids, bag_ids)
 
 
 def _draw(rng: np.random.Generator, least: np.ndarray, rows: int, alpha: float) -> tuple[np.ndarray, np.ndarray]:
-    """Ranks of values from `least` up, by rejection from the floor of a Pareto variable, and which to accept."""
+    """Proposes Zipf values of at least `least`, and returns their ranks and a mask of those to accept.
+
+    This is rejection sampling, and the proposal is the floor of a Pareto variable.
+    """
 
     def excess(k: np.ndarray) -> np.ndarray:
-        """The floor's probability over Zipf's, but for a constant. It rises with k."""
+        """The ratio of the proposal's probability to Zipf's, up to a constant factor. It increases with `k`."""
         return -k * np.expm1((1 - alpha) * np.log1p(1 / k))
 
-    # Past this a float has too few digits for a remainder, which is by then as good as uniform.
-    far = 2.0**50
-    values = np.floor(least * np.exp(np.minimum(rng.exponential(size=len(least)) / (alpha - 1), np.log(2 * far))))
-    ranks = np.where(values < far, (values - 1) % rows, rng.integers(rows, size=len(least))).astype(np.int64)
+    # Past this, a float has too few digits to take a remainder. The remainder is nearly uniform there, so it is drawn.
+    limit = 2.0**50
+    values = np.floor(least * np.exp(np.minimum(rng.exponential(size=len(least)) / (alpha - 1), np.log(2 * limit))))
+    ranks = np.where(values < limit, (values - 1) % rows, rng.integers(rows, size=len(least))).astype(np.int64)
     return ranks, rng.random(len(least)) * excess(values) <= excess(least)

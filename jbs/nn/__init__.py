@@ -1,4 +1,4 @@
-"""Flax layers. They need the `flax` extra."""
+"""Flax layers built on jbs's operations. They need the `flax` extra."""
 
 from jbs.nn.attention import attention_fn
 from jbs.nn.embedding import EmbeddingBag

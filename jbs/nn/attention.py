@@ -13,13 +13,15 @@ from jbs.sparse.layout import Layout
 
 
 def attention_fn(mask: MaskLike | None = None) -> Callable[..., jax.Array]:
-    """An `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
+    """Returns an `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
-    It ANDs `mask` with the one given to the layer's call, which may be Flax's array of 0 and 1 or, unless the layer
-    decodes, a jbs mask. A lone query is taken to stand at the last key that such an array lets it see.
+    A query sees a key only if both `mask` and the mask passed to the layer's call allow it. The call's mask may be
+    Flax's array of 0 and 1 or, unless the layer is decoding, a jbs mask. In a call with a single query and a mask
+    array, as in decoding, the query's position is taken to be that of the last key which the array lets it see.
 
     Args:
-        mask: What every call shares, such as a window. Pass data that changes, such as documents, to the call.
+        mask: The mask that every call shares, such as a sliding window. Pass a mask whose data changes, such as
+            document boundaries, to the layer's call instead.
 
     Example:
         >>> attend = jbs.nn.attention_fn(jbs.masks.window(7))
@@ -27,7 +29,7 @@ def attention_fn(mask: MaskLike | None = None) -> Callable[..., jax.Array]:
         >>> layer(jnp.ones((1, 40, 32)), mask=jbs.masks.segments(jnp.arange(40) // 25)).shape
         (1, 40, 32)
     """
-    own = None if mask is None else as_mask("mask", mask)
+    shared_mask = None if mask is None else as_mask("mask", mask)
 
     # Linen passes only the keywords that are named here.
     def attend(
@@ -56,12 +58,12 @@ def attention_fn(mask: MaskLike | None = None) -> Callable[..., jax.Array]:
         if mask is not None and not isinstance(mask, Mask | Layout):
             mask = jnp.asarray(mask).astype(bool)
             if query.shape[-3] == 1 < key.shape[-3]:
-                position = _last_seen(mask, key.shape[-3])
+                position = _last_visible_key(mask, key.shape[-3])
         return attention(
             query,
             key,
             value,
-            mask if own is None else own if mask is None else own & mask,
+            mask if shared_mask is None else shared_mask if mask is None else shared_mask & mask,
             is_causal=is_causal,
             q_offset=position,
             bias=bias,
@@ -74,11 +76,11 @@ def attention_fn(mask: MaskLike | None = None) -> Callable[..., jax.Array]:
     return attend
 
 
-def _last_seen(mask: jax.Array, keys: int) -> jax.Array:
-    """For each batch entry of a `[..., heads, 1, keys]` mask. When Flax decodes, it is the newest key."""
+def _last_visible_key(mask: jax.Array, keys: int) -> jax.Array:
+    """The last visible key for each batch element of a `[..., heads, 1, keys]` mask. In decoding it is the newest."""
     if mask.shape[-1:] != (keys,):
         raise ValueError(
             f"a lone query's position comes from the mask, which must end in {keys} keys, got {mask.shape}"
         )
-    places = jnp.expand_dims(jnp.arange(keys, dtype=jnp.int32), range(mask.ndim - 1))
-    return jnp.where(mask, places, 0).max(range(-min(mask.ndim, 3), 0))
+    key_positions = jnp.expand_dims(jnp.arange(keys, dtype=jnp.int32), range(mask.ndim - 1))
+    return jnp.where(mask, key_positions, 0).max(range(-min(mask.ndim, 3), 0))

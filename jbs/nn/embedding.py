@@ -1,4 +1,4 @@
-"""An embedding table that is read in bags."""
+"""A Flax layer for pooled lookups in one embedding table."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,21 +13,23 @@ from jax.typing import ArrayLike, DTypeLike
 from jbs.base import checks
 from jbs.embedding.lookups import check_mode, embedding_bag
 
-_UNIT_ROWS = initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)  # that of `nnx.Embed`
+_DEFAULT_INIT = initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)  # the same as `nnx.Embed`'s
 
 
 class EmbeddingBag(nnx.Module):
-    """`jbs.embedding_bag` on a table of its own. Its gradient is dense, as Optax expects.
+    """A layer that owns an embedding table and applies `jbs.embedding_bag` to it.
+
+    The table's gradient is dense, as Optax expects.
 
     Args:
-        num_embeddings: The rows of the table.
-        features: Their width.
+        num_embeddings: The number of rows in the table.
+        features: The width of a row.
         mode: "sum" or "mean".
-        dtype: Of the result. By default, `param_dtype`. The table is never converted.
-        param_dtype: Of the table.
-        embedding_init: For the table. By default, normal with a variance of `1 / features`.
-        rngs: Its `params` stream is used.
-        embedding_metadata: For the Param, such as its sharding.
+        dtype: The result's dtype, by default `param_dtype`. The table itself is never converted.
+        param_dtype: The table's dtype.
+        embedding_init: The table's initialiser. The default is normal, with a variance of `1 / features`.
+        rngs: The random streams. Initialisation uses `params`.
+        embedding_metadata: Metadata for the table's Param, such as its sharding.
 
     Attributes:
         embedding: A Param, `[num_embeddings, features]`.
@@ -46,7 +48,7 @@ class EmbeddingBag(nnx.Module):
         mode: str = "sum",
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        embedding_init: Initializer = _UNIT_ROWS,
+        embedding_init: Initializer = _DEFAULT_INIT,
         rngs: nnx.Rngs,
         embedding_metadata: Mapping[str, Any] | None = None,
     ) -> None:
@@ -58,6 +60,6 @@ class EmbeddingBag(nnx.Module):
         self.embedding = nnx.Param(table, **(embedding_metadata or {}))
 
     def __call__(self, indices: ArrayLike, offsets: ArrayLike, weights: ArrayLike | None = None) -> jax.Array:
-        """`[..., bags, features]`, from `[..., N]` indices and weights, and `[..., bags + 1]` offsets."""
+        """Pools `[..., N]` indices and weights, with `[..., bags + 1]` offsets, into `[..., bags, features]`."""
         bags = embedding_bag(self.embedding[...], indices, offsets, weights=weights, mode=self.mode)
         return bags if self.dtype is None else bags.astype(self.dtype)

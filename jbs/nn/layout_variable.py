@@ -1,4 +1,4 @@
-"""Keeps a layer's pattern in its state as one array, which Flax's sharding and saving tools expect of a Variable."""
+"""Stores a layer's block CSR and CSC indices as one array, which Flax's sharding and checkpoint tools expect."""
 
 import itertools
 from typing import Any, Self
@@ -10,21 +10,24 @@ from flax import nnx
 from jbs.sparse.block_csr import BlockIndices
 from jbs.sparse.layout import Layout, grid_of
 
-# Users' checkpoints hold the tables in this order.
+# Users' checkpoints hold the index arrays in this order.
 _FIELDS = ("row_starts", "rows", "columns", "column_starts", "column_rows", "column_slots", "overflowed")
 
 
 class LayoutVariable(nnx.Variable[jax.Array]):
-    """A layout's int32 tables, end to end. It is no Param, so optimisers leave it alone, and checkpoints keep it."""
+    """A Flax Variable that holds a layout's int32 index arrays, concatenated into one.
+
+    It is not a Param, so optimisers leave it alone, but checkpoints still save it.
+    """
 
     @classmethod
     def of(cls, layout: Layout) -> Self:
-        """For the library: a Variable for the layouts of this one's shape, block and capacity."""
+        """For the library: a Variable that holds `layout`, and accepts others of its shape, block and capacity."""
         return cls(_packed(layout), sizes=(layout.shape, layout.block, layout.capacity))
 
     @property
     def pattern(self) -> Layout:
-        """The dynamic Layout."""
+        """The stored pattern, as a dynamic Layout."""
         (shape, block, capacity), array = self.sizes, self[...]
         height, width = grid_of(shape, block)
         sizes = height + 1, capacity, capacity, width + 1, capacity, capacity, 1
@@ -38,14 +41,17 @@ class LayoutVariable(nnx.Variable[jax.Array]):
         return Layout(shape, block, False, BlockIndices(**parts)._replace(overflowed=parts["overflowed"][..., 0]))
 
     def fitted(self, layout: Layout) -> Layout:
-        """For the library: `layout` as a dynamic one of this capacity. It must have this shape and block size."""
+        """For the library: checks `layout`'s shape and block size, and makes it dynamic with this capacity."""
         shape, block, capacity = self.sizes
         if (layout.shape, layout.block) != (shape, block):
             raise ValueError(f"the layout must keep the layer's shape {shape} and block size {block}, got {layout}")
         return layout if not layout.is_static and layout.capacity == capacity else layout.with_capacity(capacity)
 
     def set_value(self, value: Any, **options: Any) -> None:
-        """Also takes a Layout. The layer's blocks stay in their slots: `SparseLinear.relayout` moves them too."""
+        """Sets the value, which may also be given as a Layout.
+
+        This leaves the layer's blocks in their slots. Use `SparseLinear.relayout` to move them with the pattern.
+        """
         super().set_value(_packed(self.fitted(value)) if isinstance(value, Layout) else value, **options)
 
 

@@ -1,4 +1,4 @@
-"""A linear layer with a block-sparse weight."""
+"""A Flax linear layer whose weight is block-sparse, so that its forward pass is an SpMM."""
 
 import math
 from collections.abc import Mapping
@@ -26,26 +26,29 @@ _LECUN = initializers.lecun_normal()
 
 
 class SparseLinear(nnx.Module):
-    """`nnx.Linear` with only the blocks of `layout` in its weight.
+    """Like `nnx.Linear`, but its weight stores only the blocks of `layout`.
 
     Args:
         in_features: The size of the input's last axis.
-        out_features: That of the output's.
-        layout: Of shape `(in_features, out_features)`, with no batch axes. Its capacity is the layer's for good.
+        out_features: The size of the output's last axis.
+        layout: The weight's pattern, of shape `(in_features, out_features)` and with no batch axes. Its capacity fixes
+            the most blocks that the layer can ever hold.
         use_bias: Whether to add a dense bias.
-        dtype: Of the computation. By default, that of the input and the parameters together.
-        param_dtype: Of the parameters.
-        precision: For float32, as in `jnp.matmul`.
-        kernel_init: It is asked for a matrix as tall as the stored part of an average column, so that an initialiser
-            which scales by fan-in gives the output the variance of a dense layer's. By default, LeCun normal.
-        bias_init: For the bias.
-        rngs: Its `params` stream is used.
-        kernel_metadata: For the Param, such as its sharding. Sharded blocks are gathered for each call.
-        bias_metadata: Likewise.
+        dtype: The dtype of the computation. By default it is promoted from the input and the parameters.
+        param_dtype: The dtype of the parameters.
+        precision: The precision of float32 products, as in `jnp.matmul`.
+        kernel_init: The weight's initialiser, by default LeCun normal. It is called with a fan-in equal to the average
+            number of stored entries in a column. An initialiser that scales by fan-in therefore gives the output the
+            same variance as in a dense layer.
+        bias_init: The bias's initialiser.
+        rngs: The random streams. Initialisation uses `params`.
+        kernel_metadata: Metadata for the weight's Param, such as its sharding. Sharded blocks are gathered on each
+            call.
+        bias_metadata: Metadata for the bias's Param, which is gathered in the same way.
 
     Attributes:
         kernel: A Param of `[capacity, bm, bn]` blocks.
-        layout: A `LayoutVariable`. A new pattern in it does not recompile.
+        layout: A `LayoutVariable`. Changing its pattern causes no recompilation.
         bias: A Param, `[out_features]`, or None.
 
     Example:
@@ -74,7 +77,9 @@ class SparseLinear(nnx.Module):
         self.out_features = checks.count("out_features", out_features)
         self.use_bias, self.dtype, self.param_dtype, self.precision = use_bias, dtype, param_dtype, precision
         self._check_fit(layout)
-        self.kernel = nnx.Param(_blocks(kernel_init, rngs.params(), layout, param_dtype), **(kernel_metadata or {}))
+        self.kernel = nnx.Param(
+            _init_blocks(kernel_init, rngs.params(), layout, param_dtype), **(kernel_metadata or {})
+        )
         self.layout = LayoutVariable.of(layout)
         self.bias: nnx.Param[jax.Array] | None = nnx.data(None)
         if use_bias:
@@ -91,7 +96,7 @@ class SparseLinear(nnx.Module):
         return BlockSparse(self.kernel[...], self.layout.pattern)
 
     def __call__(self, inputs: ArrayLike) -> jax.Array:
-        """From `[..., in_features]` to `[..., out_features]`."""
+        """Maps `[..., in_features]` inputs to `[..., out_features]` outputs."""
         x, bias = checks.features("inputs", inputs, self.in_features), None if self.bias is None else self.bias[...]
         x, blocks, bias = promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
         weight = BlockSparse(sharding.gathered(blocks), self.layout.pattern)
@@ -103,7 +108,8 @@ class SparseLinear(nnx.Module):
         """Moves the layer to another pattern, in place. Blocks that stay keep their values, and new ones are zero.
 
         Args:
-            layout: With the layer's block size, and no more blocks than its capacity. It may be traced.
+            layout: The new pattern, which may be traced. It must have the layer's block size, and no more blocks than
+                the layer's capacity.
             *companions: Variables shaped like `kernel` that move with it, such as Adam's two moments.
         """
         self._check_fit(layout)
@@ -112,26 +118,29 @@ class SparseLinear(nnx.Module):
             if not isinstance(variable, nnx.Variable) or jnp.shape(variable.get_value()) != self.kernel.shape:
                 raise ValueError(f"each companion must be a Variable of shape {self.kernel.shape}, got {variable!r}")
         variables = self.kernel, *companions
-        moved = [_moved(variable[...], old, new) for variable in variables]
+        moved = [_relayout_blocks(variable[...], old, new) for variable in variables]
         for variable, blocks in zip(variables, moved, strict=True):
             variable.set_value(blocks)
         self.layout.set_value(new)
 
 
-def _moved(blocks: jax.Array, old: Layout, new: Layout) -> jax.Array:
+def _relayout_blocks(blocks: jax.Array, old: Layout, new: Layout) -> jax.Array:
     moved = relayout(BlockSparse(sharding.gathered(blocks), old), new).blocks
     return jax.reshard(moved, jax.typeof(blocks).sharding) if sharding.explicit_mesh(blocks) else moved
 
 
-def _blocks(initializer: Initializer, key: jax.Array, layout: Layout, dtype: DTypeLike) -> jax.Array:
-    """Cuts them from a matrix of about their own size. For a full layout that is the dense weight."""
+def _init_blocks(initializer: Initializer, key: jax.Array, layout: Layout, dtype: DTypeLike) -> jax.Array:
+    """Initialises the blocks from a matrix with about as many entries as they have, and the sparse fan-in.
+
+    For a full layout, that matrix is the dense weight itself.
+    """
     (bm, bn), (rows, columns), capacity = layout.block, layout.shape, layout.capacity
     stored = capacity if checks.is_traced(layout) else int(layout.nnz)
     if stored == 0:
         return jnp.zeros((capacity, bm, bn), dtype)
-    share = stored / math.prod(layout.grid)
-    if share == 1:
+    density = stored / math.prod(layout.grid)
+    if density == 1:
         return to_sparse(initializer(key, (rows, columns), dtype), layout).blocks
-    height = max(round(min(share, 1) * rows), 1)
+    height = max(round(min(density, 1) * rows), 1)
     values = initializer(key, (height, -(-capacity * bm * bn // height)), dtype)
     return padding.clean(values.ravel()[: capacity * bm * bn].reshape(capacity, bm, bn), layout)

@@ -1,4 +1,4 @@
-"""A mixture of experts that drops no token."""
+"""A dropless mixture of experts (MoE) for Flax, which sorts tokens by expert and runs grouped GEMMs."""
 
 import functools
 import math
@@ -23,24 +23,24 @@ _LECUN = initializers.lecun_normal()
 
 
 class MoE(nnx.Module):
-    """Sends each token to its `top_k` likeliest experts, and adds up their outputs, weighted by the router.
+    """A dropless mixture of experts, which sums the outputs of each token's `top_k` experts with router weights.
 
     Expert `e` computes `(silu(x @ gate[e]) * (x @ up[e])) @ down[e]`. The router works in float32.
 
     Args:
         features: The size of a token.
-        hidden_features: That of an expert's hidden layer.
-        num_experts: How many there are.
-        top_k: How many each token visits. Ties go to the lower index.
+        hidden_features: The size of an expert's hidden layer.
+        num_experts: The number of experts.
+        top_k: The number of experts for each token, which are those of highest probability. Ties go to the lower index.
         normalize: Whether a token's weights are scaled to sum to 1. By default they are, unless `top_k` is 1, where
             that would leave the router without a gradient.
-        dtype: Of the experts' computation. By default, that of the input and the parameters together.
-        param_dtype: Of the parameters.
-        precision: For float32, as in `jnp.matmul`.
-        kernel_init: For each matrix of each expert. By default, LeCun normal.
-        router_init: For the router's matrix, with the same default.
-        rngs: Its `params` stream is used.
-        kernel_metadata: For the experts' three Params, such as their sharding.
+        dtype: The dtype of the experts' computation. By default it is promoted from the input and the parameters.
+        param_dtype: The dtype of the parameters.
+        precision: The precision of float32 products, as in `jnp.matmul`.
+        kernel_init: The initialiser for each matrix of each expert, by default LeCun normal.
+        router_init: The initialiser for the router's matrix, by default LeCun normal.
+        rngs: The random streams. Initialisation uses `params`.
+        kernel_metadata: Metadata for the experts' three Params, such as their sharding.
 
     Attributes:
         router: A Param, `[features, num_experts]`.
@@ -89,19 +89,21 @@ class MoE(nnx.Module):
         self.down = experts(hidden_features, features)
 
     def __call__(self, inputs: ArrayLike, mask: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
-        """Takes `[..., features]`. Returns an array of that shape, and the balance loss of `route`.
+        """Takes `[..., features]` inputs, and returns outputs of that shape and the load-balancing loss of `route`.
 
-        `mask` is boolean `[...]`, and False marks padding. Such a token gives 0 whatever it holds, and no expert runs.
+        `mask` is boolean `[...]`, and False marks padding. A padding token is sent to no expert, and its output is 0
+        whatever it holds.
         """
         experts, weights, balance = self.route(inputs, mask)
         return self.mix(inputs, experts, weights), balance
 
     def route(self, inputs: ArrayLike, mask: ArrayLike | None = None) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each token's experts and their float32 weights, both `[..., top_k]`, and the balance loss.
+        """Returns each token's experts and their float32 weights, both `[..., top_k]`, and the load-balancing loss.
 
-        That is the Switch Transformer's: `num_experts` times the sum, over the experts, of their share of the visits
-        times their mean probability. It is 1 if the load is even. A token whose `mask` is False has no part in it,
-        and gets the expert -1 with the weight 0.
+        The loss is the Switch Transformer's. For each expert, multiply its fraction of the assignments by its mean
+        router probability. The loss is the sum of those products times `num_experts`, so it is 1 if the load is even.
+
+        A token whose `mask` is False is left out of the loss, and gets the expert -1 with the weight 0.
         """
         x = checks.features("inputs", inputs, self.features).astype(jnp.float32)
         is_real = _real_tokens(mask, x)
@@ -114,12 +116,17 @@ class MoE(nnx.Module):
         weights = (is_chosen * probabilities[..., None, :]).sum(-1)
         weights = weights / weights.sum(-1, keepdims=True) if self.normalize else weights
         tokens, axes = jnp.maximum(is_real.sum(dtype=jnp.float32), 1), range(x.ndim - 1)
-        visits, mass = (jnp.where(is_real, each, 0).sum(axes) for each in (is_chosen.sum(-2), probabilities))
-        balance = self.num_experts * (visits / (tokens * self.top_k) * mass).sum() / tokens
+        assignments, probability_sums = (
+            jnp.where(is_real, each, 0).sum(axes) for each in (is_chosen.sum(-2), probabilities)
+        )
+        balance = self.num_experts * (assignments / (tokens * self.top_k) * probability_sums).sum() / tokens
         return jnp.where(is_real, experts, -1), jnp.where(is_real, weights, 0), balance
 
     def mix(self, inputs: ArrayLike, experts: ArrayLike, weights: ArrayLike) -> jax.Array:
-        """The weighted sum of the outputs of each token's `[..., k]` experts. One that the layer lacks adds nothing."""
+        """Runs each token through its `[..., k]` experts, and returns the weighted sum of their outputs.
+
+        An expert index that is out of range, such as -1, adds nothing.
+        """
         x = checks.features("inputs", inputs, self.features)
         experts, weights = checks.dense_array("experts", experts, 1), checks.dense_array("weights", weights)
         if not jnp.issubdtype(experts.dtype, jnp.integer):
@@ -132,11 +139,11 @@ class MoE(nnx.Module):
         x, *matrices = promote_dtype((x, self.gate[...], self.up[...], self.down[...]), dtype=self.dtype)
         for name, matrix in zip(("gate", "up", "down"), matrices, strict=True):
             sharding.require(name, matrix, ((), *sharding.spec_of(matrix)[1:]))
-        return _mixed(x, as_int32(experts), weights, matrices, sharding.parts_of(x)[:-1], self.precision)
+        return _run_experts(x, as_int32(experts), weights, matrices, sharding.parts_of(x)[:-1], self.precision)
 
 
 def _real_tokens(mask: ArrayLike | None, x: jax.Array) -> jax.Array:
-    """Boolean `[..., 1]`, for tokens `[..., features]`."""
+    """Returns a boolean `[..., 1]` mask of the `[..., features]` tokens that are not padding."""
     if mask is None:
         return jnp.ones_like(x, bool)[..., :1]
     mask = checks.dense_array("mask", mask)
@@ -148,50 +155,62 @@ def _real_tokens(mask: ArrayLike | None, x: jax.Array) -> jax.Array:
 
 
 @sharding.batched(1, 1, 1, sharding.UNBATCHED)
-def _mixed(
+def _run_experts(
     x: jax.Array,
     experts: jax.Array,
     weights: jax.Array,
     matrices: list[jax.Array],
-    parts: Shape,
+    shards: Shape,
     precision: PrecisionLike,
 ) -> jax.Array:
-    """The tokens are cut into the `parts` that devices may hold, and each part is sorted by expert on its own."""
-    (gate, up, down), rank = matrices, len(parts)
-    sizes = tuple(size // count for size, count in zip(x.shape, parts, strict=False))
-    pairs = tuple(size for pair in zip(parts, sizes, strict=True) for size in pair)
+    """Sorts the tokens by expert, runs the experts as grouped GEMMs, and sums each token's weighted outputs.
 
-    def cut(tokens: jax.Array) -> jax.Array:
-        tokens = jnp.moveaxis(tokens.reshape(*pairs, tokens.shape[-1]), range(0, 2 * rank, 2), range(rank))
-        return tokens.reshape(*parts, math.prod(sizes), tokens.shape[-1])
+    `shards` says into how many pieces devices may divide each token axis. Each shard is sorted on its own.
+    """
+    (gate, up, down), rank = matrices, len(shards)
+    sizes = tuple(size // count for size, count in zip(x.shape, shards, strict=False))
+    split_shape = tuple(size for pair in zip(shards, sizes, strict=True) for size in pair)
 
-    visits = jax.lax.collapse(cut(jnp.where((experts >= 0) & (experts < len(gate)), experts, len(gate))), -2)
-    order = sharding.argsort(visits)
-    places = sharding.argsort(order)
-    counts = jax.nn.one_hot(visits, len(gate), dtype=jnp.int32).sum(-2)
+    def split_into_shards(tokens: jax.Array) -> jax.Array:
+        tokens = jnp.moveaxis(tokens.reshape(*split_shape, tokens.shape[-1]), range(0, 2 * rank, 2), range(rank))
+        return tokens.reshape(*shards, math.prod(sizes), tokens.shape[-1])
+
+    assignments = jax.lax.collapse(
+        split_into_shards(jnp.where((experts >= 0) & (experts < len(gate)), experts, len(gate))), -2
+    )
+    order = sharding.argsort(assignments)
+    inverse = sharding.argsort(order)
+    counts = jax.nn.one_hot(assignments, len(gate), dtype=jnp.int32).sum(-2)
     product = functools.partial(ragged_dot, group_sizes=counts, precision=precision)
-    rows = _reordered(*sharding.varying_alike(cut(x), order, places), experts.shape[-1])
-    outputs = _reordered(product(jax.nn.silu(product(rows, gate)) * product(rows, up), down), places, order, 1)
+    rows = _permute_rows(*sharding.varying_alike(split_into_shards(x), order, inverse), experts.shape[-1])
+    outputs = _permute_rows(product(jax.nn.silu(product(rows, gate)) * product(rows, up), down), inverse, order, 1)
     outputs = jnp.moveaxis(
-        outputs.reshape(*parts, *sizes, experts.shape[-1], x.shape[-1]), range(rank), range(0, 2 * rank, 2)
+        outputs.reshape(*shards, *sizes, experts.shape[-1], x.shape[-1]), range(rank), range(0, 2 * rank, 2)
     )
     outputs = outputs.reshape(*experts.shape, x.shape[-1]).astype(jnp.float32)
     return (outputs * weights[..., None].astype(jnp.float32)).sum(-2).astype(x.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _reordered(rows: jax.Array, order: jax.Array, inverse: jax.Array, copies: int) -> jax.Array:
-    """Repeats each row and permutes them. The gradient gathers too, where JAX's own would add in no fixed order."""
+def _permute_rows(rows: jax.Array, order: jax.Array, inverse: jax.Array, copies: int) -> jax.Array:
+    """Repeats each row `copies` times, and permutes the result by `order`.
+
+    The custom gradient is a gather too. JAX's own would be a scatter-add, whose order of additions is not fixed.
+    """
     return jnp.take_along_axis(rows, order[..., None] // copies, axis=-2, mode="promise_in_bounds")
 
 
-def _reordered_forward(rows: jax.Array, order: jax.Array, inverse: jax.Array, copies: int) -> tuple[jax.Array, Any]:
-    return _reordered(rows, order, inverse, copies), (order, inverse)
+def _permute_rows_forward(rows: jax.Array, order: jax.Array, inverse: jax.Array, copies: int) -> tuple[jax.Array, Any]:
+    return _permute_rows(rows, order, inverse, copies), (order, inverse)
 
 
-def _reordered_backward(copies: int, permutation: Any, cotangent: jax.Array) -> tuple[jax.Array, None, None]:
-    (order, inverse), (*parts, visits, width) = permutation, cotangent.shape
-    return _reordered(cotangent, inverse, order, 1).reshape(*parts, visits // copies, copies, width).sum(-2), None, None
+def _permute_rows_backward(copies: int, permutation: Any, cotangent: jax.Array) -> tuple[jax.Array, None, None]:
+    (order, inverse), (*shards, assignments, width) = permutation, cotangent.shape
+    return (
+        _permute_rows(cotangent, inverse, order, 1).reshape(*shards, assignments // copies, copies, width).sum(-2),
+        None,
+        None,
+    )
 
 
-_reordered.defvjp(_reordered_forward, _reordered_backward)
+_permute_rows.defvjp(_permute_rows_forward, _permute_rows_backward)

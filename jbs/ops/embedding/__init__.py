@@ -1,1 +1,1 @@
-"""Embedding bags, their gradients and optimiser steps. Their public API is the package `jbs.embedding`."""
+"""Table-batched embedding (TBE): pooled lookups, gradients and optimiser steps. The API is `jbs.embedding`."""

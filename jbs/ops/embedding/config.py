@@ -1,4 +1,4 @@
-"""The tile sizes of the kernels for embedding bags."""
+"""Tile sizes for the pooled lookup and segment sum kernels."""
 
 import dataclasses
 import math
@@ -9,51 +9,55 @@ import numpy as np
 
 from jbs.core.device import Device
 from jbs.launch.config import LaunchConfig, power_of_2
-from jbs_kernels.embedding.specs import Cut
+from jbs_kernels.embedding.specs import TileShape
 
-# The entries in one partial sum of a long run. Fewer would need more memory, and more would lengthen the serial sums.
+# The fan-in of the tree that sums a long segment. A smaller one needs more memory, and a larger one longer serial sums.
 CHUNK = 32
 
-# The heights of the tables that are swept: too large for the L2 cache, and with room beside a row for five more bits.
-SWEPT_HEIGHTS = range(2**17, 2**27)
+# The table heights for which a lookup may sort its indices. Smaller tables mostly hit the L2 cache anyway. For larger
+# ones, a 32-bit sort key has no room for both the row and five bits of position.
+SORTED_LOOKUP_HEIGHTS = range(2**17, 2**27)
 
 
 @dataclasses.dataclass(frozen=True)
 class EmbeddingConfig(LaunchConfig):
-    """For lookups and for sums by row. `cuts` derives from it a tile for each width of table."""
+    """The config of a lookup or a segment sum. `tile_shapes` derives from it a tile for each table width."""
 
     block_d: int  # the most columns in a tile
-    unroll: int  # the rows that a thread loads before it waits for the first
+    unroll: int  # the row loads that a thread keeps in flight
     vectors_per_thread: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class PartialSumsConfig(LaunchConfig):
-    """A program makes `block_m` partial sums, `block_d` columns at a time."""
+    """Each program computes `block_m` partial sums, `block_d` columns at a time."""
 
     block_m: int
     block_d: int
-    unroll: int  # the rows that a thread loads before it waits for the first
+    unroll: int  # the row loads that a thread keeps in flight
 
 
 def for_lookup(bag_length: float, dtype: Any) -> EmbeddingConfig:
-    """Short bags leave few rows of one bag to load at once, so a thread then has more bags."""
+    """A short bag has few rows to load at once, so each thread then takes more bags to keep its loads in flight."""
     unroll = power_of_2(bag_length, 1, 8)
     return EmbeddingConfig(512 // np.dtype(dtype).itemsize, unroll, num_warps=2, vectors_per_thread=max(4 // unroll, 1))
 
 
-def is_swept(heights: Sequence[int], widths: Sequence[int], dtype: Any, indices: int, bag_length: float) -> bool:
-    """Whether bags take their rows lowest first. That needs a warp for each bag, and pays if rows often repeat."""
-    is_suited = dtype == np.float32 and min(widths) > 64 and all(height in SWEPT_HEIGHTS for height in heights)
+def sorts_indices(heights: Sequence[int], widths: Sequence[int], dtype: Any, indices: int, bag_length: float) -> bool:
+    """Whether a lookup reads each bag's rows in increasing order, for more hits in the L2 cache.
+
+    Sorting needs a whole warp for each bag, and pays off only if rows often repeat.
+    """
+    is_suited = dtype == np.float32 and min(widths) > 64 and all(height in SORTED_LOOKUP_HEIGHTS for height in heights)
     return is_suited and bag_length >= 16 and 4 * indices >= sum(heights)
 
 
-def for_sweep(is_plain: bool) -> EmbeddingConfig:
-    """As many bags at once as the registers hold. Weights and counts need more of them than a plain sum."""
-    return EmbeddingConfig(128, unroll=2, num_warps=8, vectors_per_thread=4, maxnreg=64 if is_plain else 80)
+def for_sorted_lookup(is_plain_sum: bool) -> EmbeddingConfig:
+    """Runs as many bags at once as the registers allow. Weights and means need more registers than a plain sum."""
+    return EmbeddingConfig(128, unroll=2, num_warps=8, vectors_per_thread=4, maxnreg=64 if is_plain_sum else 80)
 
 
-def for_packed_lookup(bag_length: float, group_size: int) -> EmbeddingConfig:
+def for_mx4_lookup(bag_length: float, group_size: int) -> EmbeddingConfig:
     return EmbeddingConfig(16 * group_size, power_of_2(bag_length, 1, min(256 // group_size, 8)), num_warps=1)
 
 
@@ -67,32 +71,34 @@ def for_partial_sums(width: int) -> PartialSumsConfig:
 
 
 def for_row_sums() -> EmbeddingConfig:
-    """One warp, so that finding the longest run of a tile needs no barrier."""
+    """Uses one warp, so that finding the longest segment of a tile needs no barrier."""
     return EmbeddingConfig(512, unroll=1, num_warps=1, vectors_per_thread=2)
 
 
-def row_sum_programs(jobs: int, device: Device) -> int:
-    """Most of the jobs that there could be may not exist, so programs take turns at them."""
-    return min(jobs, 256 * device.multiprocessors)
+def row_sum_programs(work_items: int, device: Device) -> int:
+    """The grid size. `work_items` is only an upper bound, often a loose one, so the grid is capped and loops."""
+    return min(work_items, 256 * device.multiprocessors)
 
 
-def cuts(
-    widths: Sequence[int], config: EmbeddingConfig, vector: int, least: int = 1
-) -> tuple[tuple[Cut, ...], list[int]]:
-    """The tiles for tables of these widths, and which one each has.
+def tile_shapes(
+    widths: Sequence[int], config: EmbeddingConfig, vector: int, min_columns: int = 1
+) -> tuple[tuple[TileShape, ...], list[int]]:
+    """Returns the distinct tile shapes for tables of these widths, and the index of each table's shape.
 
     Args:
-        widths: Positive.
-        config: Its `block_d` is the most that a tile has.
-        vector: The elements that a thread loads at once.
-        least: The fewest columns.
+        widths: The tables' widths, all positive.
+        config: Its `block_d` is the most columns that a tile may have.
+        vector: The number of elements that a thread loads at once.
+        min_columns: The fewest columns that a tile may have.
     """
-    columns = [power_of_2(width, least, config.block_d) for width in widths]
-    kinds = sorted(set(columns))
+    columns = [power_of_2(width, min_columns, config.block_d) for width in widths]
+    block_ds = sorted(set(columns))
 
-    def cut(kind: int) -> Cut:
-        own = [width for width, theirs in zip(widths, columns, strict=True) if theirs == kind]
-        rows = max(32 * config.num_warps * config.vectors_per_thread * vector // kind, 1)
-        return Cut(min(rows, 32 * config.num_warps), kind, math.gcd(8, *own), is_split=max(own) > kind)
+    def tile_shape(block_d: int) -> TileShape:
+        served = [width for width, chosen in zip(widths, columns, strict=True) if chosen == block_d]
+        rows = max(32 * config.num_warps * config.vectors_per_thread * vector // block_d, 1)
+        return TileShape(
+            min(rows, 32 * config.num_warps), block_d, math.gcd(8, *served), spans_tiles=max(served) > block_d
+        )
 
-    return tuple(map(cut, kinds)), [kinds.index(kind) for kind in columns]
+    return tuple(map(tile_shape, block_ds)), [block_ds.index(block_d) for block_d in columns]

@@ -1,4 +1,4 @@
-"""Launches the kernels that read embedding bags."""
+"""Launches the Triton kernels for pooled lookups, and for the segment sums of their backward pass."""
 
 import itertools
 import math
@@ -17,29 +17,31 @@ from jbs.ops.embedding import config as configs
 from jbs.ops.embedding import xla
 from jbs.ops.embedding.config import EmbeddingConfig
 from jbs.ops.embedding.problem import Arrays, Bags, Plan
-from jbs.ops.embedding.sorted_entries import Entries
+from jbs.ops.embedding.sorted_entries import SortedEntries
 from jbs.ops.quantize.config import GROUP_SIZES
 from jbs_kernels.embedding.lookup import lookup_kernel, weight_gradient_kernel
-from jbs_kernels.embedding.specs import Facts, Lookups, Sums
+from jbs_kernels.embedding.specs import LookupSpec, Metadata, SegmentSumSpec
 from jbs_kernels.embedding.update import partial_sums_kernel, row_sums_kernel
 
 
-def look_up(plan: Plan, tables: Arrays, bags: Bags, dtype: Any) -> jax.Array:
+def pooled_lookup(plan: Plan, tables: Arrays, bags: Bags, dtype: Any) -> jax.Array:
     group_size = plan.catalog.group_size
     if group_size and group_size not in GROUP_SIZES:
-        return xla.look_up(plan, tables, bags, dtype)
+        return xla.pooled_lookup(plan, tables, bags, dtype)
     shapes = plan.catalog.heights, plan.catalog.widths
-    is_swept = configs.is_swept(*shapes, tables[0].dtype, bags.indices.shape[-1], _bag_length(bags))
+    sorts_indices = configs.sorts_indices(*shapes, tables[0].dtype, bags.indices.shape[-1], _bag_length(bags))
     if group_size:
-        config = configs.for_packed_lookup(_bag_length(bags), group_size)
-    elif is_swept:
-        config = configs.for_sweep(bags.weights is None and not plan.is_mean)
+        config = configs.for_mx4_lookup(_bag_length(bags), group_size)
+    elif sorts_indices:
+        config = configs.for_sorted_lookup(bags.weights is None and not plan.is_mean)
     else:
         config = configs.for_lookup(_bag_length(bags), tables[0].dtype)
     batch = bags.batch(tables[0].shape[:-2])
-    arguments, spec = _describe(plan, tables, bags, batch, config, is_swept=is_swept)
+    arguments, spec = _describe(plan, tables, bags, batch, config, sorts_indices=sorts_indices)
     out = jax.ShapeDtypeStruct((*batch, plan.units, plan.unit), dtype)
-    return launch(lookup_kernel, *arguments, out=out, programs=math.prod(batch) * spec.jobs, config=config, X=spec)
+    return launch(
+        lookup_kernel, *arguments, out=out, programs=math.prod(batch) * spec.work_items, config=config, SPEC=spec
+    )
 
 
 def weight_gradient(plan: Plan, tables: Arrays, bags: Bags, cotangent: jax.Array) -> jax.Array:
@@ -48,12 +50,12 @@ def weight_gradient(plan: Plan, tables: Arrays, bags: Bags, cotangent: jax.Array
     config = configs.for_weight_gradient(_bag_length(bags), tables[0].dtype)
     batch = bags.batch(tables[0].shape[:-2], cotangent.shape[:-2])
     arguments, spec = _describe(plan, tables, bags, batch, config, cotangent)
-    out, programs = jnp.zeros((*batch, spec.indices), jnp.float32), math.prod(batch) * spec.jobs
-    return launch(weight_gradient_kernel, *arguments, cotangent, out=out, programs=programs, config=config, X=spec)
+    out, programs = jnp.zeros((*batch, spec.indices), jnp.float32), math.prod(batch) * spec.work_items
+    return launch(weight_gradient_kernel, *arguments, cotangent, out=out, programs=programs, config=config, SPEC=spec)
 
 
-def slots(heights: Shape) -> list[int]:
-    """Each table's place among those that have rows, which alone are given to a kernel."""
+def table_slots(heights: Shape) -> list[int]:
+    """Each table's position among the non-empty tables, which are the only ones that a kernel is given."""
     return (np.cumsum(np.array(heights) > 0) - 1).tolist()
 
 
@@ -62,7 +64,7 @@ def _bag_length(bags: Bags) -> float:
 
 
 def _progression(values: Shape) -> Shape:
-    """The first value and the step to each next one, or nothing if the steps differ."""
+    """Returns `(first, step)` if the values form an arithmetic progression, or else `()`."""
     steps = {later - earlier for earlier, later in itertools.pairwise(values)} or {0}
     return (values[0], *steps) if len(steps) == 1 else ()
 
@@ -74,79 +76,94 @@ def _describe(
     batch: Shape,
     config: EmbeddingConfig,
     cotangent: Any = None,
-    is_swept: bool = False,
-) -> tuple[tuple[Any, ...], Lookups]:
-    """A kernel's first arguments, and its spec. With a cotangent, a job has all the columns of its bags."""
+    sorts_indices: bool = False,
+) -> tuple[tuple[Any, ...], LookupSpec]:
+    """Returns a lookup kernel's tables, request and metadata, and its spec.
+
+    With a cotangent, the spec is for the weight gradient, where one work item covers all the columns of its bags.
+    """
     catalog, batches = plan.catalog, Batches(batch, batch)
     features = [feature for feature in plan.features if feature.bags and catalog.widths[feature.table]]
     widths = [catalog.widths[feature.table] for feature in features]
     vector = catalog.group_size or 16 // tables[0].dtype.itemsize
-    cuts, kinds = configs.cuts(widths, config, vector, least=catalog.group_size or 1)
-    facts, jobs, places = [], 0, slots(catalog.usable)
-    for (table, *rest), width, kind in zip(features, widths, kinds, strict=True):
-        facts.append(Facts(jobs, kind, max(places[table], 0), catalog.usable[table], width, *rest))
-        across = -(-width // cuts[kind].columns) if cotangent is None else 1
-        jobs += -(-facts[-1].bags // cuts[kind].rows) * across
-    used = tuple(table for table in tables if table.size)
-    spec = Lookups(
-        cuts=cuts,
+    tile_shapes, shape_indices = configs.tile_shapes(widths, config, vector, min_columns=catalog.group_size or 1)
+    meta, work_items, slots = [], 0, table_slots(catalog.effective_heights)
+    for (table, *rest), width, shape_index in zip(features, widths, shape_indices, strict=True):
+        meta.append(
+            Metadata(work_items, shape_index, max(slots[table], 0), catalog.effective_heights[table], width, *rest)
+        )
+        column_tiles = -(-width // tile_shapes[shape_index].block_d) if cotangent is None else 1
+        work_items += -(-meta[-1].bags // tile_shapes[shape_index].block_m) * column_tiles
+    nonempty = tuple(table for table in tables if table.size)
+    spec = LookupSpec(
+        tile_shapes=tile_shapes,
         features=len(features),
-        progressions=tuple(map(_progression, zip(*facts, strict=True))),
-        jobs=checks.count("the number of tiles in the result", jobs),
+        progressions=tuple(map(_progression, zip(*meta, strict=True))),
+        work_items=checks.count("the number of tiles in the result", work_items),
         indices=bags.indices.shape[-1],
         bags=bags.offsets.shape[-1] - 1,
         unit=plan.unit,
         units=plan.units,
         is_mean=plan.is_mean,
-        is_swept=is_swept,
-        group=catalog.group_size,
-        has_tail=any(table.size % 4 for table in used),
-        table_count=math.prod(tables[0].shape[:-2]),
+        sorts_indices=sorts_indices,
+        group_size=catalog.group_size,
+        has_tail=any(table.size % 4 for table in nonempty),
+        table_batch_count=math.prod(tables[0].shape[:-2]),
         table_map=batches.map_to(tables[0].shape[:-2]),
         index_map=batches.map_to(bags.indices.shape[:-1]),
         offset_map=batches.map_to(bags.offsets.shape[:-1]),
         weight_map=() if bags.weights is None else batches.map_to(bags.weights.shape[:-1]),
         cotangent_map=() if cotangent is None else batches.map_to(cotangent.shape[:-2]),
     )
-    return (used, tuple(x for x in bags if x is not None), np.array(facts, np.int32)), spec
+    return (nonempty, tuple(x for x in bags if x is not None), np.array(meta, np.int32)), spec
 
 
-def dense_sums(entries: Entries, dtype: Any) -> Arrays:
+def dense_gradient(entries: SortedEntries, dtype: Any) -> Arrays:
     shapes = zip(entries.catalog.heights, entries.catalog.widths, strict=True)
-    return _change(entries, "dense", None, tuple(jnp.zeros((*entries.batch, *shape), dtype) for shape in shapes))[0]
+    return _update_tables(
+        entries, "dense", None, tuple(jnp.zeros((*entries.batch, *shape), dtype) for shape in shapes)
+    )[0]
 
 
-def sparse_sums(entries: Entries, capacity: int) -> jax.Array:
+def sparse_gradient(entries: SortedEntries, capacity: int) -> jax.Array:
     values = jnp.zeros((*entries.batch, capacity, entries.catalog.width), jnp.float32)
-    return _sum_rows(entries, "sparse", None, ((values,),), capacity)[0][0]
+    return _segment_sum(entries, "sparse", None, ((values,),), capacity)[0][0]
 
 
-def step(entries: Entries, tables: Arrays, states: Arrays, rates: jax.Array) -> tuple[Arrays, Arrays]:
+def step(entries: SortedEntries, tables: Arrays, states: Arrays, rates: jax.Array) -> tuple[Arrays, Arrays]:
     if not states:
-        return _change(entries, "sgd", rates, tables)[0], ()
-    tables, states = _change(entries, "adagrad", rates, tables, states)
+        return _update_tables(entries, "sgd", rates, tables)[0], ()
+    tables, states = _update_tables(entries, "adagrad", rates, tables, states)
     return tables, states
 
 
-def _change(entries: Entries, action: str, rates: jax.Array | None, *targets: Arrays) -> list[Arrays]:
-    """Runs the kernel on tuples with an array for each table. It is not given those of empty tables."""
-    heights, places = entries.catalog.usable, slots(entries.catalog.usable)
-    used = tuple(tuple(x for x, height in zip(arrays, heights, strict=True) if height) for arrays in targets)
+def _update_tables(entries: SortedEntries, action: str, rates: jax.Array | None, *targets: Arrays) -> list[Arrays]:
+    """Runs the segment sum on `targets`, each a tuple with one array per table. Empty tables pass through."""
+    heights, slots = entries.catalog.effective_heights, table_slots(entries.catalog.effective_heights)
+    nonempty = tuple(tuple(x for x, height in zip(arrays, heights, strict=True) if height) for arrays in targets)
     return [
-        tuple(new[places[table]] if heights[table] else x for table, x in enumerate(old))
-        for old, new in zip(targets, _sum_rows(entries, action, rates, used, 0), strict=True)
+        tuple(new[slots[table]] if heights[table] else x for table, x in enumerate(old))
+        for old, new in zip(targets, _segment_sum(entries, action, rates, nonempty, 0), strict=True)
     ]
 
 
-def _sum_rows(entries: Entries, action: str, rates: jax.Array | None, targets: Any, capacity: int) -> Any:
+def _segment_sum(entries: SortedEntries, action: str, rates: jax.Array | None, targets: Any, capacity: int) -> Any:
+    """Builds the tree of partial sums, then launches `row_sums_kernel` to change `targets` in place."""
     catalog, config = entries.catalog, configs.for_row_sums()
-    cuts, kinds = configs.cuts([max(width, 1) for width in catalog.widths], config, 4)
-    columns = zip(catalog.first_rows, kinds, slots(catalog.usable), catalog.usable, catalog.widths, strict=False)
-    facts = np.array([Facts(*fields) for fields in columns], np.int32)
-    spec = Sums(
-        cuts=cuts,
-        tables=len(facts),
-        parts=entries.matrices * len(facts),
+    tile_shapes, shape_indices = configs.tile_shapes([max(width, 1) for width in catalog.widths], config, 4)
+    columns = zip(
+        catalog.first_rows,
+        shape_indices,
+        table_slots(catalog.effective_heights),
+        catalog.effective_heights,
+        catalog.widths,
+        strict=False,
+    )
+    meta = np.array([Metadata(*fields) for fields in columns], np.int32)
+    spec = SegmentSumSpec(
+        tile_shapes=tile_shapes,
+        tables=len(meta),
+        batch_tables=entries.batch_count * len(meta),
         rows=catalog.rows,
         entries=len(entries.keys),
         unit=entries.values.shape[1],
@@ -157,43 +174,43 @@ def _sum_rows(entries: Entries, action: str, rates: jax.Array | None, targets: A
         capacity=capacity,
     )
     arrays = tuple(x for x in (entries.keys, entries.values, entries.sources, entries.scales) if x is not None)
-    starts, first_runs = entries.runs()
-    heights = np.array([[cuts[kind].rows for kind in kinds]], np.int32)
-    jobs = (jnp.diff(first_runs).reshape(-1, spec.tables) + (heights - 1)) // heights
-    first_jobs = jnp.cumulative_sum(jobs.ravel(), dtype=jnp.int32, include_initial=True)
+    starts, first_segments = entries.segments()
+    tile_heights = np.array([[tile_shapes[shape_index].block_m for shape_index in shape_indices]], np.int32)
+    work_items = (jnp.diff(first_segments).reshape(-1, spec.tables) + (tile_heights - 1)) // tile_heights
+    first_work_items = jnp.cumulative_sum(work_items.ravel(), dtype=jnp.int32, include_initial=True)
     return launch(
         row_sums_kernel,
         arrays,
-        _partial_sums(arrays, facts, spec),
-        (starts, first_runs, first_jobs),
-        facts,
+        _partial_sums(arrays, meta, spec),
+        (starts, first_segments, first_work_items),
+        meta,
         rates,
         out=targets,
-        programs=configs.row_sum_programs(len(starts) // int(heights.min()) + spec.parts, device.target()),
+        programs=configs.row_sum_programs(len(starts) // int(tile_heights.min()) + spec.batch_tables, device.target()),
         config=config,
-        X=spec,
+        SPEC=spec,
         ACTION=action,
     )
 
 
-def _partial_sums(arrays: Arrays, facts: np.ndarray, spec: Sums) -> jax.Array:
-    """The levels of the tree, one after another. Only the sums that lie within one run are written."""
+def _partial_sums(arrays: Arrays, meta: np.ndarray, spec: SegmentSumSpec) -> jax.Array:
+    """Returns the levels of the reduction tree, concatenated. Only sums that lie within one segment are written."""
     config = configs.for_partial_sums(spec.width)
     partials: Any = jax.ShapeDtypeStruct((spec.entries // (spec.chunk - 1) + 1, spec.pitch), jnp.float32)
-    span, first = spec.chunk, 0
-    while first == 0 or span <= spec.entries:
+    span, level_start = spec.chunk, 0
+    while level_start == 0 or span <= spec.entries:
         count = spec.entries // span
         programs = -(-count // config.block_m)
         partials = launch(
             partial_sums_kernel,
             arrays,
-            facts,
+            meta,
             out=partials,
             programs=programs,
             config=config,
-            X=spec,
+            SPEC=spec,
             SPAN=span,
-            FIRST=first,
+            LEVEL_START=level_start,
         )
-        span, first = span * spec.chunk, first + max(count, 1)
+        span, level_start = span * spec.chunk, level_start + max(count, 1)
     return partials

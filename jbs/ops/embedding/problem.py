@@ -1,4 +1,4 @@
-"""What the routines for embedding bags take: the shapes of the tables, the features, and a request's arrays."""
+"""Describes a table-batched embedding (TBE) problem: the tables' shapes, the features, and a request's arrays."""
 
 import dataclasses
 import functools
@@ -17,21 +17,21 @@ type Arrays = tuple[jax.Array, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Catalog:
-    """The shapes of some tables. Their rows are numbered in one sequence, table after table."""
+    """The shapes of some tables. A global row index numbers their rows as if the tables were concatenated."""
 
     heights: Shape
     widths: Shape
     group_size: int = 0  # of MX4 tables, or 0 for floats
 
     @functools.cached_property
-    def usable(self) -> Shape:
-        """The heights, with 0 for a table of no columns."""
+    def effective_heights(self) -> Shape:
+        """The heights, except that a table with no columns counts as having no rows."""
         return tuple(height if width else 0 for height, width in zip(self.heights, self.widths, strict=True))
 
     @functools.cached_property
     def first_rows(self) -> Shape:
-        """One for each table, then the number of rows."""
-        return (0, *itertools.accumulate(self.usable))
+        """The global index of each table's first row, followed by the total number of rows."""
+        return (0, *itertools.accumulate(self.effective_heights))
 
     @property
     def rows(self) -> int:
@@ -42,12 +42,12 @@ class Catalog:
         return max(self.widths)
 
     def only(self, kept: tuple[bool, ...]) -> "Catalog":
-        """With no rows in the other tables."""
+        """Returns a catalog in which the tables that are not kept have no rows."""
         return dataclasses.replace(self, heights=tuple(h * keep for h, keep in zip(self.heights, kept, strict=True)))
 
 
 class Feature(NamedTuple):
-    """The bags that read one table, and where their results lie, in units."""
+    """A range of bags that read one table. Its bag `b` writes its result at the unit `start + b * stride`."""
 
     table: int
     first_bag: int
@@ -58,12 +58,16 @@ class Feature(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A lookup. Its result is `[units, unit]`, where a unit divides every feature's width."""
+    """The static description of a pooled lookup.
+
+    The result is stored as `[units, unit]`. A unit is the greatest common divisor of the features' widths, so every
+    bag's result is a whole number of units.
+    """
 
     catalog: Catalog
-    tables: Shape  # of each feature
+    tables: Shape  # the table that each feature reads
     batch_sizes: Shape
-    is_joined: bool  # whether the features' results lie side by side in one matrix, or one after another
+    is_concatenated: bool  # whether the features' results are side by side in one matrix, not one after another
     is_mean: bool
 
     @functools.cached_property
@@ -82,13 +86,15 @@ class Plan:
     def features(self) -> tuple[Feature, ...]:
         features, first_bag, start, total = [], 0, 0, sum(self.widths) // self.unit
         for table, bags, width in zip(self.tables, self.batch_sizes, self.widths, strict=True):
-            features.append(Feature(table, first_bag, bags, start, total if self.is_joined else width // self.unit))
+            features.append(
+                Feature(table, first_bag, bags, start, total if self.is_concatenated else width // self.unit)
+            )
             first_bag += bags
-            start += width // self.unit * (1 if self.is_joined else bags)
+            start += width // self.unit * (1 if self.is_concatenated else bags)
         return tuple(features)
 
-    def for_each_bag(self, values: list[int]) -> jax.Array:
-        """From a number for each feature."""
+    def per_bag(self, values: list[int]) -> jax.Array:
+        """Expands one value for each feature into one value for each bag."""
         bags = jnp.arange(sum(self.batch_sizes), dtype=jnp.int32)
         if len(set(self.batch_sizes)) == 1:
             return jnp.array(values, jnp.int32)[bags // self.batch_sizes[0]]
@@ -97,42 +103,42 @@ class Plan:
 
 
 class Bags(NamedTuple):
-    """A batch of requests, with at least one index and one bag. The offsets never fall, and lie within the indices."""
+    """A batch of requests, with at least one index and one bag. Offsets never decrease, and lie within the indices."""
 
     indices: jax.Array
     offsets: jax.Array
     weights: jax.Array | None
 
     def batch(self, *others: Shape) -> Shape:
-        """What their batch shapes and some others broadcast to."""
+        """The broadcast of these arrays' batch shapes with `others`."""
         return jnp.broadcast_shapes(*(x.shape[:-1] for x in self if x is not None), *others)
 
 
-class Members(NamedTuple):
-    """For each index of a batch of requests: its bag, whether its table has that row, and what a mean divides it by."""
+class BagMembership(NamedTuple):
+    """For each index of a batch of requests: its bag, whether its table has that row, and its mean's divisor."""
 
     bag: jax.Array
-    is_used: jax.Array
+    is_valid: jax.Array
     divisor: jax.Array | None
 
     @classmethod
-    def of(cls, plan: Plan, bags: Bags) -> "Members":
-        heights = plan.for_each_bag([plan.catalog.usable[table] for table in plan.tables])
+    def of(cls, plan: Plan, bags: Bags) -> "BagMembership":
+        heights = plan.per_bag([plan.catalog.effective_heights[table] for table in plan.tables])
 
         @functools.partial(jnp.vectorize, signature="(n),(b)->(n),(n),(n)")
-        def members(indices: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        def membership(indices: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
             bag = jnp.cumsum(jnp.zeros_like(indices).at[offsets].add(1, mode="drop"), dtype=jnp.int32) - 1
-            is_used = (indices >= 0) & (
+            is_valid = (indices >= 0) & (
                 indices < heights.at[bag].get(mode="fill", fill_value=0, wrap_negative_indices=False)
             )
             bag = jnp.clip(bag, 0, len(heights) - 1)
-            counts = jnp.diff(jnp.cumulative_sum(is_used, dtype=jnp.int32, include_initial=True)[offsets])
-            return bag, is_used, jnp.maximum(counts, 1).astype(jnp.float32)[bag]
+            counts = jnp.diff(jnp.cumulative_sum(is_valid, dtype=jnp.int32, include_initial=True)[offsets])
+            return bag, is_valid, jnp.maximum(counts, 1).astype(jnp.float32)[bag]
 
-        bag, is_used, divisor = members(bags.indices, bags.offsets)
-        return cls(bag, is_used, divisor if plan.is_mean else None)
+        bag, is_valid, divisor = membership(bags.indices, bags.offsets)
+        return cls(bag, is_valid, divisor if plan.is_mean else None)
 
 
-def matrix_numbers(batch: Shape) -> jax.Array:
-    """`[*batch, 1]`, counting up."""
+def batch_indices(batch: Shape) -> jax.Array:
+    """The flat index of each element of a batch, as `[*batch, 1]`."""
     return jnp.arange(math.prod(batch), dtype=jnp.int32).reshape((*batch, 1))

@@ -1,6 +1,7 @@
-"""Sparse gradients of tables, and optimiser steps. Their first four operands are those of a `Source`.
+"""The Operations for sparse embedding gradients and for fused optimiser steps.
 
-They touch only the rows in use. Their own derivatives, which training does not need, go through dense gradients.
+Their first four operands are those of a `GradientSource`, and they touch only the rows that were looked up. Their own
+derivatives go through dense gradients, because training does not need them.
 """
 
 import dataclasses
@@ -14,15 +15,15 @@ from jbs.core.operand import Operand, Vectors
 from jbs.core.operation import Operation, Wanted, apply
 from jbs.core.sharding_rule import Axes
 from jbs.ops.embedding.dispatch import implementation
-from jbs.ops.embedding.operations import ABSENT, FLOAT32, DenseGradient, Gradients, Source
-from jbs.ops.embedding.sorted_entries import stepped
+from jbs.ops.embedding.operations import ABSENT, FLOAT32, DenseGradient, Gradients, GradientSource
+from jbs.ops.embedding.sorted_entries import optimizer_step
 
 
 @dataclasses.dataclass(frozen=True)
 class SparseGradient(Operation):
-    """The numbers of the rows that were used, `[..., capacity]`, and their float32 gradients."""
+    """The `[..., capacity]` global indices of the rows that were looked up, and those rows' float32 gradients."""
 
-    source: Source
+    source: GradientSource
     capacity: int
 
     def result(self, *operands: Operand) -> Any:
@@ -37,23 +38,26 @@ class SparseGradient(Operation):
         if entries is None:
             rows, values = self.result(*operands)
             return jnp.full_like(rows, -1), jnp.zeros_like(values)
-        return entries.touched(self.capacity), implementation(backend).sparse_sums(entries, self.capacity)
+        return entries.unique_rows(self.capacity), implementation(backend).sparse_gradient(entries, self.capacity)
 
     def residuals(self, result: Any, *operands: Operand) -> Any:
         return operands, result[0]
 
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> Gradients:
         operands, rows = residuals
-        spread = DenseGradient(self.backend, Source(self.source.catalog, None), FLOAT32)
-        dense = apply(spread, Vectors(rows), ABSENT, ABSENT, Operand(cotangent[1]))
+        densify = DenseGradient(self.backend, GradientSource(self.source.catalog, None), FLOAT32)
+        dense = apply(densify, Vectors(rows), ABSENT, ABSENT, Operand(cotangent[1]))
         return self.source.backward(self.backend, operands, dense, wanted)
 
 
 @dataclasses.dataclass(frozen=True)
 class Step(Operation):
-    """New tables and states. After the source come `[..., 3]` rates, the tables, and for Adagrad their states."""
+    """One fused optimiser step, which returns the new tables and states.
 
-    source: Source
+    After the source's four operands come the `[..., 3]` rates, then the tables, and then for Adagrad their states.
+    """
+
+    source: GradientSource
 
     def result(self, *operands: Operand) -> Any:
         batch = self.source.batch(*operands)
@@ -76,15 +80,17 @@ class Step(Operation):
         return operands
 
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> Gradients:
-        def densely(gradients: Any, rates: jax.Array, arrays: list[jax.Array]) -> tuple[jax.Array, ...]:
+        def dense_step(gradients: Any, rates: jax.Array, arrays: list[jax.Array]) -> tuple[jax.Array, ...]:
             tables, states = arrays[: len(gradients)], arrays[len(gradients) :]
-            pairs = [stepped(x, states[n] if states else None, gradients[n], rates) for n, x in enumerate(tables)]
+            pairs = [
+                optimizer_step(x, states[n] if states else None, gradients[n], rates) for n, x in enumerate(tables)
+            ]
             results = jax.tree.leaves(list(zip(*pairs, strict=True)))
             return tuple(
                 jnp.broadcast_to(x, like.shape).astype(like.dtype) for x, like in zip(results, cotangent, strict=True)
             )
 
         gradients = apply(DenseGradient(self.backend, self.source, FLOAT32), *residuals[:4])
-        _, pullback = jax.vjp(densely, gradients, residuals[4].data, [x.data for x in residuals[5:]])
-        of_gradients, of_rates, of_arrays = pullback(tuple(cotangent))
-        return [*self.source.backward(self.backend, residuals[:4], of_gradients, wanted), of_rates, *of_arrays]
+        _, pullback = jax.vjp(dense_step, gradients, residuals[4].data, [x.data for x in residuals[5:]])
+        d_gradients, d_rates, d_arrays = pullback(tuple(cotangent))
+        return [*self.source.backward(self.backend, residuals[:4], d_gradients, wanted), d_rates, *d_arrays]

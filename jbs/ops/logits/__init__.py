@@ -1,1 +1,1 @@
-"""Log-probabilities and entropy from logits."""
+"""Log-probabilities and entropy from vocabulary logits, by online softmax."""

@@ -1,4 +1,4 @@
-"""Log-probabilities and entropy from logits, without a softmax in memory."""
+"""The public functions for log-probabilities and entropy, which never materialise the softmax."""
 
 import functools
 from typing import Any
@@ -16,8 +16,8 @@ from jbs.ops.logits.operations import LogProbs, undo_broadcast
 from jbs.sparse import padding
 from jbs.sparse.targets import as_int32
 
-# Within these, float32 holds 1 / temperature with room to spare.
-_COLDEST, _HOTTEST = 1e-30, 1e30
+# Within these limits, 1 / temperature is well inside the range of float32.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-30, 1e30
 
 
 def entropy_from_logits(
@@ -25,15 +25,15 @@ def entropy_from_logits(
 ) -> jax.Array:
     """The entropy, in nats, of `softmax(logits / temperature)` along the last axis.
 
-    A logit of -inf is a class of probability zero, and a row of nothing else gives 0.
+    A logit of -inf is a class of probability zero, and a row that is all -inf has an entropy of 0.
 
     Args:
         logits: `[..., V]`, in float32, bfloat16 or float16. The arithmetic is in float32.
-        temperature: Positive: a scalar, or an array that broadcasts to `[...]`. It may be traced, and has a gradient.
-        dtype: Of the result, by default that of `logits`. Ask for float32 in a loss.
+        temperature: A positive scalar, or an array that broadcasts to `[...]`. It may be traced, and has a gradient.
+        dtype: The result's dtype, by default that of `logits`. Use float32 if the result feeds a loss.
 
     Returns:
-        `[...]`.
+        The entropy of each row, with shape `[...]`.
 
     Example:
         >>> print(jbs.entropy_from_logits(jnp.array([[0, 0, -jnp.inf], [5, -jnp.inf, -jnp.inf]])).round(3))
@@ -46,14 +46,14 @@ def entropy_from_logits(
 def selective_log_softmax(
     logits: ArrayLike, index: ArrayLike, *, temperature: ArrayLike = 1.0, dtype: DTypeLike | None = None
 ) -> jax.Array:
-    """`log_softmax(logits / temperature)` along the last axis, at `index` alone.
+    """Computes `log_softmax(logits / temperature)` along the last axis, but only for the classes in `index`.
 
     Args:
         logits: `[..., V]`, in float32, bfloat16 or float16. The arithmetic is in float32.
-        index: Integers, `[...]` or `[..., K]`. A negative one, such as -100, gives 0, and one of `V` or more gives NaN.
-            Neither has a gradient.
-        temperature: Positive: a scalar, or an array that broadcasts to `[...]`. It may be traced, and has a gradient.
-        dtype: Of the result, by default that of `logits`. Ask for float32 in a loss.
+        index: Integer class indices, `[...]` or `[..., K]`. A negative index, such as -100, gives 0, and an index of
+            `V` or more gives NaN. Neither kind contributes to the gradient.
+        temperature: A positive scalar, or an array that broadcasts to `[...]`. It may be traced, and has a gradient.
+        dtype: The result's dtype, by default that of `logits`. Use float32 if the result feeds a loss.
 
     Returns:
         The log-probabilities, shaped like `index`.
@@ -69,7 +69,10 @@ def selective_log_softmax(
 def log_probs_and_entropy(
     logits: ArrayLike, index: ArrayLike, *, temperature: ArrayLike = 1.0, dtype: DTypeLike | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """`selective_log_softmax` and `entropy_from_logits`, from one read of the logits and with one gradient.
+    """Returns the results of both `selective_log_softmax` and `entropy_from_logits`.
+
+    It reads the logits only once, and its backward pass writes a single gradient for both results. The arguments are
+    those of `selective_log_softmax`.
 
     Example:
         >>> log_prob, entropy = jbs.log_probs_and_entropy(jnp.log(jnp.array([1.0, 3.0])), 1)
@@ -87,7 +90,7 @@ def _checked(logits: Any, temperature: Any, dtype: Any) -> tuple[jax.Array, Any,
     dtype = logits.dtype if dtype is None else jnp.dtype(dtype)
     checks.floating("dtype", dtype)
 
-    # The values of a JAX array are not read: that would wait for the device.
+    # Only host values are checked, because reading a JAX array would wait for the device.
     is_on_host = isinstance(temperature, np.ndarray | np.generic | float | int)
     temperature = np.asarray(temperature) if is_on_host else checks.dense_array("temperature", temperature)
     if not jnp.isdtype(temperature.dtype, ("real floating", "integral")):
@@ -102,12 +105,14 @@ def _checked(logits: Any, temperature: Any, dtype: Any) -> tuple[jax.Array, Any,
             given, temperature = temperature, temperature.astype(np.float32)
         wrong = given[~_is_usable(temperature)]
         if wrong.size:
-            raise ValueError(f"temperature must be positive, from {_COLDEST} to {_HOTTEST}, got {wrong[0]}")
+            raise ValueError(
+                f"temperature must be positive, from {_MIN_TEMPERATURE} to {_MAX_TEMPERATURE}, got {wrong[0]}"
+            )
     return logits, temperature, dtype
 
 
 def _is_usable(temperature: Any) -> Any:
-    return (temperature >= _COLDEST) & (temperature <= _HOTTEST)
+    return (temperature >= _MIN_TEMPERATURE) & (temperature <= _MAX_TEMPERATURE)
 
 
 def _checked_index(index: Any, logits: jax.Array) -> jax.Array:
@@ -133,7 +138,7 @@ def _run(
     temperature = jnp.where(_is_usable(temperature), temperature, jnp.nan)
     rows, vocabulary = logits.shape[:-1], logits.shape[-1]
     shape = () if index is None else jnp.broadcast_shapes(rows, index.shape[: len(rows)]) + index.shape[len(rows) :]
-    # An ignored index stands in for none: XLA crashes on an empty residual that leaves a `shard_map`.
+    # With no indices, pass one ignored index, because XLA crashes on an empty residual that leaves a `shard_map`.
     if index is None or index.size == 0:
         classes = jnp.full((1,) * logits.ndim, vocabulary, jnp.int32)
     else:

@@ -1,4 +1,4 @@
-"""The tile sizes of the kernels for logits."""
+"""Tile sizes for the online softmax kernels."""
 
 import dataclasses
 
@@ -15,13 +15,13 @@ class LogitsConfig(LaunchConfig):
     block_vectors: int
     unroll: int  # the tiles that a program loads in one step
     num_splits: int  # the programs that share a row
-    num_steps: int = 1  # of each program
+    num_steps: int = 1  # the iterations of each program's main loop
 
 
-def _along_logits(rows: Rows, threads: int, unroll: int) -> LogitsConfig:
-    """One vector a thread, and up to `unroll` such tiles at a time. Short rows share a tile."""
+def _row_tiling(rows: Rows, threads: int, unroll: int) -> LogitsConfig:
+    """Gives each thread one vector of a tile, and each split up to `unroll` tiles. Short rows share a tile."""
     vectors = rows.length // rows.vector
-    columns = power_of_2(vectors / unroll, 2 * rows.vector if rows.has_ends else 1, threads)
+    columns = power_of_2(vectors / unroll, 2 * rows.vector if rows.has_edges else 1, threads)
     unroll = min(-(-vectors // columns), unroll)
     return LogitsConfig(
         threads // columns, columns, unroll, num_warps=threads // 32, num_splits=-(-vectors // (columns * unroll))
@@ -29,13 +29,13 @@ def _along_logits(rows: Rows, threads: int, unroll: int) -> LogitsConfig:
 
 
 def for_logit_moments(rows: Rows, device: Device) -> LogitsConfig:
-    """One read of the logits, 8 KiB a step. Programs share a row only if rows are too few to fill the GPU."""
-    config = _along_logits(rows, 128, 4)
-    steps, spare = config.num_splits, max(64 * device.multiprocessors // rows.count, 1)
-    repeats = -(-steps // spare)
-    return dataclasses.replace(config, num_steps=repeats, num_splits=-(-steps // repeats))
+    """Reads 8 KiB of logits in each step. Rows are split only if there are too few of them to fill the GPU."""
+    config = _row_tiling(rows, 128, 4)
+    steps, max_splits = config.num_splits, max(64 * device.multiprocessors // rows.count, 1)
+    steps_per_split = -(-steps // max_splits)
+    return dataclasses.replace(config, num_steps=steps_per_split, num_splits=-(-steps // steps_per_split))
 
 
 def for_logit_gradient(rows: Rows) -> LogitsConfig:
-    """The config for 8 KiB of the gradient of logits."""
-    return _along_logits(rows, 256, 2)
+    """Each program writes 8 KiB of the gradient."""
+    return _row_tiling(rows, 256, 2)

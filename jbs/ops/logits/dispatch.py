@@ -1,4 +1,4 @@
-"""What a backend implements for this family, and the choice of the module that does."""
+"""The backend interface for softmax statistics and their gradient, and the dispatch to an implementation."""
 
 from typing import Protocol
 
@@ -7,17 +7,20 @@ import jax
 from jbs.core.backends import Backend
 from jbs.launch import toolchain
 from jbs.ops.logits import xla
-from jbs.ops.logits.gradient_terms import Picks, Terms
+from jbs.ops.logits.gradient_terms import DenseTerms, SparseTerms
 
 
 class Implementation(Protocol):
     """The functions of `xla.py` and `portable.py`."""
 
     def logit_moments(self, logits: jax.Array, temperature: jax.Array, order: int) -> list[jax.Array]:
-        """Each row's peak, then its sum of `exp(gap) * gap**n` for each n up to `order`. All are float32 `[..., 1]`."""
+        """Returns `row_max`, then each row's sum of `exp(shifted) * shifted**n` for each n from 0 to `order`.
 
-    def logit_gradient(self, logits: jax.Array, terms: Terms, picks: Picks) -> jax.Array:
-        """`terms` plus `picks`, which have one batch shape, in the dtype of `logits`."""
+        All are float32 `[..., 1]`, and `shifted` is `(logit - row_max) / temperature`.
+        """
+
+    def logit_gradient(self, logits: jax.Array, terms: DenseTerms, sparse: SparseTerms) -> jax.Array:
+        """Returns the sum of the dense and sparse terms, in the dtype of `logits`. Both have the same batch shape."""
 
 
 def implementation(backend: Backend) -> Implementation:

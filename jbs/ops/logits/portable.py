@@ -1,4 +1,4 @@
-"""Launches the two passes over logits."""
+"""Launches the online softmax kernels, and combines the statistics of a row's splits."""
 
 import math
 
@@ -11,7 +11,7 @@ from jbs.core import device
 from jbs.launch.describe import Batches
 from jbs.launch.kernel import launch
 from jbs.ops.logits import config as configs
-from jbs.ops.logits.gradient_terms import Picks, Terms, floored, picked
+from jbs.ops.logits.gradient_terms import DenseTerms, SparseTerms, clamp_shifted, gather_logits
 from jbs_kernels.logits.online_softmax import logit_gradient_kernel, logit_moments_kernel
 from jbs_kernels.logits.specs import Rows
 
@@ -20,7 +20,7 @@ def logit_moments(logits: jax.Array, temperature: jax.Array, order: int) -> list
     batch = jnp.broadcast_shapes(logits.shape[:-1], temperature.shape[:-1])
     rows = _describe(logits, batch, is_written=False)
     config = configs.for_logit_moments(rows, device.target())
-    parts = launch(
+    splits = launch(
         logit_moments_kernel,
         logits,
         temperature,
@@ -31,19 +31,19 @@ def logit_moments(logits: jax.Array, temperature: jax.Array, order: int) -> list
         TEMPERATURE_MAP=Batches(batch, batch).map_to(temperature.shape[:-1]),
         ORDER=order,
     )
-    peaks, *sums = jnp.unstack(parts, axis=-1)
-    sums = [x * math.log(2) ** power for power, x in enumerate(sums)]
+    split_maxes, *moments = jnp.unstack(splits, axis=-1)
+    moments = [x * math.log(2) ** power for power, x in enumerate(moments)]
     if config.num_splits == 1:
-        return [peaks, *sums]
-    # Each part's gaps drop from its own peak to the row's, and their powers expand binomially.
-    peak = peaks.max(-1, keepdims=True)
-    drop = floored((peaks - peak) / temperature)
-    lowered = (sum(math.comb(n, k) * drop ** (n - k) * sums[k] for k in range(n + 1)) for n in range(order + 1))
-    return [peak, *((x * jnp.exp(drop)).sum(-1, keepdims=True) for x in lowered)]
+        return [split_maxes, *moments]
+    # Rescale each split from its own maximum to the row's. The powers of `shifted + shift` expand binomially.
+    row_max = split_maxes.max(-1, keepdims=True)
+    shift = clamp_shifted((split_maxes - row_max) / temperature)
+    rescaled = (sum(math.comb(n, k) * shift ** (n - k) * moments[k] for k in range(n + 1)) for n in range(order + 1))
+    return [row_max, *((x * jnp.exp(shift)).sum(-1, keepdims=True) for x in rescaled)]
 
 
-def logit_gradient(logits: jax.Array, terms: Terms, picks: Picks) -> jax.Array:
-    batch = terms.peak.shape[:-1]
+def logit_gradient(logits: jax.Array, terms: DenseTerms, sparse: SparseTerms) -> jax.Array:
+    batch = terms.row_max.shape[:-1]
     rows = _describe(logits, batch, is_written=True)
     config = configs.for_logit_gradient(rows)
     dense = launch(
@@ -54,14 +54,15 @@ def logit_gradient(logits: jax.Array, terms: Terms, picks: Picks) -> jax.Array:
         programs=-(-rows.count // config.block_m) * config.num_splits,
         config=config,
         X=rows,
-        TERMS=terms.peak.shape[-1],
+        TERMS=terms.row_max.shape[-1],
     )
-    # A picked entry is worked out afresh, not added to: its two parts can nearly cancel, so it is rounded only once.
-    return picks.written(dense, terms.at(picked(logits, picks.index)) + picks.values)
+    # The dense and sparse parts can nearly cancel at a selected index. That entry is therefore recomputed in float32
+    # and rounded once, rather than added to the kernel's rounded result.
+    return sparse.scatter_into(dense, terms.evaluate(gather_logits(logits, sparse.index)) + sparse.values)
 
 
 def _describe(logits: jax.Array, batch: Shape, is_written: bool) -> Rows:
-    """`logits`, broadcast to `batch`. If as many rows are written, the two must agree on where vectors begin."""
+    """The spec of `logits` broadcast to `batch`. If the kernel writes rows, they must be aligned as its input is."""
     batches, length, vector = Batches(batch, batch), logits.shape[-1], 16 // logits.dtype.itemsize
     if length < 16 * vector or (is_written and batch != logits.shape[:-1]):
         vector = math.gcd(vector, length)

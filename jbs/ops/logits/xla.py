@@ -1,4 +1,4 @@
-"""The two passes over logits in plain JAX, a few rows at a time."""
+"""Softmax statistics and their gradient in plain JAX, computed a few rows at a time to bound the memory."""
 
 import math
 from collections.abc import Callable
@@ -7,30 +7,32 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jbs.ops.logits.gradient_terms import LOWEST, Picks, Terms, floored, picked
+from jbs.ops.logits.gradient_terms import LOWEST, DenseTerms, SparseTerms, clamp_shifted, gather_logits
 
-_CHUNK = 2**20  # entries, unless one row has more
+_CHUNK = 2**20  # the most elements in a chunk, unless a single row has more
 
 
 def logit_moments(logits: jax.Array, temperature: jax.Array, order: int) -> list[jax.Array]:
 
     def moments(logits: jax.Array, temperature: jax.Array) -> jax.Array:
         logits = logits.astype(jnp.float32)
-        peak = logits.max(-1, keepdims=True, initial=LOWEST)
-        gaps = (logits - peak) / temperature
-        sums = [(jnp.exp(gaps) * floored(gaps) ** power).sum(-1, keepdims=True) for power in range(order + 1)]
-        return jnp.concatenate([peak, *sums], axis=-1)
+        row_max = logits.max(-1, keepdims=True, initial=LOWEST)
+        shifted = (logits - row_max) / temperature
+        sums = [
+            (jnp.exp(shifted) * clamp_shifted(shifted) ** power).sum(-1, keepdims=True) for power in range(order + 1)
+        ]
+        return jnp.concatenate([row_max, *sums], axis=-1)
 
     return jnp.split(_by_chunks(moments, logits, temperature), order + 2, axis=-1)
 
 
-def logit_gradient(logits: jax.Array, terms: Terms, picks: Picks) -> jax.Array:
+def logit_gradient(logits: jax.Array, terms: DenseTerms, sparse: SparseTerms) -> jax.Array:
 
-    def gradient(logits: jax.Array, terms: Terms, picks: Picks) -> jax.Array:
-        dense = terms.at(logits)
-        return picks.written(dense, picked(dense, picks.index) + picks.values).astype(logits.dtype)
+    def gradient(logits: jax.Array, terms: DenseTerms, sparse: SparseTerms) -> jax.Array:
+        dense = terms.evaluate(logits)
+        return sparse.scatter_into(dense, gather_logits(dense, sparse.index) + sparse.values).astype(logits.dtype)
 
-    return _by_chunks(gradient, logits, terms, picks)
+    return _by_chunks(gradient, logits, terms, sparse)
 
 
 def _by_chunks(fn: Callable[..., jax.Array], logits: jax.Array, *others: Any) -> jax.Array:
@@ -45,16 +47,16 @@ def _by_chunks(fn: Callable[..., jax.Array], logits: jax.Array, *others: Any) ->
             flat = jax.lax.collapse(x[None], 0, -1)
             if len(flat) == count:
                 return jax.lax.dynamic_slice_in_dim(flat, first, height)
-            numbers = jnp.broadcast_to(jnp.arange(len(flat)).reshape(x.shape[:-1]), batch).ravel()
-            return flat[jax.lax.dynamic_slice_in_dim(numbers, first, height)]
+            row_indices = jnp.broadcast_to(jnp.arange(len(flat)).reshape(x.shape[:-1]), batch).ravel()
+            return flat[jax.lax.dynamic_slice_in_dim(row_indices, first, height)]
 
         return fn(*jax.tree.map(rows_of, (logits, *others)))
 
     if chunks == 1:
         return chunk(0).reshape((*batch, -1))
 
-    def step(number: jax.Array, result: jax.Array) -> jax.Array:
-        first = jnp.minimum(number * height, count - height)  # The last chunk overlaps the one before.
+    def step(index: jax.Array, result: jax.Array) -> jax.Array:
+        first = jnp.minimum(index * height, count - height)  # The last chunk overlaps the one before.
         return jax.lax.dynamic_update_slice_in_dim(result, chunk(first), first, 0)
 
     like = jax.eval_shape(chunk, 0)

@@ -1,4 +1,4 @@
-"""The functions and the array type of `jbs.mx4`."""
+"""The public MX4 quantisation functions and array type, which `jbs.mx4` exports."""
 
 import dataclasses
 import functools
@@ -14,21 +14,24 @@ from jbs.core.operand import Operand, Vectors
 from jbs.core.operation import apply
 from jbs.ops.quantize.operations import Dequantize, Quantize, row_bytes
 
-# What each rounding adds to the float32 bits of a group's greatest magnitude, before it takes their exponent.
-# 0x3504F4 is the first fraction above that of the square root of 2.
-_NUDGES = {"even": 2**21 - 1, "nearest": 2**23 - 0x3504F4, "floor": 0, "ceil": 2**23 - 1, "stochastic": 0}
+# What each rounding mode adds to the float32 bits of a group's absolute maximum before the exponent is extracted.
+# 0x3504F4 is the first mantissa above that of the square root of 2.
+_ROUNDING_BIASES = {"even": 2**21 - 1, "nearest": 2**23 - 0x3504F4, "floor": 0, "ceil": 2**23 - 1, "stochastic": 0}
 _MAX_GROUP = 2**16
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MX4:
-    """A packed `[..., length]` array. It is a pytree, and `embedding_bag` and `Tables` take it for a table.
+    """An array of shape `[..., length]`, quantised to MX4.
+
+    It is a pytree, and `embedding_bag` and `Tables` accept it as a table.
 
     Attributes:
-        packed: uint8 `[..., groups * (group_size / 2 + 1)]`: for each group its values, two a byte, then its exponent.
+        packed: uint8 `[..., groups * (group_size / 2 + 1)]`. Each group is stored as its values, two to a byte,
+            followed by one byte for its exponent.
         length: The size of the last axis before it was padded to whole groups.
-        group_size: The values that share an exponent.
+        group_size: The number of values that share an exponent.
 
     Example:
         >>> jbs.mx4.MX4(jnp.zeros((5, 34), jnp.uint8), length=40)
@@ -41,7 +44,7 @@ class MX4:
 
     @property
     def shape(self) -> checks.Shape:
-        """That of the array which was packed."""
+        """The shape of the array before it was quantised."""
         return (*self.packed.shape[:-1], self.length)
 
     def __repr__(self) -> str:
@@ -50,16 +53,16 @@ class MX4:
 
 
 def quantize(x: ArrayLike, *, group_size: int = 32, rounding: str = "even", key: jax.Array | None = None) -> MX4:
-    """Packs `x` in groups along its last axis. The result has no gradient.
+    """Quantises `x` to MX4, in groups along its last axis. The result has no gradient.
 
-    A group that holds NaN or an infinity restores as all NaN.
+    A group that contains NaN or an infinity dequantises to all NaN.
 
     Args:
-        x: float32, bfloat16 or float16.
-        group_size: An even number.
-        rounding: Of a group's exponent: "even", "nearest", "floor", "ceil" or "stochastic". Values themselves round
-            half away from zero, and saturate.
-        key: A random key, for "stochastic".
+        x: An array of float32, bfloat16 or float16.
+        group_size: The number of values that share an exponent. It must be even.
+        rounding: How a group's shared exponent is rounded: "even", "nearest", "floor", "ceil" or "stochastic". The
+            values themselves always round half away from zero, and saturate.
+        key: A random key, which "stochastic" rounding needs.
 
     Example:
         >>> q = jbs.mx4.quantize(jnp.array([6.0, -1.4, 0.3]))
@@ -69,16 +72,16 @@ def quantize(x: ArrayLike, *, group_size: int = 32, rounding: str = "even", key:
     x = checks.dense_array("x", x, min_ndim=1)
     checks.floating("x", x.dtype)
     checks.count("x.shape[-1]", x.shape[-1])
-    if not isinstance(rounding, str) or rounding not in _NUDGES:
-        raise ValueError(f"rounding must be one of {', '.join(map(repr, _NUDGES))}, got {rounding!r}")
+    if not isinstance(rounding, str) or rounding not in _ROUNDING_BIASES:
+        raise ValueError(f"rounding must be one of {', '.join(map(repr, _ROUNDING_BIASES))}, got {rounding!r}")
     if rounding == "stochastic" and key is None:
         raise ValueError("rounding='stochastic' needs a key, such as jax.random.key(0)")
-    operation = Quantize(backends.choice(), _checked_group_size(group_size), _NUDGES[rounding])
+    operation = Quantize(backends.choice(), _checked_group_size(group_size), _ROUNDING_BIASES[rounding])
     return MX4(_quantize(operation, x, key if rounding == "stochastic" else None), x.shape[-1], operation.group_size)
 
 
 def dequantize(q: MX4, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """Unpacks `q` to the shape that it was made from, in float32, bfloat16 or float16.
+    """Dequantises `q` to an array of its original shape. `dtype` is float32, bfloat16 or float16.
 
     Example:
         >>> print(jbs.mx4.dequantize(jbs.mx4.quantize(jnp.array([[8.0, -6, 1]])), jnp.bfloat16))
@@ -90,7 +93,7 @@ def dequantize(q: MX4, dtype: DTypeLike = jnp.float32) -> jax.Array:
 
 
 def checked(name: str, q: Any) -> MX4:
-    """Requires an MX4 whose bytes have the shape that its fields promise."""
+    """Checks that `q` is an MX4 whose packed bytes match its `length` and `group_size`, and returns it."""
     if not isinstance(q, MX4):
         raise TypeError(f"{name} must be an MX4, from mx4.quantize or MX4(packed, length), got {type(q).__name__}")
     packed = checks.dense_array(f"{name}.packed", q.packed, min_ndim=1)

@@ -1,4 +1,4 @@
-"""What a backend implements for this family, and the choice of the module that does."""
+"""The backend interface for MX4 quantisation, and the dispatch to an implementation."""
 
 from typing import Any, Protocol
 
@@ -12,11 +12,14 @@ from jbs.ops.quantize import xla
 class Implementation(Protocol):
     """The functions of `xla.py` and `portable.py`."""
 
-    def quantize(self, x: jax.Array, noise: jax.Array | None, group_size: int, nudge: int) -> jax.Array:
-        """Packs `[..., N]`. `nudge`, and a group's `noise`, are added to the bits of its greatest magnitude."""
+    def quantize(self, x: jax.Array, noise: jax.Array | None, group_size: int, rounding_bias: int) -> jax.Array:
+        """Quantises `[..., N]` values to packed bytes.
+
+        `rounding_bias` and a group's `noise` are added to the bits of its absolute maximum, to round its exponent.
+        """
 
     def dequantize(self, packed: jax.Array, group_size: int, length: int, dtype: Any) -> jax.Array:
-        """Unpacks rows of `length` elements."""
+        """Dequantises packed bytes to rows of `length` elements."""
 
 
 def implementation(backend: Backend) -> Implementation:

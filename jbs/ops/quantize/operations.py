@@ -1,4 +1,4 @@
-"""The Operations that pack and unpack MX4."""
+"""The Operations for MX4 quantisation and dequantisation."""
 
 import dataclasses
 from typing import Any
@@ -19,7 +19,7 @@ def row_bytes(length: int, group_size: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _Conversion(Operation):
-    """No operand ever has a tangent: bytes have none, and `quantize` stops that of its input."""
+    """A conversion with no gradient: packed bytes have no tangent, and `quantize` stops that of its input."""
 
     group_size: int
 
@@ -32,7 +32,7 @@ class _Conversion(Operation):
 
 @dataclasses.dataclass(frozen=True)
 class Quantize(_Conversion):
-    nudge: int
+    rounding_bias: int
 
     def result(self, *operands: Operand) -> Any:
         row = row_bytes(operands[0].data.shape[-1], self.group_size)
@@ -41,7 +41,7 @@ class Quantize(_Conversion):
     def forward(self, backend: Backend, *operands: Operand) -> Any:
         batch = joint_batch(*operands)
         x, noise = jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, a.shape[-1])), [x.data for x in operands])
-        return implementation(backend).quantize(x, noise, self.group_size, self.nudge)
+        return implementation(backend).quantize(x, noise, self.group_size, self.rounding_bias)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Launches the kernels that pack and unpack MX4."""
+"""Launches the Triton kernels for MX4 quantisation and dequantisation."""
 
 import math
 from typing import Any
@@ -16,13 +16,15 @@ from jbs_kernels.quantize.mx4 import dequantize_kernel, quantize_kernel
 from jbs_kernels.quantize.specs import Groups
 
 
-def quantize(x: jax.Array, noise: jax.Array | None, group_size: int, nudge: int) -> jax.Array:
+def quantize(x: jax.Array, noise: jax.Array | None, group_size: int, rounding_bias: int) -> jax.Array:
     if group_size not in GROUP_SIZES:
-        return xla.quantize(x, noise, group_size, nudge)
+        return xla.quantize(x, noise, group_size, rounding_bias)
     groups, config = _describe(x.shape, group_size), configs.for_quantize(group_size, x.dtype)
-    out = jax.ShapeDtypeStruct((*x.shape[:-1], groups.in_a_row * (group_size // 2 + 1)), jnp.uint8)
+    out = jax.ShapeDtypeStruct((*x.shape[:-1], groups.per_row * (group_size // 2 + 1)), jnp.uint8)
     programs = -(-groups.count // config.block_groups)
-    return launch(quantize_kernel, x, noise, out=out, programs=programs, config=config, X=groups, NUDGE=nudge)
+    return launch(
+        quantize_kernel, x, noise, out=out, programs=programs, config=config, X=groups, ROUNDING_BIAS=rounding_bias
+    )
 
 
 def dequantize(packed: jax.Array, group_size: int, length: int, dtype: Any) -> jax.Array:

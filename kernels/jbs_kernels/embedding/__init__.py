@@ -1,1 +1,1 @@
-"""Embedding bags: lookups in many tables at once, and sums of gradients by row."""
+"""Table-batched embedding (TBE) kernels: pooled lookups, and segment sums of their gradients by row."""

@@ -1,258 +1,297 @@
-"""Sums the rows of each bag, and takes the gradient of the weights. A program has some bags of one feature.
+"""Pooled lookups in table-batched embeddings (TBE), and the gradient of their per-sample weights.
 
-A request is `(indices, offsets, weights)`. Its offsets never fall and lie within the indices, which may hold anything.
+Each program handles `TILE.block_m` bags of one feature. These tuples are indexed by position:
+
+- `request` is (0 indices, 1 offsets, 2 weights), where the weights are optional. The offsets never decrease and lie
+  within the indices. The indices themselves may hold any value.
+- `meta` is the feature's `specs.Metadata`: (0 first work index, 1 tile shape, 2 table slot, 3 height, 4 width, 5 first
+  bag, 6 number of bags, 7 output start, 8 output stride).
+- `spans` locates each bag in the request: (0 pointer to its indices, 1 length, 2 start, 3 pointer to its weights),
+  where the last is present only if there are weights.
+- An `entry` is one index of each bag: (0 row, 1 whether the table has that row, 2 weight).
 """
 
 import triton
 import triton.language as tl
 
 from jbs_kernels.common.access import batch_index
-from jbs_kernels.embedding.tables import aligned, feature_of, pick
-from jbs_kernels.quantize.mx4 import SHORTFALL, load_group, packed_source, stacked, unpacked
+from jbs_kernels.embedding.tables import as_multiple_of, feature_metadata, select_pointer
+from jbs_kernels.quantize.mx4 import UNPACK_FACTOR, as_words, load_group, stack_columns, unpack_group
 
-WINDOW = tl.constexpr(32)  # A warp finds the least of this many in one instruction.
-_DONE = tl.constexpr(2**32 - 1)
+SORT_WINDOW = tl.constexpr(32)  # A warp finds the minimum of this many values in one instruction.
+_CONSUMED = tl.constexpr(2**32 - 1)  # The sort key of an index that is invalid or has already been added.
 
 
 @triton.jit
 def lookup_kernel(
-    tables: tl.tuple, request: tl.tuple, facts_ptr: tl.tensor, out_ptr: tl.tensor, X: tl.constexpr, CONFIG: tl.constexpr
+    tables: tl.tuple,
+    request: tl.tuple,
+    meta_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    SPEC: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    """A tile of the result. `CONFIG.unroll` rows of each bag are on their way at once."""
-    batch, job, facts = _job(facts_ptr, X)
-    table_ptr = pick(tables, facts[2])
-    for number in tl.static_range(len(X.cuts)):
-        if facts[1] == number:
-            _look_up(table_ptr, request, out_ptr, batch, job, facts, X, X.cuts[number], CONFIG.unroll)
+    """Computes one tile of the pooled result, with `CONFIG.unroll` row loads in flight for each bag."""
+    batch, work_index, meta = _work_item(meta_ptr, SPEC)
+    table_ptr = select_pointer(tables, meta[2])
+    for shape_index in tl.static_range(len(SPEC.tile_shapes)):
+        if meta[1] == shape_index:
+            _pool_tile(
+                table_ptr, request, out_ptr, batch, work_index, meta, SPEC, SPEC.tile_shapes[shape_index], CONFIG.unroll
+            )
 
 
 @triton.jit
 def weight_gradient_kernel(
     tables: tl.tuple,
     request: tl.tuple,
-    facts_ptr: tl.tensor,
+    meta_ptr: tl.tensor,
     cotangent_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    X: tl.constexpr,
+    SPEC: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """For each index of some bags, its row times its bag's cotangent. The result begins as zeros."""
-    batch, job, facts = _job(facts_ptr, X)
-    table_ptr = pick(tables, facts[2])
-    for number in tl.static_range(len(X.cuts)):
-        if facts[1] == number:
-            _multiply(table_ptr, request, cotangent_ptr, out_ptr, batch, job, facts, X, X.cuts[number], CONFIG.unroll)
+    """For each index in a tile of bags, computes the dot product of its row with its bag's cotangent.
+
+    The output must begin as zeros, because nothing is stored for an invalid index.
+    """
+    batch, work_index, meta = _work_item(meta_ptr, SPEC)
+    table_ptr = select_pointer(tables, meta[2])
+    for shape_index in tl.static_range(len(SPEC.tile_shapes)):
+        if meta[1] == shape_index:
+            _weight_gradient_tile(
+                table_ptr,
+                request,
+                cotangent_ptr,
+                out_ptr,
+                batch,
+                work_index,
+                meta,
+                SPEC,
+                SPEC.tile_shapes[shape_index],
+                CONFIG.unroll,
+            )
 
 
 @triton.jit
-def _look_up(
+def _pool_tile(
     table_ptr: tl.tensor,
     request: tl.tuple,
     out_ptr: tl.tensor,
     batch: tl.tensor,
-    job: tl.tensor,
-    facts: tl.tuple,
-    X: tl.constexpr,
-    CUT: tl.constexpr,
-    DEPTH: tl.constexpr,
+    work_index: tl.tensor,
+    meta: tl.tuple,
+    SPEC: tl.constexpr,
+    TILE: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
-    width = aligned(facts[4], CUT.vector)
-    left = job * 0
-    if CUT.is_split:
-        across = tl.cdiv(width, CUT.columns)
-        left = job % across * CUT.columns
-        job = job // across
-    bags = job * CUT.rows + tl.arange(0, CUT.rows)[:, None]
-    columns = left + tl.arange(0, CUT.columns)[None, :]
-    if X.group:
-        total = _sum_packed(table_ptr, request, batch, job * CUT.rows, left, facts, X, CUT, DEPTH)
+    """Pools and stores one `[block_m, block_d]` tile, which has a row for each bag."""
+    width = as_multiple_of(meta[4], TILE.vector)
+    first_column = work_index * 0
+    if TILE.spans_tiles:
+        column_tiles = tl.cdiv(width, TILE.block_d)
+        first_column = work_index % column_tiles * TILE.block_d
+        work_index = work_index // column_tiles
+    bags = work_index * TILE.block_m + tl.arange(0, TILE.block_m)[:, None]
+    columns = first_column + tl.arange(0, TILE.block_d)[None, :]
+    if SPEC.group_size:
+        acc = _pool_mx4(table_ptr, request, batch, work_index * TILE.block_m, first_column, meta, SPEC, TILE, UNROLL)
     else:
-        table_ptr += batch_index(batch, X.table_map).to(tl.int64) * facts[3] * width
-        walk, longest = _walk(request, batch, bags, facts, X)
-        sums = tl.zeros((CUT.rows, CUT.columns), tl.float32), tl.zeros((CUT.rows, 1), tl.int32)
-        if X.is_swept:
-            sums = _sweep(sums, table_ptr, columns, width, walk, longest, facts[3], DEPTH)
+        table_ptr += batch_index(batch, SPEC.table_map).to(tl.int64) * meta[3] * width
+        spans, max_length = _bag_spans(request, batch, bags, meta, SPEC)
+        state = tl.zeros((TILE.block_m, TILE.block_d), tl.float32), tl.zeros((TILE.block_m, 1), tl.int32)
+        if SPEC.sorts_indices:
+            state = _pool_sorted(state, table_ptr, columns, width, spans, max_length, meta[3], UNROLL)
         else:
-            for first in range(0, longest, DEPTH):
-                entries = _entries(walk, first, facts[3], DEPTH)
-                for step in tl.static_range(DEPTH):
-                    sums = _add(sums, table_ptr, columns, width, entries[step])
-        total = _reduced(sums[0], sums[1], X)
-    offsets = _result_offsets(batch, bags, facts, X) + columns
-    tl.store(out_ptr + offsets, total, mask=(bags < facts[6]) & (columns < width))
+            for first in range(0, max_length, UNROLL):
+                entries = _load_entries(spans, first, meta[3], UNROLL)
+                for step in tl.static_range(UNROLL):
+                    state = _accumulate(state, table_ptr, columns, width, entries[step])
+        acc = _normalize(state[0], state[1], SPEC)
+    offsets = _result_offsets(batch, bags, meta, SPEC) + columns
+    tl.store(out_ptr + offsets, acc, mask=(bags < meta[6]) & (columns < width))
 
 
 @triton.jit
-def _sweep(
-    sums: tl.tuple,
+def _pool_sorted(
+    state: tl.tuple,
     table_ptr: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
-    walk: tl.tuple,
-    longest: tl.tensor,
+    spans: tl.tuple,
+    max_length: tl.tensor,
     height: tl.tensor,
-    DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> tl.tuple:
-    """Adds the rows of each `WINDOW` places lowest first.
+    """Accumulates each window of `SORT_WINDOW` indices in increasing order of row, by selection sort.
 
-    Bags that run at once then cross their table together, and a row that two of them have is still in the L2 cache.
+    Bags that run at the same time then move through their table together, so a row that two of them share is still in
+    the L2 cache. A sort key is the row, with the index's position in the window in its low five bits.
     """
-    lanes = tl.arange(0, WINDOW)[None, :]
-    for first in range(0, longest, WINDOW):
-        rows = tl.load(walk[0] + first + lanes, mask=first + lanes < walk[1], other=-1).to(tl.uint32)
-        waiting = tl.where(rows < height.to(tl.uint32), rows * WINDOW + lanes.to(tl.uint32), _DONE)
-        for _ in range(0, tl.minimum(longest - first, WINDOW), DEPTH):
-            for _step in tl.static_range(DEPTH):
-                lowest = tl.min(waiting, 1, keep_dims=True)
-                waiting = tl.where(waiting == lowest, _DONE, waiting)
-                weight = _weight(walk, first + (lowest % WINDOW).to(tl.int32), lowest != _DONE)
-                entry = (lowest // WINDOW).to(tl.int64), lowest != _DONE, weight
-                sums = _add(sums, table_ptr, columns, width, entry)
-    return sums
+    lanes = tl.arange(0, SORT_WINDOW)[None, :]
+    for first in range(0, max_length, SORT_WINDOW):
+        rows = tl.load(spans[0] + first + lanes, mask=first + lanes < spans[1], other=-1).to(tl.uint32)
+        pending = tl.where(rows < height.to(tl.uint32), rows * SORT_WINDOW + lanes.to(tl.uint32), _CONSUMED)
+        for _ in range(0, tl.minimum(max_length - first, SORT_WINDOW), UNROLL):
+            for _step in tl.static_range(UNROLL):
+                lowest = tl.min(pending, 1, keep_dims=True)
+                pending = tl.where(pending == lowest, _CONSUMED, pending)
+                weight = _load_weight(spans, first + (lowest % SORT_WINDOW).to(tl.int32), lowest != _CONSUMED)
+                entry = (lowest // SORT_WINDOW).to(tl.int64), lowest != _CONSUMED, weight
+                state = _accumulate(state, table_ptr, columns, width, entry)
+    return state
 
 
 @triton.jit
-def _add(sums: tl.tuple, table_ptr: tl.tensor, columns: tl.tensor, width: tl.tensor, entry: tl.tuple) -> tl.tuple:
-    """The bags' totals and counts, with one more of `_entries`."""
-    row, is_used, weight = entry
-    values = tl.load(table_ptr + row * width + columns, mask=is_used & (columns < width), other=0.0)
-    return sums[0] + weight * values.to(tl.float32), sums[1] + is_used.to(tl.int32)
+def _accumulate(
+    state: tl.tuple, table_ptr: tl.tensor, columns: tl.tensor, width: tl.tensor, entry: tl.tuple
+) -> tl.tuple:
+    """Adds one entry to `state`, which is (0 the `[block_m, block_d]` sums, 1 the counts of valid indices)."""
+    row, is_valid, weight = entry
+    values = tl.load(table_ptr + row * width + columns, mask=is_valid & (columns < width), other=0.0)
+    return state[0] + weight * values.to(tl.float32), state[1] + is_valid.to(tl.int32)
 
 
 @triton.jit
-def _sum_packed(
+def _pool_mx4(
     table_ptr: tl.tensor,
     request: tl.tuple,
     batch: tl.tensor,
-    top: tl.tensor,
-    left: tl.tensor,
-    facts: tl.tuple,
-    X: tl.constexpr,
-    CUT: tl.constexpr,
-    DEPTH: tl.constexpr,
+    first_bag: tl.tensor,
+    first_column: tl.tensor,
+    meta: tl.tuple,
+    SPEC: tl.constexpr,
+    TILE: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> tl.tensor:
-    """A tile from an MX4 table. A thread has one group of one bag, so that it finds a row and a scale only once."""
-    GROUP: tl.constexpr = X.group
-    ACROSS: tl.constexpr = CUT.columns // GROUP
-    lanes = tl.arange(0, CUT.rows * ACROSS)
-    pitch = tl.cdiv(facts[4], GROUP) * (GROUP // 2 + 1)
-    within = (left // GROUP + lanes % ACROSS) * (GROUP // 2 + 1)
-    size = facts[3].to(tl.int64) * pitch
-    source = packed_source(table_ptr, size * X.table_count, X.has_tail)
-    corner = batch_index(batch, X.table_map) * size + within
-    height = tl.where(within < pitch, facts[3], 0)
+    """Pools a `[block_m, block_d]` tile from an MX4 table, dequantising as it goes.
 
-    walk, longest = _walk(request, batch, top + lanes // ACROSS, facts, X)
+    Each thread owns one MX4 group of one bag, so it computes a row's address and scale only once for that group.
+    """
+    GROUP: tl.constexpr = SPEC.group_size
+    GROUPS_PER_BAG: tl.constexpr = TILE.block_d // GROUP
+    lanes = tl.arange(0, TILE.block_m * GROUPS_PER_BAG)
+    pitch = tl.cdiv(meta[4], GROUP) * (GROUP // 2 + 1)
+    group_offset = (first_column // GROUP + lanes % GROUPS_PER_BAG) * (GROUP // 2 + 1)
+    size = meta[3].to(tl.int64) * pitch
+    source = as_words(table_ptr, size * SPEC.table_batch_count, SPEC.has_tail)
+    base = batch_index(batch, SPEC.table_map) * size + group_offset
+    height = tl.where(group_offset < pitch, meta[3], 0)
+
+    spans, max_length = _bag_spans(request, batch, first_bag + lanes // GROUPS_PER_BAG, meta, SPEC)
     count = lanes * 0
-    totals: tl.tuple = ()
+    accs: tl.tuple = ()
     for _ in tl.static_range(GROUP):
-        totals = totals + (tl.zeros(lanes.shape, tl.float32),)
-    for first in range(0, longest, DEPTH):
-        entries = _entries(walk, first, height, DEPTH)
+        accs = accs + (tl.zeros(lanes.shape, tl.float32),)
+    for first in range(0, max_length, UNROLL):
+        entries = _load_entries(spans, first, height, UNROLL)
         groups: tl.tuple = ()
-        for step in tl.static_range(DEPTH):
-            row, is_used = entries[step][0], entries[step][1]
-            groups = groups + (load_group(source, corner + row * pitch, is_used, GROUP, X.has_tail),)
-            count += is_used.to(tl.int32)
-        for step in tl.static_range(DEPTH):
-            values, scale = unpacked(groups[step])
+        for step in tl.static_range(UNROLL):
+            row, is_valid = entries[step][0], entries[step][1]
+            groups = groups + (load_group(source, base + row * pitch, is_valid, GROUP, SPEC.has_tail),)
+            count += is_valid.to(tl.int32)
+        for step in tl.static_range(UNROLL):
+            values, scale = unpack_group(groups[step])
             scale *= entries[step][2]
-            added: tl.tuple = ()
+            new_accs: tl.tuple = ()
             for element in tl.static_range(GROUP):
-                added = added + (totals[element] + values[element] * scale,)
-            totals = added
-    return (_reduced(stacked(totals), count[:, None], X) * SHORTFALL).reshape(CUT.rows, CUT.columns)
+                new_accs = new_accs + (accs[element] + values[element] * scale,)
+            accs = new_accs
+    return (_normalize(stack_columns(accs), count[:, None], SPEC) * UNPACK_FACTOR).reshape(TILE.block_m, TILE.block_d)
 
 
 @triton.jit
-def _multiply(
+def _weight_gradient_tile(
     table_ptr: tl.tensor,
     request: tl.tuple,
     cotangent_ptr: tl.tensor,
     out_ptr: tl.tensor,
     batch: tl.tensor,
-    job: tl.tensor,
-    facts: tl.tuple,
-    X: tl.constexpr,
-    CUT: tl.constexpr,
-    DEPTH: tl.constexpr,
+    work_index: tl.tensor,
+    meta: tl.tuple,
+    SPEC: tl.constexpr,
+    TILE: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
-    width = aligned(facts[4], CUT.vector)
-    bags = job * CUT.rows + tl.arange(0, CUT.rows)[:, None]
-    table_ptr += batch_index(batch, X.table_map).to(tl.int64) * facts[3] * width
-    cotangent_ptr += _result_offsets(batch_index(batch, X.cotangent_map), bags, facts, X)
-    walk, longest = _walk(request, batch, bags, facts, X)
-    out_ptr += batch.to(tl.int64) * X.indices + walk[2]
-    count = tl.zeros((CUT.rows, 1), tl.int32)
-    if X.is_mean:
-        for first in range(longest):
-            count += _entries(walk, first, facts[3], 1)[0][1].to(tl.int32)
-    for first in range(0, longest, DEPTH):
-        entries = _entries(walk, first, facts[3], DEPTH)
-        totals: tl.tuple = ()
-        for _ in tl.static_range(DEPTH):
-            totals = totals + (tl.zeros((CUT.rows, CUT.columns), tl.float32),)
-        for left in range(0, width, CUT.columns):
-            columns = left + tl.arange(0, CUT.columns)[None, :]
-            cotangent = tl.load(cotangent_ptr + columns, mask=(bags < facts[6]) & (columns < width), other=0.0)
-            added: tl.tuple = ()
-            for step in tl.static_range(DEPTH):
+    """Computes and stores the weight gradients of `block_m` bags, `UNROLL` indices of each at a time."""
+    width = as_multiple_of(meta[4], TILE.vector)
+    bags = work_index * TILE.block_m + tl.arange(0, TILE.block_m)[:, None]
+    table_ptr += batch_index(batch, SPEC.table_map).to(tl.int64) * meta[3] * width
+    cotangent_ptr += _result_offsets(batch_index(batch, SPEC.cotangent_map), bags, meta, SPEC)
+    spans, max_length = _bag_spans(request, batch, bags, meta, SPEC)
+    out_ptr += batch.to(tl.int64) * SPEC.indices + spans[2]
+    count = tl.zeros((TILE.block_m, 1), tl.int32)
+    if SPEC.is_mean:
+        for first in range(max_length):
+            count += _load_entries(spans, first, meta[3], 1)[0][1].to(tl.int32)
+    for first in range(0, max_length, UNROLL):
+        entries = _load_entries(spans, first, meta[3], UNROLL)
+        accs: tl.tuple = ()
+        for _ in tl.static_range(UNROLL):
+            accs = accs + (tl.zeros((TILE.block_m, TILE.block_d), tl.float32),)
+        for first_column in range(0, width, TILE.block_d):
+            columns = first_column + tl.arange(0, TILE.block_d)[None, :]
+            cotangent = tl.load(cotangent_ptr + columns, mask=(bags < meta[6]) & (columns < width), other=0.0)
+            new_accs: tl.tuple = ()
+            for step in tl.static_range(UNROLL):
                 mask = entries[step][1] & (columns < width)
                 values = tl.load(table_ptr + entries[step][0] * width + columns, mask=mask, other=0.0)
-                added = added + (totals[step] + values.to(tl.float32) * cotangent.to(tl.float32),)
-            totals = added
-        for step in tl.static_range(DEPTH):
-            product = _reduced(tl.sum(totals[step], 1, keep_dims=True), count, X)
+                new_accs = new_accs + (accs[step] + values.to(tl.float32) * cotangent.to(tl.float32),)
+            accs = new_accs
+        for step in tl.static_range(UNROLL):
+            product = _normalize(tl.sum(accs[step], 1, keep_dims=True), count, SPEC)
             tl.store(out_ptr + first + step, product, mask=entries[step][1])
 
 
 @triton.jit
-def _job(facts_ptr: tl.tensor, X: tl.constexpr) -> tl.tuple:
-    """This program's request, its job within its feature, and that feature's facts."""
-    job = tl.program_id(0) % X.jobs
-    facts = feature_of(facts_ptr, job, X)
-    return tl.program_id(0) // X.jobs, job - facts[0], facts
+def _work_item(meta_ptr: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """Returns this program's batch index, its work index within its feature, and that feature's metadata."""
+    work_index = tl.program_id(0) % SPEC.work_items
+    meta = feature_metadata(meta_ptr, work_index, SPEC)
+    return tl.program_id(0) // SPEC.work_items, work_index - meta[0], meta
 
 
 @triton.jit
-def _walk(request: tl.tuple, batch: tl.tensor, bags: tl.tensor, facts: tl.tuple, X: tl.constexpr) -> tl.tuple:
-    """What `_entries` needs for some bags of a feature, and the greatest of their lengths."""
-    offsets_ptr = request[1] + batch_index(batch, X.offset_map).to(tl.int64) * (X.bags + 1) + facts[5] + bags
-    start = tl.load(offsets_ptr, mask=bags < facts[6], other=0)
-    length = tl.load(offsets_ptr + 1, mask=bags < facts[6], other=0) - start
-    walk = (request[0] + batch_index(batch, X.index_map).to(tl.int64) * X.indices + start, length, start)
+def _bag_spans(request: tl.tuple, batch: tl.tensor, bags: tl.tensor, meta: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """Returns the `spans` of some bags of a feature, and the length of the longest."""
+    offsets_ptr = request[1] + batch_index(batch, SPEC.offset_map).to(tl.int64) * (SPEC.bags + 1) + meta[5] + bags
+    start = tl.load(offsets_ptr, mask=bags < meta[6], other=0)
+    length = tl.load(offsets_ptr + 1, mask=bags < meta[6], other=0) - start
+    spans = (request[0] + batch_index(batch, SPEC.index_map).to(tl.int64) * SPEC.indices + start, length, start)
     if len(request) == 3:
-        walk = walk + (request[2] + batch_index(batch, X.weight_map).to(tl.int64) * X.indices + start,)  # type: ignore
-    return walk, tl.max(length)
+        spans = spans + (request[2] + batch_index(batch, SPEC.weight_map).to(tl.int64) * SPEC.indices + start,)  # type: ignore
+    return spans, tl.max(length)
 
 
 @triton.jit
-def _entries(walk: tl.tuple, first: tl.tensor, height: tl.tensor, DEPTH: tl.constexpr) -> tl.tuple:
-    """For `DEPTH` places in each bag: the row, whether the table has it, and its weight."""
+def _load_entries(spans: tl.tuple, first: tl.tensor, height: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple:
+    """Loads the entries at `UNROLL` consecutive positions of each bag, starting at `first`."""
     entries: tl.tuple = ()
-    for step in tl.static_range(DEPTH):
-        row = tl.load(walk[0] + first + step, mask=first + step < walk[1], other=-1).to(tl.uint32)
-        is_used = row < height.to(tl.uint32)
-        entries = entries + ((row.to(tl.int64), is_used, _weight(walk, first + step, is_used)),)
+    for step in tl.static_range(UNROLL):
+        row = tl.load(spans[0] + first + step, mask=first + step < spans[1], other=-1).to(tl.uint32)
+        is_valid = row < height.to(tl.uint32)
+        entries = entries + ((row.to(tl.int64), is_valid, _load_weight(spans, first + step, is_valid)),)
     return entries
 
 
 @triton.jit
-def _weight(walk: tl.tuple, place: tl.tensor, is_used: tl.tensor) -> tl.tensor:
-    if len(walk) == 4:
-        weight = tl.load(walk[3] + place, mask=is_used, other=0.0).to(tl.float32)
+def _load_weight(spans: tl.tuple, position: tl.tensor, is_valid: tl.tensor) -> tl.tensor:
+    if len(spans) == 4:
+        weight = tl.load(spans[3] + position, mask=is_valid, other=0.0).to(tl.float32)
     else:
-        weight = tl.full(is_used.shape, 1.0, tl.float32)
+        weight = tl.full(is_valid.shape, 1.0, tl.float32)
     return weight
 
 
 @triton.jit
-def _reduced(total: tl.tensor, count: tl.tensor, X: tl.constexpr) -> tl.tensor:
-    if X.is_mean:
-        total = tl.div_rn(total, tl.maximum(count, 1).to(tl.float32))
-    return total
+def _normalize(acc: tl.tensor, count: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """Divides a bag's sum by its count of valid indices, if the pooling mode is the mean."""
+    if SPEC.is_mean:
+        acc = tl.div_rn(acc, tl.maximum(count, 1).to(tl.float32))
+    return acc
 
 
 @triton.jit
-def _result_offsets(batch: tl.tensor, bags: tl.tensor, facts: tl.tuple, X: tl.constexpr) -> tl.tensor:
-    return (batch.to(tl.int64) * X.units + facts[7] + bags.to(tl.int64) * facts[8]) * X.unit
+def _result_offsets(batch: tl.tensor, bags: tl.tensor, meta: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
+    """The offset, in elements, at which each bag's pooled row begins."""
+    return (batch.to(tl.int64) * SPEC.units + meta[7] + bags.to(tl.int64) * meta[8]) * SPEC.unit

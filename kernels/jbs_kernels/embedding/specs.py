@@ -1,4 +1,4 @@
-"""What the embedding kernels know at compile time, and the facts that they read for each feature or table."""
+"""The compile-time specs of the table-batched embedding kernels, and the metadata that they load at run time."""
 
 import dataclasses
 from typing import NamedTuple
@@ -7,46 +7,49 @@ from jbs_kernels.common.specs import BatchMap
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
-    """The tile for tables of similar widths. A kernel has one branch for each."""
+class TileShape:
+    """The tile that serves tables of similar widths. A kernel is compiled with one branch for each shape."""
 
-    rows: int
-    columns: int
-    vector: int  # divides each of the widths
-    is_split: bool  # whether a width is over `columns`
+    block_m: int  # bags in a lookup, or segments in a segment sum
+    block_d: int  # columns
+    vector: int  # a common divisor of the tables' widths, which allows vectorised loads
+    spans_tiles: bool  # whether some table is wider than `block_d`
 
 
-class Facts(NamedTuple):
-    """One row of the int32 table that a kernel is given, in the order in which `tables.facts_of` reads it."""
+class Metadata(NamedTuple):
+    """One row of a kernel's int32 metadata array. It describes a feature in a lookup, or a table in a segment sum.
 
-    first: int  # a feature's first job, or the number of a table's first row
-    cut: int
-    slot: int  # of the table among the kernel's arguments
+    Kernels read it as a plain tuple, so they depend on the order of these fields.
+    """
+
+    first: int  # a feature's first work index, or the global index of a table's first row
+    tile_shape: int  # an index into the spec's `tile_shapes`
+    slot: int  # the table's position among the kernel's table arguments
     height: int
     width: int
     first_bag: int = 0
     bags: int = 0
-    start: int = 0  # of the first bag's result, in units
-    stride: int = 0  # to the next bag's
+    out_start: int = 0  # where the first bag's result begins, in units (see `LookupSpec.unit`)
+    out_stride: int = 0  # the units from one bag's result to the next
 
 
 @dataclasses.dataclass(frozen=True)
-class Lookups:
-    """A batch of requests. A job is a tile of one feature's result."""
+class LookupSpec:
+    """A pooled lookup for a batch of requests. A work item is one tile of one feature's result."""
 
-    cuts: tuple[Cut, ...]
+    tile_shapes: tuple[TileShape, ...]
     features: int
-    progressions: tuple[tuple[int, ...], ...]  # for each of the `Facts`: its first value and its one step, or ()
-    jobs: int  # for one request
+    progressions: tuple[tuple[int, ...], ...]  # for each `Metadata` field: (first, step) if evenly spaced, or ()
+    work_items: int  # in one request, as are `indices` and `bags`
     indices: int
     bags: int
-    unit: int  # the elements that every bag's result begins at a multiple of
-    units: int  # in the result of one request
+    unit: int  # a number of elements; every bag's result begins at a multiple of it
+    units: int  # the size of one request's result
     is_mean: bool
-    is_swept: bool  # whether bags are summed lowest row first, which needs heights below 2**27
-    group: int  # the size of an MX4 group, or 0 for floats
-    has_tail: bool  # whether an MX4 table ends within a word
-    table_count: int  # the batch size of the tables
+    sorts_indices: bool  # whether a bag's indices are sorted 32 at a time, which needs heights below 2**27
+    group_size: int  # the size of an MX4 group, or 0 for floats
+    has_tail: bool  # whether an MX4 table ends partway through a 32-bit word
+    table_batch_count: int  # the batch size of the tables
     table_map: BatchMap
     index_map: BatchMap
     offset_map: BatchMap
@@ -55,17 +58,20 @@ class Lookups:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sums:
-    """Sorted entries to sum by row. A part is one table in one matrix of the batch."""
+class SegmentSumSpec:
+    """A segment sum of gradient entries that are sorted by row.
 
-    cuts: tuple[Cut, ...]
+    A batch-table index names one table in one element of the batch: it is `batch * tables + table`.
+    """
+
+    tile_shapes: tuple[TileShape, ...]
     tables: int
-    parts: int
-    rows: int  # in all the tables of one matrix
+    batch_tables: int
+    rows: int  # in all the tables of one batch element
     entries: int
-    unit: int  # the elements that an entry's source counts in
-    width: int  # the greatest
+    unit: int  # an entry's values begin at the element `source * unit`
+    width: int  # of the widest table
     vector: int  # divides every width
-    pitch: int  # from one partial sum to the next
-    chunk: int  # the terms of a partial sum
+    pitch: int  # the elements from one partial sum to the next
+    chunk: int  # the fan-in of the reduction tree
     capacity: int  # the rows of one sparse gradient

@@ -1,137 +1,164 @@
-"""Sums sorted entries by row, in a fixed order, and stores each sum or takes an optimiser's step with it.
+"""The embedding backward pass: a deterministic segment sum by row, optionally fused with an optimiser step.
 
-Entries are `(keys, values, sources[, scales])`, and the entries of one key are a run. A long run is shared out through
-a tree. Each aligned chunk of `X.chunk` entries within a run has a partial sum, each aligned chunk of those has one
-on the next level, and so on. The program that owns a run adds fewer than two chunks' worth on each level.
+The gradient's entries are sorted by key, and the entries that share a key form a segment. A reduction tree spreads a
+long segment over many programs. Each aligned chunk of `SPEC.chunk` entries that lies within one segment has a partial
+sum, each aligned chunk of those sums has one on the next level, and so on. The program that owns a segment then adds
+fewer than two chunks' worth of items on each level.
+
+A batch-table is one table in one element of the batch. These tuples are indexed by position:
+
+- `entries` has the arrays of `SortedEntries`: (0 keys, 1 values, 2 sources, 3 scales), where the scales are optional.
+- `segments` is (0 each segment's first entry, 1 each batch-table's first segment, 2 each batch-table's first work
+  index). Each array ends with one more element, which marks the end of the last range.
+- `meta` is a table's `specs.Metadata`: (0 global index of its first row, 1 tile shape, 2 slot, 3 height, 4 width).
+- `targets` is (0 the arrays to write, 1 their Adagrad states), where the states are optional.
 """
 
 import triton
 import triton.language as tl
 
 from jbs_kernels.common.random_bits import rounded_stochastically
-from jbs_kernels.embedding.tables import FIELDS, aligned, facts_of, last_at_most, pick
+from jbs_kernels.embedding.tables import METADATA_FIELDS, as_multiple_of, last_at_most, load_metadata, select_pointer
 
 
 @triton.jit
 def partial_sums_kernel(
     entries: tl.tuple,
-    facts_ptr: tl.tensor,
+    meta_ptr: tl.tensor,
     partials_ptr: tl.tensor,
-    X: tl.constexpr,
+    SPEC: tl.constexpr,
     CONFIG: tl.constexpr,
     SPAN: tl.constexpr,
-    FIRST: tl.constexpr,
+    LEVEL_START: tl.constexpr,
 ) -> None:
-    """`CONFIG.block_m` partial sums of `SPAN` entries each. Their level begins at the row `FIRST` of `partials`."""
-    DEPTH: tl.constexpr = CONFIG.unroll
+    """Computes `CONFIG.block_m` partial sums of one level of the tree, each of which covers `SPAN` entries.
+
+    The level begins at row `LEVEL_START` of the partial sums. The first level adds entries, and each later one adds the
+    partial sums of the level below. A chunk that crosses a segment boundary is skipped.
+    """
+    UNROLL: tl.constexpr = CONFIG.unroll
     chunks = tl.program_id(0) * CONFIG.block_m + tl.arange(0, CONFIG.block_m)[:, None]
-    exists = chunks < X.entries // SPAN
+    exists = chunks < SPEC.entries // SPAN
     key = tl.load(entries[0] + chunks * SPAN, mask=exists, other=0)
-    is_whole = exists & (key == tl.load(entries[0] + chunks * SPAN + (SPAN - 1), mask=exists, other=0))
-    is_whole &= key < X.parts // X.tables * X.rows
-    table = last_at_most(facts_ptr, key % X.rows, X.tables, FIELDS)
-    width = aligned(tl.where(is_whole, facts_of(facts_ptr, table)[4], 0), X.vector)
-    for left in range(0, tl.max(width), CONFIG.block_d):
-        columns = left + tl.arange(0, CONFIG.block_d)[None, :]
-        total = tl.zeros((CONFIG.block_m, CONFIG.block_d), tl.float32)
-        for first in range(0, X.chunk, DEPTH):
-            for step in tl.static_range(DEPTH):
-                places = chunks * X.chunk + first + step
-                if FIRST == 0:
-                    total += _entry(entries, places, is_whole, columns, width, X)
+    in_one_segment = exists & (key == tl.load(entries[0] + chunks * SPAN + (SPAN - 1), mask=exists, other=0))
+    in_one_segment &= key < SPEC.batch_tables // SPEC.tables * SPEC.rows
+    table = last_at_most(meta_ptr, key % SPEC.rows, SPEC.tables, METADATA_FIELDS)
+    width = as_multiple_of(tl.where(in_one_segment, load_metadata(meta_ptr, table)[4], 0), SPEC.vector)
+    for first_column in range(0, tl.max(width), CONFIG.block_d):
+        columns = first_column + tl.arange(0, CONFIG.block_d)[None, :]
+        acc = tl.zeros((CONFIG.block_m, CONFIG.block_d), tl.float32)
+        for first in range(0, SPEC.chunk, UNROLL):
+            for step in tl.static_range(UNROLL):
+                positions = chunks * SPEC.chunk + first + step
+                if LEVEL_START == 0:
+                    acc += _load_entry(entries, positions, in_one_segment, columns, width, SPEC)
                 else:
-                    below = places + (FIRST - X.entries // (SPAN // X.chunk))
-                    total += _partial(partials_ptr, below, is_whole, columns, width, X)
-        tl.store(partials_ptr + (FIRST + chunks).to(tl.int64) * X.pitch + columns, total, mask=columns < width)
+                    children = positions + (LEVEL_START - SPEC.entries // (SPAN // SPEC.chunk))
+                    acc += _load_partial(partials_ptr, children, in_one_segment, columns, width, SPEC)
+        tl.store(partials_ptr + (LEVEL_START + chunks).to(tl.int64) * SPEC.pitch + columns, acc, mask=columns < width)
 
 
 @triton.jit
 def row_sums_kernel(
     entries: tl.tuple,
     partials_ptr: tl.tensor,
-    runs: tl.tuple,
-    facts_ptr: tl.tensor,
+    segments: tl.tuple,
+    meta_ptr: tl.tensor,
     rates_ptr: tl.tensor,
     targets: tl.tuple,
-    X: tl.constexpr,
+    SPEC: tl.constexpr,
     CONFIG: tl.constexpr,
     ACTION: tl.constexpr,
 ) -> None:
-    """Programs take turns at the jobs, each of which is some runs of one part.
+    """Sums each segment into a row's gradient, and stores it or applies an optimiser step with it.
 
-    `runs` has each run's first entry, each part's first run, and each part's first job, with one more at the end of
-    each. `targets` has the arrays to write and, for Adagrad, their states. `ACTION` is "dense" or "sparse", to store
-    the sums in gradients of that form, or "sgd" or "adagrad".
+    Programs take work items in a grid-stride loop, and a work item is a tile of segments of one batch-table. `ACTION`
+    is "dense" or "sparse" to store a gradient of that form, or "sgd" or "adagrad" to update the tables in place. The
+    rates are `[batch, 3]`: the learning rate, epsilon, and the seed for stochastic rounding.
     """
-    for job in range(tl.program_id(0), tl.load(runs[2] + X.parts), tl.num_programs(0)):
-        part = last_at_most(runs[2], tl.program_id(0) * 0 + job, X.parts, 1)
-        facts = facts_of(facts_ptr, part % X.tables)
-        tile = job - tl.load(runs[2] + part)
-        for number in tl.static_range(len(X.cuts)):
-            if facts[1] == number:
-                inputs = (entries, partials_ptr, runs)
-                _finish(inputs, rates_ptr, targets, part, tile, facts, X, X.cuts[number], CONFIG.unroll, ACTION)
+    for work_index in range(tl.program_id(0), tl.load(segments[2] + SPEC.batch_tables), tl.num_programs(0)):
+        batch_table = last_at_most(segments[2], tl.program_id(0) * 0 + work_index, SPEC.batch_tables, 1)
+        meta = load_metadata(meta_ptr, batch_table % SPEC.tables)
+        tile = work_index - tl.load(segments[2] + batch_table)
+        for shape_index in tl.static_range(len(SPEC.tile_shapes)):
+            if meta[1] == shape_index:
+                inputs = (entries, partials_ptr, segments)
+                _sum_and_store(
+                    inputs,
+                    rates_ptr,
+                    targets,
+                    batch_table,
+                    tile,
+                    meta,
+                    SPEC,
+                    SPEC.tile_shapes[shape_index],
+                    CONFIG.unroll,
+                    ACTION,
+                )
 
 
 @triton.jit
-def _finish(
+def _sum_and_store(
     inputs: tl.tuple,
     rates_ptr: tl.tensor,
     targets: tl.tuple,
-    part: tl.tensor,
+    batch_table: tl.tensor,
     tile: tl.tensor,
-    facts: tl.tuple,
-    X: tl.constexpr,
-    CUT: tl.constexpr,
-    DEPTH: tl.constexpr,
+    meta: tl.tuple,
+    SPEC: tl.constexpr,
+    TILE: tl.constexpr,
+    UNROLL: tl.constexpr,
     ACTION: tl.constexpr,
 ) -> None:
-    entries, partials_ptr, runs = inputs
-    batch = part // X.tables
-    width = aligned(facts[4], CUT.vector)
-    run = tl.load(runs[1] + part) + tile * CUT.rows + tl.arange(0, CUT.rows)[:, None]
-    exists = run < tl.load(runs[1] + part + 1)
-    start = tl.load(runs[0] + run, mask=exists, other=0)
-    end = tl.load(runs[0] + run + 1, mask=exists, other=0)
+    """Sums one tile of `block_m` segments, `block_d` columns at a time, and applies `ACTION` as the epilogue."""
+    entries, partials_ptr, segments = inputs
+    batch = batch_table // SPEC.tables
+    width = as_multiple_of(meta[4], TILE.vector)
+    segment = tl.load(segments[1] + batch_table) + tile * TILE.block_m + tl.arange(0, TILE.block_m)[:, None]
+    exists = segment < tl.load(segments[1] + batch_table + 1)
+    start = tl.load(segments[0] + segment, mask=exists, other=0)
+    end = tl.load(segments[0] + segment + 1, mask=exists, other=0)
     if ACTION == "sparse":
-        row = batch * X.capacity + run - tl.load(runs[1] + batch * X.tables)
-        row_ptr = targets[0][0] + row.to(tl.int64) * X.width
+        row = batch * SPEC.capacity + segment - tl.load(segments[1] + batch * SPEC.tables)
+        row_ptr = targets[0][0] + row.to(tl.int64) * SPEC.width
     else:
-        own_row = tl.load(entries[0] + start, mask=exists, other=0) - batch * X.rows - facts[0]
-        row = own_row + batch * facts[3]
-        row_ptr = pick(targets[0], facts[2]) + row.to(tl.int64) * width
-    across = tl.arange(0, CUT.columns)[None, :]
+        local_row = tl.load(entries[0] + start, mask=exists, other=0) - batch * SPEC.rows - meta[0]
+        row = local_row + batch * meta[3]
+        row_ptr = select_pointer(targets[0], meta[2]) + row.to(tl.int64) * width
+    tile_columns = tl.arange(0, TILE.block_d)[None, :]
 
     if ACTION == "sgd" or ACTION == "adagrad":
-        rate = tl.load(rates_ptr + 3 * batch) + tl.zeros((CUT.rows, 1), tl.float32)
+        rate = tl.load(rates_ptr + 3 * batch) + tl.zeros((TILE.block_m, 1), tl.float32)
     if ACTION == "adagrad":
         eps = tl.load(rates_ptr + 3 * batch + 1)
-        state_ptr = pick(targets[1], facts[2]) + row
+        state_ptr = select_pointer(targets[1], meta[2]) + row
         state = tl.load(state_ptr, mask=exists, other=0.0)
-        if CUT.is_split:  # The step needs the whole row, so a wide one is summed twice.
-            squares = tl.zeros((CUT.rows, CUT.columns), tl.float32)
-            for left in range(0, width, CUT.columns):
-                some = _total(entries, partials_ptr, start, end, left + across, width, X, DEPTH)
-                squares += some * some
-            rate = _adapted(rate, eps, state, squares, width, state_ptr, exists)
+        if TILE.spans_tiles:  # The step needs the whole row, so a wide one is summed twice.
+            squares = tl.zeros((TILE.block_m, TILE.block_d), tl.float32)
+            for first_column in range(0, width, TILE.block_d):
+                gradient = _segment_sum(
+                    entries, partials_ptr, start, end, first_column + tile_columns, width, SPEC, UNROLL
+                )
+                squares += gradient * gradient
+            rate = _adagrad_rate(rate, eps, state, squares, width, state_ptr, exists)
 
-    for left in range(0, width if CUT.is_split else 1, CUT.columns):
-        columns = left + across
+    for first_column in range(0, width if TILE.spans_tiles else 1, TILE.block_d):
+        columns = first_column + tile_columns
         mask = exists & (columns < width)
         if ACTION == "sgd" or ACTION == "adagrad":
             old = tl.load(row_ptr + columns, mask=mask, other=0.0)
-        total = _total(entries, partials_ptr, start, end, columns, width, X, DEPTH)
-        if ACTION == "adagrad" and not CUT.is_split:
-            rate = _adapted(rate, eps, state, total * total, width, state_ptr, exists)
+        acc = _segment_sum(entries, partials_ptr, start, end, columns, width, SPEC, UNROLL)
+        if ACTION == "adagrad" and not TILE.spans_tiles:
+            rate = _adagrad_rate(rate, eps, state, acc * acc, width, state_ptr, exists)
         if ACTION == "sgd" or ACTION == "adagrad":
-            total = old.to(tl.float32) - rate * total
+            acc = old.to(tl.float32) - rate * acc
             if old.dtype != tl.float32:
-                total = rounded_stochastically(total, old.dtype, tl.load(rates_ptr + 3 * batch + 2), own_row, columns)
-        tl.store(row_ptr + columns, total, mask=mask)
+                acc = rounded_stochastically(acc, old.dtype, tl.load(rates_ptr + 3 * batch + 2), local_row, columns)
+        tl.store(row_ptr + columns, acc, mask=mask)
 
 
 @triton.jit
-def _adapted(
+def _adagrad_rate(
     rate: tl.tensor,
     eps: tl.tensor,
     state: tl.tensor,
@@ -140,7 +167,7 @@ def _adapted(
     state_ptr: tl.tensor,
     exists: tl.tensor,
 ) -> tl.tensor:
-    """Stores Adagrad's new state, and gives each row's rate."""
+    """Updates the row-wise Adagrad state in memory, and returns each row's effective learning rate."""
     state += tl.sum(squares, 1, keep_dims=True) / width.to(tl.float32)
     tl.debug_barrier()  # Several threads read a row's state, and one of them writes it.
     tl.store(state_ptr, state, mask=exists)
@@ -149,67 +176,86 @@ def _adapted(
 
 
 @triton.jit
-def _total(
+def _segment_sum(
     entries: tl.tuple,
     partials_ptr: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
-    X: tl.constexpr,
-    DEPTH: tl.constexpr,
+    SPEC: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> tl.tensor:
-    """Some columns of the sums of the runs from `start` to `end`."""
-    total = tl.zeros((start.shape[0], columns.shape[1]), tl.float32)
-    longest = tl.max(end - start)
-    ends, above, above_end = _level(start, end, X)
-    for first in range(0, longest if longest < X.chunk else tl.max(ends[3]), DEPTH):
-        for step in tl.static_range(DEPTH):
-            total += _entry(entries, _place(ends, first + step), first + step < ends[3], columns, width, X)
-    level_first = longest * 0
-    level_size = level_first + X.entries // X.chunk
-    while longest >= X.chunk:
-        ends, above, above_end = _level(above, above_end, X)
-        for first in range(0, tl.max(ends[3]), DEPTH):
-            for step in tl.static_range(DEPTH):
-                places = level_first + _place(ends, first + step)
-                total += _partial(partials_ptr, places, first + step < ends[3], columns, width, X)
-        level_first += level_size
-        level_size //= X.chunk
-        longest //= X.chunk
-    return total
+    """Returns `[block_m, block_d]`: some columns of the sum of each segment's entries, from `start` to `end`.
 
-
-@triton.jit
-def _level(start: tl.tensor, end: tl.tensor, X: tl.constexpr) -> tl.tuple:
-    """Splits a range into its two ends, and the range of its whole chunks on the level above.
-
-    The ends are the first place, the place where the chunks begin, the chunks' length, and the ends' own length.
+    On each level of the tree it adds the items outside whole chunks, and leaves the whole chunks to the next level.
     """
-    above = (start + (X.chunk - 1)) // X.chunk
-    chunks = tl.maximum(end // X.chunk - above, 0)
-    return (start, above * X.chunk, chunks * X.chunk, end - start - chunks * X.chunk), above, above + chunks
+    acc = tl.zeros((start.shape[0], columns.shape[1]), tl.float32)
+    max_length = tl.max(end - start)
+    remainder, next_start, next_end = _split_range(start, end, SPEC)
+    for first in range(0, max_length if max_length < SPEC.chunk else tl.max(remainder[3]), UNROLL):
+        for step in tl.static_range(UNROLL):
+            acc += _load_entry(
+                entries, _remainder_position(remainder, first + step), first + step < remainder[3], columns, width, SPEC
+            )
+    level_start = max_length * 0
+    level_size = level_start + SPEC.entries // SPEC.chunk
+    while max_length >= SPEC.chunk:
+        remainder, next_start, next_end = _split_range(next_start, next_end, SPEC)
+        for first in range(0, tl.max(remainder[3]), UNROLL):
+            for step in tl.static_range(UNROLL):
+                positions = level_start + _remainder_position(remainder, first + step)
+                acc += _load_partial(partials_ptr, positions, first + step < remainder[3], columns, width, SPEC)
+        level_start += level_size
+        level_size //= SPEC.chunk
+        max_length //= SPEC.chunk
+    return acc
 
 
 @triton.jit
-def _place(ends: tl.tuple, number: tl.tensor) -> tl.tensor:
-    place = ends[0] + number
-    return tl.where(place < ends[1], place, place + ends[2])
+def _split_range(start: tl.tensor, end: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """Splits a range into its whole aligned chunks and a remainder, which lies before and after them.
+
+    Returns the remainder, then the start and end of the chunks on the next level. The remainder is (0 the range's
+    start, 1 where the chunks begin, 2 the number of items in the chunks, 3 the number of items outside them).
+    """
+    next_start = (start + (SPEC.chunk - 1)) // SPEC.chunk
+    chunks = tl.maximum(end // SPEC.chunk - next_start, 0)
+    return (
+        (start, next_start * SPEC.chunk, chunks * SPEC.chunk, end - start - chunks * SPEC.chunk),
+        next_start,
+        next_start + chunks,
+    )
 
 
 @triton.jit
-def _entry(
-    entries: tl.tuple, places: tl.tensor, mask: tl.tensor, columns: tl.tensor, width: tl.tensor, X: tl.constexpr
+def _remainder_position(remainder: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """The position of item `index` of a remainder from `_split_range`, skipping over the whole chunks."""
+    position = remainder[0] + index
+    return tl.where(position < remainder[1], position, position + remainder[2])
+
+
+@triton.jit
+def _load_entry(
+    entries: tl.tuple, positions: tl.tensor, mask: tl.tensor, columns: tl.tensor, width: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
-    source = tl.load(entries[2] + places, mask=mask, other=0).to(tl.int64)
-    values = tl.load(entries[1] + source * X.unit + columns, mask=mask & (columns < width), other=0.0).to(tl.float32)
+    """Loads some columns of the entries' scaled values. A value of 0 stays 0, even if its scale is NaN."""
+    source = tl.load(entries[2] + positions, mask=mask, other=0).to(tl.int64)
+    values = tl.load(entries[1] + source * SPEC.unit + columns, mask=mask & (columns < width), other=0.0).to(tl.float32)
     if len(entries) == 4:
-        values = tl.where(values != 0, values * tl.load(entries[3] + places, mask=mask, other=0.0), 0.0)
+        values = tl.where(values != 0, values * tl.load(entries[3] + positions, mask=mask, other=0.0), 0.0)
     return values
 
 
 @triton.jit
-def _partial(
-    partials_ptr: tl.tensor, places: tl.tensor, mask: tl.tensor, columns: tl.tensor, width: tl.tensor, X: tl.constexpr
+def _load_partial(
+    partials_ptr: tl.tensor,
+    positions: tl.tensor,
+    mask: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    SPEC: tl.constexpr,
 ) -> tl.tensor:
-    return tl.load(partials_ptr + places.to(tl.int64) * X.pitch + columns, mask=mask & (columns < width), other=0.0)
+    return tl.load(
+        partials_ptr + positions.to(tl.int64) * SPEC.pitch + columns, mask=mask & (columns < width), other=0.0
+    )

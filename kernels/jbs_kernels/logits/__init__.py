@@ -1,1 +1,1 @@
-"""Log-probabilities and entropy over a vocabulary."""
+"""Online softmax kernels for log-probabilities and entropy over a vocabulary."""

@@ -1,4 +1,4 @@
-"""What the kernels for logits know at compile time about their array."""
+"""The compile-time spec of the logits that the online softmax kernels read."""
 
 import dataclasses
 
@@ -7,15 +7,15 @@ from jbs_kernels.common.specs import BatchMap
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Dense rows that lie end to end, so that each may begin anywhere within a wide load."""
+    """Contiguous dense rows with no padding between them, so a row need not begin on a vector boundary."""
 
     count: int
     length: int
-    data_map: BatchMap  # from the number of a row to the row of logits that it reads
+    data_map: BatchMap  # from an output row's index to the row of logits that it reads
     wide: bool  # whether offsets need 64 bits
-    vector: int  # the entries of one aligned load
+    vector: int  # the elements in one aligned vector load
 
     @property
-    def has_ends(self) -> bool:
-        """Whether a row can have entries before its first whole vector, or after its last."""
+    def has_edges(self) -> bool:
+        """Whether a row can have elements before its first whole aligned vector, or after its last."""
         return self.length % self.vector != 0

@@ -1,17 +1,17 @@
-"""What the MX4 kernels know at compile time about their array."""
+"""The compile-time spec of the array that the MX4 kernels quantise or dequantise."""
 
 import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """Dense rows, each cut into MX4 groups of which the last may be short."""
+    """Dense rows, each divided into MX4 groups. The last group of a row may be partial."""
 
     count: int  # in all the rows
-    size: int
+    size: int  # the elements in a group
     length: int  # of a row
     wide: bool  # whether offsets need 64 bits
 
     @property
-    def in_a_row(self) -> int:
+    def per_row(self) -> int:
         return -(-self.length // self.size)
