@@ -1,4 +1,4 @@
-"""Common layouts."""
+"""Constructors of common layouts: banded, random, top-k, and the targets of a scatter."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ __all__ = ["banded", "from_targets", "random", "top_k"]
 
 
 def banded(shape: Pair, block: Block, below: int, above: int) -> Layout:
-    """The static layout of the block diagonal, `below` blocks under it and `above` blocks over it.
+    """A static layout of the diagonal blocks, with `below` block diagonals under them and `above` over them.
 
     Example:
         >>> jbs.layouts.banded((48, 48), 16, below=1, above=0).to_mask().astype(int)
@@ -50,7 +50,7 @@ def random(
     """A layout with exactly `round(density * blocks)` blocks in each matrix, chosen uniformly.
 
     Args:
-        key: A PRNG key. A traced key needs `capacity`, and gives the pattern that a concrete one would.
+        key: A PRNG key. A traced key needs `capacity`, and gives the same pattern as a concrete one.
         shape: `(M, N)`.
         block: An int or `(bm, bn)`.
         density: The share of blocks to store, a Python number from 0 to 1.
@@ -78,22 +78,23 @@ def random(
 
 
 def _sample(key: jax.Array, grid: Pair, stored: int, batch_shape: Shape) -> tuple[IndexArray, IndexArray]:
-    """`stored` distinct coordinates for each matrix, in time and memory that follow `stored`.
+    """Draws `stored` distinct block coordinates for each matrix, in time and memory that scale with `stored`.
 
-    JAX draws the numbers. If they are concrete, NumPy picks among them, several times faster.
+    JAX draws the random numbers. If they are concrete, NumPy selects among them, which is several times faster.
     """
     xp, blocks, draws = block_csr.namespace(key), math.prod(grid), stored + stored // 8 + 256
     if blocks > 32 * draws:
-        # A draw repeats an earlier one less than one time in 32, so the chance of too few is under 2^-200.
+        # A draw repeats an earlier one less than one time in 32, so the chance of too few distinct draws is under
+        # 2^-200.
         rows, columns = map(xp.asarray, _coordinates(key, (*batch_shape, draws), grid))
         order, is_first = block_csr.sort_entries(rows, columns)
         earliest = xp.sort(xp.where(is_first, order, draws), axis=-1)[..., :stored]
         return block_csr.take(rows, earliest), block_csr.take(columns, earliest)
     if stored == 0:
         return (np.zeros((*batch_shape, 0), np.int32),) * 2
-    lots = xp.asarray(jax.random.bits(key, (*batch_shape, blocks), np.uint32))
-    highest = (jnp.sort(lots) if xp is jnp else np.partition(lots, stored - 1))[..., stored - 1 : stored]
-    cells, _ = block_csr.select(lots <= highest, stored if xp is jnp else None)
+    priorities = xp.asarray(jax.random.bits(key, (*batch_shape, blocks), np.uint32))
+    threshold = (jnp.sort(priorities) if xp is jnp else np.partition(priorities, stored - 1))[..., stored - 1 : stored]
+    cells, _ = block_csr.select(priorities <= threshold, stored if xp is jnp else None)
     return xp.divmod(cells[..., :stored], grid[1])
 
 
@@ -113,7 +114,7 @@ def top_k(scores: ArrayLike, k: int, block: Block, *, shape: Pair | None = None,
         k: How many blocks to pick in each block row or, without `per_row`, in each matrix.
         block: An int or `(bm, bn)`.
         shape: `(M, N)`. By default, the grid times the block.
-        per_row: Whether each block row picks for itself.
+        per_row: Whether to pick `k` blocks in each block row, or `k` in the whole matrix.
 
     Example:
         >>> scores = jnp.array([[0.1, 0.7, 0.2], [0.5, -jnp.inf, 0.5]])
@@ -127,7 +128,7 @@ def top_k(scores: ArrayLike, k: int, block: Block, *, shape: Pair | None = None,
     if not per_row:
         values = values.reshape((*batch, height * width))
     if jnp.issubdtype(values.dtype, jnp.floating):
-        # lax.top_k would order by sign both zeros and NaNs.
+        # `lax.top_k` would rank -0.0 below 0.0, and would rank NaNs by their sign.
         values = jnp.where(values == 0, 0, jnp.where(jnp.isnan(values), jnp.inf, values))
     index = sharding.top_k(values, min(checks.count("k", k), values.shape[-1]))
     index = jnp.where(jnp.isneginf(jnp.take_along_axis(values, index, -1, mode="promise_in_bounds")), -1, index)

@@ -25,7 +25,7 @@ def is_traced(*values: Any) -> bool:
 
 @contextlib.contextmanager
 def keeping_concrete(*values: Any) -> Iterator[None]:
-    """If `values` are concrete, what JAX computes inside stays so, even under `jit` or `shard_map`."""
+    """If `values` are concrete, JAX evaluates the code inside eagerly, even under `jit` or `shard_map`."""
     if is_traced(values):
         yield
     else:
@@ -34,7 +34,7 @@ def keeping_concrete(*values: Any) -> Iterator[None]:
 
 
 def _is_int(value: Any) -> bool:
-    """Every array has `__index__`, but only an integer scalar can use it."""
+    """Whether `value` is an integer. Every array has `__index__`, but only an integer scalar can use it."""
     if isinstance(value, jax.Array | np.ndarray):
         return value.ndim == 0 and jnp.issubdtype(value.dtype, jnp.integer)
     return hasattr(value, "__index__") and not isinstance(value, bool)
@@ -105,7 +105,7 @@ def floating(name: str, dtype: Any) -> None:
 
 
 def unless_weak(x: jax.Array, other: jax.Array) -> jax.Array:
-    """`x`, in the other's dtype if its own is only that of a Python scalar."""
+    """Casts `x` to the dtype of `other` if only `x` is weakly typed, as a Python scalar is."""
     return x.astype(other.dtype) if jax.typeof(x).weak_type and not jax.typeof(other).weak_type else x
 
 
@@ -119,7 +119,10 @@ def broadcast_batches(**batches: Shape) -> Shape:
 
 
 def adds_no_axis(name: str, batch: Shape, owner: str, owners: Shape) -> None:
-    """Refuses data with more batch axes than its owner. Broadcasting would pair each example with the others' data."""
+    """Refuses an argument that has more batch axes than `owner`, the array that it belongs to.
+
+    Broadcasting would otherwise pair each example with the data of all the others.
+    """
     if len(batch) > len(owners):
         raise ValueError(
             f"{name} has batch shape {batch}, which would add an axis to the {owners} of {owner}. Drop any extra axis "

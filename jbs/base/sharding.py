@@ -1,4 +1,4 @@
-"""Keeps the plain JAX around the operations on the devices that its batch axes are sharded over."""
+"""Sharding helpers that keep the plain JAX code around each operation sharded along its batch axes."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from jbs.base.checks import is_traced
 
 type MeshAxes = tuple[str, ...]
 
-UNBATCHED = -1  # For `batched`: arrays with no batch axes, whose sharding the caller has checked.
+UNBATCHED = -1  # Tells `batched` that an argument has no batch axes, and that the caller has checked its sharding.
 
 
 def spec_of(x: Any) -> tuple[MeshAxes, ...]:
@@ -32,26 +32,31 @@ def count(mesh: Any, axes: MeshAxes) -> int:
 
 
 def require(name: str, x: Any, spec: Sequence[MeshAxes]) -> None:
-    """Requires each axis of `x` to be whole, or sharded as `spec` says. A mesh axis of one device divides nothing."""
-    for axis, (given, served) in enumerate(zip(spec_of(x), spec, strict=True)):
+    """Requires each axis of `x` to be replicated, or sharded as `spec` says. Mesh axes of one device are ignored."""
+    for axis, (given, expected) in enumerate(zip(spec_of(x), spec, strict=True)):
         mesh = jax.typeof(x).sharding.mesh if given else None
-        ours, theirs = ([one for one in axes if mesh.shape[one] > 1] for axes in (given, served)) if mesh else ([], [])
-        if ours != theirs[: len(ours)]:
+        used, allowed = (
+            ([one for one in axes if mesh.shape[one] > 1] for axes in (given, expected)) if mesh else ([], [])
+        )
+        if used != allowed[: len(used)]:
             raise ValueError(
-                f"{name}, {jax.typeof(x).str_short()}, cannot be sharded over {', '.join(map(repr, ours))} along axis "
+                f"{name}, {jax.typeof(x).str_short()}, cannot be sharded over {', '.join(map(repr, used))} along axis "
                 f"{axis - len(spec)}. jbs divides batch axes, heads, and the axes of a product that no sparse matrix "
                 "has, if all the arrays agree. Gather it with jax.reshard, or call jbs inside jax.shard_map"
             )
 
 
 def gathered(x: jax.Array) -> jax.Array:
-    """`x`, whole along every Explicit axis."""
+    """All-gathers `x`, so that it is replicated along every Explicit axis."""
     mesh = explicit_mesh(x)
     return x if mesh is None else jax.reshard(x, jax.NamedSharding(mesh, jax.P()))
 
 
 def varying_alike(*arrays: Any) -> list[Any]:
-    """Under `shard_map`, each varies as any does. A `custom_vjp` needs that cast, whose gradient sums over devices."""
+    """Under `shard_map`, casts the arrays to vary over every mesh axis that any of them varies over.
+
+    A `custom_vjp` needs this cast, because its gradient is the sum over devices.
+    """
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     axes = frozenset().union(*varying)
     return [
@@ -61,7 +66,7 @@ def varying_alike(*arrays: Any) -> list[Any]:
 
 
 def on_each_device(fn: Callable[..., Any], mesh: Any, in_specs: Sequence[Any], out_specs: Any) -> Callable[..., Any]:
-    """`shard_map` over the Explicit axes, for arrays that may still be whole along some of them."""
+    """A `shard_map` over the Explicit axes that first reshards its arguments, which may still be replicated."""
     specs = tuple(jax.P(*spec) for spec in in_specs)
     names = set(() if mesh.are_all_axes_explicit else mesh.explicit_axes)  # The default leaves out those of `vmap`.
     if mesh.manual_axes:  # JAX gives wrong shapes to the residuals that a `shard_map` inside another makes.
@@ -71,7 +76,7 @@ def on_each_device(fn: Callable[..., Any], mesh: Any, in_specs: Sequence[Any], o
 
 
 def as_auto(fn: Callable[..., Any], mesh: Any, out_specs: Sequence[Any]) -> Callable[..., Any]:
-    """For a function from arrays to a list of them: runs it with the Explicit axes as Auto axes."""
+    """Wraps `fn`, which maps arrays to a list of arrays, so that it runs with the Explicit axes as Auto axes."""
 
     def call(*arrays: Any) -> list[Any]:
         with jax.sharding.use_abstract_mesh(auto := _made_auto(mesh)):
@@ -87,14 +92,16 @@ def _made_auto(mesh: Any) -> Any:
 
 
 def batched[**P, R](*takes: int | None, gives: int = 1) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """For a function that treats each matrix of a batch alone, in ways for which JAX has no Explicit rule.
+    """Decorates a function that treats each matrix independently, but uses JAX operations with no Explicit rule.
 
-    If a traced argument lies on a mesh with Explicit axes, the function runs with those as Auto axes. Its results are
-    sharded along the batch axes as the arguments were. Layouts and their tables count as one axis after the batch.
+    If a traced argument is on a mesh with Explicit axes, the function runs with those axes turned into Auto axes. Its
+    results are then sharded along the batch axes as the arguments were. A layout, or its block CSR indices, counts as
+    having one axis after the batch axes.
 
     Args:
-        *takes: For each of the first arguments, how many axes its arrays have after the batch axes.
-        gives: The same for the first array of the result. The others have as many batch axes.
+        *takes: For each leading argument, the number of axes that its arrays have after the batch axes, or None to pass
+            it through untouched.
+        gives: That number for the first array of the result. The other arrays have the same number of batch axes.
     """
 
     def decorate(fn: Callable[P, R]) -> Callable[P, R]:
@@ -106,7 +113,7 @@ def batched[**P, R](*takes: int | None, gives: int = 1) -> Callable[[Callable[P,
             mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
             if mesh is None:
                 return fn(*args, **kwargs)
-            batch = _joint_spec([pair for x, core in arrays if core != UNBATCHED for pair in _with_cores(x, core)])
+            batch = _joint_spec([pair for x, core in arrays if core != UNBATCHED for pair in _with_core_ranks(x, core)])
             auto = _made_auto(mesh)
             with jax.sharding.use_abstract_mesh(auto):
                 given: Any = [
@@ -114,7 +121,7 @@ def batched[**P, R](*takes: int | None, gives: int = 1) -> Callable[[Callable[P,
                 ]
                 given += args[len(takes) :]
                 result = fn(*given, **kwargs)
-            x, core = _with_cores(result, gives)[0]
+            x, core = _with_core_ranks(result, gives)[0]
             with jax.sharding.use_abstract_mesh(mesh):
                 return _resharded(result, mesh, ((),) * (x.ndim - core - len(batch)) + batch)
 
@@ -123,8 +130,8 @@ def batched[**P, R](*takes: int | None, gives: int = 1) -> Callable[[Callable[P,
     return decorate
 
 
-def _with_cores(tree: Any, core: int) -> list[tuple[Any, int]]:
-    """Each array of a pytree, or one table for each layout, with the number of axes after its batch axes."""
+def _with_core_ranks(tree: Any, core: int) -> list[tuple[Any, int]]:
+    """Pairs each array of a pytree with its number of non-batch axes. One index array stands for each layout."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: hasattr(node, "row_starts"))
     return [(x.rows, 1) if hasattr(x, "row_starts") else (x, core) for x in leaves]
 
@@ -152,7 +159,10 @@ def _resharded(tree: Any, mesh: Any, leading: tuple[MeshAxes, ...]) -> Any:
 
 
 def parts_of(x: jax.Array) -> tuple[int, ...]:
-    """Into how many parts devices may divide each axis. Auto axes, which XLA places, count for the first that fit."""
+    """The number of shards that each axis of `x` may have.
+
+    XLA decides where Auto mesh axes go, so their devices are counted towards the first axes that they divide.
+    """
     mesh, parts = jax.typeof(x).sharding.mesh, []
     unplaced = count(mesh, mesh.auto_axes)
     for size, axes in zip(x.shape, spec_of(x), strict=True):
@@ -163,18 +173,18 @@ def parts_of(x: jax.Array) -> tuple[int, ...]:
 
 
 def argsort(keys: Any, *, descending: bool = False) -> jax.Array:
-    """Stable, in int32. Under `shard_map`, the result of `jnp.argsort` claims to be the same on every device."""
+    """A stable int32 argsort. Under `shard_map`, `jnp.argsort` wrongly marks its result as equal on all devices."""
     return varying_alike(jnp.argsort(keys, stable=True, descending=descending).astype(jnp.int32), keys)[0]
 
 
 def top_k(values: jax.Array, k: int) -> jax.Array:
-    """The indices that `lax.top_k` gives. XLA gathers the input of that, so on a mesh they come from a sort."""
+    """The indices that `lax.top_k` gives. XLA all-gathers that operation's input, so on a mesh this sorts instead."""
     mesh = jax.typeof(values).sharding.mesh
     if count(mesh, mesh.auto_axes + mesh.explicit_axes) == 1:
         return jax.lax.top_k(values, k)[1]
-    return _sorted_down(values)[..., :k]
+    return _argsort_descending(values)[..., :k]
 
 
 @batched(1)
-def _sorted_down(values: jax.Array) -> jax.Array:
+def _argsort_descending(values: jax.Array) -> jax.Array:
     return argsort(values, descending=True)

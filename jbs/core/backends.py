@@ -1,8 +1,8 @@
-"""The choice of backend.
+"""Chooses the backend: Triton with Hopper's kernels, portable Triton, or XLA.
 
-Each family of operations implements every backend, in a module that its `dispatch.py` picks. Those modules take
-`Operand`s or plain arrays that all have the same number of batch axes, and the last `Operand` describes the result.
-They are never differentiated or mapped, because `jbs.core.operation` does both around them.
+Each family of operations implements the backends in modules that its `dispatch.py` picks from. Their functions take
+`Operand`s or plain arrays that all have the same number of batch axes, and the last `Operand` describes the result. JAX
+never differentiates or vmaps these functions, because `jbs.core.operation` handles both around them.
 """
 
 import contextlib
@@ -15,9 +15,9 @@ import jax
 
 from jbs.core import callbacks, contexts
 
-# None means the default, which is settled by the platform that an operation is compiled for.
+# None means the default, which depends on the platform that an operation is compiled for.
 type Choice = str | None
-# What an operation is lowered to. "interpret" counts as "portable", whose launches it runs on the CPU.
+# What an operation is lowered to. "interpret" counts as "portable", since it runs the same kernels on the CPU.
 type Backend = Literal["triton", "portable", "xla"]
 
 _NAMES = ("triton", "portable", "xla", "interpret")
@@ -33,7 +33,11 @@ def process_choice() -> Choice:
 
 
 def choice() -> Choice:
-    """The backend asked for here. Public functions read it once: gradient rules may run elsewhere."""
+    """The backend that is selected at this point.
+
+    A public function reads it once and stores it in its operation, because the gradient rule may run in another
+    context.
+    """
     return contexts.backend.value or process_choice()
 
 
@@ -84,7 +88,10 @@ def is_interpreted() -> bool:
 
 
 def settings(chosen: Choice, module: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Keeps what a backend reads from its surroundings, for code that is traced only when XLA compiles `module`."""
+    """Captures the settings that a backend reads, and returns a context manager that restores them.
+
+    This is for code that is traced only later, while XLA compiles `module`.
+    """
     kept: list[Callable[[], Any]] = [
         functools.partial(jax.enable_x64, jax.config.jax_enable_x64),
         functools.partial(contexts.device, contexts.device.value),

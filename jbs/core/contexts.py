@@ -1,7 +1,7 @@
-"""The settings that are part of `jit`'s cache key.
+"""The context variables that are part of `jit`'s cache key.
 
-Making one changes every key, so that each jitted function in the process compiles again. All are therefore made here,
-when jbs is imported, and none at a first launch.
+Creating one changes every cache key, so that each jitted function in the process compiles again. They are therefore all
+created here, when jbs is imported, and never at the first launch.
 """
 
 import jax

@@ -1,4 +1,4 @@
-"""The GPU that tiles are chosen for."""
+"""The target GPU, which kernel configs are chosen for."""
 
 import dataclasses
 
@@ -23,7 +23,7 @@ class Device:
 
     @property
     def shared_memory(self) -> int:
-        """The bytes that one program may use: Hopper's, or what every GPU since Ampere offers."""
+        """The bytes of shared memory for one program: Hopper's limit, or what every GPU since Ampere offers."""
         return 232_448 if self.is_hopper else 101_376
 
 
@@ -31,7 +31,7 @@ AMPERE = Device(80, 108)
 HOPPER = Device(90, 132)
 BY_NAME = {"A100": AMPERE, "H100": HOPPER, "H200": HOPPER}
 
-# `with assume(AMPERE):` chooses tiles for that GPU and, on a machine that has none, compiles for it.
+# `with assume(AMPERE):` chooses configs for that GPU and, on a machine that has none, compiles for it.
 assume = contexts.device
 
 
@@ -45,7 +45,7 @@ def attached() -> Device | None:
 
 
 def target() -> Device:
-    """The GPU to choose tiles for. The interpreter stands in for a Hopper."""
+    """The GPU to choose configs for. The interpreter counts as a Hopper GPU."""
     device = assume.value or (HOPPER if backends.process_choice() == "interpret" else attached())
     if device is None:
         raise RuntimeError("the triton backend found no CUDA GPU to compile for: check jax.devices()")

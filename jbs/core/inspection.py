@@ -23,7 +23,7 @@ class KernelsUsed(list[str]):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Report:
-    """While `contexts.report` holds one, launches add their names to it and compile nothing."""
+    """What `kernels_used` collects. While `contexts.report` holds one, a launch only records its kernel's name."""
 
     kernels: set[str] = dataclasses.field(default_factory=set)
     refusals: list[str] = dataclasses.field(default_factory=list)
@@ -43,7 +43,7 @@ def kernels_used(fn: Callable[..., Any], *args: Any, gpu: str | None = None, **k
     has no kernels.
 
     Args:
-        fn: It may be jitted already.
+        fn: The function to inspect. It may be jitted already.
         *args: Its arguments, in which `jax.ShapeDtypeStruct`s may stand in for arrays. They are traced, so bind options
             such as `is_causal` with `functools.partial`.
         gpu: "A100", "H100" or "H200". Answers for that GPU on any machine that has Triton, with the triton backend

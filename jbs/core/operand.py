@@ -16,21 +16,21 @@ from jbs.sparse import block_csr
 from jbs.sparse.block_csr import IndexArray
 from jbs.sparse.layout import Layout
 
-# The most cells of the grid for each slot at which a table of all the cells is still small beside the blocks.
+# Up to this many grid cells for each slot, a dense slot grid is still small compared with the blocks.
 _CELLS_PER_SLOT = 64
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A batch of matrices. Unlike a BlockSparse, its data and its layout broadcast against each other.
+    """A batch of matrices. Unlike in a BlockSparse, the data and the layout broadcast against each other.
 
     Attributes:
-        data: `[..., M, N]` if dense and `[..., capacity, bm, bn]` if sparse. A `ShapeDtypeStruct`
-            describes a result, and None leaves only a layout.
+        data: `[..., M, N]` if dense, and `[..., capacity, bm, bn]` if sparse. It is a `ShapeDtypeStruct` in an operand
+            that describes a result, and None in one that carries only a layout.
         layout: None if dense.
-        transposed: Whether the matrix meant is the transpose of the one stored. `shape`, `block` and
-            the tables below are those of the matrix meant.
+        transposed: Whether the logical matrix is the transpose of the one in memory. `shape`, `block`, `coordinates`
+            and `csr` describe the logical matrix.
     """
 
     data: Any
@@ -69,7 +69,7 @@ class Operand:
 
     @property
     def slots_per_row(self) -> float:
-        """The mean over the block rows."""
+        """The mean number of slots in a block row."""
         return self.pattern.capacity / self.oriented(self.pattern.grid)[0]
 
     @property
@@ -79,14 +79,17 @@ class Operand:
 
     @property
     def csr(self) -> tuple[IndexArray, ...]:
-        """The blocks row by row: `(starts, columns)`, then their slots unless those simply count up."""
+        """The block CSR indices, `(row starts, block columns)`.
+
+        For a transposed operand these are the layout's CSC indices, and a third array gives the slot of each block.
+        """
         tables = self.pattern.tables
         if self.transposed:
             return tables.column_starts, tables.column_rows, tables.column_slots
         return tables.row_starts, tables.columns
 
     def oriented(self, pair: Any) -> Any:
-        """Turns a pair for the axes as stored into one for the axes meant, or back."""
+        """Swaps a `(rows, columns)` pair if the operand is transposed: from memory order to logical order, or back."""
         return pair[::-1] if self.transposed else pair
 
 
@@ -116,7 +119,7 @@ def joint_batch(*operands: Operand) -> Shape:
 
 
 def of_one_rank(*operands: Operand) -> list[Operand]:
-    """The operands with as many batch axes in each layout as in their data. A static one may have had fewer."""
+    """Gives every layout as many batch axes as the data. A static layout may have had fewer."""
     rank = max(len(batch) for x in operands for batch in (x.data_batch, x.layout_batch))
     return [
         dataclasses.replace(x, layout=x.pattern.reshape_batch((1,) * (rank - len(x.layout_batch)) + x.layout_batch))
@@ -125,7 +128,7 @@ def of_one_rank(*operands: Operand) -> list[Operand]:
 
 
 def sum_dtype(dtype: Any) -> np.dtype:
-    """The dtype that values are added up in: their own, or one of 32 bits if that is narrower."""
+    """The accumulator's dtype for values of `dtype`: the same, or a 32-bit one if `dtype` is narrower."""
     if np.dtype(dtype).itemsize >= 4:
         return np.dtype(dtype)
     return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
@@ -142,12 +145,16 @@ def dense_result(batch: Shape, shape: Pair, dtype: Any) -> Operand:
 
 
 def slot_map(x: Operand) -> tuple[IndexArray, ...]:
-    """Finds a block's slot: one table over the grid as it is stored or, if that would be large, `x.csr` to search."""
+    """The arrays in which a kernel finds a block's slot from its coordinates.
+
+    This is the dense slot grid of the matrix as it lies in memory or, if that would be large, `x.csr` for a binary
+    search.
+    """
     if math.prod(x.pattern.grid) <= min(_CELLS_PER_SLOT * x.pattern.capacity, checks.MAX_EXTENT):
         return (block_csr.slot_grid(x.pattern.tables),)
     return x.csr
 
 
 def without_axis(batch: Shape, axis: int) -> Shape:
-    """`batch` with size 1 along `axis`, if that is a batch axis. It counts from the end of the dense shape."""
-    return tuple(1 if place == axis + 2 else batch[place] for place in range(-len(batch), 0))
+    """`batch` with size 1 along `axis`, if that is a batch axis. `axis` counts from the end of the dense shape."""
+    return tuple(1 if batch_axis == axis + 2 else batch[batch_axis] for batch_axis in range(-len(batch), 0))

@@ -1,14 +1,14 @@
-"""The transformation rules that every operation shares.
+"""The one JAX primitive behind every operation, with its lowering, batching, gradient and sharding rules.
 
-`apply` binds one primitive, whose parameter is the operation. The primitive
+`apply` binds the primitive, with the operation as its parameter. The primitive
 
-- lowers to the operation's `forward` on the backend that was chosen, or that suits the platform;
-- under `vmap`, takes the mapped axis as one more batch axis, so that a kernel is launched once;
+- lowers to the operation's `forward`, on the chosen backend or on the platform's default;
+- under `vmap`, takes the mapped axis as one more batch axis, so that a kernel is launched only once;
 - under `grad`, becomes a `jax.custom_vjp` around the operation's own `backward`;
-- on a mesh, runs on each device's part of the arrays: see `jbs.core.sharding_rule`.
+- on a mesh, runs on each device's shard of the arrays: see `jbs.core.sharding_rule`.
 
-The primitive lies outside `custom_vjp` so that `backward` sees the mapped axis too, and can sum a
-shared operand's gradient as it makes it. `backward` calls `apply` again, so the rules nest.
+The primitive lies outside `custom_vjp` so that `backward` sees the mapped axis too, and can sum a shared operand's
+gradient while computing it. `backward` calls `apply` again, so the rules nest.
 """
 
 import abc
@@ -49,27 +49,27 @@ class Operation(abc.ABC):
         """Computes the result on a backend. Never called for an empty result."""
 
     def axes(self, *operands: Any) -> Axes:
-        """Which axes devices can divide among them. The operands may be abstract."""
+        """The axes that can be sharded across devices. The operands may be abstract."""
         return Axes()
 
     def on_device(self, parts: Mapping[Name, int], *operands: Any) -> "Operation":
-        """What a device runs on these operands, when some axes are divided into that many parts."""
+        """The operation that one device runs on its shards. `parts` has the number of shards of each sharded axis."""
         return self
 
     def before_backward(self, wanted: Wanted) -> "Operation":
-        """What runs in this operation's place when those gradients are wanted. Its result has the same shapes."""
+        """The operation to run as the forward pass when these gradients are wanted. Its result has the same shapes."""
         return self
 
     @abc.abstractmethod
     def residuals(self, result: Any, *operands: Any) -> Any:
-        """What `backward` needs to be kept."""
+        """The values to save for `backward`."""
 
     @abc.abstractmethod
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> Sequence[jax.Array | None]:
         """The gradient of each operand's data.
 
-        `wanted` has the batch shape of each operand's data, or None if its gradient is not needed.
-        A gradient with more matrices than that is summed afterwards.
+        For each operand, `wanted` has the batch shape of its data, or None if its gradient is not needed. A gradient
+        may have a larger batch shape than that, and is then summed down to it.
         """
 
 
@@ -86,7 +86,7 @@ def _apply(operation: Operation, operands: Sequence[Operand]) -> Any:
 
 
 def summed_axes(batch: Shape, joint: Shape) -> tuple[int, ...]:
-    """The batch axes to sum over to get from `joint` to `batch`. They count from the end, as vmap prepends."""
+    """The batch axes to sum over to get from `joint` to `batch`. They are negative, since `vmap` prepends axes."""
     padded = (1,) * (len(joint) - len(batch)) + batch
     return tuple(axis for axis in range(-len(joint), 0) if padded[axis] == 1 != joint[axis])
 
@@ -117,21 +117,21 @@ def _sharding_rule(operation: Operation, operands: Sequence[Operand]) -> Shardin
 
 
 def _on_device(operation: Operation, tree: Any, rule: ShardingRule, placement: Placement, *leaves: Any) -> list[Any]:
-    """One device's program."""
+    """Runs the operation on one device's shards, and all-reduces the results that are partial sums."""
     operands = [own_layout(x, placement) for x in tree.unflatten(leaves)]
-    own = operation.on_device({name: jax.lax.axis_size(axes) for name, axes in placement.items()}, *operands)
-    return rule.summed(jax.tree.leaves(_apply(own, operands)), placement)
+    local = operation.on_device({name: jax.lax.axis_size(axes) for name, axes in placement.items()}, *operands)
+    return rule.summed(jax.tree.leaves(_apply(local, operands)), placement)
 
 
 @functools.partial(jax.jit, static_argnames=("operation", "tree"))
 def _on_explicit_axes(*leaves: Any, operation: Operation, tree: Any) -> list[Any]:
-    """A `shard_map` outside the primitive, so that `backward` too sees only one device's arrays."""
+    """Wraps the primitive in a `shard_map`, so that `backward` also sees only one device's shards."""
     mesh, rule = sharding.explicit_mesh(leaves), _sharding_rule(operation, tree.unflatten(leaves))
     placement = rule.place(dict(enumerate(map(sharding.spec_of, leaves))), mesh)
     specs = rule.specs(placement)
     for leaf, spec in zip(leaves, specs, strict=False):
         sharding.require(f"an operand of jbs's {type(operation).__name__}", leaf, spec)
-    if mesh.auto_axes and not mesh.manual_axes:  # Inside a `shard_map`, XLA would not divide along the Auto axes.
+    if mesh.auto_axes and not mesh.manual_axes:  # Inside a `shard_map`, XLA would not shard along the Auto axes.
         bind = functools.partial(_primitive.bind, operation=operation, tree=tree)
         return sharding.as_auto(bind, mesh, specs[len(leaves) :])(*leaves)
     on_device = functools.partial(_on_device, operation, tree, rule, placement)
@@ -140,9 +140,9 @@ def _on_explicit_axes(*leaves: Any, operation: Operation, tree: Any) -> list[Any
 
 
 def _abstract_eval(*avals: Any, operation: Operation, tree: Any) -> list[Any]:
-    whole = avals[0].sharding.update(spec=jax.P())
+    replicated = avals[0].sharding.update(spec=jax.P())
     return [
-        avals[0].update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=whole)
+        avals[0].update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=replicated)
         for result in jax.tree.leaves(operation.result(*tree.unflatten(avals)))
     ]
 
@@ -173,8 +173,8 @@ def _lower_on_auto_axes(ctx: Any, values: Sequence[Any], operation: Operation, t
 
 
 def _batch(leaves: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[list[Any], list[int]]:
-    def lead(part: Any, part_axes: Any) -> Any:
-        """The mapped axis first, or an axis of 1. The tables of one layout get the same size."""
+    def mapped_axis_first(part: Any, part_axes: Any) -> Any:
+        """Moves the mapped axis to the front, or adds one of size 1. All leaves of a layout get the same size."""
         pairs = list(zip(jax.tree.leaves(part), jax.tree.leaves(part_axes), strict=True))
         size = next((leaf.shape[axis] for leaf, axis in pairs if axis >= 0), 1)
         return [
@@ -184,7 +184,11 @@ def _batch(leaves: Sequence[Any], axes: Sequence[int | None], **params: Any) -> 
 
     unflatten = params["tree"].unflatten
     operands = zip(unflatten(leaves), unflatten([-1 if axis is None else axis for axis in axes]), strict=True)
-    moved = [leaf for x, at in operands for leaf in (*lead(x.data, at.data), *lead(x.layout, at.layout))]
+    moved = [
+        leaf
+        for x, x_axes in operands
+        for leaf in (*mapped_axis_first(x.data, x_axes.data), *mapped_axis_first(x.layout, x_axes.layout))
+    ]
     results = jax.tree.leaves(_bind(params["operation"], params["tree"], moved))
     return results, [0] * len(results)
 
@@ -216,20 +220,22 @@ def _differentiable(operation: Operation, wanted: Wanted, operands: tuple[Operan
 def _forward_rule(operation: Operation, wanted: Wanted, operands: tuple[Operand, ...]) -> tuple[Any, Any]:
     leaves, tree = jax.tree.flatten(operands)
     result = _bind(operation.before_backward(wanted), tree, leaves)
-    blanks = tuple(dataclasses.replace(operand, data=None, layout=None) for operand in operands)
-    return result, (operation.residuals(result, *operands), blanks)
+    templates = tuple(dataclasses.replace(operand, data=None, layout=None) for operand in operands)
+    return result, (operation.residuals(result, *operands), templates)
 
 
 def _backward_rule(operation: Operation, wanted: Wanted, saved: Any, cotangent: Any) -> tuple[Any]:
-    def fit(gradient: Any, batch: Shape | None) -> jax.Array | None:
+    def sum_to_batch(gradient: Any, batch: Shape | None) -> jax.Array | None:
         if batch is None:
             return None
         axes = [axis for axis, size in enumerate(batch) if size != gradient.shape[axis]]
         return gradient.sum(axes, keepdims=True) if axes else gradient
 
-    residuals, blanks = saved
-    gradients = map(fit, operation.backward(residuals, cotangent, wanted), wanted)
-    return (tuple(dataclasses.replace(blank, data=data) for blank, data in zip(blanks, gradients, strict=True)),)
+    residuals, templates = saved
+    gradients = map(sum_to_batch, operation.backward(residuals, cotangent, wanted), wanted)
+    return (
+        tuple(dataclasses.replace(template, data=data) for template, data in zip(templates, gradients, strict=True)),
+    )
 
 
 _differentiable.defvjp(_forward_rule, _backward_rule)

@@ -1,7 +1,7 @@
-"""Divides an operation on a mesh with Auto axes, where only XLA knows how the arrays are sharded.
+"""Custom partitioning of an operation on a mesh with Auto axes, where only XLA knows how the arrays are sharded.
 
-XLA carries shardings across the operation by the names of its axes. While it compiles, it asks for one device's
-program, and reshards the arrays that do not lie as that program needs them.
+XLA propagates shardings through the operation by the names of its axes. While compiling, it asks for the per-device
+program, and reshards any array whose sharding differs from what that program needs.
 """
 
 import dataclasses
@@ -39,15 +39,16 @@ def lower(
     settings: Callable[[], Any],
     identity: str,
 ) -> Any:
-    """Lowers a call in which each device computes `on_device(placement, *its parts of the arrays)`.
+    """Lowers a call in which each device computes `on_device(placement, *shards)`.
 
-    That function is traced under `settings()`. It is no part of the lowered program, so `identity` must tell it
-    from any other, in every process.
+    `on_device` is traced under `settings()`. It does not appear in the lowered program, so `identity` must distinguish
+    it from every other such function, and be valid across processes.
     """
     context, avals = ctx.module_context.axis_context, [*ctx.avals_in, *ctx.avals_out]
-    # They only stand for positions. To be told the real ones, jbs would have to rule out abstract meshes.
+    # These devices are only placeholders for positions in the mesh. To be given the real ones, jbs would have to rule
+    # out abstract meshes.
     devices = np.resize(np.array(jax.devices()), context.num_devices)
-    # The largest operand stays where it is.
+    # The largest operand comes first, so that it keeps its sharding.
     order = sorted(range(len(avals)), key=lambda array: (array >= rule.inputs, -avals[array].size))
 
     def partition(_: Any, arguments: Any, results: Any) -> Any:
@@ -58,18 +59,25 @@ def lower(
         placement = rule.place(specs, mesh)
         shardings = [jax.NamedSharding(mesh, jax.P(*spec)) for spec in rule.specs(placement)]
         inputs, outputs = tuple(shardings[: rule.inputs]), shardings[rule.inputs :]
-        own = tuple(
-            jax.core.ShapedArray(at.shard_shape(x.shape), x.dtype) for at, x in zip(outputs, results, strict=True)
+        shard_avals = tuple(
+            jax.core.ShapedArray(sharding.shard_shape(x.shape), x.dtype)
+            for sharding, x in zip(outputs, results, strict=True)
         )
         program = functools.partial(on_device, placement)
-        return mesh, functools.partial(_program.bind, fn=program, results=own, settings=settings), outputs, inputs
+        return (
+            mesh,
+            functools.partial(_program.bind, fn=program, results=shard_avals, settings=settings),
+            outputs,
+            inputs,
+        )
 
     call = custom_partitioning(lambda *_: [jax.lax.empty(x.shape, x.dtype) for x in ctx.avals_out])  # for the types
     call.def_partition(partition, decode_shardings=False, sharding_rule=_shardy_rule(rule, [x.shape for x in avals]))
     context = dataclasses.replace(context, device_assignment=tuple(devices), abstract_mesh=None)
 
     def labelled(*arrays: jax.Array) -> list[jax.Array]:
-        # JAX's persistent cache of compiled programs can be told to ignore the address of `partition`.
+        # JAX's persistent compilation cache can be told to ignore the address of `partition`. This hash then keeps
+        # different operations from sharing a cache entry.
         with set_xla_metadata(jbs_operation=hashlib.sha256(identity.encode()).hexdigest()):
             return call(*arrays)
 
@@ -78,27 +86,30 @@ def lower(
 
 
 def _shardy_rule(rule: ShardingRule, shapes: list[Shape]) -> SdyShardingRule:
-    """What has no name gets a factor of its own, which cannot be sharded."""
-    mappings, whole, alone = [], [], set()
+    """Translates `rule` for Shardy. An axis, or part of one, that has no name gets a factor that must be replicated."""
+    mappings, replicated, standalone = [], [], set()
     sizes: dict[str, int] = {}
     for array, (axes, shape) in enumerate(zip(rule.arrays, shapes, strict=True)):
         mapping = []
-        for place, (axis, size) in enumerate(zip(axes, shape, strict=True)):
+        for position, (axis, size) in enumerate(zip(axes, shape, strict=True)):
             factors = {f"named_{name}".replace("-", "_"): rule.sizes[name] for name in axis}
             if (rest := size // math.prod(factors.values())) != 1 or not factors:
-                whole.append(f"whole_{array}_{place}")
-                factors[whole[-1]] = rest
+                replicated.append(f"whole_{array}_{position}")
+                factors[replicated[-1]] = rest
             sizes |= factors
-            alone |= set(factors) if len(factors) == 1 else set()
+            standalone |= set(factors) if len(factors) == 1 else set()
             mapping.append(CompoundFactor(*factors) if len(factors) > 1 else next(iter(factors)))
         mappings.append(ArrayMapping(*mapping))
-    parts: dict[str, Any] = {factor: size for factor, size in sizes.items() if factor not in alone}
+    factor_sizes: dict[str, Any] = {factor: size for factor, size in sizes.items() if factor not in standalone}
     inputs, outputs = tuple(mappings[: rule.inputs]), tuple(mappings[rule.inputs :])
-    return SdyShardingRule(inputs, outputs, need_replication_factors=tuple(whole), **parts)
+    return SdyShardingRule(inputs, outputs, need_replication_factors=tuple(replicated), **factor_sizes)
 
 
 def _factorings(count: int) -> Iterator[Shape]:
-    """Each order of its prime factors. On a mesh of such a shape, a part of one of the user's axes has a name too."""
+    """Yields each ordering of the prime factors of `count`.
+
+    On a mesh of such a shape, even a part of one of the user's mesh axes has a name.
+    """
     if count == 1:
         yield ()
     for prime in range(2, count + 1):
@@ -111,16 +122,18 @@ def _axis_names(shape: Shape) -> MeshAxes:
 
 
 def _spec(array: Any, shape: Shape) -> tuple[MeshAxes, ...] | None:
-    """How an array is sharded over a mesh of that shape, or None if that mesh cannot say it."""
+    """How an array is sharded over a mesh of that shape, or None if that mesh cannot express it."""
     sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
     if sharding.is_replicated() or sharding.is_maximal():
         return ((),) * array.ndim
     tiles = np.unravel_index(np.argsort(sharding.tile_assignment_devices()), sharding.tile_assignment_dimensions())
-    places, names, spec = np.indices(shape).reshape(len(shape), -1), _axis_names(shape), []
-    for tile in tiles[: array.ndim]:  # each device's place along one axis of the array
+    mesh_coords, names, spec = np.indices(shape).reshape(len(shape), -1), _axis_names(shape), []
+    for tile in tiles[: array.ndim]:  # the shard that each device holds, along one axis of the array
         steps = [tile[math.prod(shape[axis + 1 :])] for axis in range(len(shape))]
         axes = sorted(np.flatnonzero(steps), key=lambda axis: -steps[axis])
-        if np.any(tile != (np.ravel_multi_index(tuple(places[axes]), [shape[axis] for axis in axes]) if axes else 0)):
+        if np.any(
+            tile != (np.ravel_multi_index(tuple(mesh_coords[axes]), [shape[axis] for axis in axes]) if axes else 0)
+        ):
             return None
         spec.append(tuple(names[axis] for axis in axes))
     return tuple(spec)

@@ -1,8 +1,8 @@
-"""How an operation's work is divided among devices.
+"""Sharding rules: the axes along which an operation's work can be divided among devices.
 
-Each axis along which the work can be divided has a name, which the arrays that share it agree on. A batch axis is
-named by its place, counted from the end. Every device then runs the same operation on its own part of each array, and
-a result that lacks a divided axis is summed over the devices.
+Each such axis has a name, as in an einsum, which all the arrays that share the axis use. A batch axis is named by its
+negative index. Every device runs the same operation on its own shard of each array, and a result that lacks a sharded
+axis is all-reduced over that axis's devices.
 """
 
 from __future__ import annotations
@@ -20,20 +20,22 @@ from jbs.core.operand import Operand
 from jbs.sparse.layout import Layout
 
 type Name = int | str
-# The names of an array's axis, the slowest first. It has several if it holds heads, and none if it must stay whole.
+# The names of one axis of an array, from major to minor. An axis of heads has several, and one that cannot be sharded
+# has none.
 type Axis = tuple[Name, ...]
+# The mesh axes that each name is sharded over.
 type Placement = dict[Name, MeshAxes]
 
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """Where an operation departs from the rule that its batch axes can be divided, and no others.
+    """An operation's exceptions to the default rule, under which the batch axes can be sharded and no others can.
 
     Attributes:
-        whole: Batch axes that cannot.
-        operands: By an operand's place, the names of the last axes of its data.
+        whole: The batch axes that cannot be sharded.
+        operands: Maps an operand's position to the names of the last axes of its data.
         results: The same for the leaves of the result.
-        sizes: Of names that are only a part of an axis.
+        sizes: The sizes of the names that cover only part of an axis.
     """
 
     whole: tuple[int, ...] = ()
@@ -43,17 +45,20 @@ class Axes:
 
 
 def product_axes(*matrices: tuple[Operand, str]) -> list[tuple[Axis, ...]]:
-    """For matrices with a letter for their rows and columns. A letter names an axis unless a sparse matrix has it."""
+    """Names the axes of a matmul's matrices, each given with einsum letters for its rows and columns.
+
+    An axis can be sharded unless a sparse matrix has its letter.
+    """
     whole = {letter for x, letters in matrices if x.is_sparse for letter in letters}
     return [tuple(() if letter in whole else (letter,) for letter in x.oriented(letters)) for x, letters in matrices]
 
 
 @dataclasses.dataclass(frozen=True)
 class ShardingRule:
-    """The names of every axis of the leaves of the operands, and then of the result."""
+    """The names of every axis of every array: first the leaves of the operands, and then those of the result."""
 
     arrays: list[tuple[Axis, ...]]
-    inputs: int  # how many of them are the operands'
+    inputs: int  # how many of the arrays belong to the operands
     sizes: dict[Name, int]
 
     @classmethod
@@ -70,66 +75,69 @@ class ShardingRule:
 
         arrays = [
             names(leaf, last, True)
-            for place, x in enumerate(operands)
-            for part, last in ((x.data, axes.operands.get(place, ())), (x.layout, ()))
+            for position, x in enumerate(operands)
+            for part, last in ((x.data, axes.operands.get(position, ())), (x.layout, ()))
             for leaf in jax.tree.leaves(part)
         ]
-        results = [names(x, axes.results.get(place, ()), False) for place, x in enumerate(jax.tree.leaves(result))]
+        results = [
+            names(x, axes.results.get(position, ()), False) for position, x in enumerate(jax.tree.leaves(result))
+        ]
         sizes = {name: size for name, size in sizes.items() if size > 1}
         known = [tuple(tuple(name for name in axis if name in sizes) for axis in x) for x in arrays + results]
         return cls(known, len(arrays), sizes)
 
     def place(self, specs: Mapping[int, Sequence[MeshAxes]], mesh: Any) -> Placement:
-        """The mesh axes that divide each name, as some arrays are sharded. If they disagree, the first counts."""
+        """Derives the mesh axes of each name from the shardings of some arrays. If they disagree, the first wins."""
         placement: Placement = {}
         for array, spec in specs.items():
             for axis, mesh_axes in zip(self.arrays[array], spec, strict=True):
-                for name, own in self._shared_out(axis, mesh_axes, mesh):
-                    if own and name not in placement and not set(own) & set().union(*placement.values()):
-                        placement[name] = own
-        # A device's part of an axis must be one run, so a faster name is divided only once the slower is used up.
+                for name, assigned in self._assign_mesh_axes(axis, mesh_axes, mesh):
+                    if assigned and name not in placement and not set(assigned) & set().union(*placement.values()):
+                        placement[name] = assigned
+        # A shard must be contiguous, so the minor name of an axis is sharded only if the major one is fully sharded.
         for axis in (axis for array in self.arrays for axis in array if len(axis) > 1):
             if count(mesh, placement.get(axis[0], ())) < self.sizes[axis[0]]:
                 placement.pop(axis[1], None)
         return placement
 
-    def _shared_out(self, axis: Axis, mesh_axes: MeshAxes, mesh: Any) -> Iterator[tuple[Name, MeshAxes]]:
+    def _assign_mesh_axes(self, axis: Axis, mesh_axes: MeshAxes, mesh: Any) -> Iterator[tuple[Name, MeshAxes]]:
+        """Assigns `mesh_axes` to the names of `axis` in order. Each name takes as many as divide its size."""
         for name in axis:
             taken = max(n for n in range(len(mesh_axes) + 1) if self.sizes[name] % count(mesh, mesh_axes[:n]) == 0)
             yield name, mesh_axes[:taken]
             mesh_axes = mesh_axes[taken:]
 
     def specs(self, placement: Placement) -> list[tuple[MeshAxes, ...]]:
-        """For each axis of each array, the mesh axes that it is then sharded over."""
+        """For each axis of each array, the mesh axes that it is sharded over under `placement`."""
         return [tuple(sum((placement.get(name, ()) for name in axis), ()) for axis in array) for array in self.arrays]
 
     def summed(self, results: Sequence[jax.Array], placement: Placement) -> list[jax.Array]:
-        """On a device: its share of each result, added to the others' along the axes which that result lacks."""
+        """All-reduces each of a device's results over the mesh axes that shard the work but not that result."""
         sums = []
         for x, spec in zip(results, self.specs(placement)[self.inputs :], strict=True):
-            lacking = tuple(axis for own in placement.values() for axis in own if axis not in sum(spec, ()))
+            lacking = tuple(axis for mesh_axes in placement.values() for axis in mesh_axes if axis not in sum(spec, ()))
             sums.append(jax.lax.psum(x, lacking) if lacking else x)
         return sums
 
 
 def divided(batch: Shape, parts: Mapping[Name, int]) -> Shape:
-    """One device's part of a batch shape."""
+    """The batch shape of one device's shard."""
     return tuple(size // parts.get(axis, 1) or size for axis, size in enumerate(batch, -len(batch)))
 
 
 def own_layout(x: Operand, placement: Placement) -> Operand:
-    """On a device: `x` with its own patterns of a static layout that differs along a divided axis, as a dynamic one."""
+    """Slices out this device's shard of a static layout that differs along a sharded axis, as a dynamic layout."""
     batch = x.layout_batch
     axes = [axis for axis in range(-len(batch), 0) if batch[axis] > 1 and axis in placement]
     if not axes or not x.pattern.is_static:
         return x
 
-    def own(table: jax.Array) -> jax.Array:
+    def local_shard(table: jax.Array) -> jax.Array:
         for axis in axes:
             size = batch[axis] // jax.lax.axis_size(placement[axis])
             start = jax.lax.axis_index(placement[axis]) * size
             table = jax.lax.dynamic_slice_in_dim(table, start, size, len(batch) + axis)
         return table
 
-    tables = jax.tree.map(lambda table: own(jnp.asarray(table)), x.pattern.tables)
+    tables = jax.tree.map(lambda table: local_shard(jnp.asarray(table)), x.pattern.tables)
     return dataclasses.replace(x, layout=Layout(x.pattern.shape, x.pattern.block, False, tables))

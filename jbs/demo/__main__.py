@@ -73,13 +73,15 @@ def run(text: np.ndarray, steps: int | None) -> None:
     )
     print(f"held-out loss before: {evaluate(recipe, params, held_out):.3f} nats per byte", flush=True)
     trained, speed = train(
-        recipe, params, seen, lambda number, loss: print(f"step {number:4}/{recipe.steps}  loss {loss:.3f}", flush=True)
+        recipe, params, seen, lambda step, loss: print(f"step {step:4}/{recipe.steps}  loss {loss:.3f}", flush=True)
     )
     print(f"held-out loss after: {evaluate(recipe, trained, held_out):.3f} nats per byte")
     print(f"speed: {speed:,.0f} tokens per second", flush=True)
     if on_gpu:
-        twin = dataclasses.replace(recipe, model=dataclasses.replace(model, dense=True), steps=min(recipe.steps, 50))
-        _, dense_speed = train(twin, densified(params), seen)
+        baseline = dataclasses.replace(
+            recipe, model=dataclasses.replace(model, dense=True), steps=min(recipe.steps, 50)
+        )
+        _, dense_speed = train(baseline, densified(params), seen)
         print(f"dense masked operations: {dense_speed:,.0f} tokens per second; jbs runs at {speed / dense_speed:.2f}x")
 
 

@@ -1,4 +1,4 @@
-"""A byte-level transformer with windowed attention and block-sparse feed-forward weights, and its dense twin."""
+"""A byte-level transformer with sliding-window attention and block-sparse MLP weights, and its dense baseline."""
 
 import dataclasses
 from typing import Any
@@ -15,7 +15,7 @@ VOCABULARY = 256
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """The sizes of a model. With `dense` and `densified` parameters, it uses masked dense operations."""
+    """The sizes of a model. With `dense=True` and parameters from `densified`, it uses masked dense operations."""
 
     layers: int
     width: int
@@ -34,7 +34,7 @@ class Model:
             return jax.random.normal(next(keys), shape) * gain / shape[-2] ** 0.5
 
         def sparse(rows: int, columns: int, gain: float = 1.0) -> jbs.BlockSparse:
-            """One for each layer. They share a static layout, so that `scan` can slice them."""
+            """A weight for each layer. The layers share a static layout, so that `scan` can slice them."""
             layout = jbs.layouts.random(next(keys), (rows, columns), self.block, self.density)
             return jbs.to_sparse(matrix(self.layers, rows, columns, gain=gain / self.density**0.5), layout)
 
@@ -53,11 +53,11 @@ class Model:
         params = jax.tree.map(lambda weight: weight.astype(self.dtype), params)
         x = jax.nn.one_hot(text[:, :-1], VOCABULARY, dtype=self.dtype) @ params["embed"]
         x, _ = jax.lax.scan(self._layer, x, params["layers"])
-        return -self._log_probs(_normalised(x) @ params["read"], text[:, 1:]).mean()
+        return -self._log_probs(_rms_norm(x) @ params["read"], text[:, 1:]).mean()
 
     def _layer(self, x: jax.Array, layer: Params) -> tuple[jax.Array, None]:
-        x += self._attention(_normalised(x) @ layer["qkv"]) @ layer["mix"]
-        return x + jax.nn.gelu(_normalised(x) @ layer["up"]) @ layer["down"], None
+        x += self._attention(_rms_norm(x) @ layer["qkv"]) @ layer["mix"]
+        return x + jax.nn.gelu(_rms_norm(x) @ layer["up"]) @ layer["down"], None
 
     def _log_probs(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
         if self.dense:
@@ -67,12 +67,12 @@ class Model:
 
     def _attention(self, qkv: jax.Array) -> jax.Array:
         q, k, v = jnp.unstack(qkv.reshape((len(qkv), self.context, 3, self.heads, -1)), axis=2)
-        q, k = _rotated(q), _rotated(k)
+        q, k = _rope(q), _rope(k)
         if self.dense:
-            mixed = jax.nn.dot_product_attention(q, k, v, local_window_size=(self.look_back, 0))
+            out = jax.nn.dot_product_attention(q, k, v, local_window_size=(self.look_back, 0))
         else:
-            mixed = jbs.attention(q, k, v, jbs.masks.window(self.look_back))
-        return jax.lax.collapse(mixed, 2)
+            out = jbs.attention(q, k, v, jbs.masks.window(self.look_back))
+        return jax.lax.collapse(out, 2)
 
 
 @jax.tree_util.register_dataclass
@@ -90,7 +90,7 @@ class Masked:
 
 
 def densified(params: Params) -> Params:
-    """The parameters of the dense twin."""
+    """The parameters of the dense baseline."""
 
     def is_sparse(value: Any) -> bool:
         return isinstance(value, jbs.BlockSparse)
@@ -98,15 +98,15 @@ def densified(params: Params) -> Params:
     return jax.tree.map(lambda x: Masked(jbs.to_dense(x), x.layout) if is_sparse(x) else x, params, is_leaf=is_sparse)
 
 
-def _normalised(x: jax.Array) -> jax.Array:
+def _rms_norm(x: jax.Array) -> jax.Array:
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype)
 
 
-def _rotated(x: jax.Array) -> jax.Array:
+def _rope(x: jax.Array) -> jax.Array:
     """Rotary position embedding of `[batch, context, heads, size]`."""
-    speeds = jnp.geomspace(1, 1e-3, x.shape[-1] // 2, dtype=jnp.float32)
-    angles = jnp.outer(jnp.arange(x.shape[1], dtype=jnp.float32), speeds)[None, :, None]
+    frequencies = jnp.geomspace(1, 1e-3, x.shape[-1] // 2, dtype=jnp.float32)
+    angles = jnp.outer(jnp.arange(x.shape[1], dtype=jnp.float32), frequencies)[None, :, None]
     cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)

@@ -25,13 +25,13 @@ class Recipe:
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _step(recipe: Recipe, state: State, text: jax.Array, number: jax.Array) -> tuple[State, jax.Array]:
+def _step(recipe: Recipe, state: State, text: jax.Array, step: jax.Array) -> tuple[State, jax.Array]:
     params, mean, square = state
     # The layouts are static, so the gradient has the parameters' own structure, BlockSparse included.
     loss, gradient = jax.value_and_grad(recipe.model.loss)(params, text)
-    progress = number / recipe.steps
+    progress = step / recipe.steps
     rate = recipe.learning_rate * jnp.minimum(10 * progress, 1.1 - progress)
-    rate *= jnp.sqrt(1 - _BETAS[1] ** number) / (1 - _BETAS[0] ** number)
+    rate *= jnp.sqrt(1 - _BETAS[1] ** step) / (1 - _BETAS[0] ** step)
     mean = jax.tree.map(lambda m, g: _BETAS[0] * m + (1 - _BETAS[0]) * g, mean, gradient)
     square = jax.tree.map(lambda s, g: _BETAS[1] * s + (1 - _BETAS[1]) * g * g, square, gradient)
     params = jax.tree.map(lambda p, m, s: p - rate * m / (jnp.sqrt(s) + 1e-9), params, mean, square)
@@ -49,13 +49,13 @@ def train(
     zeros = functools.partial(jax.tree.map, jnp.zeros_like, params)
     state, context = (jax.tree.map(jnp.copy, params), zeros(), zeros()), recipe.model.context
     starts = np.random.default_rng(0).integers(len(text) - context, size=(recipe.steps, recipe.batch))
-    for number, batch in enumerate(starts, 1):
-        state, loss = _step(recipe, state, _windows(text, batch, context), np.float32(number))
-        if number == 1:
+    for step, batch in enumerate(starts, 1):
+        state, loss = _step(recipe, state, _windows(text, batch, context), np.float32(step))
+        if step == 1:
             loss.block_until_ready()
             start = time.perf_counter()
-        if report and (number == 1 or number % max(recipe.steps // 10, 1) == 0):
-            report(number, float(loss))
+        if report and (step == 1 or step % max(recipe.steps // 10, 1) == 0):
+            report(step, float(loss))
     jax.block_until_ready(state)
     return state[0], (recipe.steps - 1) * recipe.batch * context / (time.perf_counter() - start)
 

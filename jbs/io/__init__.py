@@ -1,4 +1,4 @@
-"""Matrices from and to SciPy and files. All of it runs on the host, and calls no kernel."""
+"""Conversion from and to SciPy, and saving and loading of files. All of it runs on the host and launches no kernel."""
 
 from jbs.io.checkpoints import migrate_checkpoint
 from jbs.io.files import load, save

@@ -1,4 +1,4 @@
-"""Replaces a file in one step, so that a reader or a crash finds the old one or the new one, whole."""
+"""Replaces a file atomically, so that a reader, even after a crash, finds either the old or the new file complete."""
 
 import contextlib
 import errno
@@ -10,17 +10,17 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[str]:
-    """Yields a temporary path to write to. If all goes well it then replaces `path`, or the file that it links to."""
+    """Yields a temporary path to write to. On success it replaces `path`, or the file that `path` links to."""
     target = os.path.realpath(path)
     old = _replaceable(path)
     temporary = os.path.join(os.path.dirname(target), f".jbs-{secrets.token_hex(8)}.tmp")
     try:
         with open(temporary, "xb"):
             # A writer may put a file of its own here, so note the permissions that `open` gave this one.
-            model = old or os.stat(temporary)
+            template = old or os.stat(temporary)
         yield temporary
         with open(temporary, "r+b") as file:
-            _copy_permissions(model, temporary)
+            _copy_permissions(template, temporary)
             os.fsync(file.fileno())
         os.replace(temporary, target)
     except BaseException as error:
@@ -38,7 +38,10 @@ def replacing(path: str) -> Iterator[str]:
 
 
 def _replaceable(path: str) -> os.stat_result | None:
-    """The status of the file at `path`, if any. A rename would also replace a device or a read-only file."""
+    """Checks that `path` may be replaced, and returns its status, or None if it does not exist.
+
+    Without the checks, a rename would also replace a device or a read-only file.
+    """
     if not os.path.basename(path) or os.path.isdir(path):
         raise IsADirectoryError(errno.EISDIR, "Expected the name of a file, not of a folder", path)
     try:
@@ -52,11 +55,11 @@ def _replaceable(path: str) -> os.stat_result | None:
     return status
 
 
-def _copy_permissions(model: os.stat_result, path: str) -> None:
-    """As far as the user's rights and the file system allow."""
+def _copy_permissions(template: os.stat_result, path: str) -> None:
+    """Gives `path` the owner, group and mode of `template`, as far as the user's rights and the file system allow."""
     if hasattr(os, "chown"):
         with contextlib.suppress(OSError):
-            os.chown(path, -1, model.st_gid)
-            os.chown(path, model.st_uid, -1)
+            os.chown(path, -1, template.st_gid)
+            os.chown(path, template.st_uid, -1)
     with contextlib.suppress(OSError):
-        os.chmod(path, stat.S_IMODE(model.st_mode))
+        os.chmod(path, stat.S_IMODE(template.st_mode))

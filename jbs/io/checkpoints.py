@@ -14,8 +14,9 @@ def migrate_checkpoint[Tree](restore: Callable[[Any], Any], target: Tree) -> Tre
     Such a checkpoint does not say which patterns it was for, so `target` must have the ones that it was saved with.
 
     Args:
-        restore: Takes a target and returns what was saved, such as `lambda target: checkpointer.restore(path, target)`.
-        target: What you would give that function for a checkpoint of this release.
+        restore: A function that takes a target and returns what was saved, such as
+            `lambda target: checkpointer.restore(path, target)`.
+        target: The target that you would pass to that function for a checkpoint of the current release.
 
     Example:
         >>> target = {"w": jbs.from_dense(jnp.eye(32), 16)}

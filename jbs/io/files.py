@@ -11,7 +11,7 @@ from jbs.sparse.layout import Layout
 
 
 def save(path: str | os.PathLike[str], x: BlockSparse | Layout) -> None:
-    """Writes `x` to a safetensors file, bit for bit. A file at `path` is replaced whole, or not at all.
+    """Writes `x` to a safetensors file, bit for bit. An existing file at `path` is replaced atomically.
 
     Args:
         path: The file, with no suffix added. If it is a symbolic link, its target is replaced.
@@ -40,7 +40,8 @@ def load(path: str | os.PathLike[str]) -> BlockSparse | Layout:
     """Reads the BlockSparse or Layout that `save` wrote, in this release or an earlier one, onto the default device.
 
     Raises:
-        ValueError: If the file is damaged, foreign or of a later format, or holds 64-bit values and x64 is off.
+        ValueError: If the file is damaged, was not written by `save`, has a later format version, or holds 64-bit
+            values while x64 is off.
         OSError: If it cannot be opened.
 
     Example:
@@ -51,9 +52,9 @@ def load(path: str | os.PathLike[str]) -> BlockSparse | Layout:
         BlockSparse(bfloat16[40, 40], block=(16, 16), capacity=5, dynamic)
     """
     path = checked_path(path)
-    open(path, "rb").close()  # For Python's errors: safetensors calls a folder "No such device".
+    open(path, "rb").close()  # Raises Python's clearer errors: safetensors reports a folder as "No such device".
     try:
-        # A mapped file that shrinks while it is read would kill the process.
+        # Use pread, because a memory-mapped file that shrinks while it is read would kill the process.
         with safe_open(path, "numpy", backend="pread") as file:
             return schema.decode(file)
     except SafetensorError as error:

@@ -12,7 +12,7 @@ import numpy as np
 from jbs.base import checks
 from jbs.base.checks import Pair, Shape
 
-# About the peak of `tables.from_entries` in NumPy, for each block row, block column and slot.
+# Roughly the peak memory of `block_csr.from_entries` in NumPy, for each block row, block column and slot.
 _TABLE_BYTES = 24
 _MAX_BATCH_AXES = 31  # NumPy sorts arrays of up to 32 axes.
 
@@ -43,7 +43,10 @@ def memory() -> int:
 
 
 def require_room(what: str, size: int, advice: str = "") -> None:
-    """Refuses `size` bytes that cannot fit. The system may grant them, and kill the process once they are used."""
+    """Refuses an allocation of `size` bytes that exceeds the machine's memory.
+
+    The system might grant it, and then kill the process once the memory is used.
+    """
     if size > memory():
         raise ValueError(
             f"{what} would take {size / 2**30:,.1f} GiB, but this machine has {memory() / 2**30:,.1f} GiB{advice}"
@@ -51,7 +54,7 @@ def require_room(what: str, size: int, advice: str = "") -> None:
 
 
 def require_room_for_tables(batch: Shape, grid: Pair, capacity: int) -> None:
-    """Refuses a layout whose tables cannot be built."""
+    """Refuses a layout whose block CSR and CSC indices are too large to build."""
     checks.count("the number of batch axes", len(batch), _MAX_BATCH_AXES)
     matrices = math.prod(max(size, 1) for size in batch)  # NumPy indexes each axis, even beside an empty one.
     size = matrices * (sum(grid) + capacity + 2) * _TABLE_BYTES

@@ -1,6 +1,7 @@
 """The format that docs/files.md specifies: a BlockSparse or a Layout as tensors and a line of JSON.
 
-Saved files must open in every later release. So a change takes a new version, and the earlier ones are still read.
+Saved files must open in every later release. Any change therefore needs a new format version, and the earlier
+versions must still be read.
 """
 
 import dataclasses
@@ -22,7 +23,8 @@ from jbs.sparse.array import BlockSparse
 from jbs.sparse.layout import Layout, grid_of
 
 VERSION = 2
-# The one key of the metadata. safetensors writes several in a random order, so equal values would give unequal files.
+# The only key of the metadata. safetensors writes multiple keys in a random order, which would give different files for
+# equal values.
 KEY = "jbs"
 
 _CODES = {
@@ -34,12 +36,12 @@ _BYTES = (
     *("float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
     "float8_e8m0fnu",
 )
-# The dtype that each one's bits are stored as: its own, if safetensors can read that into NumPy.
+# Maps each dtype to the one that its bits are stored as. That is the same dtype if safetensors can read it into NumPy.
 _STORED_AS = {name: name for name in _CODES} | dict.fromkeys(_BYTES, "uint8") | {"complex128": "float64"}
 
 
 def encode(x: BlockSparse | Layout) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The tensors and metadata for a concrete value. Refuses what `decode` would."""
+    """The tensors and metadata for a concrete value. It refuses anything that `decode` would refuse."""
     with checks.keeping_concrete():
         layout = x if isinstance(x, Layout) else x.layout.broadcast_to(x.shape[:-2])
     header: dict[str, Any] = {
@@ -64,10 +66,10 @@ def encode(x: BlockSparse | Layout) -> tuple[dict[str, np.ndarray], dict[str, st
 
 
 def _checksum(header: dict[str, Any], tensors: dict[str, np.ndarray]) -> int:
-    """Of the header's other fields and the tensors' shapes, and then of the tensors' bytes."""
+    """The CRC-32 of the header's shape, block, static and dtype fields, the tensors' shapes, and their bytes."""
     names = sorted(tensors)
-    facts = [header[name] for name in ("shape", "block", "static", "dtype")] + [tensors[name].shape for name in names]
-    checksum = zlib.crc32(json.dumps(facts, separators=(",", ":")).encode())
+    fields = [header[name] for name in ("shape", "block", "static", "dtype")] + [tensors[name].shape for name in names]
+    checksum = zlib.crc32(json.dumps(fields, separators=(",", ":")).encode())
     for name in names:
         checksum = zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data, checksum)
     return checksum
@@ -169,8 +171,10 @@ def _check_coordinates(rows: np.ndarray, columns: np.ndarray, grid: Pair, is_sta
 
     def refuse(wrong: np.ndarray, cause: str) -> None:
         if wrong.any():
-            at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
-            raise ValueError(f"the layout's block ({rows[at]}, {columns[at]}), in slot {list(at)}, {cause}")
+            position = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+            raise ValueError(
+                f"the layout's block ({rows[position]}, {columns[position]}), in slot {list(position)}, {cause}"
+            )
 
     used = (rows != -1) | (columns != -1)
     refuse(used & ((rows < 0) | (rows >= grid[0]) | (columns < 0) | (columns >= grid[1])), f"is off the {grid} grid")
@@ -178,5 +182,5 @@ def _check_coordinates(rows: np.ndarray, columns: np.ndarray, grid: Pair, is_sta
     steps = np.diff(rows.astype(np.int64) * grid[1] + columns, axis=-1, prepend=-1)
     refuse(used & (steps == 0), "is repeated")
     refuse(used & (steps < 0), "is not sorted in row-major order")
-    if is_static and (most := used.sum(-1).max(initial=0)) != rows.shape[-1]:
-        raise ValueError(f"a static layout's capacity must be its largest block count, {most}, got {rows.shape[-1]}")
+    if is_static and (max_nnz := used.sum(-1).max(initial=0)) != rows.shape[-1]:
+        raise ValueError(f"a static layout's capacity must be its largest block count, {max_nnz}, got {rows.shape[-1]}")

@@ -1,4 +1,4 @@
-"""Moves between SciPy's sparse matrices and BlockSparse, entry by entry, on the host."""
+"""Converts between SciPy's sparse matrices and BlockSparse on the host, through COO entries."""
 
 import math
 from typing import Any
@@ -17,10 +17,10 @@ type Index = tuple[np.ndarray, ...]  # the coordinates of some entries, an array
 
 
 def from_scipy(matrix: scipy.sparse.sparray | scipy.sparse.spmatrix | np.ndarray, block: Block) -> BlockSparse:
-    """Stores the blocks of a SciPy matrix that hold anything but zero, on a static layout.
+    """Converts a SciPy matrix to a BlockSparse on a static layout, storing the blocks that have a nonzero entry.
 
-    The dense matrix is never built. Repeated entries are summed, and explicit zeros store no block.
-    Without x64, 64-bit values are narrowed as by `jnp.asarray`, but one out of range raises ValueError.
+    The dense matrix is never built. Repeated entries are summed, and explicit zeros store no block. Without x64, 64-bit
+    values are narrowed as `jnp.asarray` narrows them, but a value that does not fit raises ValueError.
 
     Args:
         matrix: A sparse matrix or array of any format, or a NumPy array. Leading axes are batch axes.
@@ -48,10 +48,10 @@ def from_scipy(matrix: scipy.sparse.sparray | scipy.sparse.spmatrix | np.ndarray
     index, values = _nonzero_entries(matrix)
     values = _narrowed(values, index)
     (rows, in_rows), (columns, in_columns) = np.divmod(index[-2], block[0]), np.divmod(index[-1], block[1])
-    # A cell is a place on the grid of one matrix. Ascending cells are in the order of the slots.
+    # A cell is the flat index of a block in the batch of block grids. Sorted cells are in the order of the slots.
     cells, cell_of = np.unique(np.ravel_multi_index((*index[:-2], rows, columns), batch + grid), return_inverse=True)
-    owners, rows, columns = np.unravel_index(cells, (count, *grid))
-    slots = np.arange(cells.size) - np.searchsorted(owners, owners)
+    matrices, rows, columns = np.unravel_index(cells, (count, *grid))
+    slots = np.arange(cells.size) - np.searchsorted(matrices, matrices)
     capacity = int(slots.max(initial=-1)) + 1
     host.require_room(
         f"the {count * capacity:,} blocks of {block} for the {values.size:,} entries of matrix",
@@ -60,22 +60,22 @@ def from_scipy(matrix: scipy.sparse.sparray | scipy.sparse.spmatrix | np.ndarray
     )
 
     coordinates = np.full((2, count, capacity), -1, np.int32)
-    coordinates[:, owners, slots] = rows, columns
+    coordinates[:, matrices, slots] = rows, columns
     rows, columns = coordinates.reshape((2, *batch, capacity))
     blocks = np.zeros((count * capacity, *block), values.dtype)
-    blocks[(owners * capacity + slots)[cell_of], in_rows, in_columns] = values
+    blocks[(matrices * capacity + slots)[cell_of], in_rows, in_columns] = values
     with checks.keeping_concrete():
         layout = Layout.from_entries(rows, columns, shape, block, None)
         return BlockSparse(blocks.reshape((*batch, capacity, *block)), layout)
 
 
 def _nonzero_entries(matrix: Any) -> tuple[Index, np.ndarray]:
-    """The coordinates and values of what is not zero once repeats are summed."""
+    """The coordinates and values of the entries that are nonzero after duplicates are summed."""
     if isinstance(matrix, np.ndarray):
         index = np.nonzero(matrix)
         return index, np.asarray(matrix)[index]
     given = matrix.tocoo()
-    # A new array leaves the caller's alone, and does not take its word that it has no repeats.
+    # Building a new array leaves the caller's unchanged, and ignores any claim of its that it has no duplicates.
     summed = scipy.sparse.coo_array((given.data, given.coords), shape=given.shape)
     summed.sum_duplicates()
     keep = summed.data != 0
@@ -121,7 +121,7 @@ def to_scipy(x: BlockSparse) -> scipy.sparse.coo_array:
     x.layout.require_whole("x's layout")
     blocks = np.asarray(x.blocks).astype(_scipy_dtype(x.dtype), copy=False)
     (rows, row_is_inside), (columns, column_is_inside) = (
-        _lines(np.asarray(coordinates), block, size, blocks.shape[:-2])
+        _entry_positions(np.asarray(coordinates), block, size, blocks.shape[:-2])
         for coordinates, block, size in zip(x.layout.coordinates, x.layout.block, x.layout.shape, strict=True)
     )
     keep = (blocks != 0) & row_is_inside[..., :, None] & column_is_inside[..., None, :]
@@ -130,10 +130,10 @@ def to_scipy(x: BlockSparse) -> scipy.sparse.coo_array:
     return scipy.sparse.coo_array((blocks[keep], index), shape=x.shape)
 
 
-def _lines(coordinates: np.ndarray, block: int, size: int, slots: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix's row (or column) for each one of each slot, `[*slots, block]`, and whether it is no padding."""
-    lines = np.broadcast_to(coordinates[..., None] * block + np.arange(block, dtype=np.int32), (*slots, block))
-    return lines, (lines >= 0) & (lines < size)
+def _entry_positions(coordinates: np.ndarray, block: int, size: int, slots: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix row (or column) of each row of each slot, `[*slots, block]`, and whether it is inside the matrix."""
+    positions = np.broadcast_to(coordinates[..., None] * block + np.arange(block, dtype=np.int32), (*slots, block))
+    return positions, (positions >= 0) & (positions < size)
 
 
 def _scipy_dtype(dtype: np.dtype) -> np.dtype:

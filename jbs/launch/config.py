@@ -16,7 +16,7 @@ class LaunchConfig:
     """A kernel receives its config as the compile-time argument `CONFIG`."""
 
     num_warps: int = 4
-    num_stages: int = 1  # of the pipeline that loads tiles ahead of their use
+    num_stages: int = 1  # the depth of the pipeline that loads tiles ahead of their use
     num_ctas: int = 1  # the programs in a cluster, which run together and share loads
     maxnreg: int | None = None  # the most registers for a thread, so that several programs fit on one SM
 

@@ -1,4 +1,4 @@
-"""Turns operands into kernel arguments."""
+"""Builds the compile-time descriptions of operands that kernels take: shapes, strides and batch broadcasting."""
 
 import dataclasses
 import math
@@ -18,7 +18,14 @@ from jbs_kernels.common.specs import BatchMap, BatchSchedule, Matrix
 
 @dataclasses.dataclass(frozen=True)
 class Batches:
-    """How a launch numbers its matrices: those of the result in order, each with the ones summed into it."""
+    """The batch indices of a launch.
+
+    They run over the result's matrices in order. The matrices that are summed into one result have consecutive indices.
+
+    Attributes:
+        joint: The batch shape that all the operands broadcast to.
+        result: The result's batch shape, which has size 1 along the summed axes.
+    """
 
     joint: Shape
     result: Shape
@@ -28,53 +35,62 @@ class Batches:
 
     @classmethod
     def of(cls, *operands: Operand) -> "Batches":
-        """For operands of which the last is the result."""
+        """The batches of some operands, the last of which is the result."""
         return cls(joint_batch(*operands), operands[-1].data_batch)
 
     @property
     def matrices(self) -> int:
+        """The number of matrices in the result."""
         return math.prod(self.result)
 
     @property
     def summed(self) -> int:
+        """The number of batch indices that are summed into each matrix of the result."""
         return math.prod(self.joint) // self.matrices
 
     def map_to(self, batch: Shape, without: int | None = None) -> BatchMap:
-        """From a batch number to a matrix of an array with that batch shape: the first along the axis `without`."""
+        """Maps a batch index to a matrix of an array with the batch shape `batch`.
+
+        Along the axis `without`, the map always gives the first matrix.
+        """
         batch = (1,) * (len(self.joint) - len(batch)) + batch
         order = sorted(range(len(batch)), key=lambda axis: self.result[axis] != self.joint[axis])
         return tuple(
-            (math.prod(self.joint[later] for later in order[place + 1 :]), batch[axis], math.prod(batch[axis + 1 :]))
-            for place, axis in enumerate(order)
+            (math.prod(self.joint[later] for later in order[position + 1 :]), batch[axis], math.prod(batch[axis + 1 :]))
+            for position, axis in enumerate(order)
             if batch[axis] > 1 and axis != without
         )
 
     def schedule(self, source: Shape) -> BatchSchedule:
-        """Puts together the results that differ only along axes where the batch shape `source` has size 1."""
-        groups = tuple(1 if theirs == 1 else size for size, theirs in zip(self.result, source, strict=True))
-        turns = Batches(self.result, groups)
-        return BatchSchedule(turns.map_to(self.result), turns.summed, self.summed)
+        """Orders the result's matrices so that those which read the same source matrix are worked on together.
+
+        They differ only along the axes where the batch shape `source` has size 1.
+        """
+        groups = tuple(1 if source_size == 1 else size for size, source_size in zip(self.result, source, strict=True))
+        grouped = Batches(self.result, groups)
+        return BatchSchedule(grouped.map_to(self.result), grouped.summed, self.summed)
 
     def overflow(self, *layouts: Layout | None) -> jax.Array | None:
-        """A flag for each matrix of the result, if a layout can overflow."""
+        """The overflow flag of each matrix of the result, or None if none of the layouts can overflow."""
         flags = padding.overflow(self.result, *layouts)
         return None if flags is None else jnp.broadcast_to(flags, self.result)
 
-    def describe(self, x: Operand, reach: Pair | None = None) -> Matrix:
-        """The compile-time facts about `x`.
+    def describe(self, x: Operand, tile: Pair | None = None) -> Matrix:
+        """What a kernel knows about `x` at compile time.
 
         Args:
             x: An operand.
-            reach: The steps in which the kernel covers its rows and columns. By default, its blocks.
+            tile: The shape of the tiles in which the kernel covers `x`, which decides whether the last ones are
+                partial. By default, the block shape.
         """
-        reach = reach or x.block
+        tile = tile or x.block
         matrix = Matrix(
             *x.shape,
             transposed=x.transposed,
             data_map=self.map_to(x.data_batch),
             wide=x.data is not None and math.prod(x.data.shape) > checks.MAX_EXTENT,
-            partial_rows=x.shape[0] % reach[0] != 0,
-            partial_columns=x.shape[1] % reach[1] != 0,
+            partial_rows=x.shape[0] % tile[0] != 0,
+            partial_columns=x.shape[1] % tile[1] != 0,
         )
         if x.layout is None:
             return matrix

@@ -1,4 +1,4 @@
-"""Extends the routines that move data to the dtypes that Triton lacks."""
+"""Extends the backend functions that move data to the dtypes that Triton lacks."""
 
 import dataclasses
 import functools
@@ -16,26 +16,30 @@ _NATIVE = {*checks.FLOATS, jnp.dtype("float64")} | {
 }
 
 
-def for_any_dtype(routine: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Moves complex numbers by parts, and narrow ones exactly widened. Keyword arguments are left alone."""
+def for_any_dtype(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Decorates a backend function so that it accepts every dtype.
 
-    @functools.wraps(routine)
+    Complex numbers are moved as real and imaginary parts, and narrow dtypes are widened without loss. Keyword arguments
+    are passed on unchanged.
+    """
+
+    @functools.wraps(fn)
     def extended(*operands: Operand, **options: Any) -> jax.Array:
         *inputs, out = operands
         dtype = out.data.dtype
 
-        def through(convert: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        def run_converted(convert: Callable[[jax.Array], jax.Array]) -> jax.Array:
             converted = [dataclasses.replace(x, data=convert(x.data)) for x in inputs]
             result = jax.ShapeDtypeStruct(out.data.shape, converted[0].data.dtype)
-            return routine(*converted, dataclasses.replace(out, data=result), **options)
+            return fn(*converted, dataclasses.replace(out, data=result), **options)
 
         if dtype in _NATIVE:
-            return routine(*operands, **options)
+            return fn(*operands, **options)
         if jnp.issubdtype(dtype, jnp.complexfloating):
-            return jax.lax.complex(through(jnp.real), through(jnp.imag))
+            return jax.lax.complex(run_converted(jnp.real), run_converted(jnp.imag))
         if jnp.issubdtype(dtype, jnp.signedinteger):  # The maximum turns int8's sentinel into that of `dtype`.
-            return jnp.maximum(through(lambda data: data.astype(jnp.int8)), jnp.iinfo(dtype).min).astype(dtype)
+            return jnp.maximum(run_converted(lambda data: data.astype(jnp.int8)), jnp.iinfo(dtype).min).astype(dtype)
         wide = jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.uint8
-        return through(lambda data: data.astype(wide)).astype(dtype)
+        return run_converted(lambda data: data.astype(wide)).astype(dtype)
 
     return extended

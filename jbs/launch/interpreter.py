@@ -1,7 +1,7 @@
 """Runs a kernel in Triton's interpreter, on NumPy arrays and without PyTorch.
 
-Outputs are poisoned first, so that a missed write shows, and every access is checked against the
-buffers.
+Outputs are first filled with 0xFF bytes, so that a missed write shows, and every access is checked against the bounds
+of the buffers.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +14,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from jbs.launch.patches.interpreter import as_tf32, patched
 
-# One thread runs every kernel, as the interpreter keeps its state in globals. It starts here, because XLA's threads,
-# and any that they start, flush subnormal floats to zero, which a GPU does not.
+# One thread runs every kernel, because the interpreter keeps its state in globals. It is started at import, because
+# XLA's threads, and any that they start, flush subnormal floats to zero, which a GPU does not.
 _worker = ThreadPoolExecutor(1)
 _worker.submit(int).result()
 
@@ -39,20 +39,20 @@ class _Buffer:
 def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], start: Any, *args: Any) -> Any:
     """Runs `programs` programs of `kernel`, and returns arrays shaped like the leaves of `out`.
 
-    They begin as `start`, unless that is None.
+    Unless `start` is None, it holds the initial contents of those arrays.
     """
     buffers: list[_Buffer] = []
 
-    def bring(value: Any) -> Any:
+    def to_buffer(value: Any) -> Any:
         if isinstance(value, jax_triton.TensorDescriptor):
             base = as_tf32(np.asarray(value.base)) if value.round_f32_to_tf32 else value.base
-            return TensorDescriptor(bring(base), list(value.shape), list(value.strides), list(value.block_shape))
+            return TensorDescriptor(to_buffer(base), list(value.shape), list(value.strides), list(value.block_shape))
         content = None if isinstance(value, jax.ShapeDtypeStruct) else np.asarray(value)
         buffers.append(_Buffer(value.shape, value.dtype, content))
         return buffers[-1]
 
-    inputs = jax.tree.map(bring, args, is_leaf=lambda value: isinstance(value, jax_triton.TensorDescriptor))
-    outputs = jax.tree.map(bring, out if start is None else start)
+    inputs = jax.tree.map(to_buffer, args, is_leaf=lambda value: isinstance(value, jax_triton.TensorDescriptor))
+    outputs = jax.tree.map(to_buffer, out if start is None else start)
 
     def interpret() -> None:
         spans = [(buffer.data_ptr(), buffer.data_ptr() + buffer.array.nbytes) for buffer in buffers]

@@ -19,15 +19,15 @@ LABEL = "jbs_kernel"
 
 
 def launch(kernel: Any, *args: Any, out: Any, programs: int, config: LaunchConfig, **constants: Any) -> Any:
-    """Runs `kernel` on a 1-D grid, whose limit is the only one far above 65,535.
+    """Runs `kernel` on a 1-D grid, since only the first axis of a CUDA grid can be larger than 65,535.
 
     Args:
         kernel: Takes `args`, a pointer for each leaf of `out`, then `CONFIG` and `constants` by name.
         *args: Arrays, Refs that the kernel may write to, TMA descriptors of either, tuples of these, or None.
-        out: `ShapeDtypeStruct`s, where what the kernel does not write holds anything. Or arrays to start from,
-            which the kernel takes as one argument and changes in place.
-        programs: The size of the grid, in clusters if `config` has any.
-        config: Also gives the number of warps and of pipeline stages.
+        out: Either `ShapeDtypeStruct`s, for uninitialised outputs, or arrays of initial values, which the kernel takes
+            as one argument and updates in place.
+        programs: The size of the grid. It counts clusters if `config` uses them.
+        config: The kernel's `CONFIG`, which also gives the number of warps and of pipeline stages.
         **constants: Hashable compile-time arguments.
     """
     if programs > _MAX_PROGRAMS:
@@ -59,10 +59,13 @@ def _labelled(kernel: Any) -> Any:
 
 
 def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, Any], target: device.Device) -> Any:
-    """A launch that writes through a Ref meets no slice at all, and none writes into one. `buffers` says why."""
+    """Launches through jax-triton, with guards against the faults of XLA's slice fusion that `buffers` describes.
+
+    If the kernel writes through a Ref, none of its arguments may be a slice. No kernel may write into a slice.
+    """
     refs = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Ref)]
-    place = unsliced if refs else aligned
-    args = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Ref) else place(leaf), args)
+    guard = unsliced if refs else aligned
+    args = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Ref) else guard(leaf), args)
     for ref in refs:
         ref[...] = unsliced(ref[...])
     compiler.install()

@@ -31,14 +31,14 @@ class Operators(NamedTuple):
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class BlockSparse:
-    """An immutable `[..., M, N]` array that stores only the blocks its layout names.
+    """An immutable `[..., M, N]` array that stores only the blocks that its layout lists.
 
-    It is a pytree, and unpacks as `blocks, layout = x`. Padding (unused slots, and the part of an edge
-    block beyond the shape) may hold anything: it reaches no result and its gradient is zero.
+    It is a pytree, and unpacks as `blocks, layout = x`. Padding means the unused slots, and the part of an edge block
+    that lies beyond the shape. It may hold anything, because it affects no result and its gradient is zero.
 
     Args:
-        blocks: `[..., capacity, bm, bn]`, each matrix's stored blocks first, in row-major order.
-        layout: Its batch shape must broadcast to that of `blocks`.
+        blocks: `[..., capacity, bm, bn]`. Each matrix's stored blocks come first, in row-major order.
+        layout: Where the blocks lie. Its batch shape must broadcast to that of `blocks`.
 
     Example:
         >>> x = jbs.BlockSparse(jnp.ones((2, 16, 16)), jbs.layouts.banded((32, 32), 16, 0, 0))
@@ -50,9 +50,9 @@ class BlockSparse:
 
     blocks: jax.Array
     _layout: Layout
-    # A static layout has no leaves for `vmap` or `scan` to slice along with the blocks. If it has
-    # batch axes, the rank of `blocks` is kept here, so that such a slice is noticed. After one it is `_SLICED`
-    # for good, since the axis may come back in another place.
+    # A static layout has no leaves for `vmap` or `scan` to slice along with the blocks. If it has batch axes, this
+    # field records the rank of `blocks`, so that such a slice is noticed. After a slice it stays `_SLICED`, because the
+    # axis may come back in another position.
     _rank: int | None
 
     # `jbs/__init__.py` attaches these two.
@@ -91,7 +91,7 @@ class BlockSparse:
 
     @property
     def mT(self) -> BlockSparse:
-        """The transposed matrices. To multiply by them, `matmul`'s `transpose_a` and `transpose_b` copy nothing."""
+        """The transposed matrices. In a product, `matmul`'s `transpose_a` and `transpose_b` avoid this copy."""
         return self._operators.transpose(self)
 
     def astype(self, dtype: DTypeLike) -> BlockSparse:
@@ -159,7 +159,7 @@ class BlockSparse:
     @classmethod
     def tree_unflatten(cls, rank: int | None, children: Any) -> BlockSparse:
         x, (blocks, layout) = object.__new__(cls), children
-        if rank is not None and isinstance(layout, Layout):  # Other leaves, such as norms or axes, are no slices.
+        if rank is not None and isinstance(layout, Layout):  # Other leaves, such as norms or axes, are not slices.
             shape = getattr(blocks, "shape", ())
             rank = _SLICED if len(shape) < rank and shape[-3:] == (layout.capacity, *layout.block) else rank
         vars(x).update(blocks=blocks, _layout=layout, _rank=rank)
@@ -185,7 +185,7 @@ def _check_fit(name: str, shape: Shape, layout: Layout) -> None:
 
 
 def checked_layout(name: str, layout: Any) -> Layout:
-    """Requires a Layout whose tables have the shapes that its fields promise."""
+    """Requires a Layout whose block CSR and CSC indices have the shapes and dtype that its fields imply."""
     if not isinstance(layout, Layout):
         raise TypeError(f"{name} must be a Layout, got {type(layout).__name__}; see Layout.from_mask")
     if not layout.is_static:
@@ -202,7 +202,7 @@ def checked_layout(name: str, layout: Any) -> Layout:
 
 
 def checked(name: str, x: Any) -> BlockSparse:
-    """Requires a BlockSparse that is still whole. Transformations rebuild one without any check."""
+    """Requires a BlockSparse whose blocks still fit its layout. JAX's transformations rebuild one without checks."""
     if not isinstance(x, BlockSparse):
         raise TypeError(f"{name} must be a BlockSparse, got {type(x).__name__}; see jbs.to_sparse")
     if x._rank is not None and x.blocks.ndim != x._rank:

@@ -1,7 +1,7 @@
-"""The index tables behind a Layout.
+"""The block CSR and CSC indices behind a Layout, which keeps them as its `tables`.
 
-Each function takes any leading batch axes. It runs in NumPy when its inputs are concrete, and in
-JAX when one is traced, so static and dynamic layouts are built by the same code.
+Each function accepts any leading batch axes. It runs in NumPy when its inputs are concrete, and in JAX when one is
+traced, so static and dynamic layouts are built by the same code.
 """
 
 import functools
@@ -25,9 +25,14 @@ _PACK = 2**16
 
 
 class BlockIndices(NamedTuple):
-    """The stored blocks of each matrix, by row and by column. Every field is int32.
+    """The block CSR and CSC indices of each matrix. Every field is int32.
 
-    A slot is a position in `BlockSparse.blocks`. Unused slots come last in both orders.
+    `row_starts` and `columns` are CSR's row pointers and column indices, and `rows` completes the COO form.
+    `column_starts` and `column_rows` are CSC's column pointers and row indices. The blocks are stored only once, in CSR
+    order, so `column_slots` says where each block of the CSC order lies.
+
+    A slot is a position in `BlockSparse.blocks`. Unused slots come last in both orders. Checkpoints store the fields by
+    name, so the names must not change.
     """
 
     row_starts: IndexArray  # [..., block rows + 1]: the first slot of each block row
@@ -51,7 +56,7 @@ def _aligned(*arrays: IndexArray) -> list[IndexArray]:
 
 
 def argsort(keys: IndexArray) -> IndexArray:
-    """The stable order along the last axis."""
+    """A stable argsort along the last axis."""
     return sharding.argsort(keys) if is_traced(keys) else np.argsort(np.asarray(keys), stable=True).astype(np.int32)
 
 
@@ -73,7 +78,7 @@ def take(table: IndexArray, index: IndexArray) -> IndexArray:
 
 @batched(1, 1)
 def count_below(ascending: IndexArray, limits: IndexArray) -> IndexArray:
-    """How many entries of `ascending`, which are not negative, lie below each of `limits`."""
+    """A batched `searchsorted`: how many entries of the sorted, non-negative `ascending` are below each limit."""
     ascending, limits = _aligned(ascending, limits)
     batch, size = np.broadcast_shapes(ascending.shape[:-1], limits.shape[:-1]), ascending.shape[-1]
     if is_traced(ascending, limits):
@@ -81,19 +86,19 @@ def count_below(ascending: IndexArray, limits: IndexArray) -> IndexArray:
             return (ascending[..., None, :] < limits[..., None]).sum(-1, dtype=np.int32)
         search = functools.partial(jnp.searchsorted, method="scan_unrolled")  # one launch, where a loop takes many
         return jnp.vectorize(search, signature="(n),(m)->(m)")(ascending, limits).astype(np.int32)
-    # One search serves every matrix, once each has a range of values to itself.
+    # Offsetting each matrix into a range of values of its own lets one search serve them all.
     matrix = np.arange(math.prod(batch), dtype=np.int64).reshape((*batch, 1))
     found = np.searchsorted((ascending + (matrix << 32)).ravel(), limits + (matrix << 32))
     return (found - matrix * size).astype(np.int32)
 
 
-def _count_before(counts: IndexArray, places: IndexArray) -> IndexArray:
-    """The sum of the `counts` before each of `places`, which run from 0 to their length."""
+def _count_before(counts: IndexArray, positions: IndexArray) -> IndexArray:
+    """The exclusive prefix sum of `counts` at each of `positions`, which range from 0 to the length of `counts`."""
     xp, size = namespace(counts), counts.shape[-1]
     if is_traced(counts) and counts.size * size <= _COMPARE_ALL:  # One launch, where a scan takes several.
-        is_before = arange_like(counts, size)[..., None, :] < places[..., None]
+        is_before = arange_like(counts, size)[..., None, :] < positions[..., None]
         return jnp.where(is_before, counts[..., None, :], 0).sum(-1, dtype=np.int32)
-    return take(xp.cumulative_sum(counts, axis=-1, dtype=np.int32, include_initial=True), places)
+    return take(xp.cumulative_sum(counts, axis=-1, dtype=np.int32, include_initial=True), positions)
 
 
 def _first_positions(running: IndexArray, capacity: int) -> IndexArray:
@@ -102,45 +107,49 @@ def _first_positions(running: IndexArray, capacity: int) -> IndexArray:
     return namespace(positions).where(positions < running.shape[-1], positions, -1)
 
 
-def _fit(total: IndexArray, capacity: int | None) -> int:
-    """The capacity for matrices of `total` blocks. Without one given, `total` must be concrete."""
+def _fit_capacity(nnz: IndexArray, capacity: int | None) -> int:
+    """Checks that `nnz` blocks fit `capacity`, and returns it. None stands for the largest concrete `nnz`."""
     if capacity is None:
-        return int(total.max(initial=0))
-    if not is_traced(total) and total.max(initial=0) > capacity:
+        return int(nnz.max(initial=0))
+    if not is_traced(nnz) and nnz.max(initial=0) > capacity:
         raise ValueError(
-            f"the layout has {total.max()} blocks in one matrix, more than capacity={capacity}; "
-            f"pass a capacity of at least {total.max()}"
+            f"the layout has {nnz.max()} blocks in one matrix, more than capacity={capacity}; "
+            f"pass a capacity of at least {nnz.max()}"
         )
     return capacity
 
 
 @batched(1)
 def select(keep: IndexArray, capacity: int | None) -> tuple[IndexArray, IndexArray]:
-    """The first `capacity` positions where `keep` holds, then -1; and how many there are in all."""
+    """Stream compaction: the first `capacity` positions where `keep` is true, padded with -1, and the full count."""
     if not is_traced(keep):
         return _select_on_host(np.asarray(keep), capacity)
-    total = keep.sum(-1, dtype=np.int32)
+    nnz = keep.sum(-1, dtype=np.int32)
     running = _count_before(keep.astype(np.int32), arange_like(keep, keep.shape[-1]) + 1)
-    return _first_positions(running, _fit(total, capacity)), total
+    return _first_positions(running, _fit_capacity(nnz, capacity)), nnz
 
 
 def _select_on_host(keep: np.ndarray, capacity: int | None) -> tuple[IndexArray, IndexArray]:
     """`select` with one quick pass over `keep`, and then work only for what is kept."""
     batch = keep.shape[:-1]
     matrices, positions = np.divmod(np.flatnonzero(keep), max(keep.shape[-1], 1))
-    total = np.bincount(matrices, minlength=math.prod(batch)).astype(np.int32).reshape(batch)
-    kept = np.full((*batch, _fit(total, capacity)), -1, np.int32)
-    kept[arange_like(kept, kept.shape[-1]) < total[..., None]] = positions
-    return kept, total
+    nnz = np.bincount(matrices, minlength=math.prod(batch)).astype(np.int32).reshape(batch)
+    kept = np.full((*batch, _fit_capacity(nnz, capacity)), -1, np.int32)
+    kept[arange_like(kept, kept.shape[-1]) < nnz[..., None]] = positions
+    return kept, nnz
 
 
-def _starts(lines: IndexArray, size: int) -> IndexArray:
-    return count_below(namespace(lines).where(lines < 0, size, lines), arange_like(lines, size + 1))
+def _starts(coordinates: IndexArray, size: int) -> IndexArray:
+    """The CSR or CSC pointers for sorted block rows or block columns, in which unused slots hold -1."""
+    return count_below(
+        namespace(coordinates).where(coordinates < 0, size, coordinates), arange_like(coordinates, size + 1)
+    )
 
 
 def _from_row_major(
-    row_starts: IndexArray, rows: IndexArray, columns: IndexArray, width: int, total: IndexArray
+    row_starts: IndexArray, rows: IndexArray, columns: IndexArray, width: int, nnz: IndexArray
 ) -> BlockIndices:
+    """Completes the indices from their CSR half, by sorting the blocks into CSC order."""
     xp = namespace(rows, columns)
     slots = argsort(xp.where(columns < 0, width, columns))
     return BlockIndices(
@@ -150,13 +159,13 @@ def _from_row_major(
         column_starts=_starts(take(columns, slots), width),
         column_rows=take(rows, slots),
         column_slots=slots,
-        overflowed=xp.asarray(total > rows.shape[-1], dtype=np.int32),
+        overflowed=xp.asarray(nnz > rows.shape[-1], dtype=np.int32),
     )
 
 
 @batched(2)
 def from_mask(mask: IndexArray, capacity: int | None) -> BlockIndices:
-    """Tables for a boolean `[..., block rows, block columns]` mask."""
+    """The indices for a boolean `[..., block rows, block columns]` mask."""
     xp, (*batch, height, width) = namespace(mask), mask.shape
     if is_traced(mask) and mask.size > _PACK:
         return _from_words(mask, capacity)
@@ -164,35 +173,37 @@ def from_mask(mask: IndexArray, capacity: int | None) -> BlockIndices:
         in_row = _count_before(mask.astype(np.int32), arange_like(mask, width) + 1)
         counts = in_row[..., -1] if width else mask.sum(-1, dtype=np.int32)
         starts = _count_before(counts, arange_like(counts, height + 1))
-        running, total = (starts[..., :-1, None] + in_row).reshape((*batch, height * width)), starts[..., -1]
-        cells = _first_positions(running, _fit(total, capacity))
+        running, nnz = (starts[..., :-1, None] + in_row).reshape((*batch, height * width)), starts[..., -1]
+        cells = _first_positions(running, _fit_capacity(nnz, capacity))
     else:
-        cells, total = select(np.asarray(mask).reshape((*batch, height * width)), capacity)
+        cells, nnz = select(np.asarray(mask).reshape((*batch, height * width)), capacity)
     rows, columns = (xp.where(cells < 0, -1, part) for part in xp.divmod(cells, max(width, 1)))
     row_starts = xp.minimum(starts, capacity) if is_traced(mask) else _starts(rows, height)
-    return _from_row_major(row_starts, rows, columns, width, total)
+    return _from_row_major(row_starts, rows, columns, width, nnz)
 
 
 def _from_words(mask: jax.Array, capacity: int | None) -> BlockIndices:
-    """`from_mask` that finds each slot's word of 32 cells, and then its bit."""
+    """`from_mask` for a large traced mask, packed into 32-bit words. It finds each slot's word, and then its bit."""
     *batch, height, width = mask.shape
     per_row = -(-width // 32)
     bits = jnp.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, -width % 32)]).reshape((*batch, height * per_row, 32))
     words = (bits.astype(np.int32) << arange_like(bits, 32)).sum(-1, dtype=np.int32)
     before = jnp.cumulative_sum(jax.lax.population_count(words), axis=-1, dtype=np.int32, include_initial=True)
-    total = before[..., -1]
-    slots = arange_like(before, _fit(total, capacity))
-    which = count_below(before[..., 1:], slots + 1)
-    word, rank, bit = take(words, which), slots - take(before, which), jnp.zeros_like(which)
+    nnz = before[..., -1]
+    slots = arange_like(before, _fit_capacity(nnz, capacity))
+    word_index = count_below(before[..., 1:], slots + 1)
+    word, rank, bit = take(words, word_index), slots - take(before, word_index), jnp.zeros_like(word_index)
     for step in (16, 8, 4, 2, 1):
         bit = jnp.where(jax.lax.population_count(word & ~(-1 << (bit + step))) <= rank, bit + step, bit)
-    rows, columns = (jnp.where(slots < total[..., None], x, -1) for x in (which // per_row, which % per_row * 32 + bit))
-    return _from_row_major(jnp.minimum(before[..., ::per_row], slots.shape[-1]), rows, columns, width, total)
+    rows, columns = (
+        jnp.where(slots < nnz[..., None], x, -1) for x in (word_index // per_row, word_index % per_row * 32 + bit)
+    )
+    return _from_row_major(jnp.minimum(before[..., ::per_row], slots.shape[-1]), rows, columns, width, nnz)
 
 
 @batched(1, 1)
 def sort_entries(rows: IndexArray, columns: IndexArray) -> tuple[IndexArray, IndexArray]:
-    """The stable row-major order of some coordinates, and which, in that order, are no repeat."""
+    """The stable row-major argsort of some coordinates and, in that order, which are first occurrences."""
     xp = namespace(rows, columns)
     order: IndexArray
     if is_traced(rows, columns):
@@ -206,19 +217,19 @@ def sort_entries(rows: IndexArray, columns: IndexArray) -> tuple[IndexArray, Ind
 
 @batched(1, 1)
 def from_entries(rows: IndexArray, columns: IndexArray, grid: Pair, capacity: int | None) -> BlockIndices:
-    """Tables for `[..., n]` block coordinates in any order. Repeats and those off the grid are ignored."""
+    """The indices for `[..., n]` block coordinates in any order. Duplicates and those off the grid are ignored."""
     rows, columns = namespace(rows, columns).broadcast_arrays(*_aligned(rows, columns))
     order, is_first = sort_entries(rows, columns)
     rows, columns = take(rows, order), take(columns, order)
     on_grid = (rows >= 0) & (rows < grid[0]) & (columns >= 0) & (columns < grid[1])
-    kept, total = select(is_first & on_grid, capacity)
+    kept, nnz = select(is_first & on_grid, capacity)
     rows, columns = take(rows, kept), take(columns, kept)
-    return _from_row_major(_starts(rows, grid[0]), rows, columns, grid[1], total)
+    return _from_row_major(_starts(rows, grid[0]), rows, columns, grid[1], nnz)
 
 
 @batched(1)
 def transpose(tables: BlockIndices) -> BlockIndices:
-    """The tables of the transposed matrices."""
+    """The indices of the transposed matrices, in which CSR and CSC swap roles."""
     xp = namespace(tables)
     return BlockIndices(
         row_starts=tables.column_starts,
@@ -233,20 +244,20 @@ def transpose(tables: BlockIndices) -> BlockIndices:
 
 @batched(1, gives=0)
 def are_lost(tables: BlockIndices) -> IndexArray:
-    """1 for each matrix that overflowed or whose tables contradict each other, as after arithmetic on the leaves."""
+    """1 for each matrix that overflowed, or whose indices are inconsistent, as after arithmetic on the leaves."""
     xp = namespace(tables)
     row_starts, rows, columns, column_starts, column_rows, column_slots, overflowed = map(xp.asarray, tables)
     if rows.shape[-1] == 0:
         return (overflowed != 0).astype(np.int32)
-    places, count = arange_like(rows, rows.shape[-1]), row_starts[..., -1:]
+    slots, nnz = arange_like(rows, rows.shape[-1]), row_starts[..., -1:]
 
-    def lies_in(starts: IndexArray, lines: IndexArray) -> IndexArray:
-        return (lines >= 0) & (take(starts, lines) <= places) & (places < take(starts, lines + 1))
+    def lies_in(starts: IndexArray, segments: IndexArray) -> IndexArray:
+        return (segments >= 0) & (take(starts, segments) <= slots) & (slots < take(starts, segments + 1))
 
     by_column = lies_in(column_starts, take(columns, column_slots)) & (take(rows, column_slots) == column_rows)
-    is_right = xp.where(places < count, lies_in(row_starts, rows) & by_column, rows == -1)
-    is_right &= (count <= rows.shape[-1]) & (overflowed[..., None] == 0)
-    return (~is_right).astype(np.int32).max(-1)  # Any step after the reduction would be one more launch.
+    is_consistent = xp.where(slots < nnz, lies_in(row_starts, rows) & by_column, rows == -1)
+    is_consistent &= (nnz <= rows.shape[-1]) & (overflowed[..., None] == 0)
+    return (~is_consistent).astype(np.int32).max(-1)  # Any step after the reduction would be one more launch.
 
 
 @batched(1, 1, 1)

@@ -1,4 +1,4 @@
-"""Layout: which blocks of a matrix are stored."""
+"""Layout: the sparsity pattern of a block-sparse matrix, held as block CSR and CSC indices."""
 
 from __future__ import annotations
 
@@ -65,24 +65,28 @@ _lost_on_device = jax.jit(block_csr.are_lost)
 class Layout:
     """Says which blocks of a `[..., M, N]` matrix are stored.
 
-    Build one with `from_mask`, `from_indices`, `full` or `jbs.layouts`. A layout built without
-    `capacity` is static: a pytree with no leaves, compared by content, so a new pattern recompiles.
-    With `capacity` it is dynamic: its tables are int32 leaves, and it can be built inside `jit`.
+    Build one with `from_mask`, `from_indices`, `full` or `jbs.layouts`.
+
+    A layout built without `capacity` is static. It is a pytree with no leaves and is compared by content, so a new
+    pattern causes a recompilation. A layout built with `capacity` is dynamic. Its `tables` are int32 leaves, so it can
+    be built inside `jit`.
 
     Attributes:
         shape: `(M, N)`, in elements.
         block: `(bm, bn)`, the shape of one block.
         is_static: Whether the pattern is fixed at compile time.
-        tables: The index tables that the backends read. Their form is not public.
+        tables: The block CSR and CSC indices that the backends read. Their form is not public.
     """
 
     shape: Pair
     block: Pair
     is_static: bool
     tables: BlockIndices
-    # What stands in place of `_fingerprint` in the trees of names and settings that Orbax makes while it works.
+    # While it saves or restores, Orbax builds parallel trees of names and settings. This holds whatever replaces
+    # `_fingerprint` in such a tree.
     _child: Any = ...
-    # Whether traced tables come straight from a constructor, and so need no check. A pytree transformation clears it.
+    # Whether traced indices come straight from a constructor, and so need no consistency check. Any pytree
+    # transformation clears this flag.
     _is_fresh: bool = False
 
     _repr_html_: ClassVar[Callable[[Layout], str | None]]  # `jbs/__init__.py` attaches it.
@@ -93,7 +97,7 @@ class Layout:
     def from_mask(
         cls, block_mask: ArrayLike, block: Block, *, shape: Pair | None = None, capacity: int | None = None
     ) -> Layout:
-        """Builds a layout from one flag a block.
+        """Builds a layout from a block mask, which has one flag for each block.
 
         Args:
             block_mask: `[..., ceil(M / bm), ceil(N / bn)]`, boolean or 0/1. A traced mask cannot be
@@ -125,7 +129,7 @@ class Layout:
 
         Args:
             columns: `[..., block rows, k]` integers in any order. -1 and repeats are ignored. Other
-                values off the grid raise if they are concrete, and are ignored if they are traced.
+                values off the grid raise ValueError if they are concrete, and are ignored if they are traced.
             block: An int or `(bm, bn)`.
             shape: `(M, N)`.
             capacity: By default `block rows * k`, or the whole grid if that is smaller.
@@ -162,29 +166,36 @@ class Layout:
         cls, rows: IndexArray, columns: IndexArray, shape: Pair, block: Pair, capacity: int | None
     ) -> Layout:
         """For the library's constructors: a layout from unchecked `[..., n]` int32 block coordinates."""
-        built = block_csr.from_entries(rows, columns, grid_of(shape, block), capacity)
-        return cls._fresh(shape, block, capacity is None, built)
+        indices = block_csr.from_entries(rows, columns, grid_of(shape, block), capacity)
+        return cls._fresh(shape, block, capacity is None, indices)
 
     @classmethod
-    def _fresh(cls, shape: Pair, block: Pair, is_static: bool, built: BlockIndices) -> Layout:
-        return dataclasses.replace(cls._assemble(shape, block, is_static, built), _is_fresh=is_traced(built))
+    def _fresh(cls, shape: Pair, block: Pair, is_static: bool, indices: BlockIndices) -> Layout:
+        return dataclasses.replace(cls._assemble(shape, block, is_static, indices), _is_fresh=is_traced(indices))
 
     @classmethod
-    def _assemble(cls, shape: Pair, block: Pair, is_static: bool, built: BlockIndices, *sources: Layout) -> Layout:
-        """Puts new tables where their kind of layout keeps them. Overflow passes on from `sources`."""
+    def _assemble(cls, shape: Pair, block: Pair, is_static: bool, indices: BlockIndices, *sources: Layout) -> Layout:
+        """Wraps new indices in a layout: as read-only NumPy arrays if it is static, and as JAX arrays if not.
+
+        The result counts as overflowed wherever one of `sources` does.
+        """
         for source in sources:
-            xp, theirs = block_csr.namespace(built.overflowed, source.tables), source.tables
-            lost = theirs.overflowed if source.is_static or source._is_fresh else block_csr.are_lost(theirs)
-            flags = xp.broadcast_arrays(built.overflowed, lost)
-            built = built._replace(overflowed=xp.asarray(xp.maximum(*flags)))
+            xp, source_indices = block_csr.namespace(indices.overflowed, source.tables), source.tables
+            lost = (
+                source_indices.overflowed
+                if source.is_static or source._is_fresh
+                else block_csr.are_lost(source_indices)
+            )
+            flags = xp.broadcast_arrays(indices.overflowed, lost)
+            indices = indices._replace(overflowed=xp.asarray(xp.maximum(*flags)))
         if is_static:
-            built = BlockIndices(*(np.asarray(table, np.int32, order="C") for table in built))
-            for table in built:
+            indices = BlockIndices(*(np.asarray(table, np.int32, order="C") for table in indices))
+            for table in indices:
                 table.flags.writeable = False
         else:
-            with checks.keeping_concrete(built):
-                built = BlockIndices(*(map(jnp.asarray, built)))
-        return Layout(shape, block, is_static, built)
+            with checks.keeping_concrete(indices):
+                indices = BlockIndices(*(map(jnp.asarray, indices)))
+        return Layout(shape, block, is_static, indices)
 
     @property
     def grid(self) -> Pair:
@@ -215,25 +226,28 @@ class Layout:
     def overflowed(self) -> IndexArray:
         """Whether each matrix has lost its pattern, so that its results are NaN.
 
-        Either it had more blocks than `capacity`, or arithmetic on a pytree's leaves changed its tables.
+        Either it had more blocks than `capacity`, or arithmetic on a pytree's leaves changed its block indices.
         """
         with checks.keeping_concrete(self):
             return self.lost != 0
 
     @property
     def lost(self) -> IndexArray:
-        """For the library: `overflowed` in int32. The table of that name records only an overflow."""
+        """For the library: `overflowed` as int32. Unlike `tables.overflowed`, it also flags damaged indices."""
         if self.is_static or self._is_fresh:
             return self.tables.overflowed
         with checks.keeping_concrete(self):
             return _lost_on_device(self.tables)
 
     def sealed(self) -> Layout:
-        """For an operation's own use: a fresh layout that stays fresh as a pytree. Any other is left alone."""
+        """For an operation's own use: a layout that still needs no consistency check after it is flattened as a pytree.
+
+        This applies only to a traced layout that comes straight from a constructor. Any other is returned unchanged.
+        """
         return _Sealed(self.shape, self.block, False, self.tables, _is_fresh=True) if self._is_fresh else self
 
     def require_undamaged(self, name: str) -> None:
-        """For the library: refuses a concrete layout whose tables contradict each other."""
+        """For the library: refuses a concrete layout whose CSR and CSC indices are inconsistent."""
         flags = np.zeros(self.batch_shape, np.int32)
         if not self.is_static and block_csr.are_lost(self.tables._replace(overflowed=flags)).any():
             raise ValueError(
@@ -242,7 +256,7 @@ class Layout:
             )
 
     def require_whole(self, name: str) -> None:
-        """For the library: refuses a concrete layout that has lost its pattern."""
+        """For the library: refuses a concrete layout that has overflowed or whose indices are inconsistent."""
         if np.asarray(self.tables.overflowed).any():
             raise ValueError(f"{name} has overflowed and lost blocks: build it again with a larger capacity")
         self.require_undamaged(name)
@@ -272,15 +286,15 @@ class Layout:
         return mask if self.is_static else jnp.asarray(mask)
 
     def with_capacity(self, capacity: int | None) -> Layout:
-        """The same pattern as a dynamic layout of that capacity, or for None as a static layout."""
+        """The same pattern as a dynamic layout with that capacity or, if `capacity` is None, as a static layout."""
         capacity = checked_capacity("the layout", self, capacity)
         if capacity is None:
             self.require_whole("the layout")
-        built = block_csr.from_entries(*self.coordinates, self.grid, capacity)
-        return self._assemble(self.shape, self.block, capacity is None, built, self)
+        indices = block_csr.from_entries(*self.coordinates, self.grid, capacity)
+        return self._assemble(self.shape, self.block, capacity is None, indices, self)
 
     def with_block(self, block: Block) -> Layout:
-        """The fewest blocks of another size that cover the stored ones.
+        """The layout with another block size that covers the stored blocks with as few blocks as possible.
 
         A dynamic capacity is multiplied by the number of new blocks in an old one, and capped at the full grid.
 
@@ -296,21 +310,22 @@ class Layout:
     def rebuilt(
         self, rows: IndexArray, columns: IndexArray, shape: Pair, block: Pair, overflowed: IndexArray = None
     ) -> Layout:
-        """For the library: a layout of this one's kind from `[..., n]` coordinates, with room for all of them.
+        """For the library: a layout from `[..., n]` coordinates, with room for all of them.
 
-        It inherits this layout's overflow, or `overflowed` if the batch axes have changed.
+        It is static if this layout is, and inherits its overflow flags. If the batch axes have changed, pass the new
+        flags as `overflowed`.
         """
-        room = min(rows.shape[-1], math.prod(grid_of(shape, block)))
-        capacity = None if self.is_static else checks.count("the result's capacity", room)
+        max_blocks = min(rows.shape[-1], math.prod(grid_of(shape, block)))
+        capacity = None if self.is_static else checks.count("the result's capacity", max_blocks)
         layout = self.from_entries(rows, columns, shape, block, capacity)
         return layout if self.is_static else layout.flagged(self.lost if overflowed is None else overflowed)
 
-    def with_tables(self, built: BlockIndices) -> Layout:
-        """For the library: a layout of this one's kind, shape and block, with other tables."""
-        return self._assemble(self.shape, self.block, self.is_static, built)
+    def with_tables(self, indices: BlockIndices) -> Layout:
+        """For the library: a layout like this one, but with other block CSR and CSC indices."""
+        return self._assemble(self.shape, self.block, self.is_static, indices)
 
     def flagged(self, overflowed: IndexArray) -> Layout:
-        """For the library: a dynamic layout that also counts as overflowed where the flags, over batch axes, say so."""
+        """For the library: a dynamic layout that also counts as overflowed for the matrices flagged in `overflowed`."""
         layout = self.with_capacity(self.capacity) if self.is_static else self
         with checks.keeping_concrete(layout, overflowed):
             layout = layout.broadcast_to(np.broadcast_shapes(layout.batch_shape, overflowed.shape))
@@ -318,7 +333,7 @@ class Layout:
         return dataclasses.replace(layout, tables=layout.tables._replace(overflowed=flags))
 
     def broadcast_to(self, batch_shape: Shape) -> Layout:
-        """For the library: a dynamic layout with its tables repeated over `batch_shape`. A static one is left alone."""
+        """For the library: broadcasts a dynamic layout's indices to `batch_shape`. A static layout is unchanged."""
         if self.is_static or self.batch_shape == batch_shape:
             return self
         rank = len(self.batch_shape)
@@ -342,7 +357,7 @@ class Layout:
         return self._assemble(shape, block, is_static, build(self.tables, other.tables, grid, capacity), self, other)
 
     def __or__(self, other: Layout) -> Layout:
-        """The blocks that either stores. Dynamic capacities add."""
+        """The union of the two patterns. If the result is dynamic, the capacities add."""
         if not isinstance(other, Layout):
             return NotImplemented
         self._check_alike("|", other)
@@ -351,7 +366,7 @@ class Layout:
         return self._derive(other, self.shape, self.block, patterns.union, self.capacity + other.capacity)
 
     def __and__(self, other: Layout) -> Layout:
-        """The blocks that both store. The dynamic capacity is the smaller one."""
+        """The intersection of the two patterns. If the result is dynamic, it has the smaller capacity."""
         if not isinstance(other, Layout):
             return NotImplemented
         self._check_alike("&", other)
@@ -361,7 +376,7 @@ class Layout:
         return self._derive(other, self.shape, self.block, patterns.intersection, bound)
 
     def __matmul__(self, other: Layout) -> Layout:
-        """The blocks that a product of the two can fill. Dynamic capacities multiply."""
+        """The blocks that a matrix product can fill. If the result is dynamic, the capacities multiply."""
         if not isinstance(other, Layout):
             return NotImplemented
         if (self.shape[1], self.block[1]) != (other.shape[0], other.block[0]):
@@ -371,17 +386,17 @@ class Layout:
 
     @functools.cached_property
     def digest(self) -> str:
-        """For the library: what a static layout is compared by. Checkpoints record it, so it must never change."""
+        """For the library: the hash that identifies a static layout. Checkpoints record it, so it must never change."""
         sizes = np.array([*self.shape, *self.block, len(self.batch_shape), *self.batch_shape], "<i8")
         coordinates = (table.astype("<i4", copy=False).tobytes() for table in self.coordinates)
         return hashlib.sha256(b"".join([sizes.tobytes(), *coordinates])).hexdigest()[:32]
 
     @functools.cached_property
     def _fingerprint(self) -> tuple[Any, ...]:
-        """A static layout's one child as a pytree: no leaves, but tuples whose lengths spell 24 bits of the digest.
+        """The only pytree child of a static layout: leafless tuples whose lengths encode 24 bits of the digest.
 
-        Orbax thus refuses a checkpoint of another pattern. A name would not do: a partial restore skips unknown names.
-        Every call of a jitted function walks the tuples, so they are few.
+        This makes Orbax refuse a checkpoint of another pattern. Putting the digest in a key would not work, because a
+        partial restore skips unknown keys. Every call of a jitted function traverses the tuples, so they are kept few.
         """
         bits = int(self.digest[:6], 16)
         return tuple(((),) * (1 + (bits >> shift) % 4) for shift in range(0, 24, 2))
@@ -404,7 +419,7 @@ class Layout:
         return f"Layout({fields}, {size}={self.capacity}{'' if self.is_static else ', dynamic'})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        key = jax.tree_util.GetAttrKey("tables")  # Both kinds use it, so a partial restore sees when they differ.
+        key = jax.tree_util.GetAttrKey("tables")  # Shared by both kinds, so a partial restore sees a mismatch.
         if self.is_static:
             return [(key, self._fingerprint if self._child is ... else self._child)], self
         return [(key, self.tables)], (self.shape, self.block)

@@ -1,4 +1,4 @@
-"""Padding and overflow, for code that works on blocks with plain JAX."""
+"""Masks padding and propagates overflow as NaN, for code that works on blocks with plain JAX."""
 
 import functools
 import operator
@@ -20,12 +20,12 @@ def with_rank(array: Any, rank: int) -> jax.Array:
 
 def has_padding(layout: Layout) -> bool:
     """Whether some entry of the blocks may lie outside the matrix."""
-    is_ragged = any(size % block for size, block in zip(layout.shape, layout.block, strict=True))
-    return is_ragged or not layout.is_static or bool(np.any(layout.nnz != layout.capacity))
+    has_partial_blocks = any(size % block for size, block in zip(layout.shape, layout.block, strict=True))
+    return has_partial_blocks or not layout.is_static or bool(np.any(layout.nnz != layout.capacity))
 
 
 def positions(layout: Layout, rank: int) -> tuple[jax.Array, jax.Array]:
-    """The row and column of each entry, to broadcast against blocks of `rank` axes. Negative if unused."""
+    """The row and column of each entry, to broadcast against blocks of `rank` axes. Negative in unused slots."""
     rows, columns = (
         with_rank(index, rank - 2)[..., None] * size + with_rank(np.arange(size, dtype=np.int32), rank - 1)
         for index, size in zip(layout.coordinates, layout.block, strict=True)
@@ -43,19 +43,20 @@ def is_stored(layout: Layout, rank: int) -> jax.Array:
 
 
 def first_real(values: jax.Array, is_real: jax.Array, default: jax.Array) -> jax.Array:
-    """The first of the `values` where `is_real`, whose axes lead theirs, or else `default`.
+    """The first of `values` where `is_real` is true, or `default` if there is none.
 
-    It takes two sums, where `argmax` and indexing would gather sharded arrays.
+    The axes of `is_real` are the leading axes of `values`. This uses two reductions, because `argmax` and indexing
+    would all-gather sharded arrays.
     """
-    places = jnp.arange(is_real.size, dtype=jnp.int32).reshape(is_real.shape)
-    first = jnp.where(is_real, places, is_real.size).min()
-    is_first = jnp.expand_dims(places == first, range(is_real.ndim, values.ndim))
+    flat_index = jnp.arange(is_real.size, dtype=jnp.int32).reshape(is_real.shape)
+    first = jnp.where(is_real, flat_index, is_real.size).min()
+    is_first = jnp.expand_dims(flat_index == first, range(is_real.ndim, values.ndim))
     found = jnp.where(is_first, values, jnp.zeros((), values.dtype)).sum(range(is_real.ndim), values.dtype)
     return jnp.where(first < is_real.size, found, default)
 
 
 def overflow(batch: Shape, *layouts: Layout | None) -> jax.Array | None:
-    """For each matrix of a result, nonzero if a layout that it draws on has overflowed. None if none can."""
+    """For each matrix of a result, nonzero if a layout that it depends on has overflowed. None if all are static."""
     return any_flag(batch, overflow_flags(*layouts))
 
 
@@ -65,7 +66,7 @@ def overflow_flags(*layouts: Layout | None) -> list[jax.Array]:
 
 
 def any_flag(batch: Shape, flags: list[jax.Array]) -> jax.Array | None:
-    """For each matrix of a result, the OR of the int32 flags of the matrices that it draws on. None if no flags."""
+    """For each matrix of a result, the OR of the int32 flags of the matrices it depends on. None if no flags."""
     if not flags:
         return None
     joint = functools.reduce(operator.or_, (with_rank(flag, len(batch)) for flag in flags))
@@ -74,14 +75,14 @@ def any_flag(batch: Shape, flags: list[jax.Array]) -> jax.Array | None:
 
 
 def sentinel(dtype: np.dtype) -> Any:
-    """What stands for no value, as in JAX: NaN, the least signed integer, the greatest unsigned one, or True."""
+    """JAX's marker for a missing value: NaN, the minimum signed integer, the maximum unsigned integer, or True."""
     if jnp.issubdtype(dtype, jnp.integer):
         return dtype.type(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max)
     return True if dtype == jnp.bool_ else np.nan
 
 
 def poison(values: jax.Array, flags: jax.Array | None) -> jax.Array:
-    """`values`, with NaN in the flagged matrices and in their gradient, or the `sentinel` of a dtype with no NaN."""
+    """Fills the flagged matrices of `values`, and their gradient, with NaN. A dtype without NaN gets its `sentinel`."""
     if flags is None:
         return values
     flagged = jnp.expand_dims(flags != 0, range(flags.ndim, values.ndim))

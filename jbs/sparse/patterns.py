@@ -1,4 +1,4 @@
-"""Block patterns made from others, on their tables: union, intersection, product, and another block size."""
+"""Pattern algebra on block CSR indices: union, intersection, symbolic SpGEMM, and a change of block size."""
 
 import math
 from collections.abc import Callable
@@ -16,15 +16,17 @@ type Builder = Callable[[BlockIndices, BlockIndices, Pair, int | None], BlockInd
 
 
 def _coordinates(a: BlockIndices, b: BlockIndices) -> tuple[Shape, list[IndexArray]]:
-    """The joint batch shape, and over it the rows and columns of `a`, then those of `b`."""
+    """The joint batch shape, and `[a.rows, a.columns, b.rows, b.columns]` broadcast to it."""
     xp, batch = block_csr.namespace(a, b), np.broadcast_shapes(a.rows.shape[:-1], b.rows.shape[:-1])
     return batch, [xp.broadcast_to(t, (*batch, t.shape[-1])) for t in (a.rows, a.columns, b.rows, b.columns)]
 
 
 @batched(1, 1)
 def union(a: BlockIndices, b: BlockIndices, grid: Pair, capacity: int | None) -> BlockIndices:
-    xp, (_, lists) = block_csr.namespace(a, b), _coordinates(a, b)
-    return block_csr.from_entries(xp.concatenate(lists[::2], -1), xp.concatenate(lists[1::2], -1), grid, capacity)
+    xp, (_, coordinates) = block_csr.namespace(a, b), _coordinates(a, b)
+    return block_csr.from_entries(
+        xp.concatenate(coordinates[::2], -1), xp.concatenate(coordinates[1::2], -1), grid, capacity
+    )
 
 
 @batched(1, 1)
@@ -35,15 +37,16 @@ def intersection(a: BlockIndices, b: BlockIndices, grid: Pair, capacity: int | N
 
 @batched(1, 1)
 def product(a: BlockIndices, b: BlockIndices, grid: Pair, capacity: int | None) -> BlockIndices:
+    """The pattern of the matrix product `a @ b`, which is the symbolic phase of SpGEMM."""
     inner = b.row_starts.shape[-1] - 1
-    batch, lists = _coordinates(a, b)
+    batch, coordinates = _coordinates(a, b)
     if not is_traced(a, b):
-        return block_csr.from_entries(*_concrete_product(batch, lists, grid, inner), grid, capacity)
+        return block_csr.from_entries(*_concrete_product(batch, coordinates, grid, inner), grid, capacity)
 
-    # Shapes are fixed under a trace: try every pair of slots or multiply the masks, whichever is less.
+    # Shapes are fixed under a trace: try every pair of slots or multiply the masks, whichever is less work.
     pairs = a.rows.shape[-1] * b.rows.shape[-1]
     if pairs <= inner * sum(grid) + math.prod(grid):
-        a_rows, a_columns, b_rows, b_columns = lists
+        a_rows, a_columns, b_rows, b_columns = coordinates
         meet = a_columns[..., :, None] == b_rows[..., None, :]
         rows = jnp.where(meet, a_rows[..., :, None], -1).reshape((*batch, pairs))
         columns = jnp.where(meet, b_columns[..., None, :], -1).reshape((*batch, pairs))
@@ -53,8 +56,10 @@ def product(a: BlockIndices, b: BlockIndices, grid: Pair, capacity: int | None) 
     return block_csr.from_mask(masks[0] @ masks[1] > 0, capacity)
 
 
-def _concrete_product(batch: Shape, lists: list[IndexArray], grid: Pair, inner: int) -> tuple[IndexArray, IndexArray]:
-    """The product's coordinates, from one sparse product with the matrices along a diagonal."""
+def _concrete_product(
+    batch: Shape, coordinates: list[IndexArray], grid: Pair, inner: int
+) -> tuple[IndexArray, IndexArray]:
+    """The product's coordinates, from one SciPy product in which each batch forms a block-diagonal matrix."""
     matrices = math.prod(batch)
 
     def diagonal(rows: IndexArray, columns: IndexArray, height: int, width: int) -> scipy.sparse.csr_array:
@@ -63,7 +68,10 @@ def _concrete_product(batch: Shape, lists: list[IndexArray], grid: Pair, inner: 
         where = (used[0] * height + rows[used], used[0] * width + columns[used])
         return scipy.sparse.csr_array((np.ones(len(used[0]), bool), where), (matrices * height, matrices * width))
 
-    left, right = diagonal(lists[0], lists[1], grid[0], inner), diagonal(lists[2], lists[3], inner, grid[1])
+    left, right = (
+        diagonal(coordinates[0], coordinates[1], grid[0], inner),
+        diagonal(coordinates[2], coordinates[3], inner, grid[1]),
+    )
     rows, columns = (left @ right).tocoo().coords  # in order of rows, and so of matrices
     matrix = rows // max(grid[0], 1)
     slot = np.arange(len(matrix)) - np.searchsorted(matrix, matrix)
@@ -73,31 +81,33 @@ def _concrete_product(batch: Shape, lists: list[IndexArray], grid: Pair, inner: 
     return listed[0], listed[1]
 
 
-def flattened(*lists: IndexArray, axes: int) -> tuple[IndexArray, IndexArray]:
-    """Two lists broadcast together, with their last `axes` axes made one."""
-    xp = block_csr.namespace(lists)
-    first, second = (x.reshape((*x.shape[:-axes], math.prod(x.shape[-axes:]))) for x in xp.broadcast_arrays(*lists))
+def flattened(*coordinates: IndexArray, axes: int) -> tuple[IndexArray, IndexArray]:
+    """Broadcasts two coordinate arrays together, and flattens their last `axes` axes into one."""
+    xp = block_csr.namespace(coordinates)
+    first, second = (
+        x.reshape((*x.shape[:-axes], math.prod(x.shape[-axes:]))) for x in xp.broadcast_arrays(*coordinates)
+    )
     return first, second
 
 
 @batched(1)
 def reblocked(a: BlockIndices, shape: Pair, old: Pair, new: Pair) -> tuple[IndexArray, IndexArray]:
-    """The rows and columns of the `new` blocks that overlap each `old` one. Some repeat, or lie off the grid."""
+    """The coordinates of the blocks of shape `new` that overlap each `old` block. Some repeat, or lie off the grid."""
     xp = block_csr.namespace(a)
 
-    def lines(index: IndexArray, length: int, old: int, new: int) -> IndexArray:
+    def overlapping(index: IndexArray, length: int, old: int, new: int) -> IndexArray:
         index = xp.asarray(index)[..., None]
         return index * old // new + block_csr.arange_like(index, -(-min(old, length) // new))
 
-    rows, columns = map(lines, (a.rows, a.columns), shape, old, new)
+    rows, columns = map(overlapping, (a.rows, a.columns), shape, old, new)
     return flattened(rows[..., :, None], columns[..., None, :], axes=3)
 
 
 def overlaid(a: BlockIndices, axes: list[int]) -> tuple[IndexArray, IndexArray]:
-    """The rows and columns of all the matrices along some batch axes, which are left with size 1."""
+    """Concatenates the block coordinates of all the matrices along the batch axes `axes`, which then have size 1."""
     xp, batch = block_csr.namespace(a), a.rows.shape[:-1]
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(batch))
     count = math.prod(batch[axis] for axis in axes) * a.rows.shape[-1]
-    beside = range(len(batch) - len(axes), len(batch))
-    rows, columns = (xp.moveaxis(xp.asarray(x), axes, beside).reshape((*kept, count)) for x in (a.rows, a.columns))
+    trailing = range(len(batch) - len(axes), len(batch))
+    rows, columns = (xp.moveaxis(xp.asarray(x), axes, trailing).reshape((*kept, count)) for x in (a.rows, a.columns))
     return rows, columns

@@ -5,11 +5,13 @@ Reasons:
 - jax-triton uses one number, `num_warps`, both to compile a kernel and to launch it. A warp-specialised kernel is
   compiled for its first warpgroup, but must be launched with all its warps, or CUDA refuses it. So jbs passes the
   total, and this backend compiles for one warpgroup.
-- jax-triton runs plain Triton's passes, which reorder what a Gluon kernel has put in order. This runs Gluon's own.
+- jax-triton runs plain Triton's passes, which reorder the instructions that a Gluon kernel has scheduled by hand.
+  This backend runs Gluon's own passes.
 - The programs of a cluster must be launched together but compiled singly. `ptx_rewrite` joins them.
 
-Delete the first two when jax-triton launches with the compiled kernel's own number of warps and runs Gluon's passes.
-A test fails once the warps no longer need it. The third goes with the cluster's rewrites.
+Delete the first two corrections when jax-triton launches with the compiled kernel's own number of warps and runs
+Gluon's passes. A test fails once the number of warps no longer needs correcting. Delete the third together with the
+cluster rewrites in `ptx_rewrite`.
 """
 
 from typing import Any

@@ -31,7 +31,7 @@ def as_tf32(x: np.ndarray) -> np.ndarray:
 
 @contextlib.contextmanager
 def patched(buffers: list[tuple[int, int]]) -> Iterator[None]:
-    """`buffers` has the first address of each buffer that the kernel may reach, and the one after its last."""
+    """Applies the patches. `buffers` has the `(begin, end)` addresses of each buffer that the kernel may access."""
     builder = interpreter.interpreter_builder
     load, store, atomic, dot, cast = (
         builder.create_masked_load,

@@ -1,9 +1,9 @@
-"""Splits each packed `16x2` integer instruction in two.
+"""A PTX rewrite that splits each packed `16x2` integer instruction into two 16-bit ones.
 
-Reason: LLVM packs arithmetic on two small indices into one such instruction. Given a constant for an operand, ptxas
-12.9 puts 0 in its place, and the kernel reads the wrong matrix.
+Reason: LLVM packs arithmetic on two small indices into one such instruction. If an operand is a constant, ptxas 12.9
+replaces it by 0, and the kernel reads the wrong matrix.
 
-Delete when every ptxas that a supported JAX can use keeps those constants. Only a GPU shows the fault.
+Delete when every ptxas that a supported JAX can use keeps those constants. The fault shows only on a GPU.
 """
 
 import re

@@ -14,18 +14,18 @@ import re
 
 # For each name: the plain instruction, and what it becomes.
 _REWRITES = {
-    # A load of one box that lands in both programs of a pair, and reports to the barrier of each.
+    # A TMA load that is multicast to both programs of a cluster, and signals the mbarrier of each.
     "multicast": (
         r"(cp\.async\.bulk\.tensor\.\dd)\.shared::cta(\S+) (.*);",
         r"\1.shared::cluster\2.multicast::cluster \3, 3;",
     ),
-    # An arrival at a barrier in both programs of a pair.
+    # An arrival at the same mbarrier in both programs of a cluster.
     "arrive_twice": (
         r"(@\S+) mbarrier\.arrive\.shared::cta\.b64 _, \[(.*)\];",
         r"{ .reg .b32 far; mapa.shared::cluster.u32 far, \2, 0; \1 mbarrier.arrive.shared::cluster.b64 _, [far];"
         r" mapa.shared::cluster.u32 far, \2, 1; \1 mbarrier.arrive.shared::cluster.b64 _, [far]; }",
     ),
-    # A store whose lines are the first to leave L2.
+    # A TMA store whose cache lines are the first to be evicted from L2.
     "evict_first": (
         r"(@\S+) (cp\.async\.bulk\.tensor\.\dd\.global\S+) (.*);",
         r"{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; \1 \2.L2::cache_hint \3, policy; }",
@@ -35,13 +35,13 @@ _REQUEST = re.compile(r"/\* rewrite (\w+) \*/")
 
 
 def rewrite(ptx: str) -> str:
-    """Meets every request, or raises. No branch or label may lie between a request and its instruction."""
+    """Applies every requested rewrite, or raises. No branch or label may lie between a request and its instruction."""
     parts = _REQUEST.split(ptx)
-    for place in range(1, len(parts), 2):
-        name, code = parts[place : place + 2]
+    for index in range(1, len(parts), 2):
+        name, code = parts[index : index + 2]
         plain, rewritten = _REWRITES[name]
         found = re.search(plain, code)
         if found is None or "$L__BB" in code[: found.start()]:
             raise RuntimeError(f"Triton emitted no instruction for jbs to rewrite as {name}: set JBS_BACKEND=portable")
-        parts[place : place + 2] = "", re.sub(plain, rewritten, code, count=1)
+        parts[index : index + 2] = "", re.sub(plain, rewritten, code, count=1)
     return "".join(parts)

@@ -1,4 +1,4 @@
-"""Moves between dense and block-sparse forms, and transposes. Each is the gradient of another."""
+"""Conversions between dense and block-sparse arrays, and the block-sparse transpose."""
 
 import functools
 
@@ -19,7 +19,9 @@ from jbs.sparse.layout import Block, Layout, checked_capacity, grid_of
 
 
 def to_sparse(dense: ArrayLike, layout: Layout) -> BlockSparse:
-    """Keeps the blocks of a `[..., M, N]` array that `layout` names. Batch axes broadcast; any dtype.
+    """Keeps the blocks of a `[..., M, N]` array that `layout` stores.
+
+    The array may have any dtype. Its batch axes broadcast against those of the layout.
 
     Example:
         >>> jbs.to_sparse(jnp.ones((3, 40, 40)), jbs.layouts.banded((40, 40), 16, 0, 0))
@@ -65,7 +67,7 @@ def _checked_fill(value: ArrayLike, dtype: np.dtype) -> jax.Array:
 
 
 def from_dense(dense: ArrayLike, block: Block, *, capacity: int | None = None) -> BlockSparse:
-    """Stores the blocks of a `[..., M, N]` array that hold anything but zero. NaN counts.
+    """Stores the blocks of a `[..., M, N]` array that have a nonzero entry. NaN counts as nonzero.
 
     Args:
         dense: An array of any dtype. A traced one needs `capacity`.
@@ -89,16 +91,17 @@ def from_dense(dense: ArrayLike, block: Block, *, capacity: int | None = None) -
 @functools.partial(jax.jit, static_argnums=1)
 @batched(2, gives=2)
 def _nonzero_blocks(dense: jax.Array, block: Pair) -> jax.Array:
-    if dense.dtype in checks.FLOATS:  # By the bits without the sign: a comparison may flush subnormals to 0.
+    """The boolean block mask of the blocks that have a nonzero entry."""
+    if dense.dtype in checks.FLOATS:  # Test the bits after the sign, since a comparison may flush subnormals to 0.
         dense = dense.view(f"uint{8 * dense.dtype.itemsize}") << 1
     *batch, height, width = dense.shape
     rows, columns = grid_of((height, width), block)
-    edges = [(0, 0)] * len(batch) + [(0, -height % block[0]), (0, -width % block[1])]
-    return jnp.pad(dense.astype(bool), edges).reshape((*batch, rows, block[0], columns, block[1])).any((-3, -1))
+    pad_widths = [(0, 0)] * len(batch) + [(0, -height % block[0]), (0, -width % block[1])]
+    return jnp.pad(dense.astype(bool), pad_widths).reshape((*batch, rows, block[0], columns, block[1])).any((-3, -1))
 
 
 def transpose(x: BlockSparse) -> BlockSparse:
-    """Swaps the last two axes. The result is on `x.layout.T`; any dtype.
+    """Swaps the last two axes of `x`, which may have any dtype. The result has the layout `x.layout.T`.
 
     Example:
         >>> jbs.transpose(jbs.from_dense(jnp.ones((16, 64)), (16, 32)))

@@ -1,4 +1,4 @@
-"""What a backend implements for this family, and the choice of the module that does."""
+"""The functions that a backend implements for conversions, and the choice of its module."""
 
 from typing import Protocol
 

@@ -1,4 +1,7 @@
-"""The Operations that convert and transpose. Each is the gradient of another."""
+"""The Operations that convert and transpose.
+
+`ToSparse` and `ToDense` are each other's gradients, and `Transpose` is its own.
+"""
 
 import dataclasses
 from typing import Any
@@ -14,7 +17,7 @@ from jbs.sparse import padding
 
 
 class ToSparse(Operation):
-    """The blocks of a dense operand that the layout of a second one names."""
+    """Gathers the blocks of a dense operand that the second operand's layout stores."""
 
     def result(self, *operands: Operand) -> jax.ShapeDtypeStruct:
         source, out = operands
@@ -37,7 +40,7 @@ class ToSparse(Operation):
 
 @dataclasses.dataclass(frozen=True)
 class ToDense(Operation):
-    """A sparse operand made dense with a 1 x 1 fill value, and summed over some batch axes."""
+    """Makes a sparse operand dense, and sums it over the batch axes `summed`. The second operand is the 1 x 1 fill."""
 
     summed: tuple[int, ...] = ()
 
@@ -70,7 +73,7 @@ class ToDense(Operation):
 
 
 class Transpose(ToSparse):
-    """The blocks of a sparse operand's transpose, whose layout a second operand holds."""
+    """Transposes a sparse operand. The second operand holds the layout of the result."""
 
     def forward(self, backend: Backend, *operands: Operand) -> jax.Array:
         return implementation(backend).transpose(operands[0], Operand(self.result(*operands), operands[1].layout))

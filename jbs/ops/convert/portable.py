@@ -1,4 +1,4 @@
-"""Launches the conversions and the transposition."""
+"""Launches the Triton copy kernels that convert and transpose."""
 
 import math
 
@@ -17,7 +17,7 @@ from jbs_kernels.convert.copy import to_blocks_kernel, to_dense_kernel
 @for_any_dtype
 def to_sparse(source: Operand, out: Operand) -> jax.Array:
     batches, config = Batches.of(source, out), configs.for_to_sparse(source, out)
-    runs = -(-out.pattern.capacity // config.block_slots)
+    slot_groups = -(-out.pattern.capacity // config.block_slots)
     return launch(
         to_blocks_kernel,
         source.data,
@@ -25,7 +25,7 @@ def to_sparse(source: Operand, out: Operand) -> jax.Array:
         out.coordinates,
         batches.overflow(out.layout),
         out=out.data,
-        programs=batches.matrices * runs * math.prod(grid_of(out.block, (config.block_m, config.block_n))),
+        programs=batches.matrices * slot_groups * math.prod(grid_of(out.block, (config.block_m, config.block_n))),
         config=config,
         SOURCE=batches.describe(source, out.block),
         OUT=batches.describe(out),

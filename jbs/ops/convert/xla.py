@@ -1,4 +1,4 @@
-"""Conversions and transposition in plain JAX."""
+"""Conversions and transposition in plain JAX, as gathers and scatters of whole blocks."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jbs.sparse import padding
 
 
 def _corners(x: Operand) -> jax.Array:
+    """The gather or scatter indices of the first entry of each block, in the dense matrix."""
     starts = (index * size for index, size in zip(x.coordinates, x.block, strict=True))
     return panels.corners(len(x.data_batch), *starts)
 
@@ -23,9 +24,9 @@ def to_dense(x: Operand, fill: Operand, out: Operand) -> jax.Array:
     blocks, shape = jnp.broadcast_to(x.data, batch + x.data.shape[-3:]), panels.padded_shape(out.data.shape, x.block)
     if batch == out.data_batch:
         dense = panels.scatter(jnp.broadcast_to(fill.data, shape), _corners(x), blocks, jax.lax.scatter)
-    else:  # a gradient, whose fill is 0
-        wide = sum_dtype(dtype)
-        dense = panels.scatter(jnp.zeros(shape, wide), _corners(x), blocks.astype(wide)).astype(dtype)
+    else:  # Only a gradient sums over batch axes, and its fill value is 0.
+        acc_dtype = sum_dtype(dtype)
+        dense = panels.scatter(jnp.zeros(shape, acc_dtype), _corners(x), blocks.astype(acc_dtype)).astype(dtype)
     return padding.poison(dense[..., : x.shape[0], : x.shape[1]], padding.overflow(out.data_batch, x.layout))
 
 

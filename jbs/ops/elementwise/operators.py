@@ -20,7 +20,7 @@ type Binary = Callable[[Any, Any], jax.Array]
 
 
 def map_stored(x: BlockSparse, fn: Callable[[jax.Array], jax.Array]) -> BlockSparse:
-    """`x.map(fn)`."""
+    """Implements `x.map(fn)`. Padding is replaced by a stored value first, so that `fn` sees only real inputs."""
     blocks, layout = checked("x", x)
     if padding.has_padding(layout) and blocks.size:
         blocks = padding.clean(blocks, layout, _stored_entry(jax.lax.stop_gradient(blocks), layout))
@@ -33,14 +33,14 @@ def map_stored(x: BlockSparse, fn: Callable[[jax.Array], jax.Array]) -> BlockSpa
 @jax.jit
 @batched(3, 1, gives=3)
 def _stored_entry(blocks: jax.Array, layout: Layout) -> jax.Array:
-    """An entry that each matrix really holds. An empty matrix borrows one, or takes 1 if all are empty."""
+    """One stored entry of each matrix. An empty matrix borrows another's, or takes 1 if all are empty."""
     first = blocks[..., :1, :1, :1]
     is_real = jnp.broadcast_to(padding.is_stored(layout, blocks.ndim)[..., :1, :1, :1], first.shape)
     return jnp.where(is_real, first, padding.first_real(first, is_real, jnp.ones((), blocks.dtype)))
 
 
 def on_union(fn: Binary, symbol: str, a: Any, b: Any) -> BlockSparse:
-    """`a + b` or `a - b`."""
+    """Computes `a + b` or `a - b`, on the blocks that either stores."""
     for side in (a, b):
         if not isinstance(side, BlockSparse):
             raise TypeError(
@@ -68,12 +68,14 @@ def _check_alike(symbol: str, a: BlockSparse, b: BlockSparse) -> None:
 @batched(None, 3, 3, 1, gives=3)
 def _combine(fn: Binary, a: BlockSparse, b: BlockSparse, layout: Layout) -> BlockSparse:
     rank = max(a.blocks.ndim, b.blocks.ndim)
-    return BlockSparse(padding.clean(fn(_moved(a, layout, rank), _moved(b, layout, rank)), layout), layout)
+    return BlockSparse(
+        padding.clean(fn(_blocks_on_layout(a, layout, rank), _blocks_on_layout(b, layout, rank)), layout), layout
+    )
 
 
-def _moved(x: BlockSparse, layout: Layout, rank: int) -> jax.Array:
+def _blocks_on_layout(x: BlockSparse, layout: Layout, rank: int) -> jax.Array:
     """The blocks of `x` in the slots of `layout`, with zeros where `x` has none."""
-    # If the other side has overflowed, all of this one's gradient is NaN too.
+    # If the other operand's layout has overflowed, the whole gradient of this one must be NaN too.
     flags = padding.overflow((1,) * (rank - 3 - len(layout.batch_shape)) + layout.batch_shape, layout)
     blocks = padding.clean(padding.poison(padding.with_rank(x.blocks, rank), flags), x.layout)
     if x.layout == layout:

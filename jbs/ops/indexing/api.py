@@ -17,15 +17,16 @@ from jbs.sparse.targets import as_int32, checked_index
 
 
 def gather(x: BlockSparse, index: BlockSparse, axis: int) -> BlockSparse:
-    """`jnp.take_along_axis` at the stored entries of `index`, whose layout the result takes.
+    """Computes `jnp.take_along_axis` at the stored entries of `index`. The result has the layout of `index`.
 
-    An absent block of `x` reads as 0. Negative indices count from the end. Out of range, the result is NaN or,
-    as in `jax.numpy`, the least signed integer, the greatest unsigned one, or True.
+    An absent block of `x` reads as 0, and negative indices count from the end. As in `jax.numpy`, an index out of range
+    gives NaN for floats, the minimum for signed integers, the maximum for unsigned ones, and True for bool.
 
     Args:
-        x: Any dtype and block size.
-        index: Integers. Its shape broadcasts against that of `x`, but for `axis`.
-        axis: Any axis of `x`, batch axes included. It must be negative if `index` has another number of axes.
+        x: The array to read, of any dtype and block size.
+        index: Integers. Its shape must broadcast against that of `x` along every axis except `axis`.
+        axis: Any axis of `x`, batch axes included. It must be negative if `index` and `x` differ in their number of
+            axes.
 
     Example:
         >>> x = jbs.from_dense(jnp.eye(32), 16)
@@ -36,12 +37,12 @@ def gather(x: BlockSparse, index: BlockSparse, axis: int) -> BlockSparse:
     axis = _axis(axis, x, index)
     checks.broadcast_batches(x=without_axis(x.shape[:-2], axis), index=without_axis(index.shape[:-2], axis))
     for other in {-2, -1} - {axis}:
-        ours, theirs = x.shape[other], index.shape[other]
-        if ours != theirs and 1 not in (ours, theirs):
+        x_size, index_size = x.shape[other], index.shape[other]
+        if x_size != index_size and 1 not in (x_size, index_size):
             raise ValueError(f"index must broadcast against x's shape {x.shape} but for axis {axis}, got {index.shape}")
-        if ours != theirs:
-            reps = (ours * theirs, 1)[:: 1 if other == -2 else -1]
-            x, index = (tile(x, reps), index) if ours == 1 else (x, tile(index, reps))
+        if x_size != index_size:
+            reps = (x_size * index_size, 1)[:: 1 if other == -2 else -1]
+            x, index = (tile(x, reps), index) if x_size == 1 else (x, tile(index, reps))
     operands = Operand(x.blocks, x.layout), Operand(as_int32(index.blocks), index.layout)
     return BlockSparse(apply(Gather(backends.choice(), axis, fills=True), *operands), index.layout)
 
@@ -49,16 +50,18 @@ def gather(x: BlockSparse, index: BlockSparse, axis: int) -> BlockSparse:
 def scatter(
     x: BlockSparse, index: BlockSparse, axis: int, out_layout: Layout, *, reduce: Literal["sum", "set"] = "sum"
 ) -> BlockSparse:
-    """Sends each stored entry of `x` along `axis` to where `index` says, into zeros on `out_layout`.
+    """Moves each stored entry of `x` to the position along `axis` that `index` gives.
 
-    Negative indices count from the end. What lands out of range, or in an absent block, is dropped.
+    The result starts as zeros on `out_layout`. Negative indices count from the end. An entry is dropped if its index is
+    out of range, or points into a block that `out_layout` does not store.
 
     Args:
-        x: Any dtype, but bool cannot be summed.
-        index: Integers on the layout of `x`.
-        axis: As in `gather`. Along a batch axis, the result's size is that of `out_layout.batch_shape`.
-        out_layout: Of any block size. `layouts.from_targets` gives one that drops nothing.
-        reduce: "sum" adds the entries that meet, in float32 at least and in a fixed order. With "set", the last stays.
+        x: The values, of any dtype. Booleans cannot be summed.
+        index: Integers, on the same layout as `x`.
+        axis: As in `gather`. Along a batch axis, `out_layout.batch_shape` gives the size of the result.
+        out_layout: The result's layout, of any block size. `layouts.from_targets` builds one that drops nothing.
+        reduce: What happens when several entries have the same destination. "sum" adds them in a fixed order, in at
+            least 32 bits. "set" keeps the last one.
 
     Example:
         >>> x = jbs.to_sparse(jnp.ones((32, 32)), jbs.layouts.banded((32, 32), 16, 0, 0))
@@ -86,7 +89,7 @@ def scatter(
 
 
 def _axis(axis: Any, x: BlockSparse, index: BlockSparse) -> int:
-    """`axis`, counted from the end, where `x` and `index` line up."""
+    """Returns `axis` as a negative number, since the shapes of `x` and `index` line up at their ends."""
     from_end = checks.axis_from_end(axis, checked("x", x).ndim)
     if checked_index(index).ndim != x.ndim and axis >= 0:
         raise ValueError(
@@ -96,19 +99,22 @@ def _axis(axis: Any, x: BlockSparse, index: BlockSparse) -> int:
     return from_end
 
 
-def _shared_layout(ours: Layout, theirs: Layout) -> Layout:
-    """The layout of both `x` and `index`. Traced ones cannot be compared here, so a mismatch counts as overflow."""
-    if ours == theirs:
-        return ours
+def _shared_layout(x_layout: Layout, index_layout: Layout) -> Layout:
+    """The layout that `x` and `index` must share.
+
+    Traced layouts cannot be compared until they run, so a mismatch between them is flagged as an overflow.
+    """
+    if x_layout == index_layout:
+        return x_layout
     message = "index must have x's layout {}, got another {}, {}; see jbs.relayout"
     for field in ("shape", "block", "capacity"):
-        if getattr(ours, field) != getattr(theirs, field):
-            raise ValueError(message.format(ours, field, theirs))
-    xp = block_csr.namespace(ours, theirs)
-    lists = xp.broadcast_arrays(*ours.coordinates, *theirs.coordinates)
-    differs = ((lists[0] != lists[2]) | (lists[1] != lists[3])).any(-1)
+        if getattr(x_layout, field) != getattr(index_layout, field):
+            raise ValueError(message.format(x_layout, field, index_layout))
+    xp = block_csr.namespace(x_layout, index_layout)
+    coordinates = xp.broadcast_arrays(*x_layout.coordinates, *index_layout.coordinates)
+    differs = ((coordinates[0] != coordinates[2]) | (coordinates[1] != coordinates[3])).any(-1)
     if not checks.is_traced(differs) and differs.any():
-        raise ValueError(message.format(ours, "pattern", theirs))
-    if ours.is_static and theirs.is_static:
-        return ours
-    return ours.flagged(differs | (xp.broadcast_to(xp.asarray(theirs.lost), differs.shape) != 0))
+        raise ValueError(message.format(x_layout, "pattern", index_layout))
+    if x_layout.is_static and index_layout.is_static:
+        return x_layout
+    return x_layout.flagged(differs | (xp.broadcast_to(xp.asarray(index_layout.lost), differs.shape) != 0))

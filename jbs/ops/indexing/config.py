@@ -1,4 +1,4 @@
-"""The tile sizes of gathers and scatters, and which scatters are collected in shared memory."""
+"""The tile sizes of the gather and scatter kernels, and the choice between shared-memory and serial scatter."""
 
 import dataclasses
 
@@ -7,8 +7,8 @@ import numpy as np
 from jbs.core.operand import Operand
 from jbs.launch.config import LaunchConfig, power_of_2
 
-_WINDOW = 8192  # entries of 4 bytes
-_MOST_WINDOWS = 8  # Each reads the whole row again.
+_WINDOW = 8192  # the most 4-byte entries in a shared-memory window
+_MAX_WINDOWS = 8  # Each window reads the whole source row again.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +30,9 @@ class ScatterConfig(LaunchConfig):
 
 @dataclasses.dataclass(frozen=True)
 class SharedMemoryScatterConfig(LaunchConfig):
-    """A program is one warp, which collects part of a row of the result in shared memory."""
+    """A program is one warp, which accumulates a window of a result row in shared memory."""
 
-    window: int  # the stored entries that it collects at a time
+    window: int  # the stored entries of the result in one window
     unroll: int  # the steps of 32 entries that it loads ahead
     num_splits: int  # the programs that share a row's windows
 
@@ -48,30 +48,30 @@ def for_shared_memory_scatter(out: Operand) -> SharedMemoryScatterConfig | str:
         width = out.oriented(out.pattern.grid)[1]
         longest = max(min(out.pattern.capacity, width), 1) * out.block[1]
         usual = min(out.slots_per_row, width) * out.block[1]
-    if usual > _MOST_WINDOWS * _WINDOW:
+    if usual > _MAX_WINDOWS * _WINDOW:
         return (
-            f"the result must store at most {_MOST_WINDOWS * _WINDOW:,} entries along the axis, and stores {usual:,.0f}"
+            f"the result must store at most {_MAX_WINDOWS * _WINDOW:,} entries along the axis, and stores {usual:,.0f}"
         )
     windows = -(-longest // _WINDOW)
     return SharedMemoryScatterConfig(
-        -(-longest // (128 * windows)) * 128, unroll=8, num_warps=1, num_splits=min(windows, _MOST_WINDOWS)
+        -(-longest // (128 * windows)) * 128, unroll=8, num_warps=1, num_splits=min(windows, _MAX_WINDOWS)
     )
 
 
 def for_gather(out: Operand, axis: int) -> GatherConfig:
-    """The config for a gather along the rows of `out`, or across its batch."""
-    rows, columns = out.block
+    """The config for a gather along `axis`. For `axis=-2`, `out` is already transposed."""
+    block_m, block_n = out.block
     if axis == -1:
-        rows = max(64 // columns, 1)
+        block_m = max(64 // block_n, 1)
     elif axis == -2:
-        rows, columns = min(rows, 32), min(columns, 64)
+        block_m, block_n = min(block_m, 32), min(block_n, 64)
     else:
-        rows = min(rows, 2048 // columns)
+        block_m = min(block_m, 2048 // block_n)
     return GatherConfig(
-        rows, columns, block_slots=power_of_2(out.pattern.capacity, 1, 2048 // (rows * columns)), num_warps=8
+        block_m, block_n, block_slots=power_of_2(out.pattern.capacity, 1, 2048 // (block_m * block_n)), num_warps=8
     )
 
 
 def for_scatter(axis: int) -> ScatterConfig:
-    """The config for the serial kernels."""
+    """The config for the serial scatter kernels, in which one thread handles each line."""
     return ScatterConfig(128, unroll=4, num_warps=4) if axis < -2 else ScatterConfig(32, unroll=8, num_warps=1)

@@ -1,4 +1,4 @@
-"""What a backend implements for this family, and the choice of the module that does."""
+"""The functions that a backend implements for gather and scatter, and the choice of its module."""
 
 from typing import Protocol
 
@@ -16,12 +16,12 @@ class Implementation(Protocol):
     def gather(
         self, x: Operand, fill: Operand, out: Operand, *, index: Operand, axis: int, flags: jax.Array | None
     ) -> jax.Array:
-        """The entries of `x` that `index` points at, and `fill` out of range. Matrices with a flag are NaN."""
+        """The entries of `x` that `index` points at, and `fill` out of range. Overflow `flags` make a matrix NaN."""
 
     def scatter(
         self, x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None
     ) -> jax.Array:
-        """The entries of `x`, added or written where `index` points. Matrices with a flag are NaN."""
+        """The entries of `x`, added or written where `index` points. Overflow `flags` make a matrix NaN."""
 
 
 def implementation(backend: Backend) -> Implementation:

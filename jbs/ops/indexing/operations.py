@@ -17,23 +17,26 @@ from jbs.ops.indexing.dispatch import implementation
 from jbs.sparse import padding
 from jbs.sparse.targets import wrapped
 
-_NOWHERE = 2**31 - 1  # an index that is out of range along any axis
+_OUT_OF_RANGE = 2**31 - 1  # an index that is out of range along any axis
 
 
 def _overflow(batch: Shape, axis: int, source: Operand, out: Operand) -> jax.Array | None:
-    """Across a batch, every result draws on every matrix of the source."""
-    drawn = padding.overflow(without_axis(batch, axis), source.layout)
-    return padding.any_flag(batch, padding.overflow_flags(out.layout) + ([] if drawn is None else [drawn]))
+    """The result's overflow flags. Along a batch axis, each result depends on every matrix of the source."""
+    source_flags = padding.overflow(without_axis(batch, axis), source.layout)
+    return padding.any_flag(
+        batch, padding.overflow_flags(out.layout) + ([] if source_flags is None else [source_flags])
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class Gather(Operation):
-    """The entries of a sparse operand that a second one points at, summed over some batch axes.
+    """Gathers the entries of a sparse operand that a second operand indexes.
 
     Attributes:
-        axis: Counts from the end of the dense shape.
-        fills: Whether an index out of range gives NaN, or 0.
-        batch: The result is broadcast to this batch shape before the sum.
+        axis: The indexed axis, counted from the end of the dense shape.
+        fills: Whether an index out of range gives NaN. Otherwise it gives 0.
+        batch: The result is broadcast to this batch shape.
+        summed: The batch axes that it is then summed over.
     """
 
     axis: int
@@ -72,15 +75,20 @@ class Gather(Operation):
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
         layout, index = residuals
-        g, kept = Operand(cotangent, index.layout), np.broadcast_shapes(wanted[0] or (), layout.batch_shape)
-        joint = np.broadcast_shapes(without_axis(joint_batch(g, index), self.axis), without_axis(kept, self.axis))
-        scatter = Scatter(self.backend, self.axis, True, kept, summed_axes(kept, joint))
+        g, gradient_batch = Operand(cotangent, index.layout), np.broadcast_shapes(wanted[0] or (), layout.batch_shape)
+        joint = np.broadcast_shapes(
+            without_axis(joint_batch(g, index), self.axis), without_axis(gradient_batch, self.axis)
+        )
+        scatter = Scatter(self.backend, self.axis, True, gradient_batch, summed_axes(gradient_batch, joint))
         return [apply(scatter, g, index, Operand(None, layout)), None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Scatter(Operation):
-    """A sparse operand sent to where a second one points, on the layout of a third, and summed over some batch axes."""
+    """Scatters a sparse operand to the indices in a second operand, onto the layout of a third.
+
+    With `adds`, entries that collide are summed, and otherwise the last one wins. The other fields are as in `Gather`.
+    """
 
     axis: int
     adds: bool
@@ -110,23 +118,30 @@ class Scatter(Operation):
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
         index, out = residuals
-        g, kept = Operand(cotangent, out.layout), np.broadcast_shapes(wanted[0] or (), index.layout_batch)
+        g, gradient_batch = Operand(cotangent, out.layout), np.broadcast_shapes(wanted[0] or (), index.layout_batch)
         if not self.adds:
-            index = self._winners(index, out, kept)
-        joint = np.broadcast_shapes(without_axis(g.data_batch, self.axis), joint_batch(index), kept)
-        return [apply(Gather(self.backend, self.axis, False, kept, summed_axes(kept, joint)), g, index), None, None]
+            index = self._winners(index, out, gradient_batch)
+        joint = np.broadcast_shapes(without_axis(g.data_batch, self.axis), joint_batch(index), gradient_batch)
+        return [
+            apply(Gather(self.backend, self.axis, False, gradient_batch, summed_axes(gradient_batch, joint)), g, index),
+            None,
+            None,
+        ]
 
     def _winners(self, index: Operand, out: Operand, batch: Shape) -> Operand:
-        """`index`, pointing nowhere at the entries that a later one replaced."""
+        """`index`, but out of range for each entry that a later one overwrote, since it gets no gradient."""
         shape = joint_batch(index) + index.data.shape[-3:]
         if self.axis < -2:
             size = np.broadcast_shapes(batch, shape[:-3])[self.axis + 2]
-            turns = padding.with_rank(np.arange(size, dtype=np.int32).reshape((size,) + (1,) * -self.axis), len(shape))
+            write_order = padding.with_rank(
+                np.arange(size, dtype=np.int32).reshape((size,) + (1,) * -self.axis), len(shape)
+            )
         else:
-            turns = padding.positions(index.pattern, len(shape))[self.axis]
-        turns = jnp.broadcast_to(turns, np.broadcast_shapes(turns.shape, shape))
-        last = apply(self, Operand(turns, index.layout), index, out)
+            write_order = padding.positions(index.pattern, len(shape))[self.axis]
+        write_order = jnp.broadcast_to(write_order, np.broadcast_shapes(write_order.shape, shape))
+        last = apply(self, Operand(write_order, index.layout), index, out)
         is_last = (
-            apply(Gather(self.backend, self.axis, False, turns.shape[:-3]), Operand(last, out.layout), index) == turns
+            apply(Gather(self.backend, self.axis, False, write_order.shape[:-3]), Operand(last, out.layout), index)
+            == write_order
         )
-        return Operand(jnp.where(is_last, index.data, _NOWHERE), index.layout)
+        return Operand(jnp.where(is_last, index.data, _OUT_OF_RANGE), index.layout)

@@ -1,4 +1,4 @@
-"""Launches gathers and scatters. `axis` counts from the end of the dense shape."""
+"""Launches the Triton gather and scatter kernels. `axis` counts from the end of the dense shape."""
 
 import dataclasses
 import functools
@@ -23,28 +23,33 @@ from jbs.sparse import padding, patterns
 from jbs.sparse.layout import Layout
 from jbs_kernels.indexing.gather_scatter import gather_kernel, scatter_batch_kernel, scatter_rows_kernel
 from jbs_kernels.indexing.scatter_shared_memory import scatter_shared_memory_kernel
-from jbs_kernels.indexing.specs import Aim
+from jbs_kernels.indexing.specs import IndexedAxis
 
 
 def _oriented(axis: int, *operands: Operand) -> list[Operand]:
-    """The operands, transposed if `axis` is that of their columns."""
+    """The operands, transposed if `axis` is -2, so that the kernels always index within a row."""
     return [x.T if axis == -2 else x for x in operands]
 
 
-def _aimed_at(far: Operand, axis: int, batches: Batches) -> dict[str, Any]:
-    """The kernels' `FAR` and `AIM`."""
-    along = len(far.data_batch) + axis + 2 if axis < -2 else None
+def _target_constants(target: Operand, axis: int, batches: Batches) -> dict[str, Any]:
+    """The kernels' constants `TARGET` and `AXIS`, which describe the array that the indices point into."""
+    batch_axis = len(target.data_batch) + axis + 2 if axis < -2 else None
 
     def stride(batch: Shape) -> int:
-        return 0 if along is None or batch[along] == 1 else math.prod(batch[along + 1 :])
+        return 0 if batch_axis is None or batch[batch_axis] == 1 else math.prod(batch[batch_axis + 1 :])
 
-    size = far.shape[1] if along is None else far.data_batch[along]
-    ways = [(batches.map_to(batch, along), stride(batch)) for batch in (far.data_batch, far.layout_batch)]
-    checks.count("the number of blocks in the array aimed at", math.prod(far.data.shape[:-2]))
-    own = Batches(far.layout_batch, far.layout_batch)
-    tables_only = own.describe(dataclasses.replace(far, data=None))
-    matrix = dataclasses.replace(tables_only, wide=math.prod(far.data.shape) > checks.MAX_EXTENT)
-    return {"FAR": matrix, "AIM": Aim(size, along is not None, *ways[0], *ways[1])}
+    size = target.shape[1] if batch_axis is None else target.data_batch[batch_axis]
+    maps_and_strides = [
+        (batches.map_to(batch, batch_axis), stride(batch)) for batch in (target.data_batch, target.layout_batch)
+    ]
+    checks.count("the number of blocks in the array aimed at", math.prod(target.data.shape[:-2]))
+    layout_batches = Batches(target.layout_batch, target.layout_batch)
+    layout_only = layout_batches.describe(dataclasses.replace(target, data=None))
+    matrix = dataclasses.replace(layout_only, wide=math.prod(target.data.shape) > checks.MAX_EXTENT)
+    return {
+        "TARGET": matrix,
+        "AXIS": IndexedAxis(size, batch_axis is not None, *maps_and_strides[0], *maps_and_strides[1]),
+    }
 
 
 @for_any_dtype
@@ -68,12 +73,12 @@ def gather(x: Operand, fill: Operand, out: Operand, *, index: Operand, axis: int
         INDEX=batches.describe(index),
         OUT=batches.describe(out),
         SCHEDULE=batches.schedule(without_axis(x.data_batch, axis)),
-        **_aimed_at(x, axis, batches),
+        **_target_constants(x, axis, batches),
     )
 
 
 def _scatter_batches(x: Operand, index: Operand, out: Operand, axis: int) -> Batches:
-    """Numbers the matrices so that those whose entries can meet are the terms of one result."""
+    """Orders the batch so that the matrices whose entries can collide have consecutive batch indices."""
     result = without_axis(out.data_batch, axis)
     return Batches(np.broadcast_shapes(joint_batch(x, index), result), result)
 
@@ -81,25 +86,26 @@ def _scatter_batches(x: Operand, index: Operand, out: Operand, axis: int) -> Bat
 def _scatter_serial(
     x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None
 ) -> jax.Array:
+    """Scatters straight into global memory, with one thread for each scatter line."""
     x, index, out = _oriented(axis, x, index, out)
     batches, config = _scatter_batches(x, index, out, axis), configs.for_scatter(axis)
-    shared = {"X": batches.describe(x), "INDEX": batches.describe(index), **_aimed_at(out, axis, batches)}
-    shared |= {"TERMS": batches.summed, "ADDS": adds, "config": config}
-    shared["out"] = jnp.zeros(out.data.shape, sum_dtype(out.data.dtype) if adds else out.data.dtype)
+    options = {"X": batches.describe(x), "INDEX": batches.describe(index), **_target_constants(out, axis, batches)}
+    options |= {"SUMMED": batches.summed, "ADDS": adds, "config": config}
+    options["out"] = jnp.zeros(out.data.shape, sum_dtype(out.data.dtype) if adds else out.data.dtype)
     if axis >= -2:
         programs = batches.matrices * -(-x.shape[0] // config.block_lines)
-        blocks = launch(scatter_rows_kernel, x.data, index.data, x.csr, slot_map(out), programs=programs, **shared)
+        blocks = launch(scatter_rows_kernel, x.data, index.data, x.csr, slot_map(out), programs=programs, **options)
     else:
         union = _union(x, batches)
         programs = batches.matrices * union.pattern.capacity * math.prod(x.block) // config.block_lines
         lookups = slot_map(x), union.coordinates, slot_map(out)
-        shared["UNION"] = batches.describe(union)
-        blocks = launch(scatter_batch_kernel, x.data, index.data, *lookups, programs=programs, **shared)
+        options["UNION"] = batches.describe(union)
+        blocks = launch(scatter_batch_kernel, x.data, index.data, *lookups, programs=programs, **options)
     return padding.poison(blocks.astype(out.data.dtype), flags)
 
 
 def _union(x: Operand, batches: Batches) -> Operand:
-    """The blocks that any term of a result stores."""
+    """The layout of the blocks that are stored by any of the matrices whose entries can collide."""
     layout = x.pattern
     axes = [axis for axis, size in enumerate(layout.batch_shape) if size > batches.result[axis]]
     if axes:
@@ -110,7 +116,7 @@ def _union(x: Operand, batches: Batches) -> Operand:
 @for_any_dtype
 def scatter(x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None) -> jax.Array:
     serial = functools.partial(_scatter_serial, x, out, index=index, axis=axis, adds=adds, flags=flags)
-    if axis < -2 or backends.is_interpreted():  # The interpreter cannot run the other kernel's PTX.
+    if axis < -2 or backends.is_interpreted():  # The interpreter cannot run the shared-memory kernel's PTX.
         return serial()
     config = configs.for_shared_memory_scatter(out.T if axis == -2 else out)
     if isinstance(config, str):
@@ -118,10 +124,10 @@ def scatter(x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, 
         return serial()
     if axis == -1:
         return padding.poison(_scatter_in_shared_memory(x, index, out, adds, config), flags)
-    # Entries of a column lie apart in memory, so three transpositions cost less than reading them in place.
-    near, far = x.pattern.T, sparse_result(out.data_batch, out.pattern.T, out.data.dtype)
-    blocks = _scatter_in_shared_memory(_transposed(x, near), _transposed(index, near), far, adds, config)
-    return padding.poison(transpose(Operand(blocks, far.layout), out), flags)
+    # A column is strided in memory, so three transposes cost less than reading it in place.
+    x_layout_t, out_t = x.pattern.T, sparse_result(out.data_batch, out.pattern.T, out.data.dtype)
+    blocks = _scatter_in_shared_memory(_transposed(x, x_layout_t), _transposed(index, x_layout_t), out_t, adds, config)
+    return padding.poison(transpose(Operand(blocks, out_t.layout), out), flags)
 
 
 def _transposed(x: Operand, layout: Layout) -> Operand:
@@ -145,6 +151,6 @@ def _scatter_in_shared_memory(
         X=batches.describe(x),
         INDEX=batches.describe(index),
         OUT=batches.describe(out),
-        TERMS=batches.summed,
+        SUMMED=batches.summed,
         ADDS=adds,
     )

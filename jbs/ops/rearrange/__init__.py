@@ -1,1 +1,1 @@
-"""Tile, repeat, split, merge and relayout."""
+"""Copies between block-sparse shapes and layouts: tile, repeat, split, merge and relayout."""

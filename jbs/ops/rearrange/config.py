@@ -1,4 +1,4 @@
-"""The tile sizes of the kernel that rearranges."""
+"""The tile sizes and L2 swizzle of `rearrange_kernel`."""
 
 import dataclasses
 
@@ -17,17 +17,19 @@ class RearrangeConfig(LaunchConfig):
     swizzle: int  # the copies of one source that neighbouring programs write, so that it stays in L2
 
 
-def for_rearrange(source: Operand, out: Operand, route: Rearrangement) -> tuple[RearrangeConfig, list[bool]]:
-    """The config for 8 KiB of a move, and for each axis whether a tile's side comes from one block."""
+def for_rearrange(source: Operand, out: Operand, problem: Rearrangement) -> tuple[RearrangeConfig, list[bool]]:
+    """The config that copies 8 KiB in each program, and for each axis whether a tile reads only one source block."""
     sides, one_block = [], []
-    for cut, run, ours, theirs in zip(route.cuts, route.runs(source, out), out.block, source.block, strict=True):
-        run = min(ours, theirs) if cut.interleaved and route.merges else run
-        sides.append(run if run >= 16 else ours)
-        one_block.append(run >= 16)
+    for partition, contiguous, out_block, source_block in zip(
+        problem.partitions, problem.contiguous_shape(source, out), out.block, source.block, strict=True
+    ):
+        contiguous = min(out_block, source_block) if partition.interleaved and problem.merges else contiguous
+        sides.append(contiguous if contiguous >= 16 else out_block)
+        one_block.append(contiguous >= 16)
     elements = 8192 // out.data.dtype.itemsize
-    rows, columns = min(sides[0], elements // sides[1]), sides[1]
-    is_stacked = route.merges and not route.cuts[0].interleaved and source.data_batch[-2] == 1
-    band = min(route.cuts[0].parts, out.pattern.capacity) if is_stacked else 1
+    block_m, block_n = min(sides[0], elements // sides[1]), sides[1]
+    is_stacked = problem.merges and not problem.partitions[0].interleaved and source.data_batch[-2] == 1
+    swizzle = min(problem.partitions[0].parts, out.pattern.capacity) if is_stacked else 1
     return RearrangeConfig(
-        rows, columns, tiles_per_program=elements // (rows * columns), num_warps=8, swizzle=band
+        block_m, block_n, tiles_per_program=elements // (block_m * block_n), num_warps=8, swizzle=swizzle
     ), one_block

@@ -1,4 +1,4 @@
-"""What a backend implements for this family, and the choice of the module that does."""
+"""The function that a backend implements for rearrangements, and the choice of its module."""
 
 from typing import Protocol
 
@@ -14,8 +14,8 @@ from jbs.ops.rearrange.problem import Rearrangement
 class Implementation(Protocol):
     """The functions of `xla.py` and `portable.py`."""
 
-    def rearrange(self, source: Operand, out: Operand, *, route: Rearrangement) -> jax.Array:
-        """The blocks of `out`, read from `source` as `route` says."""
+    def rearrange(self, source: Operand, out: Operand, *, problem: Rearrangement) -> jax.Array:
+        """The blocks of `out`, read from `source` as `problem` says."""
 
 
 def implementation(backend: Backend) -> Implementation:

@@ -5,27 +5,29 @@ import math
 
 from jbs.base.checks import Pair, Shape
 from jbs.core.operand import Operand
-from jbs_kernels.rearrange.specs import Cut
+from jbs_kernels.rearrange.specs import Partition
 
 
 @dataclasses.dataclass(frozen=True)
 class Rearrangement:
-    """A move between whole matrices and their parts, which lie along the last two batch axes.
+    """A copy between whole matrices and their parts, which lie along the last two batch axes.
 
     Attributes:
-        cuts: For the rows and for the columns.
-        merges: Whether the source holds the parts, or the result.
-        joint: The batch shape with every part, and every term of a sum.
+        partitions: How the rows, and the columns, are divided into parts.
+        merges: Whether the source holds the parts. Otherwise the result does.
+        joint: The batch shape before any sum, with an entry for every part.
     """
 
-    cuts: tuple[Cut, Cut]
+    partitions: tuple[Partition, Partition]
     merges: bool
     joint: Shape
 
-    def runs(self, source: Operand, out: Operand) -> Pair:
-        """The size of the aligned rectangles that lie whole, and in order, in one block on both sides."""
+    def contiguous_shape(self, source: Operand, out: Operand) -> Pair:
+        """The shape of the largest aligned rectangles that are contiguous in one block of both source and result."""
         rows, columns = (
-            1 if cut.interleaved else math.gcd(ours, theirs, cut.length if cut.parts > 1 else 0)
-            for cut, ours, theirs in zip(self.cuts, source.block, out.block, strict=True)
+            1
+            if partition.interleaved
+            else math.gcd(source_block, out_block, partition.length if partition.parts > 1 else 0)
+            for partition, source_block, out_block in zip(self.partitions, source.block, out.block, strict=True)
         )
         return rows, columns

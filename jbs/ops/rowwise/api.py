@@ -1,4 +1,4 @@
-"""Softmax, sums and maxima along rows, and sums with dense values that broadcast to the stored entries."""
+"""Row-wise softmax, sums and maxima, and broadcast additions at the stored entries."""
 
 import dataclasses
 import functools
@@ -32,8 +32,8 @@ def softmax(x: BlockSparse, *, where: MaskLike | None = None) -> BlockSparse:
 
     Args:
         x: `[..., M, N]`, in float32, bfloat16 or float16.
-        where: Any mask that `attention` takes, with the last batch axis of `x` as the heads. The entries
-            that it excludes give 0, whatever they hold.
+        where: Any mask that `attention` takes. The last batch axis of `x` counts as the heads. Entries that the mask
+            excludes give 0, whatever they hold.
 
     Example:
         >>> x = jbs.to_sparse(jnp.zeros((32, 32)), jbs.layouts.banded((32, 32), 16, 0, 0))
@@ -53,7 +53,7 @@ def softmax(x: BlockSparse, *, where: MaskLike | None = None) -> BlockSparse:
 @functools.partial(jax.jit, static_argnums=0)
 @batched(None, 3, 2, gives=3)
 def _masked(operation: "Softmax", x: BlockSparse, rule: Rule) -> jax.Array:
-    """Masked on both sides of the softmax, so that NaN at an excluded entry reaches neither it nor its gradient."""
+    """Masks both the input and the output, so that NaN at an excluded entry reaches neither result nor gradient."""
     if x.blocks.size == 0 or 0 in rule.shape:
         return apply(operation, Operand(x.blocks, x.layout))
     rank = max(x.blocks.ndim, len(rule.batch_shape) + 3)
@@ -65,7 +65,7 @@ def _masked(operation: "Softmax", x: BlockSparse, rule: Rule) -> jax.Array:
 
 
 def row_sum(x: BlockSparse) -> jax.Array:
-    """The dense `[..., M]` sums of each row's stored entries, made in float32. An empty row gives 0.
+    """Sums the stored entries of each row in float32, into a dense `[..., M]` array. An empty row gives 0.
 
     Example:
         >>> jbs.row_sum(jbs.to_sparse(jnp.ones((32, 32)), jbs.layouts.banded((32, 32), 16, 1, 0)))[15:17]
@@ -78,7 +78,7 @@ def row_sum(x: BlockSparse) -> jax.Array:
 def row_max(x: BlockSparse) -> jax.Array:
     """The dense `[..., M]` maxima of each row's stored entries. An empty row gives -inf.
 
-    As in `jnp.max`, NaN wins, and equal maxima share the gradient.
+    As in `jnp.max`, a row with NaN gives NaN, and equal maxima share the gradient.
 
     Example:
         >>> jbs.row_max(jbs.to_sparse(-jnp.ones((32, 32)), jbs.Layout.from_mask([[0, 1], [0, 0]], 16)))[15:17]
@@ -89,14 +89,16 @@ def row_max(x: BlockSparse) -> jax.Array:
 
 
 def map_rows(x: BlockSparse, fn: Callable[[jax.Array], jax.Array]) -> BlockSparse:
-    """Applies `fn` to whole rows, with zeros for the absent entries, and keeps what falls on the layout of `x`.
+    """Applies `fn` to whole dense rows, and keeps the results at the stored entries of `x`.
+
+    `fn` sees zeros for the absent entries. It is given the batch axes of `x`, and only the block rows that store a
+    block. Where that leaves rows to spare, as when one matrix has fewer such block rows than another, they hold a copy
+    of a real row, so that the values which `fn` closes over keep finite gradients. If there is no real row, they hold
+    1, 2, 1, 2...
 
     Args:
         x: `[..., M, N]`, of any dtype.
-        fn: From `[..., rows, N]` to the same shape, treating each row alone: a normalisation, say. It is given the
-            batch axes of `x`, and only the block rows that store something. Where those leave a gap, it sees a
-            copy of a real row, so the values that it closes over keep finite gradients. If there is none, it sees
-            the row 1, 2, 1, 2...
+        fn: Maps `[..., rows, N]` to the same shape, and must treat each row independently, as a normalisation does.
 
     Example:
         >>> x = jbs.to_sparse(jnp.ones((32, 32)), jbs.layouts.banded((32, 32), 16, 1, 0))
@@ -119,16 +121,18 @@ def map_rows(x: BlockSparse, fn: Callable[[jax.Array], jax.Array]) -> BlockSpars
 
 @batched(1)
 def _packed(layout: Layout) -> tuple[Layout, IndexArray]:
-    """`layout` without its empty block rows, with every block in the same slot; and which of its rows are real."""
+    """Drops the empty block rows of `layout`, keeping every block in its slot. Also returns which rows are real."""
     xp, (height, _), size = block_csr.namespace(layout), layout.shape, layout.block[0]
     is_filled = xp.diff(xp.asarray(layout.tables.row_starts)) > 0
     count = int(is_filled.sum(-1).max(initial=0)) if layout.is_static else min(layout.capacity, layout.grid[0])
     if count == layout.grid[0]:
         return layout, xp.repeat(is_filled, size, -1)[..., :height]
     kept, _ = block_csr.select(is_filled, count)
-    places = block_csr.take(xp.cumsum(is_filled, -1, dtype=np.int32) - 1, layout.tables.rows)
+    packed_rows = block_csr.take(xp.cumsum(is_filled, -1, dtype=np.int32) - 1, layout.tables.rows)
     capacity = None if layout.is_static else layout.capacity
-    packed = Layout.from_entries(places, layout.tables.columns, (count * size, layout.shape[1]), layout.block, capacity)
+    packed = Layout.from_entries(
+        packed_rows, layout.tables.columns, (count * size, layout.shape[1]), layout.block, capacity
+    )
     rows = xp.repeat(kept, size, -1) * size + block_csr.arange_like(kept, count * size) % size
     return packed if layout.is_static else packed.flagged(layout.lost), (rows >= 0) & (rows < height)
 
@@ -136,7 +140,10 @@ def _packed(layout: Layout) -> tuple[Layout, IndexArray]:
 @jax.jit
 @batched(2, 1, gives=2)
 def _without_gaps(rows: jax.Array, is_real: jax.Array) -> jax.Array:
-    """`rows`, with a copy of the first real row in place of the others. The stand-in for none can be normalised."""
+    """Replaces each row that is not real by a copy of the first real one.
+
+    If there is none, it uses 1, 2, 1, 2..., which is safe to normalise.
+    """
     is_real = jnp.broadcast_to(is_real, rows.shape[:-1])
     firsts = jnp.take_along_axis(jax.lax.stop_gradient(rows), is_real.argmax(-1)[..., None, None], -2)[..., 0, :]
     first = padding.first_real(firsts, is_real.any(-1), (1 + jnp.arange(rows.shape[-1]) % 2).astype(rows.dtype))
@@ -151,12 +158,12 @@ def row_add(x: BlockSparse, v: ArrayLike) -> BlockSparse:
         >>> jbs.to_dense(jbs.row_add(x, jnp.arange(32.0)))[3, 15:17]
         Array([4., 0.], dtype=float32)
     """
-    return _by_row(x, v, subtracts=False)
+    return _add_to_rows(x, v, subtracts=False)
 
 
 def row_sub(x: BlockSparse, v: ArrayLike) -> BlockSparse:
     """Subtracts `v[..., i]` from the stored entries of row `i`. Batch axes broadcast."""
-    return _by_row(x, v, subtracts=True)
+    return _add_to_rows(x, v, subtracts=True)
 
 
 def add_stored(x: BlockSparse, dense: ArrayLike) -> BlockSparse:
@@ -172,12 +179,12 @@ def add_stored(x: BlockSparse, dense: ArrayLike) -> BlockSparse:
     if not checks.broadcasts_to(array.shape[-2:], x.layout.shape):
         raise ValueError(f"dense must broadcast against x's shape {x.shape}, got shape {given.shape}")
     checks.broadcast_batches(x=x.shape[:-2], dense=array.shape[:-2])
-    return _combined(Operand(x.blocks, x.layout), Operand(array), x.layout, subtracts=False)
+    return _broadcast_add(Operand(x.blocks, x.layout), Operand(array), x.layout, subtracts=False)
 
 
 def broadcast_add(u: ArrayLike, v: ArrayLike, layout: Layout) -> BlockSparse:
     """`u[..., i] + v[..., j]` at each stored entry `(i, j)` of `layout`. Batch axes broadcast; integers work too."""
-    return _outer(u, v, layout, subtracts=False)
+    return _outer_sum(u, v, layout, subtracts=False)
 
 
 def broadcast_sub(u: ArrayLike, v: ArrayLike, layout: Layout) -> BlockSparse:
@@ -188,30 +195,30 @@ def broadcast_sub(u: ArrayLike, v: ArrayLike, layout: Layout) -> BlockSparse:
         >>> jbs.to_dense(jbs.broadcast_sub(places, places, jbs.layouts.banded((32, 32), 16, 0, 0)))[20, 14:18]
         Array([0, 0, 4, 3], dtype=int32)
     """
-    return _outer(u, v, layout, subtracts=True)
+    return _outer_sum(u, v, layout, subtracts=True)
 
 
-def _vector(name: str, value: ArrayLike, size: int, line: str) -> jax.Array:
+def _vector(name: str, value: ArrayLike, size: int, axis_name: str) -> jax.Array:
     vector = checks.dense_array(name, value, min_ndim=1)
     if vector.shape[-1] != size:
-        raise ValueError(f"{name} must be [..., {size}], a value for each {line}, got shape {vector.shape}")
+        raise ValueError(f"{name} must be [..., {size}], a value for each {axis_name}, got shape {vector.shape}")
     return vector
 
 
-def _by_row(x: BlockSparse, v: ArrayLike, subtracts: bool) -> BlockSparse:
+def _add_to_rows(x: BlockSparse, v: ArrayLike, subtracts: bool) -> BlockSparse:
     vector = _vector("v", v, checked("x", x).shape[-2], "row")
     checks.broadcast_batches(x=x.shape[:-2], v=vector.shape[:-1])
-    return _combined(Operand(x.blocks, x.layout), Operand(vector[..., None]), x.layout, subtracts)
+    return _broadcast_add(Operand(x.blocks, x.layout), Operand(vector[..., None]), x.layout, subtracts)
 
 
-def _outer(u: ArrayLike, v: ArrayLike, layout: Layout, subtracts: bool) -> BlockSparse:
+def _outer_sum(u: ArrayLike, v: ArrayLike, layout: Layout, subtracts: bool) -> BlockSparse:
     rows, columns = checked_layout("layout", layout).shape
     left, right = _vector("u", u, rows, "row"), _vector("v", v, columns, "column")
     checks.broadcast_batches(u=left.shape[:-1], v=right.shape[:-1], layout=layout.batch_shape)
-    return _combined(Operand(left[..., None]), Operand(right[..., None, :]), layout, subtracts)
+    return _broadcast_add(Operand(left[..., None]), Operand(right[..., None, :]), layout, subtracts)
 
 
-def _combined(a: Operand, b: Operand, layout: Layout, subtracts: bool) -> BlockSparse:
+def _broadcast_add(a: Operand, b: Operand, layout: Layout, subtracts: bool) -> BlockSparse:
     dtype = jnp.result_type(a.data, b.data)
     if subtracts and dtype == jnp.bool_:
         raise TypeError("both sides of the subtraction are bool; convert one with astype")

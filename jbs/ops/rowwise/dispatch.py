@@ -1,4 +1,4 @@
-"""What a backend implements for this family, and the choice of the module that does."""
+"""The functions that a backend implements for row-wise operations, and the choice of its module."""
 
 from typing import Protocol
 
@@ -23,7 +23,7 @@ class Implementation(Protocol):
         """The sum, or the maximum, of the stored entries of each row."""
 
     def broadcast_add(self, a: Operand, b: Operand, out: Operand, subtracts: bool) -> jax.Array:
-        """`a + b` or `a - b` at the stored entries of `out`. A dense term broadcasts."""
+        """`a + b` or `a - b` at the stored entries of `out`. A dense operand broadcasts."""
 
 
 def implementation(backend: Backend) -> Implementation:

@@ -1,4 +1,4 @@
-"""The Operations along rows: softmax, sums and maxima, and the broadcast that is the gradient of a sum."""
+"""The row-wise Operations: softmax, sums and maxima, and the broadcast addition that is a sum's gradient."""
 
 import dataclasses
 import math
@@ -67,8 +67,8 @@ class SoftmaxGradient(Softmax):
             sums = row_sums(self.backend, Operand(y * blocks, layout))
             return broadcast_to_blocks(self.backend, sums, layout)
 
-        mean_h = expectation(h)
-        gradients = (h * (g - expectation(g)) - g * mean_h, y * (h - mean_h))
+        delta_h = expectation(h)
+        gradients = (h * (g - expectation(g)) - g * delta_h, y * (h - delta_h))
         return [gradient.astype(cotangent.dtype) for gradient in gradients]
 
 
@@ -78,17 +78,17 @@ def broadcast_to_blocks(backend: backends.Choice, values: jax.Array, layout: Lay
 
 
 def row_sums(backend: backends.Choice, x: Operand, summed: tuple[int, ...] = ()) -> jax.Array:
-    """`[..., M, 1]` sums of the rows of `x`, and over some batch axes, in one fixed order."""
+    """The `[..., M, 1]` row sums of `x`, also summed over the batch axes `summed`. The order of the sum is fixed."""
     return apply(RowSum(backend, summed), x)
 
 
 @dataclasses.dataclass(frozen=True)
 class BroadcastAdd(Operation):
-    """One term, or the sum or difference of two, on the layout of a last operand.
+    """Evaluates one addend, or the sum or difference of two, at the stored entries of the last operand's layout.
 
-    A term is on that layout too, or dense with matrices that broadcast; a lone one is a row, a column or a number.
-    XLA adds those to stored blocks near the speed of a copy, and can fuse them with their neighbours. The rest
-    takes a kernel.
+    An addend is either on that layout too, or dense with matrices that broadcast. A lone addend is a row, a column or a
+    scalar. XLA adds those shapes to stored blocks almost as fast as it copies, and can fuse the addition with its
+    neighbours. The other cases use a kernel.
     """
 
     subtracts: bool = False
@@ -97,31 +97,32 @@ class BroadcastAdd(Operation):
         return sparse_result(joint_batch(*operands), operands[-1].pattern, operands[0].data.dtype).data
 
     def forward(self, backend: Backend, *operands: Operand) -> jax.Array:
-        *terms, out = *operands[:-1], Operand(self.result(*operands), operands[-1].layout)
-        if len(terms) == 1:
-            return padding.clean(jnp.broadcast_to(at_blocks(terms[0], out.pattern), out.data.shape), out.pattern)
-        a, b = terms
+        *addends, out = *operands[:-1], Operand(self.result(*operands), operands[-1].layout)
+        if len(addends) == 1:
+            return padding.clean(jnp.broadcast_to(at_blocks(addends[0], out.pattern), out.data.shape), out.pattern)
+        a, b = addends
         if (a.is_sparse and 1 in b.shape) or 0 in out.shape or out.data.dtype not in (*checks.FLOATS, jnp.int32):
             backend = "xla"
         return implementation(backend).broadcast_add(a, b, out, self.subtracts)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
-        # Empty arrays stand for the dense terms, to keep their shapes.
+        # The gradient needs only the shapes of the dense addends, so empty arrays stand in for them.
         return [None if x.is_sparse else jnp.zeros((0, *x.shape), bool) for x in operands[:-1]], operands[-1].layout
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
-        terms, g = residuals[0], Operand(cotangent, residuals[1])
+        addends, g = residuals[0], Operand(cotangent, residuals[1])
         gradients = [
-            None if batch is None else self._gradient(g, x, batch) for x, batch in zip(terms, wanted, strict=False)
+            None if batch is None else self._gradient(g, x, batch) for x, batch in zip(addends, wanted, strict=False)
         ]
         if self.subtracts and gradients[1] is not None:
             gradients[1] = -gradients[1]
         return [*gradients, None]
 
-    def _gradient(self, g: Operand, term: jax.Array | None, batch: Shape) -> jax.Array:
-        if term is None:
+    def _gradient(self, g: Operand, addend: jax.Array | None, batch: Shape) -> jax.Array:
+        """The gradient of one addend: `g` summed over the axes along which it broadcast. None is a sparse addend."""
+        if addend is None:
             return padding.clean(g.data, g.pattern)
-        shape, summed = term.shape[-2:], summed_axes(batch, g.data_batch)
+        shape, summed = addend.shape[-2:], summed_axes(batch, g.data_batch)
         if shape == (1, 1):
             axes = (*(axis - 3 for axis in summed), -3, -2, -1)
             total = padding.clean(g.data, g.pattern).sum(axes, sum_dtype(g.data.dtype), keepdims=True)[..., 0]
@@ -133,7 +134,7 @@ class BroadcastAdd(Operation):
 
 @dataclasses.dataclass(frozen=True)
 class RowSum(Operation):
-    """`line_sums`."""
+    """The `[..., M, 1]` sums of a sparse operand's rows, also summed over the batch axes `summed`."""
 
     summed: tuple[int, ...] = ()
 
@@ -174,9 +175,9 @@ class RowMax(RowSum):
         return operands[0], result
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
-        x, peaks = residuals
-        is_peak = x.data == broadcast_to_blocks(self.backend, jax.lax.stop_gradient(peaks), x.layout)
-        ties = row_sums(self.backend, Operand(is_peak.astype(jnp.int32), x.layout))
+        x, row_max = residuals
+        is_max = x.data == broadcast_to_blocks(self.backend, jax.lax.stop_gradient(row_max), x.layout)
+        ties = row_sums(self.backend, Operand(is_max.astype(jnp.int32), x.layout))
         shares = (cotangent.astype(jnp.float32) / jnp.maximum(ties, 1).astype(jnp.float32)).astype(cotangent.dtype)
-        shares = broadcast_to_blocks(self.backend, jnp.where(jnp.isnan(peaks), jnp.nan, shares), x.layout)
-        return [jnp.where(is_peak | jnp.isnan(shares), shares, 0)]
+        shares = broadcast_to_blocks(self.backend, jnp.where(jnp.isnan(row_max), jnp.nan, shares), x.layout)
+        return [jnp.where(is_max | jnp.isnan(shares), shares, 0)]

@@ -1,4 +1,4 @@
-"""Launches softmax, its gradient, and sums and maxima along rows."""
+"""Launches the Triton kernels for softmax, row reductions and broadcast addition."""
 
 import math
 from typing import Any
@@ -17,14 +17,15 @@ from jbs_kernels.rowwise.softmax import softmax_gradient_kernel, softmax_kernel
 
 
 def softmax(x: Operand, out: Operand, causal: bool) -> jax.Array:
-    return _along_rows(softmax_kernel, out, causal, X=x)
+    return _launch_softmax(softmax_kernel, out, causal, X=x)
 
 
 def softmax_gradient(y: Operand, g: Operand, out: Operand, causal: bool) -> jax.Array:
-    return _along_rows(softmax_gradient_kernel, out, causal, Y=y, G=g)
+    return _launch_softmax(softmax_gradient_kernel, out, causal, Y=y, G=g)
 
 
-def _along_rows(kernel: Any, out: Operand, causal: bool, **inputs: Operand) -> jax.Array:
+def _launch_softmax(kernel: Any, out: Operand, causal: bool, **inputs: Operand) -> jax.Array:
+    """Launches the softmax kernel or its gradient. Each keyword names the kernel's constant for that input."""
     batches, config = Batches.of(*inputs.values(), out), configs.for_softmax(out)
     return launch(
         kernel,
@@ -61,7 +62,7 @@ def reduce_rows(x: Operand, out: Operand, maximum: bool) -> jax.Array:
 
 def broadcast_add(a: Operand, b: Operand, out: Operand, subtracts: bool) -> jax.Array:
     batches, config = Batches.of(a, b, out), configs.for_broadcast_add(out)
-    per_run = math.prod(out.block) // (config.block_m * config.block_n)
+    tiles_per_block = math.prod(out.block) // (config.block_m * config.block_n)
     return launch(
         broadcast_add_kernel,
         a.data,
@@ -69,7 +70,7 @@ def broadcast_add(a: Operand, b: Operand, out: Operand, subtracts: bool) -> jax.
         out.coordinates,
         batches.overflow(out.layout),
         out=out.data,
-        programs=batches.matrices * -(-out.pattern.capacity // config.block_slots) * per_run,
+        programs=batches.matrices * -(-out.pattern.capacity // config.block_slots) * tiles_per_block,
         config=config,
         A=batches.describe(a, out.block),
         B=batches.describe(b, out.block),

@@ -1,4 +1,4 @@
-"""Softmax, its gradient, and sums and maxima along rows, in plain JAX."""
+"""Row-wise softmax, reductions and broadcast addition in plain JAX, built on segment sums over the block rows."""
 
 from typing import Any
 
@@ -12,15 +12,15 @@ from jbs.sparse import padding
 from jbs.sparse.layout import Layout
 
 
-def _over_rows(partial: jax.Array, layout: Layout, combine: Any, identity: float) -> jax.Array:
-    """Combines `[..., capacity, bm, 1]` values along each block row, and hands each block the result."""
+def _segment_reduce(partial: jax.Array, layout: Layout, combine: Any, identity: float) -> jax.Array:
+    """A segment reduction of `[..., capacity, bm, 1]` values over each block row, broadcast back to its blocks."""
     index = panels.corners(partial.ndim - 3, layout.tables.rows)
     rows = jnp.full((*partial.shape[:-3], layout.grid[0], *partial.shape[-2:]), identity, partial.dtype)
     return panels.gather(panels.scatter(rows, index, partial, combine), index, (1, *partial.shape[-2:]))
 
 
 def _row_sums(blocks: jax.Array, layout: Layout) -> jax.Array:
-    return _over_rows(blocks.sum(-1, keepdims=True), layout, jax.lax.scatter_add, 0)
+    return _segment_reduce(blocks.sum(-1, keepdims=True), layout, jax.lax.scatter_add, 0)
 
 
 def _visible(out: Operand, causal: bool) -> jax.Array:
@@ -37,10 +37,10 @@ def _finish(values: jax.Array, visible: jax.Array, out: Operand) -> jax.Array:
 def softmax(x: Operand, out: Operand, causal: bool) -> jax.Array:
     visible = _visible(out, causal)
     scores = jnp.where(visible, x.data.astype(jnp.float32), -jnp.inf)
-    peak = _over_rows(scores.max(-1, keepdims=True), out.pattern, jax.lax.scatter_max, -jnp.inf)
-    weights = jnp.exp(scores - jnp.where(peak == -jnp.inf, 0, peak))
-    total = _row_sums(weights, out.pattern)
-    return _finish(weights / jnp.where(total == 0, 1, total), visible, out)
+    row_max = _segment_reduce(scores.max(-1, keepdims=True), out.pattern, jax.lax.scatter_max, -jnp.inf)
+    weights = jnp.exp(scores - jnp.where(row_max == -jnp.inf, 0, row_max))
+    row_sum = _row_sums(weights, out.pattern)
+    return _finish(weights / jnp.where(row_sum == 0, 1, row_sum), visible, out)
 
 
 def softmax_gradient(y: Operand, g: Operand, out: Operand, causal: bool) -> jax.Array:
@@ -50,32 +50,32 @@ def softmax_gradient(y: Operand, g: Operand, out: Operand, causal: bool) -> jax.
 
 
 def reduce_rows(x: Operand, out: Operand, maximum: bool) -> jax.Array:
-    nothing, rank, wide = -jnp.inf if maximum else 0, x.data.ndim, sum_dtype(x.data.dtype)
-    values = jnp.where(padding.is_stored(x.pattern, rank), x.data.astype(wide), nothing)
-    partial = (jnp.max if maximum else jnp.sum)(values, -2 if x.transposed else -1).astype(wide)[..., None]
-    rows = jnp.full((*out.data_batch, x.oriented(x.pattern.grid)[0], x.block[0], 1), nothing, wide)
+    identity, rank, acc_dtype = -jnp.inf if maximum else 0, x.data.ndim, sum_dtype(x.data.dtype)
+    values = jnp.where(padding.is_stored(x.pattern, rank), x.data.astype(acc_dtype), identity)
+    partial = (jnp.max if maximum else jnp.sum)(values, -2 if x.transposed else -1).astype(acc_dtype)[..., None]
+    rows = jnp.full((*out.data_batch, x.oriented(x.pattern.grid)[0], x.block[0], 1), identity, acc_dtype)
     index = panels.corners(rank - 3, x.coordinates[0])
     rows = panels.scatter(rows, index, partial, jax.lax.scatter_max if maximum else jax.lax.scatter_add)
     rows = jax.lax.collapse(rows, -3, -1)[..., : x.shape[0], :].astype(out.data.dtype)
     return padding.poison(rows, padding.overflow(out.data_batch, x.layout))
 
 
-def at_blocks(term: Operand, layout: Layout) -> jax.Array:
-    """What broadcasts to the blocks of a term on `layout`. Its padding holds anything."""
-    if term.is_sparse:
-        return term.data
+def at_blocks(addend: Operand, layout: Layout) -> jax.Array:
+    """The values of `addend` at the blocks of `layout`, in a shape that broadcasts to them. Padding is arbitrary."""
+    if addend.is_sparse:
+        return addend.data
     if 0 in layout.shape:
-        return jnp.zeros((1,) * (term.data.ndim + 1), term.data.dtype)
-    if term.shape == (1, 1):
-        return term.data[..., None]
-    if 1 not in term.shape:
-        return to_sparse(term, sparse_result(joint_batch(term, Operand(None, layout)), layout, term.data.dtype))
-    axis = -1 if term.shape[0] == 1 else -2
-    lines, size = term.data.squeeze(-3 - axis), layout.block[axis]
-    lines = jnp.pad(lines, [(0, 0)] * (lines.ndim - 1) + [(0, -lines.shape[-1] % size)])
-    lines = lines.reshape((*lines.shape[:-1], layout.grid[axis], size))
-    places = padding.with_rank(jnp.asarray(layout.coordinates[axis])[..., None], lines.ndim)
-    return jnp.expand_dims(jnp.take_along_axis(lines, places, axis=-2, mode="clip"), -3 - axis)
+        return jnp.zeros((1,) * (addend.data.ndim + 1), addend.data.dtype)
+    if addend.shape == (1, 1):
+        return addend.data[..., None]
+    if 1 not in addend.shape:
+        return to_sparse(addend, sparse_result(joint_batch(addend, Operand(None, layout)), layout, addend.data.dtype))
+    axis = -1 if addend.shape[0] == 1 else -2
+    vector, size = addend.data.squeeze(-3 - axis), layout.block[axis]
+    vector = jnp.pad(vector, [(0, 0)] * (vector.ndim - 1) + [(0, -vector.shape[-1] % size)])
+    vector = vector.reshape((*vector.shape[:-1], layout.grid[axis], size))
+    block_index = padding.with_rank(jnp.asarray(layout.coordinates[axis])[..., None], vector.ndim)
+    return jnp.expand_dims(jnp.take_along_axis(vector, block_index, axis=-2, mode="clip"), -3 - axis)
 
 
 def broadcast_add(a: Operand, b: Operand, out: Operand, subtracts: bool) -> jax.Array:

@@ -1,1 +1,1 @@
-"""Copies between dense and block-sparse matrices."""
+"""Copy kernels that convert between dense and block-sparse matrices."""

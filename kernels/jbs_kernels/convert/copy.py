@@ -1,4 +1,7 @@
-"""Copies of blocks through a table. They do no arithmetic, so they keep every bit."""
+"""Block gather kernels: dense to block-sparse, block-sparse to dense, and block-sparse transpose.
+
+A copy does no arithmetic, so it keeps every bit of its values.
+"""
 
 import triton
 import triton.language as tl
@@ -27,33 +30,40 @@ def to_blocks_kernel(
     OUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """Fills a sparse matrix from a dense one, or from the slots of a sparse one that a table names.
+    """Gathers the blocks of `OUT` from a dense matrix or, for a transpose, from a block-sparse one.
 
-    One program writes a `rows` x `columns` tile of `depth` slots in a row, so that small blocks still
-    keep enough bytes in flight. A transposed source is turned in shared memory, by the compiler.
+    For a sparse source, `source_slots_ptr` holds the source's slot for each slot of the result. The compiler transposes
+    the tiles of a transposed source through shared memory.
+
+    One program writes the same `block_m` x `block_n` tile of `block_slots` consecutive blocks, so that small blocks
+    still keep enough bytes in flight.
     """
-    DOWN: tl.constexpr = OUT.block_rows // CONFIG.block_m
-    ACROSS: tl.constexpr = OUT.block_columns // CONFIG.block_n
-    RUNS: tl.constexpr = (OUT.capacity + CONFIG.block_slots - 1) // CONFIG.block_slots
+    TILES_M: tl.constexpr = OUT.block_rows // CONFIG.block_m
+    TILES_N: tl.constexpr = OUT.block_columns // CONFIG.block_n
+    SLOT_GROUPS: tl.constexpr = (OUT.capacity + CONFIG.block_slots - 1) // CONFIG.block_slots
     program = tl.program_id(0)
-    batch = program // (DOWN * ACROSS * RUNS)
-    down = program // ACROSS % DOWN * CONFIG.block_m + tl.arange(0, CONFIG.block_m)[None, :, None]
-    across = program % ACROSS * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, None, :]
-    slots = program // (DOWN * ACROSS) % RUNS * CONFIG.block_slots + tl.arange(0, CONFIG.block_slots)[:, None, None]
+    batch = program // (TILES_M * TILES_N * SLOT_GROUPS)
+    # The tile is [block_slots, block_m, block_n]. `offs_m` and `offs_n` are rows and columns within a block.
+    offs_m = program // TILES_N % TILES_M * CONFIG.block_m + tl.arange(0, CONFIG.block_m)[None, :, None]
+    offs_n = program % TILES_N * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, None, :]
+    slots = (
+        program // (TILES_M * TILES_N) % SLOT_GROUPS * CONFIG.block_slots
+        + tl.arange(0, CONFIG.block_slots)[:, None, None]
+    )
     exists = slots < OUT.capacity
     slots = tl.minimum(slots, OUT.capacity - 1)
 
     row, column, is_used = slot_corner(out_coordinates, OUT, batch, slots)
     if SOURCE.sparse:
-        origins = clamp(
+        source_slots = clamp(
             tl.load(indices_of(source_slots_ptr, SOURCE, batch, SOURCE.capacity) + slots), SOURCE.capacity - 1
         )
-        tile_ptr = source_ptr + offsets(SOURCE, panel_index(SOURCE, batch, origins), down, across)
+        tile_ptr = source_ptr + offsets(SOURCE, panel_index(SOURCE, batch, source_slots), offs_m, offs_n)
     else:
-        tile_ptr = source_ptr + offsets(SOURCE, panel_index(SOURCE, batch, 0), row + down, column + across)
-    tile = tl.load(tile_ptr, mask=exists & is_used & in_bounds(OUT, row + down, column + across), other=0)
+        tile_ptr = source_ptr + offsets(SOURCE, panel_index(SOURCE, batch, 0), row + offs_m, column + offs_n)
+    tile = tl.load(tile_ptr, mask=exists & is_used & in_bounds(OUT, row + offs_m, column + offs_n), other=0)
     tile = nan_if_overflowed(tile, overflow_ptr, batch)
-    tl.store(out_ptr + offsets(OUT, panel_index(OUT, batch, slots), down, across), tile, mask=exists)
+    tl.store(out_ptr + offsets(OUT, panel_index(OUT, batch, slots), offs_m, offs_n), tile, mask=exists)
 
 
 @triton.jit
@@ -69,32 +79,35 @@ def to_dense_kernel(
     CONFIG: tl.constexpr,
     SUMMED: tl.constexpr,
 ) -> None:
-    """Writes each entry of a dense matrix once. One program writes a `rows` x `columns` tile.
+    """Expands a block-sparse matrix to a dense one, with the fill value in the absent blocks.
 
-    The tile lies in one block row and may span several blocks, so that writes are long. For a
-    gradient it is the sum over `SUMMED` batch numbers in a row.
+    One program writes a `block_m` x `block_n` tile, so each entry is written once. The tile lies in one block row and
+    may span several blocks, which keeps the stores long. In a gradient, the tile is the sum over `SUMMED` consecutive
+    batch indices.
     """
-    DOWN: tl.constexpr = (OUT.rows + CONFIG.block_m - 1) // CONFIG.block_m
-    ACROSS: tl.constexpr = (OUT.columns + CONFIG.block_n - 1) // CONFIG.block_n
+    TILES_M: tl.constexpr = (OUT.rows + CONFIG.block_m - 1) // CONFIG.block_m
+    TILES_N: tl.constexpr = (OUT.columns + CONFIG.block_n - 1) // CONFIG.block_n
     program = tl.program_id(0)
-    matrix = program // (DOWN * ACROSS)
-    row = program // ACROSS % DOWN * CONFIG.block_m
-    columns = program % ACROSS * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, :]
+    matrix = program // (TILES_M * TILES_N)
+    row = program // TILES_N % TILES_M * CONFIG.block_m
+    columns = program % TILES_N * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, :]
     rows = row + tl.arange(0, CONFIG.block_m)[:, None]
 
-    origin = matrix * SUMMED
-    fill = tl.load(fill_ptr + batch_index(origin, FILL.data_map))
-    tile = _read_dense(blocks_ptr, slot_grid_ptr, fill, origin, row, columns, X, CONFIG)
+    first_batch = matrix * SUMMED
+    fill = tl.load(fill_ptr + batch_index(first_batch, FILL.data_map))
+    tile = _load_dense_tile(blocks_ptr, slot_grid_ptr, fill, first_batch, row, columns, X, CONFIG)
     if SUMMED > 1:
         tile = to_accumulator(tile)
-        for term in range(1, SUMMED):
-            tile += _read_dense(blocks_ptr, slot_grid_ptr, fill, origin + term, row, columns, X, CONFIG).to(tile.dtype)
+        for summand in range(1, SUMMED):
+            tile += _load_dense_tile(
+                blocks_ptr, slot_grid_ptr, fill, first_batch + summand, row, columns, X, CONFIG
+            ).to(tile.dtype)
     tile_ptr = out_ptr + offsets(OUT, matrix, rows, columns)
     tl.store(tile_ptr, nan_if_overflowed(tile, overflow_ptr, matrix), mask=in_bounds(OUT, rows, columns))
 
 
 @triton.jit
-def _read_dense(
+def _load_dense_tile(
     blocks_ptr: tl.tensor,
     slot_grid_ptr: tl.tensor,
     fill: tl.tensor,
@@ -104,9 +117,10 @@ def _read_dense(
     X: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> tl.tensor:
-    line_ptr = indices_of(slot_grid_ptr, X, batch, X.grid_rows * X.grid_columns)
-    line_ptr += (row // X.block_rows).to(tl.int64) * X.grid_columns
-    slots = tl.load(line_ptr + tl.minimum(columns // X.block_columns, X.grid_columns - 1))
-    down = row % X.block_rows + tl.arange(0, CONFIG.block_m)[:, None]
-    tile_ptr = blocks_ptr + offsets(X, panel_index(X, batch, slots), down, columns % X.block_columns)
+    """Loads the `[block_m, block_n]` tile that starts at `row`, finding each column's block in the slot grid."""
+    grid_row_ptr = indices_of(slot_grid_ptr, X, batch, X.grid_rows * X.grid_columns)
+    grid_row_ptr += (row // X.block_rows).to(tl.int64) * X.grid_columns
+    slots = tl.load(grid_row_ptr + tl.minimum(columns // X.block_columns, X.grid_columns - 1))
+    offs_m = row % X.block_rows + tl.arange(0, CONFIG.block_m)[:, None]
+    tile_ptr = blocks_ptr + offsets(X, panel_index(X, batch, slots), offs_m, columns % X.block_columns)
     return tl.load(tile_ptr, mask=(slots >= 0) & (slots < X.capacity), other=fill)

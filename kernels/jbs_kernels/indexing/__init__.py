@@ -1,1 +1,1 @@
-"""Gathers and scatters of single entries."""
+"""Gather and scatter kernels for single entries of block-sparse matrices."""

@@ -1,11 +1,12 @@
-"""Gathers and scatters of single entries.
+"""Gather and deterministic scatter of single entries, as in `take_along_axis` and its gradient.
 
-An index points along a row of the matrix aimed at, `FAR`, or across a batch of such matrices. To point along columns,
-every matrix is given transposed. `FAR` is numbered by its own matrices, which an `Aim` finds.
+`TARGET` is the array that the indices point into: the source of a gather, or the result of a scatter. An index selects
+either a column within a row, or a matrix along a batch axis. To select rows, the launcher passes every matrix
+transposed. `TARGET` has batch indices of its own, which `AXIS` derives from those of the launch.
 
-A fibre is the entries that differ only along the axis. They alone can meet in a scatter, so each fibre belongs to one
-thread, which sends its entries in order. A thread's writes to one address take effect in the order of the program,
-atomic or not. So sums have one order, and the last of several values stays.
+A scatter line is the set of entries that differ only along the axis. Only entries of one line can collide, so each line
+belongs to one thread, which writes its entries in order. A thread's writes to one address take effect in program order,
+atomic or not. Sums therefore have a fixed order, and without sums the last value wins.
 """
 
 import triton
@@ -30,35 +31,40 @@ from jbs_kernels.common.access import (
 
 
 @triton.jit
-def wrapped(index: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
-    """An index that counts from the start, or 0 if it is out of range; and whether it is in range."""
+def wrap_index(index: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+    """Wraps negative indices. Returns the index, or 0 if it is out of range, and whether it is in range."""
     index = tl.where(index < 0, index + SIZE, index)
     in_range = (index >= 0) & (index < SIZE)
     return tl.where(in_range, index, 0), in_range
 
 
 @triton.jit
-def aim(
+def resolve_index(
     index: tl.tensor,
     slot_map: tl.tuple,
     batch: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    FAR: tl.constexpr,
-    AIM: tl.constexpr,
+    TARGET: tl.constexpr,
+    AXIS: tl.constexpr,
 ) -> tl.tuple:
-    """For the index at an entry: the offset that it points at, whether it is in range, and whether that is stored."""
-    index, in_range = wrapped(index, AIM.size)
-    matrix = batch_index(batch, AIM.data_map)
-    table = batch_index(batch, AIM.table_map)
-    if AIM.across_batch:
-        matrix = matrix + index * AIM.data_stride
-        if AIM.table_stride > 0:
-            table = table + index * AIM.table_stride
+    """Resolves the index that is stored at `(row, column)` to an entry of `TARGET`.
+
+    Returns that entry's offset in memory, whether the index is in range, and whether the entry's block is stored.
+    """
+    index, in_range = wrap_index(index, AXIS.size)
+    matrix = batch_index(batch, AXIS.data_map)
+    layout_matrix = batch_index(batch, AXIS.table_map)
+    if AXIS.across_batch:
+        matrix = matrix + index * AXIS.data_stride
+        if AXIS.table_stride > 0:
+            layout_matrix = layout_matrix + index * AXIS.table_stride
     else:
         column = index
-    slot = look_up_slot(slot_map, FAR, table, row, column)
-    offset = offsets(FAR, matrix * FAR.capacity + slot, row & (FAR.block_rows - 1), column & (FAR.block_columns - 1))
+    slot = look_up_slot(slot_map, TARGET, layout_matrix, row, column)
+    offset = offsets(
+        TARGET, matrix * TARGET.capacity + slot, row & (TARGET.block_rows - 1), column & (TARGET.block_columns - 1)
+    )
     return offset, in_range, in_range & (slot >= 0)
 
 
@@ -72,60 +78,73 @@ def gather_kernel(
     fill_ptr: tl.tensor,
     overflow_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    FAR: tl.constexpr,
+    TARGET: tl.constexpr,
     INDEX: tl.constexpr,
     OUT: tl.constexpr,
-    AIM: tl.constexpr,
+    AXIS: tl.constexpr,
     SCHEDULE: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """One program fills the same `rows` x `columns` of `depth` blocks that follow each other along a block row.
+    """Gathers the source's entry for each stored index. In a gradient, it also sums over broadcast batch axes.
 
-    The rows are few, so that what they point at stays in a cache. `order_ptr` lists the slots of a transposed index.
+    One program fills the same `block_m` x `block_n` tile of `block_slots` blocks that are consecutive in CSR order. The
+    tile has few rows, so that the source rows which it reads stay in cache. For a transposed index, `order_ptr` lists
+    the slots in that order.
     """
-    ACROSS: tl.constexpr = OUT.block_columns // CONFIG.block_n
-    PER_RUN: tl.constexpr = OUT.block_rows // CONFIG.block_m * ACROSS
-    RUNS: tl.constexpr = (OUT.capacity + CONFIG.block_slots - 1) // CONFIG.block_slots
-    matrix, job = scheduled_work(tl.program_id(0), SCHEDULE, RUNS * PER_RUN)
-    first = matrix * SCHEDULE.terms
-    down = job % PER_RUN // ACROSS * CONFIG.block_m + tl.arange(0, CONFIG.block_m)[None, :, None]
-    across = job % ACROSS * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, None, :]
-    slots = job // PER_RUN * CONFIG.block_slots + tl.arange(0, CONFIG.block_slots)[:, None, None]
+    TILES_N: tl.constexpr = OUT.block_columns // CONFIG.block_n
+    TILES_PER_BLOCK: tl.constexpr = OUT.block_rows // CONFIG.block_m * TILES_N
+    SLOT_GROUPS: tl.constexpr = (OUT.capacity + CONFIG.block_slots - 1) // CONFIG.block_slots
+    matrix, work_index = scheduled_work(tl.program_id(0), SCHEDULE, SLOT_GROUPS * TILES_PER_BLOCK)
+    first_batch = matrix * SCHEDULE.terms
+    # The tile is [block_slots, block_m, block_n]. `offs_m` and `offs_n` are rows and columns within a block.
+    offs_m = work_index % TILES_PER_BLOCK // TILES_N * CONFIG.block_m + tl.arange(0, CONFIG.block_m)[None, :, None]
+    offs_n = work_index % TILES_N * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, None, :]
+    slots = work_index // TILES_PER_BLOCK * CONFIG.block_slots + tl.arange(0, CONFIG.block_slots)[:, None, None]
     exists = slots < OUT.capacity
     slots = tl.minimum(slots, OUT.capacity - 1)
     if order_ptr is not None:
-        slots = clamp(tl.load(indices_of(order_ptr, OUT, first, OUT.capacity) + slots), OUT.capacity - 1)
-    row, column, is_used = slot_corner(coordinates, OUT, first, slots)
-    place = (slots, down, across, row + down, column + across, is_used & in_bounds(OUT, row + down, column + across))
+        slots = clamp(tl.load(indices_of(order_ptr, OUT, first_batch, OUT.capacity) + slots), OUT.capacity - 1)
+    row, column, is_used = slot_corner(coordinates, OUT, first_batch, slots)
+    coords = (
+        slots,
+        offs_m,
+        offs_n,
+        row + offs_m,
+        column + offs_n,
+        is_used & in_bounds(OUT, row + offs_m, column + offs_n),
+    )
 
     fill = tl.load(fill_ptr)
-    tile = _fetch(source_ptr, slot_map, index_ptr, fill, first, place, FAR, INDEX, AIM)
+    tile = _gather_tile(source_ptr, slot_map, index_ptr, fill, first_batch, coords, TARGET, INDEX, AXIS)
     if SCHEDULE.terms > 1:
         tile = to_accumulator(tile)
-        for term in range(1, SCHEDULE.terms):
-            tile += to_accumulator(_fetch(source_ptr, slot_map, index_ptr, fill, first + term, place, FAR, INDEX, AIM))
-    tile_ptr = out_ptr + offsets(OUT, panel_index(OUT, first, slots), down, across)
+        for summand in range(1, SCHEDULE.terms):
+            tile += to_accumulator(
+                _gather_tile(source_ptr, slot_map, index_ptr, fill, first_batch + summand, coords, TARGET, INDEX, AXIS)
+            )
+    tile_ptr = out_ptr + offsets(OUT, panel_index(OUT, first_batch, slots), offs_m, offs_n)
     tl.store(tile_ptr, nan_if_overflowed(tile, overflow_ptr, matrix), mask=exists)
 
 
 @triton.jit
-def _fetch(
+def _gather_tile(
     source_ptr: tl.tensor,
     slot_map: tl.tuple,
     index_ptr: tl.tensor,
     fill: tl.tensor,
     batch: tl.tensor,
-    place: tl.tuple,
-    FAR: tl.constexpr,
+    coords: tl.tuple,
+    TARGET: tl.constexpr,
     INDEX: tl.constexpr,
-    AIM: tl.constexpr,
+    AXIS: tl.constexpr,
 ) -> tl.tensor:
-    slots, down, across, rows, columns, is_real = place
-    index_ptr += offsets(INDEX, panel_index(INDEX, batch, slots), down, across)
+    """Gathers one tile for one batch index. An absent block gives 0, and an index out of range gives `fill`."""
+    slots, offs_m, offs_n, rows, columns, is_valid = coords
+    index_ptr += offsets(INDEX, panel_index(INDEX, batch, slots), offs_m, offs_n)
     index = tl.load(index_ptr, eviction_policy="evict_first")
-    offset, in_range, is_stored = aim(index, slot_map, batch, rows, columns, FAR, AIM)
-    values = tl.load(source_ptr + offset, mask=is_real & is_stored, other=0)
-    return tl.where(is_real & ~in_range, fill, values)
+    offset, in_range, is_stored = resolve_index(index, slot_map, batch, rows, columns, TARGET, AXIS)
+    values = tl.load(source_ptr + offset, mask=is_valid & is_stored, other=0)
+    return tl.where(is_valid & ~in_range, fill, values)
 
 
 @triton.jit
@@ -137,92 +156,100 @@ def scatter_rows_kernel(
     out_ptr: tl.tensor,
     X: tl.constexpr,
     INDEX: tl.constexpr,
-    FAR: tl.constexpr,
-    AIM: tl.constexpr,
-    TERMS: tl.constexpr,
+    TARGET: tl.constexpr,
+    AXIS: tl.constexpr,
+    SUMMED: tl.constexpr,
     ADDS: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """Scatters into zeros, along rows. One program takes `rows` of them, and reads `columns` entries ahead."""
+    """Scatters along rows into a zeroed result, with one thread for each row.
+
+    One program takes `block_lines` rows. A thread loads `unroll` entries before it writes the first of them.
+    """
     tl.static_assert(CONFIG.block_lines == 32 * CONFIG.num_warps, "each row needs one thread, and each thread one row")
-    STRIPS: tl.constexpr = (X.rows + CONFIG.block_lines - 1) // CONFIG.block_lines
-    PER_BLOCK: tl.constexpr = X.block_columns // CONFIG.unroll
-    AHEAD: tl.constexpr = CONFIG.unroll
-    rows = tl.program_id(0) % STRIPS * CONFIG.block_lines + tl.arange(0, CONFIG.block_lines)
-    down = rows % X.block_rows
-    for term in range(TERMS):
-        batch = tl.program_id(0) // STRIPS * TERMS + term
+    TILES_M: tl.constexpr = (X.rows + CONFIG.block_lines - 1) // CONFIG.block_lines
+    STEPS_PER_BLOCK: tl.constexpr = X.block_columns // CONFIG.unroll
+    UNROLL: tl.constexpr = CONFIG.unroll
+    rows = tl.program_id(0) % TILES_M * CONFIG.block_lines + tl.arange(0, CONFIG.block_lines)
+    offs_m = rows % X.block_rows
+    for summand in range(SUMMED):
+        batch = tl.program_id(0) // TILES_M * SUMMED + summand
         begin, end = csr_row_range(csr, X, batch, tl.minimum(rows, X.rows - 1) // X.block_rows)
         end = tl.where(rows < X.rows, tl.minimum(end, begin + X.grid_columns), begin)
-        for step in range(tl.max(end - begin) * PER_BLOCK):
-            place = begin + step // PER_BLOCK
-            known = tl.minimum(place, X.capacity - 1)
-            slot = csr_slot(csr, X, batch, known)
-            left = step % PER_BLOCK * CONFIG.unroll
-            column = csr_column(csr, X, batch, known) * X.block_columns + left
-            parcels: tl.tuple = ()
-            for ahead in tl.static_range(AHEAD):
-                index = tl.load(index_ptr + offsets(INDEX, panel_index(INDEX, batch, slot), down, left + ahead))
-                value = tl.load(x_ptr + offsets(X, panel_index(X, batch, slot), down, left + ahead))
-                offset, _, is_stored = aim(index, slot_map, batch, rows, column, FAR, AIM)
-                parcels = parcels + ((offset, value, is_stored & (place < end) & (column + ahead < X.columns)),)
-            for ahead in tl.static_range(AHEAD):
-                _send(out_ptr, parcels[ahead], ADDS)
+        for step in range(tl.max(end - begin) * STEPS_PER_BLOCK):
+            position = begin + step // STEPS_PER_BLOCK
+            clamped = tl.minimum(position, X.capacity - 1)
+            slot = csr_slot(csr, X, batch, clamped)
+            block_offset = step % STEPS_PER_BLOCK * CONFIG.unroll
+            column = csr_column(csr, X, batch, clamped) * X.block_columns + block_offset
+            pending: tl.tuple = ()
+            for i in tl.static_range(UNROLL):
+                index = tl.load(index_ptr + offsets(INDEX, panel_index(INDEX, batch, slot), offs_m, block_offset + i))
+                value = tl.load(x_ptr + offsets(X, panel_index(X, batch, slot), offs_m, block_offset + i))
+                offset, _, is_stored = resolve_index(index, slot_map, batch, rows, column, TARGET, AXIS)
+                pending = pending + ((offset, value, is_stored & (position < end) & (column + i < X.columns)),)
+            for i in tl.static_range(UNROLL):
+                _write(out_ptr, pending[i], ADDS)
 
 
 @triton.jit
 def scatter_batch_kernel(
     x_ptr: tl.tensor,
     index_ptr: tl.tensor,
-    near_slot_map: tl.tuple,
+    x_slot_map: tl.tuple,
     union_coordinates: tl.tuple,
     slot_map: tl.tuple,
     out_ptr: tl.tensor,
     X: tl.constexpr,
     INDEX: tl.constexpr,
     UNION: tl.constexpr,
-    FAR: tl.constexpr,
-    AIM: tl.constexpr,
-    TERMS: tl.constexpr,
+    TARGET: tl.constexpr,
+    AXIS: tl.constexpr,
+    SUMMED: tl.constexpr,
     ADDS: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """Scatters into zeros, across a batch of `TERMS` matrices. `UNION` has the blocks that any of them stores.
+    """Scatters along a batch axis into a zeroed result, with one thread for each entry's position in the matrix.
 
-    One program takes `columns` entries of one such block, and reads `depth` matrices ahead.
+    A thread loops over the `SUMMED` matrices whose entries can collide, and loads from `unroll` of them before it
+    writes. `UNION` has the blocks that any of these matrices stores. One program takes `block_lines` entries of one
+    such block.
     """
     tl.static_assert(
         CONFIG.block_lines == 32 * CONFIG.num_warps, "each entry needs one thread, and each thread one entry"
     )
-    PER_BLOCK: tl.constexpr = X.panel_size // CONFIG.block_lines
-    AHEAD: tl.constexpr = CONFIG.unroll
+    PROGRAMS_PER_BLOCK: tl.constexpr = X.panel_size // CONFIG.block_lines
+    UNROLL: tl.constexpr = CONFIG.unroll
     program = tl.program_id(0)
-    first = program // (UNION.capacity * PER_BLOCK) * TERMS
-    row, column, is_used = slot_corner(union_coordinates, UNION, first, program // PER_BLOCK % UNION.capacity)
-    entries = program % PER_BLOCK * CONFIG.block_lines + tl.arange(0, CONFIG.block_lines)
-    down = entries // X.block_columns
-    across = entries % X.block_columns
-    is_real = is_used & in_bounds(X, row + down, column + across)
-    for term in range(0, TERMS, AHEAD):
-        parcels: tl.tuple = ()
-        for ahead in tl.static_range(AHEAD):
-            batch = first + tl.minimum(term + ahead, TERMS - 1)
-            slot = look_up_slot(near_slot_map, X, batch, row, column)
-            is_sent = is_real & (slot >= 0) & (term + ahead < TERMS)
-            index_at = index_ptr + offsets(INDEX, panel_index(INDEX, batch, slot), down, across)
-            index = tl.load(index_at, mask=is_sent, other=0, eviction_policy="evict_first")
-            value_at = x_ptr + offsets(X, panel_index(X, batch, slot), down, across)
-            value = tl.load(value_at, mask=is_sent, other=0, eviction_policy="evict_first")
-            offset, _, is_stored = aim(index, slot_map, batch, row + down, column + across, FAR, AIM)
-            parcels = parcels + ((offset, value, is_sent & is_stored),)
-        for ahead in tl.static_range(AHEAD):
-            _send(out_ptr, parcels[ahead], ADDS)
+    first_batch = program // (UNION.capacity * PROGRAMS_PER_BLOCK) * SUMMED
+    row, column, is_used = slot_corner(
+        union_coordinates, UNION, first_batch, program // PROGRAMS_PER_BLOCK % UNION.capacity
+    )
+    entries = program % PROGRAMS_PER_BLOCK * CONFIG.block_lines + tl.arange(0, CONFIG.block_lines)
+    offs_m = entries // X.block_columns
+    offs_n = entries % X.block_columns
+    is_valid = is_used & in_bounds(X, row + offs_m, column + offs_n)
+    for summand in range(0, SUMMED, UNROLL):
+        pending: tl.tuple = ()
+        for i in tl.static_range(UNROLL):
+            batch = first_batch + tl.minimum(summand + i, SUMMED - 1)
+            slot = look_up_slot(x_slot_map, X, batch, row, column)
+            is_written = is_valid & (slot >= 0) & (summand + i < SUMMED)
+            index_entry_ptr = index_ptr + offsets(INDEX, panel_index(INDEX, batch, slot), offs_m, offs_n)
+            index = tl.load(index_entry_ptr, mask=is_written, other=0, eviction_policy="evict_first")
+            value_ptr = x_ptr + offsets(X, panel_index(X, batch, slot), offs_m, offs_n)
+            value = tl.load(value_ptr, mask=is_written, other=0, eviction_policy="evict_first")
+            offset, _, is_stored = resolve_index(index, slot_map, batch, row + offs_m, column + offs_n, TARGET, AXIS)
+            pending = pending + ((offset, value, is_written & is_stored),)
+        for i in tl.static_range(UNROLL):
+            _write(out_ptr, pending[i], ADDS)
 
 
 @triton.jit
-def _send(out_ptr: tl.tensor, parcel: tl.tuple, ADDS: tl.constexpr) -> None:
-    offset, value, is_sent = parcel
-    if ADDS:  # The atomic spares the wait for the old value. No other thread touches this address.
-        tl.atomic_add(out_ptr + offset, value.to(out_ptr.dtype.element_ty), mask=is_sent, sem="relaxed")
+def _write(out_ptr: tl.tensor, write: tl.tuple, ADDS: tl.constexpr) -> None:
+    """Adds or stores one pending write, which is `(offset, value, mask)`."""
+    offset, value, is_written = write
+    if ADDS:  # No other thread touches this address. The atomic only avoids waiting for the old value.
+        tl.atomic_add(out_ptr + offset, value.to(out_ptr.dtype.element_ty), mask=is_written, sem="relaxed")
     else:
-        tl.store(out_ptr + offset, value, mask=is_sent)
+        tl.store(out_ptr + offset, value, mask=is_written)

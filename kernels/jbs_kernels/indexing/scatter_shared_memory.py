@@ -1,23 +1,28 @@
-"""A scatter along rows that collects each row of the result in shared memory, and writes it once.
+"""A deterministic shared-memory scatter along rows, which writes each row of the result to global memory once.
 
-One program is one warp. It takes one row of the source, 32 entries at a time, and a window of `columns` stored entries
-of the result's row. Lanes that point at one entry take turns in their order, so sums are those of a plain loop, and
-the last value stays. Triton has no words for these steps, so they are PTX, which the interpreter cannot run.
+One program is one warp. It keeps a window of `CONFIG.window` stored entries of a result row in shared memory, and
+streams the source row past it, 32 entries at a time. Lanes that hit the same entry write in lane order, so sums match
+those of a serial loop, and without sums the last value wins. Triton cannot express these steps, so they are inline PTX,
+which the interpreter cannot run.
 """
 
 import triton
 import triton.language as tl
 
 from jbs_kernels.common.access import csr_column, csr_row_range, look_up_slot, offsets, panel_index
-from jbs_kernels.indexing.gather_scatter import wrapped
+from jbs_kernels.indexing.gather_scatter import wrap_index
 
 _CLEAR = tl.constexpr("st.shared.v4.b32 [$1], {0, 0, 0, 0}; bar.warp.sync -1; mov.b32 $0, 0;")
 _READ = tl.constexpr("ld.shared.b32 $0, [$1];")
 
 
 @triton.constexpr_function
-def _sending(adds: bool, dtype: tl.dtype) -> str:
-    """$1 is an address, or -1 for a lane that sends nothing."""
+def _scatter_ptx(adds: bool, dtype: tl.dtype) -> str:
+    """The PTX in which each lane adds or stores the value $2 at the shared address $1, or skips it if that is -1.
+
+    `match.any` finds the lanes that have the same address. For a store, only the highest of them writes. For a sum,
+    they add one after another, from the lowest up.
+    """
     if not adds:
         return """{
             .reg .b32 peers, later; .reg .pred p;
@@ -46,7 +51,8 @@ def _sending(adds: bool, dtype: tl.dtype) -> str:
 
 
 @triton.constexpr_function
-def _declaration(entries: int) -> str:
+def _window_ptx(entries: int) -> str:
+    """The PTX that declares a window of 32-bit `entries` in shared memory, and returns its address."""
     return f"{{ .shared .align 16 .b32 window[{entries}]; mov.u32 $0, window; }}"
 
 
@@ -61,36 +67,45 @@ def scatter_shared_memory_kernel(
     X: tl.constexpr,
     INDEX: tl.constexpr,
     OUT: tl.constexpr,
-    TERMS: tl.constexpr,
+    SUMMED: tl.constexpr,
     ADDS: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """A row's `splits` programs take its windows in turn. A window is a multiple of 128 entries."""
+    """Scatters one row, a window at a time: zeroes the window, scatters into it, and stores it in the result.
+
+    A row's windows are dealt round-robin to its `num_splits` programs. A window is a multiple of 128 entries.
+    """
     tl.static_assert(CONFIG.num_warps == 1)
     row = tl.program_id(0) // CONFIG.num_splits % X.rows
-    first = tl.program_id(0) // (CONFIG.num_splits * X.rows) * TERMS
-    out_begin, out_end = csr_row_range(out_csr, OUT, first, row // OUT.block_rows)
+    first_batch = tl.program_id(0) // (CONFIG.num_splits * X.rows) * SUMMED
+    out_begin, out_end = csr_row_range(out_csr, OUT, first_batch, row // OUT.block_rows)
     length = tl.minimum(out_end - out_begin, OUT.grid_columns) * OUT.block_columns
-    window = tl.inline_asm_elementwise(_declaration(CONFIG.window), "=r", [], tl.int32, False, 1)
-    for number in range(tl.program_id(0) % CONFIG.num_splits, tl.cdiv(length, CONFIG.window), CONFIG.num_splits):
-        origin = number * CONFIG.window
-        count = tl.minimum(length - origin, CONFIG.window)
-        for start in range(0, count, 128):
+    window = tl.inline_asm_elementwise(_window_ptx(CONFIG.window), "=r", [], tl.int32, False, 1)
+    for window_index in range(tl.program_id(0) % CONFIG.num_splits, tl.cdiv(length, CONFIG.window), CONFIG.num_splits):
+        window_start = window_index * CONFIG.window
+        window_length = tl.minimum(length - window_start, CONFIG.window)
+        for start in range(0, window_length, 128):
             tl.inline_asm_elementwise(_CLEAR, "=r,r", [window + 4 * start + 16 * tl.arange(0, 32)], tl.int32, False, 1)
-        for term in range(TERMS):
-            target = (slot_map, first, out_begin, origin, count, window)
-            _collect(x_ptr, index_ptr, csr, first + term, row, target, X, INDEX, OUT, ADDS, CONFIG.unroll)
-        for start in range(0, count, 128):
-            places = start + tl.arange(0, 128)
-            words = tl.inline_asm_elementwise(_READ, "=r,r", [window + 4 * places], tl.int32, False, 1)
-            panel = panel_index(OUT, first, out_begin + (origin + places) // OUT.block_columns)
-            at = offsets(OUT, panel, row % OUT.block_rows, (origin + places) % OUT.block_columns)
-            tl.store(out_ptr + at, _from_words(words, out_ptr.dtype.element_ty, ADDS), mask=places < count)
+        for summand in range(SUMMED):
+            target = (slot_map, first_batch, out_begin, window_start, window_length, window)
+            _scatter_into_window(
+                x_ptr, index_ptr, csr, first_batch + summand, row, target, X, INDEX, OUT, ADDS, CONFIG.unroll
+            )
+        for start in range(0, window_length, 128):
+            positions = start + tl.arange(0, 128)
+            words = tl.inline_asm_elementwise(_READ, "=r,r", [window + 4 * positions], tl.int32, False, 1)
+            panel = panel_index(OUT, first_batch, out_begin + (window_start + positions) // OUT.block_columns)
+            out_offsets = offsets(OUT, panel, row % OUT.block_rows, (window_start + positions) % OUT.block_columns)
+            tl.store(
+                out_ptr + out_offsets,
+                _from_words(words, out_ptr.dtype.element_ty, ADDS),
+                mask=positions < window_length,
+            )
         tl.debug_barrier()
 
 
 @triton.jit
-def _collect(
+def _scatter_into_window(
     x_ptr: tl.tensor,
     index_ptr: tl.tensor,
     csr: tl.tuple,
@@ -101,52 +116,56 @@ def _collect(
     INDEX: tl.constexpr,
     OUT: tl.constexpr,
     ADDS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
-    """Sends the entries of one row that point into the window. The warp reads `AHEAD` steps ahead."""
-    slot_map, first, out_begin, origin, count, window = target
-    SEND: tl.constexpr = _sending(ADDS, x_ptr.dtype.element_ty)
+    """Scatters the entries of one source row that point into the window.
+
+    The warp loads `UNROLL` steps of 32 entries before it writes the first of them.
+    """
+    slot_map, first_batch, out_begin, window_start, window_length, window = target
+    SCATTER_PTX: tl.constexpr = _scatter_ptx(ADDS, x_ptr.dtype.element_ty)
     begin, end = csr_row_range(csr, X, batch, row // X.block_rows)
     length = tl.minimum(end - begin, X.grid_columns) * X.block_columns
-    for start in range(0, length, 32 * AHEAD):
-        parcels: tl.tuple = ()
-        for ahead in tl.static_range(AHEAD):
-            entries = start + 32 * ahead + tl.arange(0, 32)
+    for start in range(0, length, 32 * UNROLL):
+        pending: tl.tuple = ()
+        for i in tl.static_range(UNROLL):
+            entries = start + 32 * i + tl.arange(0, 32)
             slot = tl.minimum(begin + (entries >> _log2(X.block_columns)), X.capacity - 1)
-            down, across = row % X.block_rows, entries & (X.block_columns - 1)
-            index = tl.load(index_ptr + offsets(INDEX, panel_index(INDEX, batch, slot), down, across))
-            value = tl.load(x_ptr + offsets(X, panel_index(X, batch, slot), down, across))
-            index, is_sent = wrapped(index, OUT.columns)
-            is_sent &= entries < length
+            offs_m, offs_n = row % X.block_rows, entries & (X.block_columns - 1)
+            index = tl.load(index_ptr + offsets(INDEX, panel_index(INDEX, batch, slot), offs_m, offs_n))
+            value = tl.load(x_ptr + offsets(X, panel_index(X, batch, slot), offs_m, offs_n))
+            index, is_written = wrap_index(index, OUT.columns)
+            is_written &= entries < length
             if X.partial_columns:
-                is_sent &= csr_column(csr, X, batch, slot) * X.block_columns + across < X.columns
-            block = look_up_slot(slot_map, OUT, first, row, index) - out_begin
-            place = block * OUT.block_columns + (index & (OUT.block_columns - 1)) - origin
-            is_sent &= (place >= 0) & (place < count)
-            parcels = parcels + ((tl.where(is_sent, window + 4 * place, -1), value),)
-        for ahead in tl.static_range(AHEAD):
-            address, value = parcels[ahead]
-            tl.inline_asm_elementwise(SEND, "=r,r,r", [address, _to_words(value, ADDS)], tl.int32, False, 1)
+                is_written &= csr_column(csr, X, batch, slot) * X.block_columns + offs_n < X.columns
+            block_in_row = look_up_slot(slot_map, OUT, first_batch, row, index) - out_begin
+            position = block_in_row * OUT.block_columns + (index & (OUT.block_columns - 1)) - window_start
+            is_written &= (position >= 0) & (position < window_length)
+            pending = pending + ((tl.where(is_written, window + 4 * position, -1), value),)
+        for i in tl.static_range(UNROLL):
+            address, value = pending[i]
+            tl.inline_asm_elementwise(SCATTER_PTX, "=r,r,r", [address, _to_words(value, ADDS)], tl.int32, False, 1)
 
 
 @triton.jit
 def _to_words(values: tl.tensor, ADDS: tl.constexpr) -> tl.tensor:
-    """The window holds sums of floats as float32, and everything else as its bits."""
+    """Converts values to the window's 32-bit words: float32 for sums of floats, and the raw bits otherwise."""
     if ADDS and values.dtype.is_floating():
         values = values.to(tl.float32)
-    return values.to(_bits(values.dtype), bitcast=True).to(tl.int32)
+    return values.to(_int_dtype(values.dtype), bitcast=True).to(tl.int32)
 
 
 @triton.jit
 def _from_words(words: tl.tensor, DTYPE: tl.constexpr, ADDS: tl.constexpr) -> tl.tensor:
+    """Converts the window's words back to `DTYPE`."""
     if ADDS and DTYPE.is_floating():
         return words.to(tl.float32, bitcast=True).to(DTYPE)
     else:
-        return words.to(_bits(DTYPE)).to(DTYPE, bitcast=True)
+        return words.to(_int_dtype(DTYPE)).to(DTYPE, bitcast=True)
 
 
 @triton.constexpr_function
-def _bits(dtype: tl.dtype) -> tl.dtype:
+def _int_dtype(dtype: tl.dtype) -> tl.dtype:
     return {8: tl.int8, 16: tl.int16, 32: tl.int32}[dtype.primitive_bitwidth]
 
 

@@ -6,12 +6,13 @@ from jbs_kernels.common.specs import BatchMap
 
 
 @dataclasses.dataclass(frozen=True)
-class Aim:
-    """Where an index points: along the rows of the matrix aimed at, or across a batch of them."""
+class IndexedAxis:
+    """The axis that the indices select along: the columns of a matrix, or a batch axis."""
 
-    size: int  # of the axis
+    size: int  # the length of the axis
     across_batch: bool
-    # To the first matrix along the axis, and from there to the next: for the data, and for the tables.
+    # Each map takes a batch index to the first matrix along the axis, and each stride steps to the next matrix. One
+    # pair is for the blocks, and the other for the layout's block CSR indices, which may broadcast differently.
     data_map: BatchMap
     data_stride: int
     table_map: BatchMap

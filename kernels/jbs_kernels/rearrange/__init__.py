@@ -1,1 +1,1 @@
-"""Copies between block-sparse matrices of other shapes or layouts."""
+"""The copy kernel between block-sparse matrices of different shapes or layouts."""

@@ -1,8 +1,8 @@
-"""Moves blocks between whole matrices and their parts: tile, repeat, split, merge, relayout and their gradients.
+"""A block gather kernel for tile, repeat, split, merge, relayout and their gradients.
 
-One program fills `depth` tiles of `rows` x `columns`, in the order of the result's slots, and reads each from where a
-slot_map says. A tile is as large as what lies together on both sides, so that it takes one look-up and wide loads.
-Only along an axis where the two sides' blocks do not line up is there a look-up for each row or column.
+Each of these copies between whole matrices and their parts. A tile is as large as the rectangles that are contiguous in
+both the source and the result, so that it needs only one slot lookup and can use wide loads. Only along an axis where
+their blocks do not line up does each row or column need a lookup of its own.
 """
 
 import triton
@@ -30,84 +30,104 @@ def rearrange_kernel(
     out_ptr: tl.tensor,
     SOURCE: tl.constexpr,
     OUT: tl.constexpr,
-    DOWN: tl.constexpr,
-    ACROSS: tl.constexpr,
+    ROW_AXIS: tl.constexpr,
+    COLUMN_AXIS: tl.constexpr,
     MERGES: tl.constexpr,
     SCHEDULE: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    WIDE: tl.constexpr = OUT.block_columns // CONFIG.block_n
-    PER_BLOCK: tl.constexpr = OUT.block_rows // CONFIG.block_m * WIDE
-    # Neighbouring programs take the same place in `band` stretches of the slots, which may be copies of each other.
-    STRETCH: tl.constexpr = (OUT.capacity * PER_BLOCK + CONFIG.tiles_per_program * CONFIG.swizzle - 1) // (
-        CONFIG.tiles_per_program * CONFIG.swizzle
-    )
-    matrix, job = scheduled_work(tl.program_id(0), SCHEDULE, STRETCH * CONFIG.swizzle)
-    tiles = (job % CONFIG.swizzle * STRETCH + job // CONFIG.swizzle) * CONFIG.tiles_per_program + tl.arange(
-        0, CONFIG.tiles_per_program
-    )[:, None, None]
-    exists = tiles < OUT.capacity * PER_BLOCK
-    slots = tl.minimum(tiles // PER_BLOCK, OUT.capacity - 1)
-    top = tiles % PER_BLOCK // WIDE * CONFIG.block_m
-    left = tiles % WIDE * CONFIG.block_n
-    down = tl.arange(0, CONFIG.block_m)[None, :, None]
-    across = tl.arange(0, CONFIG.block_n)[None, None, :]
+    """Fills the blocks of `OUT` from `SOURCE`. With `MERGES` the source holds the parts, and otherwise the result does.
 
-    first = matrix * SCHEDULE.terms
-    row, column, is_used = slot_corner(out_coordinates, OUT, first, slots)
-    wanted = exists & is_used & in_bounds(OUT, row + top + down, column + left + across)
-    place = (row + top, column + left, down, across)
-    tile = _read(source_ptr, slot_map, first, place, wanted, SOURCE, DOWN, ACROSS, MERGES)
-    PARTS: tl.constexpr = DOWN.cut.parts * ACROSS.cut.parts if MERGES else 1
+    One program writes `tiles_per_program` tiles of `block_m` x `block_n`, in the order of the result's slots, and finds
+    the source of each in the slot map. In a gradient, it sums the copies of each entry.
+    """
+    TILES_N: tl.constexpr = OUT.block_columns // CONFIG.block_n
+    TILES_PER_BLOCK: tl.constexpr = OUT.block_rows // CONFIG.block_m * TILES_N
+    # L2 swizzle: the result's tiles are divided into `swizzle` ranges, which may be copies of one source. Neighbouring
+    # programs take the same position in each range, so that they read the same data.
+    PROGRAMS_PER_RANGE: tl.constexpr = (
+        OUT.capacity * TILES_PER_BLOCK + CONFIG.tiles_per_program * CONFIG.swizzle - 1
+    ) // (CONFIG.tiles_per_program * CONFIG.swizzle)
+    matrix, work_index = scheduled_work(tl.program_id(0), SCHEDULE, PROGRAMS_PER_RANGE * CONFIG.swizzle)
+    tiles = (
+        work_index % CONFIG.swizzle * PROGRAMS_PER_RANGE + work_index // CONFIG.swizzle
+    ) * CONFIG.tiles_per_program + tl.arange(0, CONFIG.tiles_per_program)[:, None, None]
+    exists = tiles < OUT.capacity * TILES_PER_BLOCK
+    slots = tl.minimum(tiles // TILES_PER_BLOCK, OUT.capacity - 1)
+    top = tiles % TILES_PER_BLOCK // TILES_N * CONFIG.block_m
+    left = tiles % TILES_N * CONFIG.block_n
+    # The tiles are [tiles_per_program, block_m, block_n], and start at (`top`, `left`) within their blocks.
+    offs_m = tl.arange(0, CONFIG.block_m)[None, :, None]
+    offs_n = tl.arange(0, CONFIG.block_n)[None, None, :]
+
+    first_batch = matrix * SCHEDULE.terms
+    row, column, is_used = slot_corner(out_coordinates, OUT, first_batch, slots)
+    is_valid = exists & is_used & in_bounds(OUT, row + top + offs_m, column + left + offs_n)
+    coords = (row + top, column + left, offs_m, offs_n)
+    tile = _load_tiles(source_ptr, slot_map, first_batch, coords, is_valid, SOURCE, ROW_AXIS, COLUMN_AXIS, MERGES)
+    PARTS: tl.constexpr = ROW_AXIS.partition.parts * COLUMN_AXIS.partition.parts if MERGES else 1
     if SCHEDULE.terms > PARTS:
         tile = to_accumulator(tile)
-        for term in range(PARTS, SCHEDULE.terms, PARTS):
+        for summand in range(PARTS, SCHEDULE.terms, PARTS):
             tile += to_accumulator(
-                _read(source_ptr, slot_map, first + term, place, wanted, SOURCE, DOWN, ACROSS, MERGES)
+                _load_tiles(
+                    source_ptr, slot_map, first_batch + summand, coords, is_valid, SOURCE, ROW_AXIS, COLUMN_AXIS, MERGES
+                )
             )
-    tile_ptr = out_ptr + offsets(OUT, panel_index(OUT, first, slots), top + down, left + across)
+    tile_ptr = out_ptr + offsets(OUT, panel_index(OUT, first_batch, slots), top + offs_m, left + offs_n)
     tl.store(tile_ptr, nan_if_overflowed(tile, overflow_ptr, matrix), mask=exists)
 
 
 @triton.jit
-def _read(
+def _load_tiles(
     source_ptr: tl.tensor,
     slot_map: tl.tuple,
     batch: tl.tensor,
-    place: tl.tuple,
-    wanted: tl.tensor,
+    coords: tl.tuple,
+    is_valid: tl.tensor,
     SOURCE: tl.constexpr,
-    DOWN: tl.constexpr,
-    ACROSS: tl.constexpr,
+    ROW_AXIS: tl.constexpr,
+    COLUMN_AXIS: tl.constexpr,
     MERGES: tl.constexpr,
 ) -> tl.tensor:
-    row_part, row, down = _origin(batch, place[0], place[2], SOURCE.block_rows, DOWN, MERGES)
-    column_part, column, across = _origin(batch, place[1], place[3], SOURCE.block_columns, ACROSS, MERGES)
-    batch = batch + row_part * ACROSS.cut.parts + column_part
+    """Loads the source's entries for the tiles of the result, with zeros where the source has no block.
+
+    `coords` holds each tile's first row and first column in the result, then the row and column offsets in a tile.
+    """
+    row_part, row, offs_m = _source_position(batch, coords[0], coords[2], SOURCE.block_rows, ROW_AXIS, MERGES)
+    column_part, column, offs_n = _source_position(
+        batch, coords[1], coords[3], SOURCE.block_columns, COLUMN_AXIS, MERGES
+    )
+    batch = batch + row_part * COLUMN_AXIS.partition.parts + column_part
     slots = look_up_slot(slot_map, SOURCE, batch, row, column)
-    tile_ptr = source_ptr + offsets(SOURCE, panel_index(SOURCE, batch, slots), down, across)
-    return tl.load(tile_ptr, mask=wanted & (slots >= 0), other=0)
+    tile_ptr = source_ptr + offsets(SOURCE, panel_index(SOURCE, batch, slots), offs_m, offs_n)
+    return tl.load(tile_ptr, mask=is_valid & (slots >= 0), other=0)
 
 
 @triton.jit
-def _origin(
-    batch: tl.tensor, start: tl.tensor, steps: tl.tensor, BLOCK: tl.constexpr, WAY: tl.constexpr, MERGES: tl.constexpr
+def _source_position(
+    batch: tl.tensor, start: tl.tensor, steps: tl.tensor, BLOCK: tl.constexpr, AXIS: tl.constexpr, MERGES: tl.constexpr
 ) -> tl.tuple:
-    """Along one axis: the source's part, the entry to look up, and each entry's place in its block."""
-    CUT: tl.constexpr = WAY.cut
-    at = start if WAY.one_block else start + steps
+    """Maps the result's rows or columns `start + steps` to the source's, along one axis.
+
+    Returns the source's part, the row or column whose block must be looked up, and each entry's offset in that block.
+    """
+    PARTITION: tl.constexpr = AXIS.partition
+    position = start if AXIS.one_block else start + steps
     part = 0
-    if CUT.interleaved:
-        at = at // CUT.parts if MERGES else at * CUT.parts + batch_index(batch, WAY.part_map)
+    if PARTITION.interleaved:
+        position = (
+            position // PARTITION.parts if MERGES else position * PARTITION.parts + batch_index(batch, AXIS.part_map)
+        )
     elif not MERGES:
-        at += batch_index(batch, WAY.part_map) * CUT.length
-    elif CUT.parts > 1:
-        part = tl.minimum(at // CUT.length, CUT.parts - 1)
-        at %= CUT.length
-    if not WAY.one_block:
-        within = at & (BLOCK - 1)
-    elif CUT.interleaved:
-        within = (start + steps) // CUT.parts & (BLOCK - 1)
-    else:  # Written as a multiple, which tells the compiler that loads are aligned.
-        within = (at & (BLOCK - 1)) // steps.numel * steps.numel + steps
-    return part, at, within
+        position += batch_index(batch, AXIS.part_map) * PARTITION.length
+    elif PARTITION.parts > 1:
+        part = tl.minimum(position // PARTITION.length, PARTITION.parts - 1)
+        position %= PARTITION.length
+    if not AXIS.one_block:
+        in_block = position & (BLOCK - 1)
+    elif PARTITION.interleaved:
+        in_block = (start + steps) // PARTITION.parts & (BLOCK - 1)
+    else:  # Writing the start as a multiple of the tile size tells the compiler that the loads are aligned.
+        in_block = (position & (BLOCK - 1)) // steps.numel * steps.numel + steps
+    return part, position, in_block

@@ -1,4 +1,4 @@
-"""What the rearranging kernel knows at compile time about each axis."""
+"""What `rearrange_kernel` knows at compile time about the rows and the columns."""
 
 import dataclasses
 
@@ -6,18 +6,18 @@ from jbs_kernels.common.specs import BatchMap
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
-    """How the rows, or the columns, of a whole matrix are dealt out to its parts."""
+class Partition:
+    """How the rows, or the columns, of a whole matrix are divided among its parts."""
 
-    length: int  # of a part
+    length: int  # the rows or columns in one part
     parts: int = 1
-    interleaved: bool = False  # whether the parts take turns. They are then copies of one matrix.
+    interleaved: bool = False  # whether the parts alternate, as in `repeat`. They are then copies of one matrix.
 
 
 @dataclasses.dataclass(frozen=True)
-class Way:
-    """What the kernel that moves blocks knows about one axis."""
+class AxisSpec:
+    """What the kernel knows about one axis of the matrices: their rows or their columns."""
 
-    cut: Cut
-    part_map: BatchMap  # from a batch number to a part
-    one_block: bool  # whether all of a tile's side comes from one block
+    partition: Partition
+    part_map: BatchMap  # from a batch index to the index of a part
+    one_block: bool  # whether a tile reads from only one source block along this axis

@@ -1,7 +1,4 @@
-"""The sum or difference of two terms at the stored entries. A term is on the result's layout, or dense.
-
-One program writes a `rows` x `columns` tile of `depth` slots in a row.
-"""
+"""Elementwise addition or subtraction with broadcasting, computed only at the stored entries of a layout."""
 
 import triton
 import triton.language as tl
@@ -31,35 +28,41 @@ def broadcast_add_kernel(
     SCHEDULE: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    ACROSS: tl.constexpr = OUT.block_columns // CONFIG.block_n
-    PER_RUN: tl.constexpr = OUT.block_rows // CONFIG.block_m * ACROSS
-    batch, job = scheduled_work(
-        tl.program_id(0), SCHEDULE, (OUT.capacity + CONFIG.block_slots - 1) // CONFIG.block_slots * PER_RUN
+    """Computes `a + b` or `a - b`. Each operand is either on the result's layout, or dense.
+
+    One program writes the same `block_m` x `block_n` tile of `block_slots` consecutive blocks.
+    """
+    TILES_N: tl.constexpr = OUT.block_columns // CONFIG.block_n
+    TILES_PER_BLOCK: tl.constexpr = OUT.block_rows // CONFIG.block_m * TILES_N
+    batch, work_index = scheduled_work(
+        tl.program_id(0), SCHEDULE, (OUT.capacity + CONFIG.block_slots - 1) // CONFIG.block_slots * TILES_PER_BLOCK
     )
-    down = job % PER_RUN // ACROSS * CONFIG.block_m + tl.arange(0, CONFIG.block_m)[None, :, None]
-    across = job % ACROSS * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, None, :]
-    slots = job // PER_RUN * CONFIG.block_slots + tl.arange(0, CONFIG.block_slots)[:, None, None]
+    # The tile is [block_slots, block_m, block_n]. `offs_m` and `offs_n` are rows and columns within a block.
+    offs_m = work_index % TILES_PER_BLOCK // TILES_N * CONFIG.block_m + tl.arange(0, CONFIG.block_m)[None, :, None]
+    offs_n = work_index % TILES_N * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, None, :]
+    slots = work_index // TILES_PER_BLOCK * CONFIG.block_slots + tl.arange(0, CONFIG.block_slots)[:, None, None]
     exists = slots < OUT.capacity
     slots = tl.minimum(slots, OUT.capacity - 1)
     row, column, is_used = slot_corner(coordinates, OUT, batch, slots)
 
-    place = (slots, down, across, row + down, column + across)
-    a, b = _term(a_ptr, A, batch, place), _term(b_ptr, B, batch, place)
-    tile = tl.where(is_used & in_bounds(OUT, row + down, column + across), a - b if SUBTRACTS else a + b, 0)
-    tile_ptr = out_ptr + offsets(OUT, panel_index(OUT, batch, slots), down, across)
+    coords = (slots, offs_m, offs_n, row + offs_m, column + offs_n)
+    a, b = _load_operand(a_ptr, A, batch, coords), _load_operand(b_ptr, B, batch, coords)
+    tile = tl.where(is_used & in_bounds(OUT, row + offs_m, column + offs_n), a - b if SUBTRACTS else a + b, 0)
+    tile_ptr = out_ptr + offsets(OUT, panel_index(OUT, batch, slots), offs_m, offs_n)
     tl.store(tile_ptr, nan_if_overflowed(tile, overflow_ptr, batch), mask=exists)
 
 
 @triton.jit
-def _term(x_ptr: tl.tensor, X: tl.constexpr, batch: tl.tensor, place: tl.tuple) -> tl.tensor:
-    slots, down, across, rows, columns = place
+def _load_operand(x_ptr: tl.tensor, X: tl.constexpr, batch: tl.tensor, coords: tl.tuple) -> tl.tensor:
+    """Loads an operand's values for the tile, in the accumulator's dtype. A dense axis of size 1 broadcasts."""
+    slots, offs_m, offs_n, rows, columns = coords
     if X.sparse:
-        values = tl.load(x_ptr + offsets(X, panel_index(X, batch, slots), down, across))
+        values = tl.load(x_ptr + offsets(X, panel_index(X, batch, slots), offs_m, offs_n))
     else:
         if X.rows == 1:
             rows = slots * 0
         if X.columns == 1:
             columns = slots * 0
-        at = offsets(X, panel_index(X, batch, 0), rows, columns)
-        values = tl.load(x_ptr + at, mask=in_bounds(X, rows, columns), other=0)
+        x_offsets = offsets(X, panel_index(X, batch, 0), rows, columns)
+        values = tl.load(x_ptr + x_offsets, mask=in_bounds(X, rows, columns), other=0)
     return to_accumulator(values)

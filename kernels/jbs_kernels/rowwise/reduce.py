@@ -1,9 +1,4 @@
-"""Sums and maxima along the rows of a sparse matrix, which may be stored transposed.
-
-One program takes `rows` rows of one block row, `columns` stored entries at a time, and keeps a running value in each
-lane, so that lanes meet only once, at the end. Where rows are few, `splits` programs share each one's terms and
-entries, and write float32 results of their own.
-"""
+"""Row reduction (sum or maximum) of a block CSR matrix, which may be stored transposed."""
 
 import triton
 import triton.language as tl
@@ -30,44 +25,53 @@ def row_reduce_kernel(
     MAXIMUM: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    STRIPS: tl.constexpr = (X.rows + CONFIG.block_m - 1) // CONFIG.block_m
-    BY_TERM: tl.constexpr = min(CONFIG.num_splits, SUMMED)
-    NOTHING: tl.constexpr = float("-inf") if MAXIMUM else 0.0
-    result = tl.program_id(0) // STRIPS
-    matrix = result // CONFIG.num_splits
-    split = result % CONFIG.num_splits
-    row = tl.program_id(0) % STRIPS * CONFIG.block_m
-    rows = row + tl.arange(0, CONFIG.block_m)[:, None]
-    down = row % X.block_rows + tl.arange(0, CONFIG.block_m)[:, None]
+    """Reduces each row over its stored entries, and over `SUMMED` consecutive batch indices.
 
-    running = tl.full((CONFIG.block_m, CONFIG.block_n), NOTHING, tl.float32)
-    for term in range(split % BY_TERM, SUMMED, BY_TERM):
-        batch = matrix * SUMMED + term
+    One program takes `block_m` rows of one block row, `block_n` stored entries at a time. It accumulates elementwise,
+    so that it reduces across lanes only once, at the end.
+
+    When there are few rows, `num_splits` programs share each one, as in split-K. They divide first the batch indices
+    and then the steps along the row, and write partial results in float32 for the launcher to combine.
+    """
+    TILES_M: tl.constexpr = (X.rows + CONFIG.block_m - 1) // CONFIG.block_m
+    BATCH_SPLITS: tl.constexpr = min(CONFIG.num_splits, SUMMED)
+    IDENTITY: tl.constexpr = float("-inf") if MAXIMUM else 0.0
+    partial_index = tl.program_id(0) // TILES_M
+    matrix = partial_index // CONFIG.num_splits
+    split = partial_index % CONFIG.num_splits
+    row = tl.program_id(0) % TILES_M * CONFIG.block_m
+    rows = row + tl.arange(0, CONFIG.block_m)[:, None]
+    offs_m = row % X.block_rows + tl.arange(0, CONFIG.block_m)[:, None]
+
+    acc = tl.full((CONFIG.block_m, CONFIG.block_n), IDENTITY, tl.float32)
+    for summand in range(split % BATCH_SPLITS, SUMMED, BATCH_SPLITS):
+        batch = matrix * SUMMED + summand
         begin, end = csr_row_range(csr, X, batch, row // X.block_rows)
         steps = tl.cdiv(tl.minimum(end - begin, X.grid_columns) * X.block_columns, CONFIG.block_n)
-        for step in range(split // BY_TERM, steps, CONFIG.num_splits // BY_TERM):
+        for step in range(split // BATCH_SPLITS, steps, CONFIG.num_splits // BATCH_SPLITS):
             lanes = step * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, :]
-            places = begin + lanes // X.block_columns
-            across = lanes % X.block_columns
-            known = tl.minimum(places, X.capacity - 1)
-            chunk_ptr = x_ptr + offsets(X, panel_index(X, batch, csr_slot(csr, X, batch, known)), down, across)
-            chunk = tl.load(chunk_ptr, mask=places < end, other=NOTHING).to(tl.float32)
+            positions = begin + lanes // X.block_columns
+            offs_n = lanes % X.block_columns
+            clamped = tl.minimum(positions, X.capacity - 1)
+            chunk_ptr = x_ptr + offsets(X, panel_index(X, batch, csr_slot(csr, X, batch, clamped)), offs_m, offs_n)
+            chunk = tl.load(chunk_ptr, mask=positions < end, other=IDENTITY).to(tl.float32)
             if X.partial_columns:
                 chunk = tl.where(
-                    in_bounds(X, rows, csr_column(csr, X, batch, known) * X.block_columns + across), chunk, NOTHING
+                    in_bounds(X, rows, csr_column(csr, X, batch, clamped) * X.block_columns + offs_n), chunk, IDENTITY
                 )
-            running = _higher(running, chunk) if MAXIMUM else running + chunk
+            acc = _nan_maximum(acc, chunk) if MAXIMUM else acc + chunk
     if MAXIMUM:
-        values = tl.reduce(running, 1, _higher, keep_dims=True)
+        values = tl.reduce(acc, 1, _nan_maximum, keep_dims=True)
     else:
-        values = tl.sum(running, 1, keep_dims=True)
+        values = tl.sum(acc, 1, keep_dims=True)
     tl.store(
-        out_ptr + result.to(tl.int64) * X.rows + rows,
+        out_ptr + partial_index.to(tl.int64) * X.rows + rows,
         nan_if_overflowed(values, overflow_ptr, matrix),
         mask=rows < X.rows,
     )
 
 
 @triton.jit
-def _higher(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def _nan_maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A maximum that propagates NaN."""
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)

@@ -1,8 +1,8 @@
-"""Softmax along the rows of a sparse matrix, and its gradient.
+"""Online softmax along the rows of a block CSR matrix, and its gradient.
 
-One program takes `rows` rows of one block row, in chunks of `columns` stored entries. The first
-`depth` chunks stay in registers, so a row that fits is read once. The rest is read again after the
-row's sum is known, by then from L2. The programs also share out the unused slots, to clear them.
+One program takes `block_m` rows of one block row, in chunks of `block_n` stored entries. The first `register_chunks`
+chunks stay in registers, so a row that fits in them is read only once. The remaining chunks are read a second time once
+the row's sum is known, by then from L2. The programs also share the work of zeroing the unused slots.
 """
 
 import triton
@@ -23,43 +23,57 @@ def softmax_kernel(
     CONFIG: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> None:
-    HELD: tl.constexpr = CONFIG.register_chunks
-    CHUNK: tl.constexpr = CONFIG.block_n // OUT.block_columns
-    batch, row, begin, end = _start(csr, overflow_ptr, out_ptr, OUT, CONFIG)
+    """Computes `y = softmax(x)` over the stored entries of each row. A row with no visible entry gives zeros."""
+    REGISTER_CHUNKS: tl.constexpr = CONFIG.register_chunks
+    CHUNK_SLOTS: tl.constexpr = CONFIG.block_n // OUT.block_columns
+    batch, row, begin, end = _prologue(csr, overflow_ptr, out_ptr, OUT, CONFIG)
 
-    held: tl.tuple = ()
-    highest = tl.full((CONFIG.block_m, CONFIG.block_n), float("-inf"), tl.float32)
-    for part in tl.static_range(HELD):
-        visible = _visible(csr, batch, row, begin + part * CHUNK, end, OUT, CONFIG, CAUSAL)
-        held = held + (_load(x_ptr, X, batch, row, begin + part * CHUNK, visible, float("-inf"), CONFIG),)
-        highest = tl.maximum(highest, held[part])
-    held_peak = tl.max(highest, 1, keep_dims=True)
-    weights: tl.tuple = ()
-    sums = tl.zeros((CONFIG.block_m, CONFIG.block_n), tl.float32)
-    for part in tl.static_range(HELD):
-        weights = weights + (_weights(held[part], held_peak),)
-        sums += weights[part]
-
-    peak = held_peak
-    total = tl.sum(sums, 1, keep_dims=True)
-    for place in range(begin + HELD * CHUNK, end, CHUNK):
-        visible = _visible(csr, batch, row, place, end, OUT, CONFIG, CAUSAL)
-        scores = _load(x_ptr, X, batch, row, place, visible, float("-inf"), CONFIG)
-        higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-        total = total * _weights(peak, higher) + tl.sum(_weights(scores, higher), 1, keep_dims=True)
-        peak = higher
-
-    scale = 1.0 / tl.where(total == 0.0, 1.0, total)
-    held_scale = _weights(held_peak, peak) * scale
-    for part in tl.static_range(HELD):
-        visible = _visible(csr, batch, row, begin + part * CHUNK, end, OUT, CONFIG, CAUSAL)
-        _store(
-            weights[part] * held_scale, visible, overflow_ptr, out_ptr, batch, row, begin + part * CHUNK, OUT, CONFIG
+    register_scores: tl.tuple = ()
+    lane_max = tl.full((CONFIG.block_m, CONFIG.block_n), float("-inf"), tl.float32)
+    for i in tl.static_range(REGISTER_CHUNKS):
+        visible = _visible(csr, batch, row, begin + i * CHUNK_SLOTS, end, OUT, CONFIG, CAUSAL)
+        register_scores = register_scores + (
+            _load(x_ptr, X, batch, row, begin + i * CHUNK_SLOTS, visible, float("-inf"), CONFIG),
         )
-    for place in range(begin + HELD * CHUNK, end, CHUNK):
-        visible = _visible(csr, batch, row, place, end, OUT, CONFIG, CAUSAL)
-        scores = _load(x_ptr, X, batch, row, place, visible, float("-inf"), CONFIG)
-        _store(_weights(scores, peak) * scale, visible, overflow_ptr, out_ptr, batch, row, place, OUT, CONFIG)
+        lane_max = tl.maximum(lane_max, register_scores[i])
+    register_max = tl.max(lane_max, 1, keep_dims=True)
+    weights: tl.tuple = ()
+    lane_sums = tl.zeros((CONFIG.block_m, CONFIG.block_n), tl.float32)
+    for i in tl.static_range(REGISTER_CHUNKS):
+        weights = weights + (_shifted_exp(register_scores[i], register_max),)
+        lane_sums += weights[i]
+
+    # The rest of the row updates the maximum and the sum online.
+    row_max = register_max
+    row_sum = tl.sum(lane_sums, 1, keep_dims=True)
+    for first_slot in range(begin + REGISTER_CHUNKS * CHUNK_SLOTS, end, CHUNK_SLOTS):
+        visible = _visible(csr, batch, row, first_slot, end, OUT, CONFIG, CAUSAL)
+        scores = _load(x_ptr, X, batch, row, first_slot, visible, float("-inf"), CONFIG)
+        new_max = tl.maximum(row_max, tl.max(scores, 1, keep_dims=True))
+        row_sum = row_sum * _shifted_exp(row_max, new_max) + tl.sum(_shifted_exp(scores, new_max), 1, keep_dims=True)
+        row_max = new_max
+
+    scale = 1.0 / tl.where(row_sum == 0.0, 1.0, row_sum)
+    register_scale = _shifted_exp(register_max, row_max) * scale
+    for i in tl.static_range(REGISTER_CHUNKS):
+        visible = _visible(csr, batch, row, begin + i * CHUNK_SLOTS, end, OUT, CONFIG, CAUSAL)
+        _store(
+            weights[i] * register_scale,
+            visible,
+            overflow_ptr,
+            out_ptr,
+            batch,
+            row,
+            begin + i * CHUNK_SLOTS,
+            OUT,
+            CONFIG,
+        )
+    for first_slot in range(begin + REGISTER_CHUNKS * CHUNK_SLOTS, end, CHUNK_SLOTS):
+        visible = _visible(csr, batch, row, first_slot, end, OUT, CONFIG, CAUSAL)
+        scores = _load(x_ptr, X, batch, row, first_slot, visible, float("-inf"), CONFIG)
+        _store(
+            _shifted_exp(scores, row_max) * scale, visible, overflow_ptr, out_ptr, batch, row, first_slot, OUT, CONFIG
+        )
 
 
 @triton.jit
@@ -75,66 +89,66 @@ def softmax_gradient_kernel(
     CONFIG: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> None:
-    """`y * (g - sum(y * g))`."""
-    HELD: tl.constexpr = CONFIG.register_chunks
-    CHUNK: tl.constexpr = CONFIG.block_n // OUT.block_columns
-    batch, row, begin, end = _start(csr, overflow_ptr, out_ptr, OUT, CONFIG)
+    """Computes `y * (g - delta)`, where `delta` is the row sum of `y * g` and `g` is the cotangent of `y`."""
+    REGISTER_CHUNKS: tl.constexpr = CONFIG.register_chunks
+    CHUNK_SLOTS: tl.constexpr = CONFIG.block_n // OUT.block_columns
+    batch, row, begin, end = _prologue(csr, overflow_ptr, out_ptr, OUT, CONFIG)
 
-    held: tl.tuple = ()
-    sums = tl.zeros((CONFIG.block_m, CONFIG.block_n), tl.float32)
-    for part in tl.static_range(HELD):
-        visible = _visible(csr, batch, row, begin + part * CHUNK, end, OUT, CONFIG, CAUSAL)
-        y = _load(y_ptr, Y, batch, row, begin + part * CHUNK, visible, 0.0, CONFIG)
-        g = _load(g_ptr, G, batch, row, begin + part * CHUNK, visible, 0.0, CONFIG)
-        held = held + ((y, g),)
-        sums += y * g
-    for place in range(begin + HELD * CHUNK, end, CHUNK):
-        visible = _visible(csr, batch, row, place, end, OUT, CONFIG, CAUSAL)
-        y = _load(y_ptr, Y, batch, row, place, visible, 0.0, CONFIG)
-        sums += y * _load(g_ptr, G, batch, row, place, visible, 0.0, CONFIG)
-    mean = tl.sum(sums, 1, keep_dims=True)
+    register_pairs: tl.tuple = ()
+    lane_sums = tl.zeros((CONFIG.block_m, CONFIG.block_n), tl.float32)
+    for i in tl.static_range(REGISTER_CHUNKS):
+        visible = _visible(csr, batch, row, begin + i * CHUNK_SLOTS, end, OUT, CONFIG, CAUSAL)
+        y = _load(y_ptr, Y, batch, row, begin + i * CHUNK_SLOTS, visible, 0.0, CONFIG)
+        g = _load(g_ptr, G, batch, row, begin + i * CHUNK_SLOTS, visible, 0.0, CONFIG)
+        register_pairs = register_pairs + ((y, g),)
+        lane_sums += y * g
+    for first_slot in range(begin + REGISTER_CHUNKS * CHUNK_SLOTS, end, CHUNK_SLOTS):
+        visible = _visible(csr, batch, row, first_slot, end, OUT, CONFIG, CAUSAL)
+        y = _load(y_ptr, Y, batch, row, first_slot, visible, 0.0, CONFIG)
+        lane_sums += y * _load(g_ptr, G, batch, row, first_slot, visible, 0.0, CONFIG)
+    delta = tl.sum(lane_sums, 1, keep_dims=True)
 
-    for part in tl.static_range(HELD):
-        visible = _visible(csr, batch, row, begin + part * CHUNK, end, OUT, CONFIG, CAUSAL)
-        y, g = held[part]
-        _store(y * (g - mean), visible, overflow_ptr, out_ptr, batch, row, begin + part * CHUNK, OUT, CONFIG)
-    for place in range(begin + HELD * CHUNK, end, CHUNK):
-        visible = _visible(csr, batch, row, place, end, OUT, CONFIG, CAUSAL)
-        y = _load(y_ptr, Y, batch, row, place, visible, 0.0, CONFIG)
-        g = _load(g_ptr, G, batch, row, place, visible, 0.0, CONFIG)
-        _store(y * (g - mean), visible, overflow_ptr, out_ptr, batch, row, place, OUT, CONFIG)
-
-
-@triton.jit
-def _weights(scores: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """`exp(scores - peak)`, and 0 where both are -inf."""
-    return tl.exp2((scores - tl.where(peak == float("-inf"), 0.0, peak)) * LOG2_E)
+    for i in tl.static_range(REGISTER_CHUNKS):
+        visible = _visible(csr, batch, row, begin + i * CHUNK_SLOTS, end, OUT, CONFIG, CAUSAL)
+        y, g = register_pairs[i]
+        _store(y * (g - delta), visible, overflow_ptr, out_ptr, batch, row, begin + i * CHUNK_SLOTS, OUT, CONFIG)
+    for first_slot in range(begin + REGISTER_CHUNKS * CHUNK_SLOTS, end, CHUNK_SLOTS):
+        visible = _visible(csr, batch, row, first_slot, end, OUT, CONFIG, CAUSAL)
+        y = _load(y_ptr, Y, batch, row, first_slot, visible, 0.0, CONFIG)
+        g = _load(g_ptr, G, batch, row, first_slot, visible, 0.0, CONFIG)
+        _store(y * (g - delta), visible, overflow_ptr, out_ptr, batch, row, first_slot, OUT, CONFIG)
 
 
 @triton.jit
-def _start(
+def _shifted_exp(scores: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """Computes `exp(scores - row_max)`, and 0 where both are -inf."""
+    return tl.exp2((scores - tl.where(row_max == float("-inf"), 0.0, row_max)) * LOG2_E)
+
+
+@triton.jit
+def _prologue(
     csr: tl.tuple, overflow_ptr: tl.tensor, out_ptr: tl.tensor, OUT: tl.constexpr, CONFIG: tl.constexpr
 ) -> tl.tuple:
-    """Clears this program's share of the unused slots. Returns its matrix, first row and range of slots."""
-    STRIPS: tl.constexpr = OUT.grid_rows * OUT.block_rows // CONFIG.block_m
-    batch = tl.program_id(0) // STRIPS
-    row = tl.program_id(0) % STRIPS * CONFIG.block_m
+    """Zeroes this program's share of the unused slots. Returns its batch index, first row and range of slots."""
+    TILES_M: tl.constexpr = OUT.grid_rows * OUT.block_rows // CONFIG.block_m
+    batch = tl.program_id(0) // TILES_M
+    row = tl.program_id(0) % TILES_M * CONFIG.block_m
     begin, end = csr_row_range(csr, OUT, batch, row // OUT.block_rows)
-    _, used = csr_row_range(csr, OUT, batch, OUT.grid_rows - 1)
-    down = row % OUT.block_rows + tl.arange(0, CONFIG.block_m)[:, None]
-    across = tl.arange(0, OUT.block_columns)[None, :]
-    for slot in range(used + row // OUT.block_rows, OUT.capacity, OUT.grid_rows):
-        blank = nan_if_overflowed(tl.zeros((CONFIG.block_m, OUT.block_columns), tl.float32), overflow_ptr, batch)
-        tl.store(out_ptr + offsets(OUT, panel_index(OUT, batch, slot), down, across), blank)
+    _, nnz = csr_row_range(csr, OUT, batch, OUT.grid_rows - 1)
+    offs_m = row % OUT.block_rows + tl.arange(0, CONFIG.block_m)[:, None]
+    offs_n = tl.arange(0, OUT.block_columns)[None, :]
+    for slot in range(nnz + row // OUT.block_rows, OUT.capacity, OUT.grid_rows):
+        zeros = nan_if_overflowed(tl.zeros((CONFIG.block_m, OUT.block_columns), tl.float32), overflow_ptr, batch)
+        tl.store(out_ptr + offsets(OUT, panel_index(OUT, batch, slot), offs_m, offs_n), zeros)
     return batch, row, begin, end
 
 
 @triton.jit
-def _chunk(X: tl.constexpr, row: tl.tensor, place: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
-    """The slot of each entry of a chunk, and its row and column within the block."""
+def _chunk_coords(X: tl.constexpr, row: tl.tensor, first_slot: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+    """For each entry of the chunk that starts at `first_slot`: its slot, and its row and column within the block."""
     lanes = tl.arange(0, CONFIG.block_n)[None, :]
-    down = row % X.block_rows + tl.arange(0, CONFIG.block_m)[:, None]
-    return place + lanes // X.block_columns, down, lanes % X.block_columns
+    offs_m = row % X.block_rows + tl.arange(0, CONFIG.block_m)[:, None]
+    return first_slot + lanes // X.block_columns, offs_m, lanes % X.block_columns
 
 
 @triton.jit
@@ -142,15 +156,18 @@ def _visible(
     csr: tl.tuple,
     batch: tl.tensor,
     row: tl.tensor,
-    place: tl.tensor,
+    first_slot: tl.tensor,
     end: tl.tensor,
     OUT: tl.constexpr,
     CONFIG: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> tl.tuple:
-    """Which entries of a chunk may be read, and which of them take part. The first keeps loads wide."""
-    slots, _, across = _chunk(OUT, row, place, CONFIG)
-    columns = csr_column(csr, OUT, batch, tl.minimum(slots, OUT.capacity - 1)) * OUT.block_columns + across
+    """Returns two masks for a chunk: the entries that may be accessed, and those that take part in the softmax.
+
+    The first is constant within a block. Using it alone to mask loads and stores keeps them vectorised.
+    """
+    slots, _, offs_n = _chunk_coords(OUT, row, first_slot, CONFIG)
+    columns = csr_column(csr, OUT, batch, tl.minimum(slots, OUT.capacity - 1)) * OUT.block_columns + offs_n
     rows = row + tl.arange(0, CONFIG.block_m)[:, None]
     takes_part = in_bounds(OUT, rows, columns)
     if CAUSAL:
@@ -164,13 +181,14 @@ def _load(
     X: tl.constexpr,
     batch: tl.tensor,
     row: tl.tensor,
-    place: tl.tensor,
+    first_slot: tl.tensor,
     visible: tl.tuple,
     OTHER: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> tl.tensor:
-    slots, down, across = _chunk(X, row, place, CONFIG)
-    chunk_ptr = source_ptr + offsets(X, panel_index(X, batch, slots), down, across)
+    """Loads a `[block_m, block_n]` chunk in float32, with `OTHER` outside either mask of the pair `visible`."""
+    slots, offs_m, offs_n = _chunk_coords(X, row, first_slot, CONFIG)
+    chunk_ptr = source_ptr + offsets(X, panel_index(X, batch, slots), offs_m, offs_n)
     return tl.where(visible[1], tl.load(chunk_ptr, mask=visible[0], other=OTHER).to(tl.float32), OTHER)
 
 
@@ -182,10 +200,11 @@ def _store(
     out_ptr: tl.tensor,
     batch: tl.tensor,
     row: tl.tensor,
-    place: tl.tensor,
+    first_slot: tl.tensor,
     OUT: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    slots, down, across = _chunk(OUT, row, place, CONFIG)
+    """Stores a chunk where `visible[0]` holds, with zeros where `visible[1]` does not."""
+    slots, offs_m, offs_n = _chunk_coords(OUT, row, first_slot, CONFIG)
     values = nan_if_overflowed(tl.where(visible[1], values, 0.0), overflow_ptr, batch)
-    tl.store(out_ptr + offsets(OUT, panel_index(OUT, batch, slots), down, across), values, mask=visible[0])
+    tl.store(out_ptr + offsets(OUT, panel_index(OUT, batch, slots), offs_m, offs_n), values, mask=visible[0])
