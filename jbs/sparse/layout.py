@@ -240,7 +240,7 @@ class Layout:
             return _lost_on_device(self.tables)
 
     def sealed(self) -> Layout:
-        """For an operation's own use: a layout that still needs no consistency check after it is flattened as a pytree.
+        """For the library: a layout that still needs no consistency check after it is flattened as a pytree.
 
         This applies only to a traced layout that comes straight from a constructor. Any other is returned unchanged.
         """

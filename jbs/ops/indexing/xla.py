@@ -31,7 +31,9 @@ def _read(blocks: jax.Array, coords: list[jax.Array]) -> jax.Array:
 
 def gather(x: Operand, fill: Operand, out: Operand, *, index: Operand, axis: int, flags: jax.Array | None) -> jax.Array:
     def summand(matrices: list[Any]) -> jax.Array:
-        batch_indices = jnp.broadcast_to(entry_lookup.number(index.data_batch, matrices), (*out.data_batch, 1, 1, 1))
+        batch_indices = jnp.broadcast_to(
+            entry_lookup.flat_batch_index(index.data_batch, matrices), (*out.data_batch, 1, 1, 1)
+        )
         coords, in_range, is_stored = _resolve_index(
             x, entry_lookup.flat(index.data)[batch_indices[..., 0, 0, 0]], out, matrices, axis
         )
@@ -39,12 +41,14 @@ def gather(x: Operand, fill: Operand, out: Operand, *, index: Operand, axis: int
         return jnp.where(in_range, found, fill.data.reshape(()))
 
     joint = np.broadcast_shapes(without_axis(joint_batch(x), axis), joint_batch(index, out))
-    return padding.poison(padding.clean(entry_lookup.summed(summand, joint, out.data_batch, 3), out.pattern), flags)
+    return padding.poison(
+        padding.clean(entry_lookup.sum_over_batch(summand, joint, out.data_batch, 3), out.pattern), flags
+    )
 
 
 def scatter(x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None) -> jax.Array:
     joint = np.broadcast_shapes(joint_batch(x, index), without_axis(out.data_batch, axis))
-    shape, matrices = joint + x.data.shape[-3:], entry_lookup.every(joint, 3)
+    shape, matrices = joint + x.data.shape[-3:], entry_lookup.all_matrices(joint, 3)
     coords, _, is_written = _resolve_index(out, index.data, x, matrices, axis)
     is_written &= padding.is_stored(x.pattern, len(shape))
 

@@ -41,5 +41,5 @@ def rearrange(source: Operand, out: Operand, *, problem: Rearrangement) -> jax.A
         return jnp.where(is_stored[..., None, :, None], found, np.zeros((), found.dtype)).reshape(out.data.shape)
 
     joint = (*problem.joint[:-2], 1, 1) if problem.merges else problem.joint
-    blocks = padding.clean(entry_lookup.summed(summand, joint, out.data_batch, 3), out.pattern)
+    blocks = padding.clean(entry_lookup.sum_over_batch(summand, joint, out.data_batch, 3), out.pattern)
     return padding.poison(blocks, padding.overflow(out.data_batch, source.layout))

@@ -185,7 +185,7 @@ def recompute(
     lse = pipes.streamed_tiles[2].index(2 * slot).load(BY_COLUMN)[None, :] if KV_MAJOR else resident[2]
     weights = gl.exp2(scores * (CALL.fixed_scale * LOG2_E) - lse)
     delta = pipes.streamed_tiles[2].index(2 * slot + 1).load(BY_COLUMN)[None, :] if KV_MAJOR else resident[3]
-    pipeline.hold_order(pipes.streamed, count)
+    pipeline.scheduling_barrier(pipes.streamed, count)
     return slot, weights, weights * (warpgroup_mma_wait(0, (dweights,)) - delta)
 
 

@@ -94,7 +94,7 @@ def _consumer(
             acc, weights, rescale, row_max, row_sum = _step(
                 (acc, weights, row_max, row_sum), operands, step, True, True, WARPGROUP, CALL, CONFIG
             )
-            acc = wgmma.rescaled(acc, rescale)
+            acc = wgmma.rescale_rows(acc, rescale)
         count += gl.maximum(work.steps, 1)
         rows_done += 1
         previous = work
@@ -134,7 +134,7 @@ def _step(
     pipeline.consumer_release(pipes.streamed, k_slot)
     scores = apply_mask(scores, inputs, work, Step(step.batch_head, step.n_start, step.is_masked & has_keys), CALL)
     probs, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, CALL.fixed_scale, RESCALE_THRESHOLD)
-    pipeline.hold_order(pipes.streamed_v, count - 1, has_values)
+    pipeline.scheduling_barrier(pipes.streamed_v, count - 1, has_values)
     acc = warpgroup_mma_wait(0, (acc,))
     pipeline.consumer_release(pipes.streamed_v, v_slot, has_values)
     return acc, wgmma.pack_operand(wgmma.as_operand(probs, v)), rescale, row_max, row_sum

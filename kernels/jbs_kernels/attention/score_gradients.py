@@ -12,7 +12,7 @@ from jbs_kernels.attention.mask import visible
 from jbs_kernels.attention.scores import alibi_distance, cap_ratio, relative_columns, tanh
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import TileCoords, tile_coords
-from jbs_kernels.common.access import in_bounds, offsets, slot_corner
+from jbs_kernels.common.access import block_origin, in_bounds, offsets
 
 # The partial gradients that `attention_dparams_kernel` writes for each token, in this order.
 SUMS = ("bias", "scale", "softcap", "slopes")
@@ -123,7 +123,7 @@ def attention_dbias_kernel(
     for summand in range(CALL.schedule.num_summed):
         q_start, kv_start, is_inside = m_start, n_start, True
         if OUT.sparse:
-            row, column, is_used = slot_corner(coordinates, OUT, first_head + summand, panel % PANELS)
+            row, column, is_used = block_origin(coordinates, OUT, first_head + summand, panel % PANELS)
             is_inside = is_used & (row + m_start < OUT.rows) & (column + n_start < OUT.columns)
             q_start = tl.where(is_inside, row + m_start, 0)
             kv_start = tl.where(is_inside, column + n_start, 0)

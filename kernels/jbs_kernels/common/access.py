@@ -101,8 +101,8 @@ def look_up_slot(slot_map: tl.tuple, X: tl.constexpr, batch: tl.tensor, row: tl.
 @triton.jit
 def scheduled_work(program: tl.tensor, SCHEDULE: tl.constexpr, WORK_ITEMS: tl.constexpr) -> tl.tuple:
     """Maps a program to a matrix of the result and to one of its work items, in the order of a `BatchSchedule`."""
-    position = program // (WORK_ITEMS * SCHEDULE.together) * SCHEDULE.together + program % SCHEDULE.together
-    return batch_index(position, SCHEDULE.order), program // SCHEDULE.together % WORK_ITEMS
+    position = program // (WORK_ITEMS * SCHEDULE.group_size) * SCHEDULE.group_size + program % SCHEDULE.group_size
+    return batch_index(position, SCHEDULE.order), program // SCHEDULE.group_size % WORK_ITEMS
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def to_accumulator(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def slot_corner(coordinates: tl.tuple, X: tl.constexpr, batch: tl.tensor, slot: tl.tensor) -> tl.tuple:
+def block_origin(coordinates: tl.tuple, X: tl.constexpr, batch: tl.tensor, slot: tl.tensor) -> tl.tuple:
     """The first row and column of the block in a slot, and whether the slot is in use.
 
     `coordinates` holds the block row and the block column of each slot.

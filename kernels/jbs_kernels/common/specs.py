@@ -80,5 +80,5 @@ class BatchSchedule:
     """An order of the result's matrices in which those that read the same data are computed at the same time."""
 
     order: BatchMap  # from a position in this order to a matrix
-    together: int  # how many consecutive matrices in this order read the same data
-    terms: int  # how many batch indices are summed into each matrix of the result
+    group_size: int  # how many consecutive matrices in this order read the same data
+    summed: int  # how many batch indices are summed into each matrix of the result

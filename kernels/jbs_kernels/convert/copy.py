@@ -8,13 +8,13 @@ import triton.language as tl
 
 from jbs_kernels.common.access import (
     batch_index,
+    block_origin,
     clamp,
     in_bounds,
     indices_of,
     nan_if_overflowed,
     offsets,
     panel_index,
-    slot_corner,
     to_accumulator,
 )
 
@@ -53,7 +53,7 @@ def to_blocks_kernel(
     exists = slots < OUT.capacity
     slots = tl.minimum(slots, OUT.capacity - 1)
 
-    row, column, is_used = slot_corner(out_coordinates, OUT, batch, slots)
+    row, column, is_used = block_origin(out_coordinates, OUT, batch, slots)
     if SOURCE.sparse:
         source_slots = clamp(
             tl.load(indices_of(source_slots_ptr, SOURCE, batch, SOURCE.capacity) + slots), SOURCE.capacity - 1

@@ -60,7 +60,7 @@ def multicast_load(
     CONFIG: gl.constexpr,
 ) -> None:
     """A TMA load into the shared memory of both programs. Both call it, and rank `issuer % num_ctas` issues it."""
-    gl.static_assert(tile.shape[0] <= 256 and tile.shape[1] == 64, "a request amends one instruction, so one box")
+    gl.static_assert(tile.shape[0] <= 256 and tile.shape[1] == 64, "a request rewrites one instruction, so one box")
     if CONFIG.num_ctas > 1:
         ptx.request_rewrite("multicast")
     tma.async_load(descriptor, coords, barrier, tile, pred & (issuer % CONFIG.num_ctas == rank(CONFIG)))

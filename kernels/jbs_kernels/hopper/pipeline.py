@@ -59,7 +59,7 @@ def consumer_wait(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = True) 
 
 
 @gluon.jit
-def hold_order(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = True) -> None:
+def scheduling_barrier(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = True) -> None:
     """A scheduling barrier for ptxas: waits again for a stage that the consumer already holds.
 
     ptxas hoists a wgmma wait above the arithmetic that should overlap with the wgmma, but it does not hoist it above

@@ -115,7 +115,7 @@ def _rescale_ptx(n: int) -> tuple[str, str]:
 
 
 @gluon.jit
-def rescaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
+def rescale_rows(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
     """Multiplies each row of `acc` by its factor, as online softmax does when the row maximum changes.
 
     A warp whose factors are all 1 skips the multiplications. Gluon cannot express that branch, so it is inline PTX.

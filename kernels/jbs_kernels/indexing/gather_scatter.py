@@ -14,6 +14,7 @@ import triton.language as tl
 
 from jbs_kernels.common.access import (
     batch_index,
+    block_origin,
     clamp,
     csr_column,
     csr_row_range,
@@ -25,7 +26,6 @@ from jbs_kernels.common.access import (
     offsets,
     panel_index,
     scheduled_work,
-    slot_corner,
     to_accumulator,
 )
 
@@ -95,7 +95,7 @@ def gather_kernel(
     TILES_PER_BLOCK: tl.constexpr = OUT.block_rows // CONFIG.block_m * TILES_N
     SLOT_GROUPS: tl.constexpr = (OUT.capacity + CONFIG.block_slots - 1) // CONFIG.block_slots
     matrix, work_index = scheduled_work(tl.program_id(0), SCHEDULE, SLOT_GROUPS * TILES_PER_BLOCK)
-    first_batch = matrix * SCHEDULE.terms
+    first_batch = matrix * SCHEDULE.summed
     # The tile is [block_slots, block_m, block_n]. `offs_m` and `offs_n` are rows and columns within a block.
     offs_m = work_index % TILES_PER_BLOCK // TILES_N * CONFIG.block_m + tl.arange(0, CONFIG.block_m)[None, :, None]
     offs_n = work_index % TILES_N * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, None, :]
@@ -104,7 +104,7 @@ def gather_kernel(
     slots = tl.minimum(slots, OUT.capacity - 1)
     if order_ptr is not None:
         slots = clamp(tl.load(indices_of(order_ptr, OUT, first_batch, OUT.capacity) + slots), OUT.capacity - 1)
-    row, column, is_used = slot_corner(coordinates, OUT, first_batch, slots)
+    row, column, is_used = block_origin(coordinates, OUT, first_batch, slots)
     coords = (
         slots,
         offs_m,
@@ -116,9 +116,9 @@ def gather_kernel(
 
     fill = tl.load(fill_ptr)
     tile = _gather_tile(source_ptr, slot_map, index_ptr, fill, first_batch, coords, TARGET, INDEX, AXIS)
-    if SCHEDULE.terms > 1:
+    if SCHEDULE.summed > 1:
         tile = to_accumulator(tile)
-        for summand in range(1, SCHEDULE.terms):
+        for summand in range(1, SCHEDULE.summed):
             tile += to_accumulator(
                 _gather_tile(source_ptr, slot_map, index_ptr, fill, first_batch + summand, coords, TARGET, INDEX, AXIS)
             )
@@ -222,7 +222,7 @@ def scatter_batch_kernel(
     UNROLL: tl.constexpr = CONFIG.unroll
     program = tl.program_id(0)
     first_batch = program // (UNION.capacity * PROGRAMS_PER_BLOCK) * SUMMED
-    row, column, is_used = slot_corner(
+    row, column, is_used = block_origin(
         union_coordinates, UNION, first_batch, program // PROGRAMS_PER_BLOCK % UNION.capacity
     )
     entries = program % PROGRAMS_PER_BLOCK * CONFIG.block_lines + tl.arange(0, CONFIG.block_lines)

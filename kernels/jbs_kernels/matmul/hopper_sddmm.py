@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 
-from jbs_kernels.common.access import clamp, indices_of, nan_if_overflowed, panel_index, slot_corner
+from jbs_kernels.common.access import block_origin, clamp, indices_of, nan_if_overflowed, panel_index
 from jbs_kernels.hopper import pipeline
 from jbs_kernels.hopper.gemm import (
     EPILOGUE_STAGES,
@@ -92,7 +92,7 @@ def _work_tile(work_index: gl.tensor, metadata: gl.tuple, SPEC: gl.constexpr, CO
     first_slot = gl.load(indices_of(metadata[1][0], OUT, matrix * SPEC.summed, SPEC.groups) + group)
     last_slot = gl.load(indices_of(metadata[1][1], OUT, matrix * SPEC.summed, SPEC.groups) + group)
     num_blocks = clamp(gl.minimum(last_slot, OUT.capacity - 1) + 1 - first_slot, CONFIG.block_n // OUT.block_columns)
-    row, _, is_used = slot_corner(metadata[0], OUT, matrix * SPEC.summed, clamp(first_slot, OUT.capacity - 1))
+    row, _, is_used = block_origin(metadata[0], OUT, matrix * SPEC.summed, clamp(first_slot, OUT.capacity - 1))
     width = gl.where(first_slot >= 0, num_blocks * OUT.block_columns, 0)
     steps = gl.where(is_used, SPEC.summed * ((SPEC.a.columns + CONFIG.block_k - 1) // CONFIG.block_k), 0)
     return WorkTile(matrix, row + work_index % TILES_M * CONFIG.block_m, first_slot, width, steps)
@@ -111,7 +111,7 @@ def _producer_warp(
         columns: gl.tuple = ()
         for block in gl.static_range(CONFIG.block_n // SPEC.out.block_columns):
             slot = gl.minimum(work.first_slot + block, SPEC.out.capacity - 1)
-            columns = columns + (slot_corner(metadata[0], SPEC.out, work.matrix * SPEC.summed, slot)[1],)
+            columns = columns + (block_origin(metadata[0], SPEC.out, work.matrix * SPEC.summed, slot)[1],)
         for batch_offset in range(SPEC.summed):
             for step in range(work.steps // SPEC.summed):
                 batch = work.matrix * SPEC.summed + batch_offset

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from jbs_kernels.common.access import (
+    block_origin,
     csr_slot,
     in_bounds,
     indices_of,
@@ -14,7 +15,6 @@ from jbs_kernels.common.access import (
     nan_if_overflowed,
     offsets,
     panel_index,
-    slot_corner,
 )
 from jbs_kernels.common.gemm import mma, new_accumulator, undo_swap_ab
 
@@ -97,9 +97,9 @@ def _sddmm_tile(
     in_group = positions <= tl.minimum(last, OUT.capacity - 1)
     positions = tl.minimum(positions, OUT.capacity - 1)
     columns_in_block = column_in_block + lanes % OUT.block_columns
-    row, column, is_used = slot_corner(out_indices, OUT, first_batch, first)
+    row, column, is_used = block_origin(out_indices, OUT, first_batch, first)
     row += row_in_block
-    columns = slot_corner(out_indices, OUT, first_batch, positions)[1] + columns_in_block
+    columns = block_origin(out_indices, OUT, first_batch, positions)[1] + columns_in_block
 
     STEPS: tl.constexpr = (A.columns + CONFIG.block_k - 1) // CONFIG.block_k
     STEPS_PER_SPLIT: tl.constexpr = (SUMMED * STEPS + CONFIG.num_splits - 1) // CONFIG.num_splits

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from jbs_kernels.common.access import (
+    block_origin,
     clamp,
     csr_column,
     csr_row_range,
@@ -15,7 +16,6 @@ from jbs_kernels.common.access import (
     indices_of,
     load_tile,
     panel_index,
-    slot_corner,
 )
 from jbs_kernels.common.gemm import mma, new_accumulator, store_tile
 from jbs_kernels.matmul.bit_sets import WINDOW, lowest_bit, popcount
@@ -50,8 +50,8 @@ def spgemm_kernel(
     if (first_slot < 0) | (first_slot >= OUT.capacity):
         return
     second_slot = clamp(tl.load(indices_of(groups[1], OUT, batch, GROUPS) + group), OUT.capacity - 1)
-    row, first_column, is_used = slot_corner(out_coordinates, OUT, batch, first_slot)
-    second_column = slot_corner(out_coordinates, OUT, batch, second_slot)[1]
+    row, first_column, is_used = block_origin(out_coordinates, OUT, batch, first_slot)
+    second_column = block_origin(out_coordinates, OUT, batch, second_slot)[1]
     b_slots_ptr = indices_of(b_slots_ptr, B, batch, B.grid_rows * B.grid_columns)
     first_ptr = b_slots_ptr + first_column // B.block_rows * B.grid_columns
     second_ptr = b_slots_ptr + second_column // B.block_rows * B.grid_columns

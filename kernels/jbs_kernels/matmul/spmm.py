@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from jbs_kernels.common.access import (
+    block_origin,
     clamp,
     csr_column,
     csr_row_range,
@@ -14,7 +15,6 @@ from jbs_kernels.common.access import (
     indices_of,
     load_tile,
     panel_index,
-    slot_corner,
 )
 from jbs_kernels.common.gemm import mma, new_accumulator, store_tile, swizzled_tile
 from jbs_kernels.matmul.bit_sets import WINDOW, lowest_bit
@@ -51,7 +51,7 @@ def spmm_kernel(
         matrix = program // (TILES_M * TILES_N * OUT.capacity)
         if order_ptr is not None:
             slot = clamp(tl.load(indices_of(order_ptr, OUT, matrix * SUMMED, OUT.capacity) + slot), OUT.capacity - 1)
-        row, column, is_used = slot_corner(out_coordinates, OUT, matrix * SUMMED, slot)
+        row, column, is_used = block_origin(out_coordinates, OUT, matrix * SUMMED, slot)
         row += program // TILES_N % TILES_M * CONFIG.block_m
         column += program % TILES_N * CONFIG.block_n
     else:

@@ -10,13 +10,13 @@ import triton.language as tl
 
 from jbs_kernels.common.access import (
     batch_index,
+    block_origin,
     in_bounds,
     look_up_slot,
     nan_if_overflowed,
     offsets,
     panel_index,
     scheduled_work,
-    slot_corner,
     to_accumulator,
 )
 
@@ -60,15 +60,15 @@ def rearrange_kernel(
     offs_m = tl.arange(0, CONFIG.block_m)[None, :, None]
     offs_n = tl.arange(0, CONFIG.block_n)[None, None, :]
 
-    first_batch = matrix * SCHEDULE.terms
-    row, column, is_used = slot_corner(out_coordinates, OUT, first_batch, slots)
+    first_batch = matrix * SCHEDULE.summed
+    row, column, is_used = block_origin(out_coordinates, OUT, first_batch, slots)
     is_valid = exists & is_used & in_bounds(OUT, row + top + offs_m, column + left + offs_n)
     coords = (row + top, column + left, offs_m, offs_n)
     tile = _load_tiles(source_ptr, slot_map, first_batch, coords, is_valid, SOURCE, ROW_AXIS, COLUMN_AXIS, MERGES)
     PARTS: tl.constexpr = ROW_AXIS.partition.parts * COLUMN_AXIS.partition.parts if MERGES else 1
-    if SCHEDULE.terms > PARTS:
+    if SCHEDULE.summed > PARTS:
         tile = to_accumulator(tile)
-        for summand in range(PARTS, SCHEDULE.terms, PARTS):
+        for summand in range(PARTS, SCHEDULE.summed, PARTS):
             tile += to_accumulator(
                 _load_tiles(
                     source_ptr, slot_map, first_batch + summand, coords, is_valid, SOURCE, ROW_AXIS, COLUMN_AXIS, MERGES

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 
 from jbs_kernels.common.access import (
+    block_origin,
     in_bounds,
     nan_if_overflowed,
     offsets,
     panel_index,
     scheduled_work,
-    slot_corner,
     to_accumulator,
 )
 
@@ -43,7 +43,7 @@ def broadcast_add_kernel(
     slots = work_index // TILES_PER_BLOCK * CONFIG.block_slots + tl.arange(0, CONFIG.block_slots)[:, None, None]
     exists = slots < OUT.capacity
     slots = tl.minimum(slots, OUT.capacity - 1)
-    row, column, is_used = slot_corner(coordinates, OUT, batch, slots)
+    row, column, is_used = block_origin(coordinates, OUT, batch, slots)
 
     coords = (slots, offs_m, offs_n, row + offs_m, column + offs_n)
     a, b = _load_operand(a_ptr, A, batch, coords), _load_operand(b_ptr, B, batch, coords)
