@@ -56,7 +56,7 @@ def backward_tile_row(
     CONFIG: tl.constexpr,
     SAFE: tl.constexpr,
 ) -> None:
-    """Computes one tile row into `results`, which points to (dq,) or (dk, dv). `SAFE` skips the fast path."""
+    """Computes one tile row into `results`, which points to (dq,) or (dk, dv). `SAFE` skips the fast loop."""
     tile_row = tile_row_of(program, inputs, CALL, CONFIG)
     resident = load_resident(
         inputs, tile_coords(tile_row.batch_head, tile_row.start, tile_row.start * 0, CALL, CONFIG), CALL

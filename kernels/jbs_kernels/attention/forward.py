@@ -49,7 +49,7 @@ def forward_tile_row(
     CONFIG: tl.constexpr,
     SAFE: tl.constexpr,
 ) -> None:
-    """Computes one tile row into `results`, which points to (out, row_max, row_sum). `SAFE` skips the fast path."""
+    """Computes one tile row into `results`, which points to (out, row_max, row_sum). `SAFE` skips the fast loop."""
     tile_row = tile_row_of(program, inputs, CALL, CONFIG)
     coords = tile_coords(tile_row.batch_head, tile_row.start, tile_row.start * 0, CALL, CONFIG)
     q = gather_tokens(inputs.q, CALL.q, coords.batch_heads, coords.rows)

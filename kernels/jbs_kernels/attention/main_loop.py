@@ -1,13 +1,13 @@
 """The portable main loop, which takes a program through the tiles of its tile row, and the tile scheduler.
 
-The tiles that need masking come first, and the full ones branch past the mask. A tile row runs on the fast path, and
+The tiles that need masking come first, and the full ones branch past the mask. A tile row runs in the fast loop, and
 runs again on the safe path (`SAFE`) only if its result has NaN. This NaN retry deals with two cases whose handling
 would otherwise slow every step:
 
-- A masked weight is 0, but 0 times NaN is NaN. On the fast path, NaN in one token therefore reaches rows that do not
+- A masked weight is 0, but 0 times NaN is NaN. In the fast loop, NaN in one token therefore reaches rows that do not
   see it. The safe path zeroes such a token.
 - With `Call.folds_scale`, a weight is `exp2(product * scale_log2 - row_max)`, in one multiply-add. Its relative error
-  is about 1e-7 times the score, so the fast path sets a row to NaN if its `row_max` is beyond `LARGE_SCORE`. The safe
+  is about 1e-7 times the score, so the fast loop sets a row to NaN if its `row_max` is beyond `LARGE_SCORE`. The safe
   path rounds the score before it subtracts `row_max`.
 """
 
