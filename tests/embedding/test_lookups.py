@@ -50,7 +50,7 @@ def test_wide_tables_and_long_bags(rng, widths):
 @pytest.mark.parametrize(("mode", "weighted", "widths"), [("sum", False, (128,)), ("mean", True, (65, 132))], ids=str)
 def test_bags_that_are_summed_lowest_row_first(rng, monkeypatch, mode, weighted, widths):
     if jbs.current_backend() != "xla":
-        monkeypatch.setattr("jbs.ops.embedding.config.SWEPT_HEIGHTS", range(2**27))
+        monkeypatch.setattr("jbs.ops.embedding.config.SORTED_LOOKUP_HEIGHTS", range(2**27))
     case = Case.random(rng, [(23, width) for width in widths], sizes=5, longest=70)
     assert len(case.indices) >= 16 * (len(case.offsets) - 1)
     check_case(case, rng, mode, weighted=weighted)

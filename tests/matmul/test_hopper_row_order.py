@@ -16,7 +16,7 @@ def work_items_of(mask, block, rows=None, transposed=False):
 
     shape = (rows or mask.shape[-2] * block, mask.shape[-1] * block)
     stored, shape = (mask.mT, shape[::-1]) if transposed else (mask, shape)
-    order = hopper_row_order.order_of(Operand(None, jbs.Layout.from_mask(stored, block, shape=shape), transposed))
+    order = hopper_row_order.row_tile_order(Operand(None, jbs.Layout.from_mask(stored, block, shape=shape), transposed))
     return order.reshape((*mask.shape[:-2], -1, 2))
 
 

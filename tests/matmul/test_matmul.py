@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jbs
 from jbs.core.operand import Operand
 from jbs.ops.matmul import xla_slabs
-from jbs.ops.matmul.xla_work_list import listings
+from jbs.ops.matmul.xla_work_list import work_lists
 from tests.matmul.checks import check_product
 from tests.support.reference import Input, Pattern, assert_close, check
 
@@ -106,7 +106,7 @@ def test_result_blocks_taken_in_l2_swizzle_groups(rng, monkeypatch, dynamic):
 @pytest.mark.parametrize("mix", ["sdd", "dsd", "dds"])
 def test_slabs_with_a_short_last_one(rng, monkeypatch, mix, flip):
     monkeypatch.setattr(xla_slabs, "_SLAB_ELEMENTS", 0)
-    monkeypatch.setattr(xla_slabs, "_LEAST_ROWS", 20)
+    monkeypatch.setattr(xla_slabs, "_MIN_SLAB_ROWS", 20)
     check_product(
         rng, mix, (59, 61, 55), transposed=(flip, flip), batches=((2, 1), (3,), ()), density=0.8, dynamic=flip
     )
@@ -252,6 +252,6 @@ def test_xla_lists_no_more_pairs_than_meet(dynamic):
     @jax.jit
     def items(row):
         sparse = {"mk": Operand(None, row), "mn": Operand(None, row), "kn": Operand(None, band)}
-        return sum(count for count, _ in listings(sparse, rank=0))
+        return sum(count for count, _ in work_lists(sparse, rank=0))
 
     assert items(row) == band.nnz
