@@ -1,80 +1,121 @@
-"""Checks and times jbs and its peers, one process after another, and writes a table and JSON."""
+"""Checks and times jbs beside its peers, and makes the manual's tables from the results."""
 
 import argparse
-import dataclasses
-import json
+import os
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.common import Record
-from benchmarks.report import Report
+from benchmarks import pages
+from benchmarks.harness import scheduler
+from benchmarks.harness.jobs import ROOT
+from benchmarks.harness.results import Results
+from benchmarks.registry import FAMILIES, jobs_of
 
-PARTS = {
-    "gpu": "benchmarks.gpu",
-    "peers": "benchmarks.torch_peers",
-    "attention": "benchmarks.attention.gpu",
-    "attention-peers": "benchmarks.attention.peers",
-    "logits": "benchmarks.logits.gpu",
-    "logits-peers": "benchmarks.logits.peers",
-    "embedding": "benchmarks.embedding.gpu",
-    "embedding-peers": "benchmarks.embedding.peers",
-    "models": "benchmarks.models.gpu",
-    "models-peers": "benchmarks.models.peers",
-    "cpu": "benchmarks.cpu",
-}
-# These start both libraries themselves, as commands of `benchmarks.operations`.
-OPERATIONS = {"parity": "parity", "operations": "speed"}
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def main() -> None:
+def family(name: str) -> str:
+    if name not in FAMILIES:
+        raise argparse.ArgumentTypeError(f"there is no family {name!r}; there are {', '.join(FAMILIES)}")
+    return name
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parts = [*PARTS, *OPERATIONS]
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
-    parser.add_argument(
+    commands = parser.add_subparsers(required=True)
+
+    runs = commands.add_parser("run", help="check and time families, and write a JSON file for each")
+    runs.set_defaults(command=run)
+    runs.add_argument("families", nargs="*", type=family, help=f"by default all, in this order: {' '.join(FAMILIES)}")
+    runs.add_argument(
         "--torch-python",
         type=shlex.split,
-        help="the command that starts a Python with PyTorch and blksprs, which need their own Triton",
+        help="the command that starts a Python with PyTorch and blksprs; without it, those peers are left out",
     )
-    parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for the table and the JSON")
-    args = parser.parse_args()
-    if any(part.endswith(("peers", "parity")) for part in args.only) and not args.torch_python:
-        others = " ".join(part for part in parts if not part.endswith(("peers", "parity")))
-        parser.error(f"the peers need --torch-python; to do without, pass --only {others}")
-    args.out.mkdir(parents=True, exist_ok=True)
+    runs.add_argument("--out", type=Path, default=Path("results"), help="the folder for the JSON files")
+    runs.add_argument("--resume", action="store_true", help="keep what that folder holds, and measure only the rest")
+    runs.add_argument("--seconds", type=positive, help="stop after this long; --resume goes on from there")
+    runs.add_argument("--match", default="", help="run only the jobs whose names contain this text")
+    runs.add_argument("--processes", type=positive, default=min(CORES, 15), help="how many work at once")
+    runs.add_argument("--commit", help="the commit to record, where git cannot tell")
+    runs.add_argument("--tiny", action="store_true", help="use small operands, to try the benchmarks, even on a CPU")
 
-    records, versions = [], {}
-    for part in (part for part in args.only if part in PARTS):
-        command = [*(args.torch_python if part.endswith("peers") else [sys.executable]), "-m", PARTS[part]]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            for line in process.stdout:
-                fields = json.loads(line)
-                if "versions" in fields:
-                    versions |= fields["versions"]
-                else:
-                    records.append(Record(**fields))
-                    print(f"\r{len(records)} timings", end="", file=sys.stderr)
-                results = {"versions": versions, "records": list(map(dataclasses.asdict, records))}
-                (args.out / "benchmark.json").write_text(json.dumps(results, indent=1))
-        if process.returncode:
-            sys.exit(f"\nthe {part} part failed; the timings before that are in {args.out / 'benchmark.json'}")
-    sections, failed = [Report(records).markdown(args.only, versions)] if records else [], []
-    peer = ["--torch-python", shlex.join(args.torch_python)] if args.torch_python else ["--no-peer"]
-    for part in (part for part in args.only if part in OPERATIONS):
-        section = args.out / f"operations-{OPERATIONS[part]}.md"
-        section.unlink(missing_ok=True)
-        command = [sys.executable, "-m", "benchmarks.operations", OPERATIONS[part], *peer, "--out", str(args.out)]
-        if subprocess.run(command, stdout=sys.stderr).returncode:
-            failed.append(part)
-        if section.exists():
-            sections.append(section.read_text())
-    markdown = "\n".join(sections)
-    (args.out / "benchmark.md").write_text(markdown)
-    print(f"\n{markdown}")
-    if failed:
-        sys.exit(f"these parts failed: {', '.join(failed)}")
+    shows = commands.add_parser("show", help="print the tables of a run")
+    shows.set_defaults(command=show)
+    shows.add_argument("folder", nargs="?", type=Path, default=Path("results"), help="a run's JSON files")
+
+    writes = commands.add_parser("docs", help="rewrite the manual's tables and chart from benchmarks/results/")
+    writes.set_defaults(command=docs)
+    writes.add_argument("folder", nargs="?", type=Path, help="a run whose JSON files are first copied there")
+    return parser.parse_args()
+
+
+def current_commit() -> str:
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def run(args: argparse.Namespace) -> None:
+    families = list(dict.fromkeys(args.families or FAMILIES))
+    gpu, gpu_gib = scheduler.find_gpu()
+    if not gpu and not args.tiny and any(job.gib for name in families for job in jobs_of(name)):
+        sys.exit("these families need an NVIDIA GPU; without one, run the family cpu, or pass --tiny")
+    setup = {"device": gpu or "CPU", "commit": args.commit or current_commit(), "cores": CORES, "tiny": args.tiny}
+    kept = pages.load(args.out) if args.resume else {}
+    results = {name: kept.get(name) or Results(**setup) for name in families}
+    for name, own in results.items():
+        if differing := [f"{key} {getattr(own, key)}" for key, value in setup.items() if getattr(own, key) != value]:
+            sys.exit(f"cannot resume {name}, which was measured with {' and '.join(differing)}")
+
+    jobs = {name: [job for job in jobs_of(name) if args.match in job.name] for name in families}
+    if not any(jobs.values()):
+        sys.exit(f"no job's name contains {args.match!r}")
+    pythons = {"jax": [sys.executable], **({"torch": args.torch_python} if args.torch_python else {})}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the workers are ended too
+    unfinished = scheduler.Scheduler(results, args.out, pythons, args.processes, gpu_gib).run(jobs, args.seconds)
+    for name, own in results.items():
+        print(f"{name}: {len(own.records)} results")
+        for what, why in own.failures.items():
+            print(f"  failed: {what}: {why}")
+    if unfinished:
+        sys.exit(f"--resume would run these jobs: {'; '.join(unfinished)}")
+
+
+def loaded(folder: Path) -> dict[str, Results]:
+    return pages.load(folder) or sys.exit(f"{folder} holds no results")
+
+
+def show(args: argparse.Namespace) -> None:
+    results = loaded(args.folder)
+    tables = pages.tables(results, families=results)
+    print("\n\n".join(f"## {name}\n\n{text}" for name, text in tables.items()))
+
+
+def docs(args: argparse.Namespace) -> None:
+    if args.folder and args.folder.resolve() != pages.RESULTS:
+        results = loaded(args.folder)
+        if any(own.tiny for own in results.values()):
+            sys.exit("a run with --tiny measures nothing, so it cannot go into the manual")
+        pages.RESULTS.mkdir(exist_ok=True)
+        for name in results:
+            shutil.copyfile(args.folder / f"{name}.json", pages.RESULTS / f"{name}.json")
+    for path, text in pages.rendered(loaded(pages.RESULTS)).items():
+        path.write_text(text)
 
 
 if __name__ == "__main__":
-    main()
+    parsed = arguments()
+    parsed.command(parsed)

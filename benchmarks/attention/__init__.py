@@ -1,1 +1,1 @@
-"""Times attention beside FlexAttention, cuDNN and blksprs."""
+"""Attention, beside cuDNN, FlexAttention and blksprs."""

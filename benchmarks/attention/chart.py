@@ -1,47 +1,47 @@
-"""Draws the README's chart from a benchmark's JSON. Needs Matplotlib."""
+"""Draws the README's chart. It writes the SVG itself, so that the same results always give the same file."""
 
-import argparse
-import json
-from pathlib import Path
-
-import matplotlib.pyplot as plt
-import numpy as np
+from html import escape
 
 from benchmarks.attention.workloads import PASSES, WORKLOADS
-from benchmarks.common import Record
+from benchmarks.harness.results import JBS, Results
 
-COLOURS = {"jbs": "#0072b2", "cuDNN": "#e69f00", "FlexAttention": "#999999", "blksprs": "#444444"}
-
-
-def draw(records: list[Record], gpu: str) -> plt.Figure:
-    by_case, height = {(r.library, r.work): r for r in records}, 0.8 / len(COLOURS)
-    figure, panels = plt.subplots(1, len(PASSES), figsize=(9, 5), sharex=True, sharey=True, layout="constrained")
-    for panel, name in zip(panels, PASSES, strict=True):
-        cases = [f"{work.name}, {name}" for work in WORKLOADS]
-        for place, (library, colour) in enumerate(COLOURS.items()):
-            rows = [row for row, case in enumerate(cases) if (library, case) in by_case]
-            rates = [by_case["jbs", cases[row]].amount / by_case[library, cases[row]].seconds / 1e12 for row in rows]
-            bars = panel.barh(np.array(rows) - 0.4 + (place + 0.5) * height, rates, height, color=colour, label=library)
-            panel.bar_label(bars, fmt="%.0f", padding=2, fontsize=7)
-        panel.set(title=name.capitalize(), xlabel="TFLOP/s on visible scores", xmargin=0.1)
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(WORKLOADS)), [work.name for work in WORKLOADS])
-    panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(COLOURS), frameon=False)
-    figure.suptitle(f"Attention in bfloat16, {gpu}")
-    return figure
+COLOURS = {JBS: "#0072b2", "cuDNN": "#e69f00", "FlexAttention": "#999999", "blksprs": "#444444"}
+# In pixels: the margins, a panel's width with the room for its figures, and the heights of a bar and of a workload.
+LEFT, TOP, BOTTOM, PANEL, FIGURES, BAR, ROW = 170, 66, 44, 350, 50, 12, 58
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.attention.chart", description=__doc__)
-    parser.add_argument("results", type=Path, help="the benchmark.json of a run with the attention parts")
-    parser.add_argument("picture", type=Path, help="the file to write; its suffix gives the format")
-    args = parser.parse_args()
-    results = json.loads(args.results.read_text())
-    figure = draw([Record(**fields) for fields in results["records"]], results["versions"]["GPU"])
-    with plt.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(args.picture)
+def _text(x: float, y: float, words: str, size: int = 13, anchor: str = "start") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" font-size="{size}" text-anchor="{anchor}">{escape(words)}</text>'
 
 
-if __name__ == "__main__":
-    main()
+def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
+    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.1f}" height="{height:.0f}" fill="{colour}"/>'
+
+
+def _rates(results: Results, work: str) -> dict[str, float]:
+    """The TFLOP/s of each library that has done the work."""
+    found = {library: record for library in COLOURS if (record := results.get(work, library))}
+    return {library: found[JBS].amount / r.seconds / 1e12 for library, r in found.items()} if JBS in found else {}
+
+
+def svg(results: Results) -> str:
+    rates = {(name, step): _rates(results, f"{name}, {step}") for name in WORKLOADS for step in PASSES}
+    scale = (PANEL - FIGURES) / max((rate for own in rates.values() for rate in own.values()), default=1)
+    width, height = LEFT + len(PASSES) * PANEL, TOP + len(WORKLOADS) * ROW + BOTTOM
+    title = f"Attention in bfloat16 on one {results.device}: TFLOP/s on visible scores"
+    shapes = [_box(0, 0, width, height, "#ffffff"), _text(width / 2, 26, title, 16, "middle")]
+    shapes += [_text(LEFT - 10, TOP + (row + 0.5) * ROW, name, anchor="end") for row, name in enumerate(WORKLOADS)]
+    for panel, step in enumerate(PASSES):
+        x = LEFT + panel * PANEL
+        shapes += [_text(x, TOP - 12, step.capitalize(), 14), _box(x - 1, TOP - 4, 1, len(WORKLOADS) * ROW, "#000000")]
+        for row, name in enumerate(WORKLOADS):
+            own = rates[name, step]
+            for position, (library, rate) in enumerate(own.items()):
+                y = TOP + row * ROW + (position + (len(COLOURS) - len(own)) / 2) * BAR
+                shapes.append(_box(x, y, rate * scale, BAR - 1, COLOURS[library]))
+                shapes.append(_text(x + rate * scale + 4, y + BAR - 2, f"{rate:.0f}", 10))
+    for position, library in enumerate(x for x in COLOURS if any(x in own for own in rates.values())):
+        x, y = LEFT + position * 140, height - BOTTOM / 2
+        shapes += [_box(x, y - BAR + 1, 20, BAR, COLOURS[library]), _text(x + 26, y, library)]
+    size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">', *shapes, "</svg>\n"])

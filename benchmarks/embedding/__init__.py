@@ -1,1 +1,1 @@
-"""Embedding bags and MX4."""
+"""Embedding bags and their optimizer step, beside plain JAX and PyTorch."""

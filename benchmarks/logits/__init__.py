@@ -1,1 +1,1 @@
-"""Log-probabilities and entropy over large vocabularies."""
+"""Log-probabilities and entropy over large vocabularies, beside plain JAX and `torch.compile`."""

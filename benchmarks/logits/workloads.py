@@ -1,7 +1,10 @@
-"""The logits that every library gets. No imports, so that each process can read this."""
+"""The logits that every library gets."""
 
-ROWS = 8192
-VOCABULARIES = (128_256, 50_257)
+from typing import NamedTuple
+
+from benchmarks.ceilings import workloads as ceilings
+from benchmarks.harness.jobs import Job, sized
+
 TEMPERATURE = 0.7
 SPREAD = 3  # the standard deviation of the logits
 CHECKED = 16  # the last rows, which are compared with float64
@@ -11,16 +14,47 @@ FUNCTIONS = {"entropy": (1,), "log-probabilities": (0,), "both": (0, 1)}
 # How many times each must move the logits' bytes.
 PASSES = {"forward": 1, "forward + backward": 3}
 
-# Other work for both results: rows, vocabulary, indices a row, dtype.
+
+class Shape(NamedTuple):
+    rows: int
+    vocabulary: int
+    indices: int = 1  # in each row
+    dtype: str = "bfloat16"
+
+    @property
+    def name(self) -> str:
+        return f"{self.rows:,} x {self.vocabulary:,} {self.dtype}" + f", {self.indices} indices" * (self.indices > 1)
+
+    @property
+    def dimensions(self) -> tuple[int, int]:
+        return sized((self.rows, self.vocabulary), (CHECKED, 200))
+
+    @property
+    def gib(self) -> int:
+        """The memory for the logits, for float32 copies of them, and for several gradients."""
+        return 6 + round(9 * self.rows * self.vocabulary * (4 if self.dtype == "float32" else 2) / 2**30)
+
+    def work(self, function: str, step: str) -> str:
+        return f"{self.name}, {function}, {step}"
+
+
+# Every function is timed on the usual shapes, and only "both" on the others.
+USUAL = (Shape(8192, 128_256), Shape(8192, 50_257))
 OTHERS = (
-    (8192, 128_256, 1, "float32"),
-    (8192, 128_256, 64, "bfloat16"),
-    (1024, 1_048_583, 1, "bfloat16"),
-    (16, 33_554_467, 1, "bfloat16"),
-    (1_048_576, 1000, 1, "bfloat16"),
-    (4_194_304, 256, 1, "bfloat16"),
+    Shape(8192, 128_256, dtype="float32"),
+    Shape(8192, 128_256, indices=64),
+    Shape(1024, 1_048_583),
+    Shape(16, 33_554_467),
+    Shape(1_048_576, 1000),
+    Shape(4_194_304, 256),
 )
 
-
-def name(function: str, step: str, rows: int, vocabulary: int, count: int = 1, dtype: str = "bfloat16") -> str:
-    return f"{function}, {step}, {rows} x {vocabulary} {dtype}, {count}"
+JOBS = (
+    *(
+        Job(f"logits.with_{framework}.workload", shape.gib, tuple((name, *shape) for name in FUNCTIONS), shape.name)
+        for framework in ("torch", "jax")
+        for shape in USUAL
+    ),
+    *(Job("logits.with_jax.workload", shape.gib, (("both", *shape),), shape.name) for shape in OTHERS),
+    *ceilings.JOBS,
+)

@@ -1,1 +1,1 @@
-"""Experts, a sparse layer and a whole transformer."""
+"""A sparse Flax layer, and the training step of a whole transformer."""

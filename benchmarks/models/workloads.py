@@ -1,19 +1,32 @@
-"""The experts that every library gets. NumPy only."""
+"""The sparse layer and the transformers."""
 
-import numpy as np
+from typing import NamedTuple
 
-ROWS, EXPERTS, INNER, OUTER = 65_536, 64, 2048, 1024
-# How many products each pass makes.
-PASSES = {"forward": 1, "forward + backward": 3}
-_SHARES = {"even": np.ones(EXPERTS), "skewed": 1 / np.random.default_rng(0).permutation(np.arange(1, EXPERTS + 1))}
-# Each row picks its expert at random: all alike, or by Zipf's law, where the first takes a fifth of the rows.
-GROUPS = {name: np.random.default_rng(0).multinomial(ROWS, x / x.sum()) for name, x in _SHARES.items()}
-OPERATIONS = 2 * ROWS * INNER * OUTER
+from benchmarks.harness.jobs import Job
+from benchmarks.harness.results import JBS, Record
 
 LINEAR = "SparseLinear, forward + backward"
-TRANSFORMER = "transformer, training step"
-TRANSFORMER_HEADS = (8, 16)
+MASK_ALONE, CAUSAL_MASK = "cuDNN with a dense mask", "cuDNN with a dense mask and is_causal"
+HEADS = (8, 16)
 
 
-def name(groups: str, step: str) -> str:
-    return f"ragged_dot, {groups}, {step}"
+class Variant(NamedTuple):
+    """One way to run the transformer. Those with as many heads compute the same thing."""
+
+    heads: int
+    attention: str = JBS
+    checkpoints: bool = False  # each layer
+    scans: bool = False  # over the layers
+
+    @property
+    def label(self) -> Record:
+        layers = ", checkpointed" * self.checkpoints + ", scanned" * self.scans
+        return Record(f"transformer, {self.heads} heads{layers}", self.attention)
+
+
+COMPARED = tuple(Variant(heads, attention) for heads in HEADS for attention in (JBS, MASK_ALONE, CAUSAL_MASK))
+# These are also timed with a scan over the layers.
+SCANNED = (Variant(8, checkpoints=True), Variant(8), Variant(8, CAUSAL_MASK))
+VARIANTS = tuple(dict.fromkeys((*COMPARED, *SCANNED, *(variant._replace(scans=True) for variant in SCANNED))))
+
+JOBS = (Job("models.with_jax.transformers", 46), Job("models.with_jax.sparse_linear", 10))

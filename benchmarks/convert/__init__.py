@@ -1,0 +1,1 @@
+"""Conversions between dense and block-sparse matrices, and transposes."""

@@ -1,0 +1,1 @@
+"""The xla backend on a CPU, beside JAX's dense operations."""

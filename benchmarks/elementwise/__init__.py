@@ -1,0 +1,1 @@
+"""Operations that jbs leaves to XLA."""

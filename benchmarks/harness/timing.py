@@ -1,0 +1,59 @@
+"""The timers. They take a call that has run once already, and so is compiled."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.harness import channel
+from benchmarks.harness.jobs import sized
+
+Call = Callable[[], Any]
+Wait = Callable[[Any], Any]  # blocks until a call's result is ready
+
+BATCH_SECONDS = sized(0.03, 0)
+_SLOW_CALL = 0.01  # seconds
+_TRIES = sized(3, 1)
+
+
+def batch(call: Call, wait: Wait, calls: int = 1) -> float:
+    """The time of one call, among that many in a row."""
+    start = time.perf_counter()
+    for _ in range(calls - 1):
+        call()
+    wait(call())
+    return (time.perf_counter() - start) / calls
+
+
+def median_seconds(call: Call, wait: Wait, batches: int = 7) -> float:
+    """The median time of a call over batches of about 30 ms, after a warm-up.
+
+    A suspended worker may have left kernels in the GPU's queue. They would make the batches disagree with each
+    other, or with the warm-up. In its first second, a measurement that shows this is therefore made again.
+    """
+
+    def calls_for(seconds: float) -> int:
+        return max(2, min(200, round(BATCH_SECONDS / seconds)))
+
+    with channel.alone():
+        start = time.perf_counter()
+        for _ in range(_TRIES):
+            calls = calls_for(min(batch(call, wait, 2) for _ in range(batches // 2)))
+            batch(call, wait, calls)  # lets the memory pool grow to hold a batch's results
+            seconds = [batch(call, wait, calls) for _ in range(batches)]
+            median = statistics.median(seconds)
+            is_steady = median <= 1.15 * min(seconds) and calls_for(median) <= 2 * calls
+            if is_steady or time.perf_counter() - start > 1:
+                break
+    return median
+
+
+def frugal_seconds(call: Call, wait: Wait) -> float:
+    """As `median_seconds`, but a call that takes over 10 ms is timed only three times."""
+    with channel.alone():
+        batch(call, wait)
+        if (first := batch(call, wait)) > _SLOW_CALL:
+            median = statistics.median([first, batch(call, wait), batch(call, wait)])
+            if median > _SLOW_CALL:
+                return median
+        return median_seconds(call, wait)

@@ -1,0 +1,9 @@
+"""The table of these operations."""
+
+from functools import partial
+
+from benchmarks.harness.blockwise.tables import against_blksprs
+from benchmarks.harness.markdown import Report
+from benchmarks.indexing.workloads import OPERATIONS
+
+REPORT = Report({"indexing": partial(against_blksprs, OPERATIONS)})

@@ -1,1 +1,0 @@
-"""Row, indexing and rearranging operations against blksprs: the same results, and the speed."""

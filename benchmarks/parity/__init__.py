@@ -1,0 +1,1 @@
+"""Gives jbs and blksprs the same float32 inputs, and compares their values and gradients. Nothing is timed."""

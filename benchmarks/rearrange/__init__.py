@@ -1,0 +1,1 @@
+"""Tiling, repeating, splitting, merging and changes of layout."""

@@ -1,0 +1,33 @@
+"""The families of benchmarks, in the order in which they run. Each is a folder beside this file."""
+
+import importlib
+from collections.abc import Sequence
+
+from benchmarks.harness.jobs import Job
+from benchmarks.harness.markdown import Report
+
+FAMILIES = (
+    "attention",
+    "matmul",
+    "ragged_dot",
+    "logits",
+    "embedding",
+    "models",
+    "quantize",
+    "rowwise",
+    "indexing",
+    "convert",
+    "rearrange",
+    "elementwise",
+    "layouts",
+    "parity",
+    "cpu",
+)
+
+
+def jobs_of(family: str) -> Sequence[Job]:
+    return importlib.import_module(f"benchmarks.{family}.workloads").JOBS
+
+
+def report_of(family: str) -> Report:
+    return importlib.import_module(f"benchmarks.{family}.tables").REPORT

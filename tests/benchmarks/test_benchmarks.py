@@ -1,0 +1,71 @@
+"""The manual shows the committed results, and the tables bear with a run that is incomplete."""
+
+import dataclasses
+
+import pytest
+
+from benchmarks import pages
+from benchmarks.harness.jobs import ROOT
+from benchmarks.harness.markdown import NOT_MEASURED
+from benchmarks.harness.results import JBS, Record, Results
+from benchmarks.registry import FAMILIES, jobs_of
+
+pytestmark = pytest.mark.once
+
+RUN = pages.load(pages.RESULTS)
+
+
+def results_of(*records: Record) -> Results:
+    return Results("a GPU", "abc1234", cores=2, records={record.key: record for record in records})
+
+
+@pytest.mark.skipif(not RUN, reason="no results are committed")
+def test_the_manual_shows_the_committed_results():
+    assert not any(results.tiny for results in RUN.values())
+    stale = [path.name for path, text in pages.rendered(RUN).items() if path.read_text() != text]
+    assert not stale, "run `python -m benchmarks docs`"
+
+
+@pytest.mark.parametrize("keeps_jbs", [True, False], ids=["without peers", "without jbs"])
+def test_tables_are_made_from_half_a_run(keeps_jbs):
+    def half(results: Results) -> Results:
+        records = {key: record for key, record in results.records.items() if (record.library == JBS) == keeps_jbs}
+        return dataclasses.replace(results, records=records)
+
+    files = pages.rendered({family: half(RUN.get(family) or results_of()) for family in FAMILIES})
+    assert "Against blksprs" not in files[ROOT / "docs" / "performance.md"]
+
+
+def test_a_missing_family_is_said_to_be_missing():
+    tables = pages.tables({"attention": results_of()})
+    assert tables["matmul"] == NOT_MEASURED
+    assert "`matmul`" in tables["setup"]
+
+
+def test_losses_are_against_a_peers_fastest_form():
+    records = [Record("won", JBS, seconds=1), Record("won", "JAX", seconds=2), Record("lost", JBS, seconds=2)]
+    records += [Record("lost", "JAX", "slow", seconds=4), Record("lost", "JAX", "fast", seconds=1)]
+    losses = pages.tables({"logits": results_of(*records)})["losses"]
+    assert losses.splitlines()[2:] == ["| `logits` | lost | 2000.000 | JAX | 0.50x |"]
+
+
+def test_results_survive_their_file(tmp_path):
+    results = results_of(Record("work", JBS, seconds=0.25, error=0.0, amount=8), Record("work", "JAX", "a", seconds=1))
+    results.save(tmp_path / "logits.json")
+    assert pages.load(tmp_path) == {"logits": results}
+
+
+def test_only_the_text_between_markers_is_rewritten():
+    page = "Before\n<!-- benchmarks: a -->\nold\n<!-- /benchmarks -->\nAfter\n"
+    assert pages.filled(page, {"a": "new"}) == page.replace("old", "\nnew\n")
+    with pytest.raises(ValueError, match="no benchmark makes a table called 'a'"):
+        pages.filled(page, {})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_job_names_a_function(family):
+    jobs = jobs_of(family)
+    assert len({job.name for job in jobs}) == len(jobs)
+    for job in jobs:
+        *module, function = job.target.split(".")
+        assert f"def {function}(" in ROOT.joinpath("benchmarks", *module).with_suffix(".py").read_text()
