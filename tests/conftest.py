@@ -5,8 +5,14 @@ import os
 import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-if os.environ.get("JAX_PLATFORMS") == "cpu":  # The suite's time goes into compiling small programs.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1")
+if os.environ.get("JAX_PLATFORMS") == "cpu":
+    # The suite's time goes into compiling small programs, so these trade the speed of a program for that of its
+    # compilation. The notebooks run without them, and so does any run that sets XLA_FLAGS itself.
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+    )
     if os.environ.get("JBS_BACKEND") == "triton":  # XLA's GPU compiler, which `tools/setup-venv` keeps off the path
         sys.path.append(os.path.join(sys.prefix, "xla-cuda"))
 

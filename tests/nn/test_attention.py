@@ -71,7 +71,8 @@ def test_against_float64(rng):
 def test_masks(build, own, given, visible):
     ours, theirs = build(attention_fn=attention_fn(own)), build()
     dense = None if visible is None else np.broadcast_to(visible, SAME_DOCUMENT.shape)
-    assert_same(with_gradients(lambda x: ours(x, mask=given))(X), with_gradients(lambda x: theirs(x, mask=dense))(X))
+    actual = jax.jit(with_gradients(lambda x: ours(x, mask=given)))(X)
+    assert_same(actual, jax.jit(with_gradients(lambda x: theirs(x, mask=dense)))(X))
 
 
 def test_is_causal_and_grouped_heads():

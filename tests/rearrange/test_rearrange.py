@@ -21,7 +21,7 @@ def sparse_input(rng, shape, block=16, dynamic=False, shared=0, dtype="float32",
 
 def check_move(fn, reference, x, block=None):
     """The result must store exactly the blocks that the moved entries touch."""
-    moved = np.asarray(reference(np.broadcast_to(x.pattern.entries, x.values.shape)))
+    moved = np.asarray(jax.jit(reference)(np.broadcast_to(x.pattern.entries, x.values.shape)))
     check(fn, reference, x, out=Pattern.covering(moved, block or x.pattern.block))
 
 
@@ -50,7 +50,7 @@ def test_repeat(rng, dynamic, repeats, axis):
 def test_split_and_merge(rng, dynamic, size, parts, shared, axis):
     x = sparse_input(rng, (2, size, size), (16, 32), dynamic, shared)
     check_move(lambda x: jbs.split(x, parts, axis), lambda x: dense_split(x, parts, axis), x)
-    shape = dense_split(x.values, parts, axis).shape
+    shape = jax.eval_shape(lambda x: dense_split(x, parts, axis), x.values).shape
     pieces = sparse_input(rng, shape, (16, 32), dynamic, 2 * shared)
     check_move(lambda x: jbs.merge(x, axis), lambda x: dense_merge(x, axis), pieces)
 

@@ -22,6 +22,8 @@ def mesh_of(kind, data=4, model=2):
 
 def put(mesh, args, specs):
     """`specs` has a PartitionSpec for each argument, which applies to all of its leaves."""
+    # Sharding an array that is on a device compiles a program. Sharding one from the host does not.
+    args = jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else jax.device_get(x), list(args))
     return [jax.device_put(x, jax.NamedSharding(mesh, spec)) for x, spec in zip(args, specs, strict=True)]
 
 

@@ -49,10 +49,13 @@ def check_overflow(operation):
 def check_garbage(rng, step, *layouts):
     """Spoils the tables of the first of two matrices, and compares the second one's results."""
     garbage = np.array([-(2**31), -7, -1, 0, 1, 2, 3, 5, 11, 1000, 2**31 - 1], np.int32)
-    expected = step(*layouts)
+
+    def spoil(table):
+        return np.stack([rng.choice(garbage, table.shape[1:]), np.asarray(table)[1]])
+
+    expected = jax.device_get(step(*layouts))
     for _ in range(3):
-        spoiled = jax.tree.map(lambda table: table.at[0].set(rng.choice(garbage, table.shape[1:])), layouts)
-        for actual, wanted in zip(step(*spoiled), expected, strict=True):
+        for actual, wanted in zip(jax.device_get(step(*jax.tree.map(spoil, layouts))), expected, strict=True):
             np.testing.assert_array_equal(actual[1], wanted[1])
 
 
