@@ -16,7 +16,7 @@ def against_blksprs(operations: Mapping[str, Operation], results: Results) -> st
     def cells(work: str) -> list[str]:
         return [ms(results.get(work)), times(results.speedup(work, "blksprs")), percent(results.share(work, COPY))]
 
-    works = {name: [work_of(name, block) for block in CASES] for name in operations}
+    works = {name: [work_of(name, block) for block in CASES] for name, own in operations.items() if own.blocks}
     rows = [
         [f"`{name}`", *(cell for work in own for cell in cells(work))]
         for name, own in works.items()
