@@ -5,16 +5,8 @@ import os
 import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-if os.environ.get("JAX_PLATFORMS") == "cpu":
-    # The suite's time goes into compiling small programs, so these trade the speed of a program for that of its
-    # compilation. The notebooks run without them, and so does any run that sets XLA_FLAGS itself.
-    os.environ.setdefault(
-        "XLA_FLAGS",
-        "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
-        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
-    )
-    if os.environ.get("JBS_BACKEND") == "triton":  # XLA's GPU compiler, which `tools/setup-venv` keeps off the path
-        sys.path.append(os.path.join(sys.prefix, "xla-cuda"))
+if os.environ.get("JAX_PLATFORMS") == "cpu" and os.environ.get("JBS_BACKEND") == "triton":
+    sys.path.append(os.path.join(sys.prefix, "xla-cuda"))  # XLA's GPU compiler, which is kept off the path
 
 import hypothesis
 import jax
@@ -33,6 +25,16 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile("quick", max_examples=12, derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """The suite's time goes into compiling small programs, so XLA is told to spend less on each."""
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if config.getoption("quick"):
+        # The older emitters compile in half the time, but some large cases would then run for many minutes.
+        flags += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        os.environ.setdefault("XLA_FLAGS", flags)
 
 
 def pytest_collection_finish():

@@ -15,6 +15,10 @@ from tests.masks.reference import COMBINED, KINDS, RandomMasks, name_of, recipes
 from tests.support.reference import Input, Pattern, assert_close
 
 
+@pytest.mark.quick(recipe=("causal", "&", "documents"))
+@pytest.mark.quick(recipe=(("window", "|", "blocks"), "&", "lengths"))
+@pytest.mark.interpret(recipe="array")
+@pytest.mark.interpret(recipe="causal")
 @pytest.mark.parametrize("recipe", KINDS + COMBINED, ids=name_of)
 def test_mask(rng, recipe):
     shape, offset = (70, 100), np.array([30, -5], np.int32)
@@ -22,6 +26,7 @@ def test_mask(rng, recipe):
     check_attention(tokens(rng, shape, batch=(2,)), mask, visible, q_offset=offset)
 
 
+@pytest.mark.quick(architecture=90, recipe="window")
 @pytest.mark.parametrize(
     "recipe", ["causal", "window", ("causal", "&", "documents"), ("window", "|", "tokens")], ids=name_of
 )
@@ -30,6 +35,8 @@ def test_full_and_partial_tiles_of_the_largest_size(rng, architecture, recipe):
     check_attention(tokens(rng, shape, (1, 1), (128, 128), dtype="bfloat16"), *RandomMasks(rng, shape)(recipe))
 
 
+@pytest.mark.quick(dynamic=False, block=(32, 128))
+@pytest.mark.interpret(dynamic=True, block=64)
 @pytest.mark.parametrize("block", [16, 64, 128, 256, (32, 128)], ids=str)
 def test_layout_of_whole_blocks(rng, block, dynamic):
     shape = tuple(2 * size for size in np.broadcast_to(block, 2).tolist())
@@ -37,17 +44,22 @@ def test_layout_of_whole_blocks(rng, block, dynamic):
     check_attention(tokens(rng, shape, (2, 2), (64, 64), dtype="float16"), pattern.layout, pattern.entries)
 
 
+@pytest.mark.slow
 def test_a_layout_for_each_key_head(rng, dynamic):
     pattern = Pattern.random(rng, (2, 2, 40, 48), dynamic=dynamic)
     check_attention(tokens(rng, (40, 48), (4, 2), batch=(2,)), pattern.layout, pattern.entries.repeat(2, 1))
 
 
+@pytest.mark.quick(shape=(40,))
+@pytest.mark.interpret(shape=(40,))
+@pytest.mark.interpret(shape=(2, 1, 24, 1))
 @pytest.mark.parametrize("shape", [(), (1, 1), (40,), (24, 1), (2, 1, 40), (2, 1, 24, 1)], ids=str)
 def test_a_boolean_array_broadcasts(rng, shape):
     visible = np.asarray(rng.random(shape) < 0.7)
     check_attention(tokens(rng, (24, 40), batch=(2,)), visible, visible)
 
 
+@pytest.mark.quick(architecture=90, sizes=(256, 255))
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
     [
@@ -64,12 +76,15 @@ def test_head_sizes(rng, architecture, sizes, dtype):
     check_attention(tokens(rng, (130, 140), (1, 1), sizes, dtype=dtype), *RandomMasks(rng, (130, 140))("causal"))
 
 
+@pytest.mark.quick(queries=70, heads=(6, 2))
 @pytest.mark.parametrize("heads", [(1, 1), (3, 3), (6, 2), (5, 1)], ids=str)
 @pytest.mark.parametrize("queries", [3, 70])
 def test_grouped_heads(rng, heads, queries):
     check_attention(tokens(rng, (queries, 50), heads, dtype="float16"), *RandomMasks(rng, (queries, 50))("lengths"))
 
 
+@pytest.mark.quick(dtype="float32")
+@pytest.mark.interpret(dtype="float32")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_decoding_splits_the_keys(rng, dtype):
     offset = np.array([1099, 300, -1], np.int32)
@@ -78,6 +93,7 @@ def test_decoding_splits_the_keys(rng, dtype):
     check_attention(qkv, masks.causal(), visible, q_offset=offset, learned={"sinks": Input.random(rng, (4,))})
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_the_tolerance_sees_an_error_in_the_last_rows(rng):
     """Under a causal mask they are many times smaller than the first."""
@@ -94,12 +110,15 @@ def test_many_queries_on_few_keys(rng):
     check_attention(tokens(rng, (600, 3), dtype="bfloat16"))
 
 
+@pytest.mark.quick(batches=((), (2,), (2,)))
+@pytest.mark.interpret(batches=((), (2,), (2,)))
 @pytest.mark.parametrize("batches", [((2,), (), ()), ((), (2,), (2,)), ((2, 1), (3,), (1,)), ((), (), (2,))], ids=str)
 def test_batch_axes_broadcast(rng, batches):
     qkv = [tokens(rng, (20, 36), batch=batch)[which] for which, batch in enumerate(batches)]
     check_attention(qkv, *RandomMasks(rng, (20, 36))("window"))
 
 
+@pytest.mark.slow
 def test_only_the_mask_has_a_batch(rng):
     check_attention(tokens(rng, (40, 40), batch=(1,)), *RandomMasks(rng, (40, 40), (3,))("documents"))
 
@@ -109,6 +128,8 @@ def test_nothing_to_attend_to(rng, batch, shape):
     check_attention(tokens(rng, shape, batch=batch), *RandomMasks(rng, shape, batch)(("causal", "&", "lengths")))
 
 
+@pytest.mark.quick(dynamic=False)
+@pytest.mark.interpret(dynamic=False)
 def test_an_empty_layout(rng, dynamic):
     pattern = Pattern.random(rng, (40, 40), density=0, dynamic=dynamic)
     check_attention(tokens(rng, (40, 40)), pattern.layout, False)
@@ -148,6 +169,7 @@ def test_the_same_inputs_give_the_same_bits(rng):
     jax.tree.map(np.testing.assert_array_equal, step(q, k, v, table), step(q, k, v, table))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heads", [(1, 1), (2, 2), (3, 1)], ids=str)
 @settings(max_examples=4)
 @given(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jbs
+from jbs.core.device import AMPERE, HOPPER
 from tests.masks.reference import RandomMasks
 from tests.support.compiling import EACH_GPU, operands
 
@@ -23,6 +24,7 @@ ATTENTION = [
 ]
 
 
+@pytest.mark.quick(size=128, device=AMPERE)
 @pytest.mark.parametrize(("recipe", "queries", "size", "dtype", "precision"), ATTENTION, ids=map(str, ATTENTION))
 def test_attention(compile_all, rng, recipe, queries, size, dtype, precision):
     shape = (queries, max(queries, 2048))
@@ -31,6 +33,7 @@ def test_attention(compile_all, rng, recipe, queries, size, dtype, precision):
     assert compile_all(lambda *qkv: jbs.attention(*qkv, mask, precision=precision), q, k, k) == ATTENTION_KERNELS
 
 
+@pytest.mark.quick(device=HOPPER)
 def test_attention_with_every_feature(compile_all, rng):
     q = jax.ShapeDtypeStruct((512, 2, 128), jnp.bfloat16)
     bias, table = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 512), (2, 9, 128)))
@@ -47,6 +50,7 @@ def test_attention_with_every_feature(compile_all, rng):
     }
 
 
+@pytest.mark.slow
 def test_attention_that_searches_layouts(compile_all, rng):
     q = jax.ShapeDtypeStruct((512, 2, 64), jnp.bfloat16)
     mask, _ = RandomMasks(rng, (512, 512), heads=2)((("dynamic_blocks", "|", "tokens"), "&", "head_blocks"))

@@ -22,12 +22,14 @@ def test_queries_that_see_nothing():
     np.testing.assert_array_equal(lse[:, 0] == -np.inf, is_empty)
 
 
+@pytest.mark.quick(length=1)
 @pytest.mark.parametrize("length", [1, 137, 192, pytest.param(1025, marks=pytest.mark.large)])
 def test_lengths_that_fill_no_tile(length):
     np.testing.assert_allclose(probe(length), (length - 1) / 2, rtol=1e-6)
     np.testing.assert_allclose(probe(length, is_causal=True), np.arange(length) / 2, rtol=1e-6)
 
 
+@pytest.mark.quick(size=80)
 @pytest.mark.parametrize("size", [8, 80, 96])
 def test_head_sizes_that_are_no_power_of_two(size):
     k = jnp.zeros((2, 1, size)).at[0, 0, -1].set(np.log(3) * size**0.5)
@@ -40,6 +42,7 @@ def test_a_document_that_ends_inside_a_tile():
     np.testing.assert_allclose(means[[49, 50, 127]], [24.5, 50, 88.5], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.large
 @pytest.mark.parametrize("shape", [(65_537, 2, 1, 1), (1, 2, 65_537, 1)], ids=["batches", "heads"])
 def test_attention_over_more_than_65535(shape):

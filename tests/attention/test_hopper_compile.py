@@ -71,6 +71,7 @@ ATTENTION = {
 }
 
 
+@pytest.mark.quick(name="causal")
 @pytest.mark.parametrize("name", ATTENTION)
 def test_attention_fits(name):
     mask, shapes, expected, spills = ATTENTION[name]

@@ -14,6 +14,7 @@ from tests.support.reference import Input, Pattern
 from tests.support.safety import check_garbage
 
 
+@pytest.mark.quick(queries=70, recipe="causal")
 @pytest.mark.parametrize(
     "recipe",
     ["lengths", "causal", "mixed_ids", "key_padding", (("window", "|", "blocks"), "&", "lengths")],
@@ -27,6 +28,7 @@ def test_nan_in_unused_tokens(rng, recipe, queries):
     check_with_nan(qkv, mask, np.broadcast_to(visible, (2, 1, *shape)), q_offset=40)
 
 
+@pytest.mark.quick(dynamic=True, block=128)
 @pytest.mark.parametrize("block", [16, 128])
 def test_nan_in_skipped_blocks(rng, dynamic, block):
     pattern = Pattern(
@@ -36,6 +38,8 @@ def test_nan_in_skipped_blocks(rng, dynamic, block):
     check_with_nan(tokens(rng, pattern.shape, (1, 1)), masks.causal() & pattern.layout, visible)
 
 
+@pytest.mark.slow
+@pytest.mark.interpret
 def test_nan_in_unused_tokens_with_learned_terms(rng):
     mask, visible = masks.lengths(30, 21), np.outer(np.arange(40) < 30, np.arange(50) < 21)[None]
     learned = Input.random(rng, (2, 40, 50)), Input(np.array(0.3, "f")), Input.random(rng, (2, 3, 16))
@@ -46,6 +50,7 @@ def test_nan_in_unused_tokens_with_learned_terms(rng):
     check_with_nan(tokens(rng, (40, 50)), mask, visible, *learned, named=named, softcap=5.0)
 
 
+@pytest.mark.quick(has_sinks=True)
 @pytest.mark.parametrize("has_sinks", [False, True])
 def test_nan_in_the_cotangent_of_a_query_that_sees_nothing(rng, has_sinks):
     """The gradient of a norm puts it there."""
@@ -87,6 +92,7 @@ OVERFLOWS = {
 }
 
 
+@pytest.mark.quick(name="mask")
 @pytest.mark.parametrize("name", OVERFLOWS)
 def test_overflow_gives_nan_in_that_matrix_alone(name):
     for array in map(np.asarray, jax.jit(OVERFLOWS[name])(np.stack([np.ones((3, 3), bool), np.eye(3, dtype=bool)]))):
@@ -94,6 +100,7 @@ def test_overflow_gives_nan_in_that_matrix_alone(name):
         assert np.isfinite(array[1]).all()
 
 
+@pytest.mark.quick(step=everything)
 @pytest.mark.parametrize(
     "step", [everything, biased, lambda layout: everything(masks.window(3) | layout)], ids=["mask", "bias", "union"]
 )
@@ -111,6 +118,8 @@ def test_extreme_lengths_and_offsets():
     np.testing.assert_allclose(means(np.array([-(2**31), 2**31 - 1], np.int32)), [[0, 19.5]] * 3, rtol=1e-6)
 
 
+@pytest.mark.quick(kind="causal", spoiled="v")
+@pytest.mark.interpret(dtype="bfloat16", spoiled="v")
 @pytest.mark.parametrize("spoiled", ["q", "k", "v", "cotangent"])
 @pytest.mark.parametrize(
     ("kind", "dtype", "options"),
@@ -123,6 +132,8 @@ def test_nan_in_one_token_reaches_only_what_it_touches(rng, spoiled, kind, dtype
     check_isolated(rng, mask, visible, (48, 1, 16), spoiled, dtype, **options)
 
 
+@pytest.mark.quick(dtype="bfloat16", size=20480)
+@pytest.mark.interpret(dtype="bfloat16", size=10240)
 @pytest.mark.usefixtures("default_promotion")
 @pytest.mark.parametrize("size", [64, 10_240, 20_480])
 @pytest.mark.parametrize(("dtype", "is_causal"), [("float32", False), ("bfloat16", False), ("float16", True)])

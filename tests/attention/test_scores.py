@@ -15,6 +15,9 @@ from tests.support.reference import Input, Pattern
 SHAPE = (40, 70)
 
 
+@pytest.mark.quick(shape=(2, 4, 40, 70))
+@pytest.mark.interpret(shape=(4, 1, 70))
+@pytest.mark.interpret(shape=(2, 1, 40, 1))
 @pytest.mark.parametrize("shape", [(2, 4, *SHAPE), SHAPE, (4, 1, 70), (2, 1, 40, 1), ()], ids=str)
 def test_dense_bias(rng, shape):
     qkv = tokens(rng, SHAPE, (4, 2), batch=(2,))
@@ -23,6 +26,8 @@ def test_dense_bias(rng, shape):
     )
 
 
+@pytest.mark.quick(dynamic=True, batch=())
+@pytest.mark.interpret(dynamic=False, batch=(2, 2))
 @pytest.mark.parametrize(("batch", "block"), [((), 16), ((2, 2), (32, 128))], ids=str)
 def test_sparse_bias(rng, dynamic, batch, block):
     bias = Input.random(rng, (*batch[:1], 2, *SHAPE), Pattern.random(rng, batch + SHAPE, block, dynamic=dynamic))
@@ -36,11 +41,13 @@ def test_a_bias_that_stands_for_a_mask(rng):
     check_attention(tokens(rng, SHAPE), bias=bias)
 
 
+@pytest.mark.quick(options={"scale": -0.5})
 @pytest.mark.parametrize("options", [{"scale": -0.5}, {"scale": 0}, {"softcap": 1.5}, {"softcap": 1e4}], ids=str)
 def test_fixed_scale_and_cap(rng, options):
     check_attention(tokens(rng, SHAPE), *RandomMasks(rng, SHAPE)("causal"), **options)
 
 
+@pytest.mark.quick(name="sinks")
 @pytest.mark.parametrize("name", ["alibi_slopes", "sinks"])
 def test_a_value_for_each_head(rng, name):
     offset, values = np.array([30, -8], np.int32), Input(rng.random(4, np.float32) / 4)
@@ -73,6 +80,7 @@ def test_relative_embeddings(rng):
     )
 
 
+@pytest.mark.interpret
 def test_relative_positions_whose_difference_overflows(rng):
     positions = [rng.choice([-(2**31), -5, 0, 2, 2**31 - 2, 2**31 - 1], size) for size in SHAPE]
     check_rounded(
@@ -90,6 +98,7 @@ def test_traced_relative_positions_beyond_int32():
     assert jnp.isnan(attend(np.uint32([0, 2**31]))).all()
 
 
+@pytest.mark.quick(has_sinks=True)
 @pytest.mark.parametrize("has_sinks", [False, True])
 def test_log_sum_exp(rng, has_sinks):
     mask, visible = RandomMasks(rng, SHAPE, (2,))("lengths")
@@ -134,6 +143,8 @@ def test_dropout_is_the_same_on_each_backend():
     np.testing.assert_array_equal(kept_weights(SHAPE, 2, (), **dropout) == 0, expected == 0)
 
 
+@pytest.mark.quick(architecture=90, size=128)
+@pytest.mark.interpret(architecture=80, size=16)
 @pytest.mark.parametrize(
     ("shape", "size", "dtype"), [((130, 140), 128, "bfloat16"), ((2, 250), 16, "float32")], ids=["training", "decoding"]
 )

@@ -64,6 +64,8 @@ OPTIONS = {
 }
 
 
+@pytest.mark.quick(name="documents", kind="auto")
+@pytest.mark.interpret(name="terms of the score", kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_batch_and_heads_stay_sharded(name, kind):
@@ -76,6 +78,7 @@ def test_a_mesh_with_both_kinds_of_axis():
     check_sharded(mesh_of("mixed"), jbs.attention, tokens(), [HEADS] * 3, HEADS)
 
 
+@pytest.mark.slow
 def test_batch_and_heads_under_shard_map():
     def attend(q, k, v, ids):
         return jbs.attention(q, k, v, masks.segments(ids))
@@ -85,6 +88,7 @@ def test_batch_and_heads_under_shard_map():
     check_sharded(mesh_of("explicit"), mapped, [*tokens(), IDS], specs, HEADS, whole=attend)
 
 
+@pytest.mark.quick(heads=(4, 1), kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize(
     ("heads", "specs"),
@@ -104,6 +108,7 @@ def test_an_auto_axis_is_shared_between_key_heads_and_their_groups():
     check_sharded(mesh_of("auto"), jbs.attention, tokens(batch=1), [spec, P(), P()], spec, allowed={"all-gather"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [P(None, "data"), P(None, None, None, "data")], ids=["tokens", "head size"])
 def test_other_axes_are_gathered_or_refused(spec):
     check_sharded(mesh_of("auto"), jbs.attention, tokens(batch=1), [spec] * 3, allowed=MOVES)
@@ -120,6 +125,7 @@ def test_an_explicit_axis_that_splits_a_key_head_is_refused():
         jbs.attention(*put(mesh, tokens(), [P(None, None, "data"), P(), P()]))
 
 
+@pytest.mark.quick(kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_the_sequence_sharded_with_gathered_keys(rng, kind):
     """The recipe in the docs."""

@@ -34,10 +34,12 @@ def check_transformed(rng, transformed, batches, ids=IDS, **options):
     check_rounded(*both, *qkv, Input.random(rng, (*batches[3], 2, *SHAPE)), **options)
 
 
+@pytest.mark.slow
 def test_eager(rng):
     check_transformed(rng, lambda fn: fn, [(2,)] * 4, transform=lambda fn: fn)
 
 
+@pytest.mark.quick(axes=(0, None, None, None, None))
 @pytest.mark.parametrize(
     "axes", [(0, 0, 0, None, 0), (0, None, None, None, None), (None, None, None, None, 0)], ids=str
 )
@@ -46,6 +48,7 @@ def test_grad_of_vmap(rng, axes):
     check_transformed(rng, lambda fn: jax.vmap(fn, axes), batches, IDS if batches[4] else IDS[0])
 
 
+@pytest.mark.slow
 def test_vmap_of_grad(rng):
     def per_example(fn):
         def gradients(*arrays):
@@ -58,6 +61,7 @@ def test_vmap_of_grad(rng):
     check_transformed(rng, per_example, [(2,), (), (), ()])
 
 
+@pytest.mark.slow
 def test_jacobian(rng):
     def jacobian(fn):
         def of_values(*arrays):
@@ -69,6 +73,7 @@ def test_jacobian(rng):
     check_transformed(rng, jacobian, [()] * 4, IDS[0])
 
 
+@pytest.mark.slow
 def test_scan_and_checkpoint(rng):
     def stack(fn):
         layer = jax.checkpoint(lambda q, each: (q + fn(q, *each), None))
@@ -86,6 +91,7 @@ def test_shard_map_with_a_replicated_bias(rng):
     check_transformed(rng, sharded, [(2,), (2,), (2,), ()])
 
 
+@pytest.mark.slow
 def test_shard_map_over_the_queries_with_masks_built_inside(rng):
     def local(q, k, v):
         offset = jax.lax.axis_index("data") * len(q)
@@ -98,6 +104,7 @@ def test_shard_map_over_the_queries_with_masks_built_inside(rng):
     check_rounded(sharded, lambda *qkv: dense_attention(*qkv, visible)[0], *tokens(rng, SHAPE))
 
 
+@pytest.mark.slow
 def test_vmap_over_layouts(rng):
     pattern = Pattern.random(rng, (3, 40, 40), dynamic=True)
     check_rounded(
@@ -107,6 +114,7 @@ def test_vmap_over_layouts(rng):
     )
 
 
+@pytest.mark.slow
 def test_64_bit_mode(rng):
     with jax.enable_x64():
         check_transformed(rng, lambda fn: fn, [(2,)] * 4, IDS.astype(np.int64))
@@ -126,6 +134,7 @@ def test_vmap_makes_no_gradient_per_example(rng):
     assert sorted(x.aval.size for x in backward.outvars) == [k.size, v.size, 24 * 24]
 
 
+@pytest.mark.interpret
 def test_new_mask_data_does_not_recompile(rng):
     traces, v = [], jnp.arange(40.0).reshape(40, 1, 1)
 

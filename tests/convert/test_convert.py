@@ -21,20 +21,25 @@ def check_copies(rng, shape, block, dynamic, dtype="float32", layout_batch=None)
     check(jbs.transpose, lambda x: x.mT, sparse, out=pattern.T, tolerance=0)
 
 
+@pytest.mark.quick(dynamic=True, block=(32, 64))
 @pytest.mark.parametrize("block", [16, (32, 64), (256, 16), 128], ids=str)
 def test_copies_are_exact(rng, block, dynamic):
     check_copies(rng, (2, 300, 140), block, dynamic, "bfloat16" if dynamic else "float32")
 
 
+@pytest.mark.quick(dynamic=False)
+@pytest.mark.interpret(dynamic=True)
 def test_a_layout_shared_by_the_batch(rng, dynamic):
     check_copies(rng, (2, 3, 32, 48), 16, dynamic, layout_batch=(2, 1))
 
 
+@pytest.mark.quick(dynamic=False, shape=(20, 0))
 @pytest.mark.parametrize("shape", [(0, 20), (20, 0), (0, 20, 20)], ids=str)
 def test_nothing_to_copy(rng, shape, dynamic):
     check_copies(rng, shape, 16, dynamic)
 
 
+@pytest.mark.quick(dynamic=False, dtype="bfloat16")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_one_dense_matrix_under_many_layouts(rng, dynamic, dtype):
     pattern = Pattern.random(rng, (3, 2, 40, 24), dynamic=dynamic)
@@ -42,6 +47,7 @@ def test_one_dense_matrix_under_many_layouts(rng, dynamic, dtype):
     check(lambda x: jbs.to_sparse(x, layout), lambda x: jnp.broadcast_to(x, (3, 2, 40, 24)), dense, out=pattern)
 
 
+@pytest.mark.quick(dynamic=False)
 @pytest.mark.parametrize("density", [0, 0.5])
 def test_the_fill_value_has_a_gradient(rng, dynamic, density):
     pattern = Pattern.random(rng, (2, 40, 24), density=density, dynamic=dynamic)
@@ -49,6 +55,9 @@ def test_the_fill_value_has_a_gradient(rng, dynamic, density):
     check(jbs.to_dense, lambda x, fill: jnp.where(pattern.entries, x, fill), x, fill)
 
 
+@pytest.mark.quick(dtype="int32")
+@pytest.mark.interpret(dtype="uint8")
+@pytest.mark.interpret(dtype="int64")
 @pytest.mark.parametrize(
     "dtype", ["bool", "int4", "uint8", "int16", "int32", "float8_e5m2", "complex64", "float64", "int64"]
 )
@@ -88,6 +97,7 @@ def test_from_dense_has_a_gradient(rng):
     check(lambda x: jbs.from_dense(x, 16, capacity=9), lambda x: x, dense, out=pattern)
 
 
+@pytest.mark.slow
 @given(
     shape=st.tuples(st.integers(1, 2), st.integers(1, 90), st.integers(1, 90)),
     block=st.tuples(*[st.sampled_from([16, 32, 64])] * 2),
@@ -126,6 +136,7 @@ def test_a_concrete_fill_value_must_fit_an_integer_matrix(form, transform):
             filled(form(value))
 
 
+@pytest.mark.slow
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", [bool, np.int8, np.int16])
 def test_more_blocks_than_int16_counts(dtype):

@@ -12,11 +12,13 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.quick(name="to_dense")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_overflow_gives_nan_in_that_matrix_alone(name):
     check_overflow(OPERATIONS[name])
 
 
+@pytest.mark.quick(name="to_sparse")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_garbage_in_one_matrix_tables_harms_no_other(rng, name):
     check_garbage_layout(rng, OPERATIONS[name])
@@ -29,6 +31,7 @@ INTEGER_OPERATIONS = {
 }
 
 
+@pytest.mark.quick(name="transpose")
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, "int32") for name in INTEGER_OPERATIONS] + [("to_dense", dtype) for dtype in ("uint8", "int4", "bool")],

@@ -14,6 +14,7 @@ CASES = {
 }
 
 
+@pytest.mark.quick(name="to_sparse", kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", CASES)
 def test_batch_axes_stay_sharded(name, kind):

@@ -23,6 +23,7 @@ def test_a_cpu_uses_xla_and_never_imports_triton():
     assert python(code).strip() == "xla False"
 
 
+@pytest.mark.slow
 def test_kernels_import_neither_jax_nor_jbs():
     code = """
         import importlib, pkgutil, sys, jbs_kernels
@@ -75,6 +76,7 @@ def test_use_backend_refuses(name, message):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "variables", "message"),
     [
@@ -90,6 +92,7 @@ def test_a_backend_that_cannot_run_says_why(code, variables, message):
     assert message in python(X + code, **variables)
 
 
+@pytest.mark.slow
 def test_kernels_used_names_each_kernel_once():
     code = """
         import jax, jbs

@@ -16,6 +16,7 @@ from tests.support.paths import ROOT
 from tests.support.reference import Pattern, assert_close
 
 
+@pytest.mark.slow
 def test_two_processes():
     if jax.default_backend() != "cpu":
         pytest.skip("runs on CPU devices")

@@ -22,12 +22,14 @@ def test_a_mesh_with_both_kinds_of_axis():
 
 
 # JAX cannot call the interpreter from a `shard_map` that leaves Auto axes out.
+@pytest.mark.quick(kind="explicit")
 @pytest.mark.parametrize("kind", [pytest.param("auto", marks=pytest.mark.once), "explicit"])
 def test_shard_map_over_some_of_the_axes(kind):
     mapped = jax.shard_map(jbs.matmul, in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"})
     check_sharded(mesh_of(kind), mapped, [DENSE, WEIGHT], [BOTH, P()], whole=jbs.matmul)
 
 
+@pytest.mark.quick(names={"data", "model"})
 @pytest.mark.parametrize(
     "names", [pytest.param({"data"}, marks=pytest.mark.once), {"data", "model"}], ids=["one axis", "both"]
 )
@@ -57,12 +59,14 @@ def test_programs_on_auto_axes_differ_as_their_operations_do():
     assert label(BAND) == label(layouts.banded(SHAPE, 16, 1, 0)) != label(layouts.banded(SHAPE, 16, 0, 1))
 
 
+@pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_a_static_layout_that_differs_along_sharded_axes(kind):
     layout = Pattern.random(np.random.default_rng(1), (*BATCH, *SHAPE)).layout
     check_sharded(mesh_of(kind), lambda x: jbs.softmax(jbs.to_sparse(x, layout)).mT @ x, [DENSE], [BOTH], BOTH)
 
 
+@pytest.mark.quick(kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_empty_arrays(kind):
     nothing = jbs.Layout.from_mask(np.zeros((2, 2)), 16, shape=SHAPE)
@@ -72,6 +76,7 @@ def test_empty_arrays(kind):
     check_sharded(mesh_of(kind), jbs.matmul, [DENSE[..., :0, :], WEIGHT], [BOTH, P()], allowed=MOVES)
 
 
+@pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_under_scan_and_checkpoint(kind):
     def layers(x, w):
@@ -80,6 +85,7 @@ def test_under_scan_and_checkpoint(kind):
     check_sharded(mesh_of(kind), layers, [DENSE, WEIGHT], [BOTH, P()], BOTH)
 
 
+@pytest.mark.quick(transform=jax.jit, kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("transform", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
 def test_with_no_mesh_set(kind, transform):
@@ -92,6 +98,7 @@ def test_with_no_mesh_set(kind, transform):
     assert result.sharding.is_equivalent_to(x.sharding, 3)
 
 
+@pytest.mark.quick(kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_a_mesh_of_one(kind):
     """Its axes divide nothing, so they may lie anywhere."""

@@ -21,6 +21,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.quick(architecture=90, name="attention")
 @pytest.mark.parametrize("name", PRODUCTS)
 @pytest.mark.usefixtures("architecture")
 def test_products_do_not_shrink(name):
@@ -36,6 +37,7 @@ def test_products_do_not_shrink(name):
     np.testing.assert_allclose(results("default"), results("highest"), rtol=2e-4)
 
 
+@pytest.mark.interpret(architecture=90)
 @pytest.mark.skipif(jbs.current_backend() == "xla", reason="the xla backend leaves the rounding to XLA")
 @pytest.mark.usefixtures("architecture")
 def test_the_rounding_itself():
@@ -44,6 +46,7 @@ def test_the_rounding_itself():
     np.testing.assert_array_equal(product[:, 0], [1 + 2**-10, -1 - 2**-10, 1, 2, 0, np.inf, np.nan])
 
 
+@pytest.mark.interpret(architecture=80)
 @pytest.mark.usefixtures("architecture")
 def test_all_of_attention_breaks_ties_alike():
     """4,098 lies midway between two TF32 numbers. Rounded both ways, it would move a score by thousands."""

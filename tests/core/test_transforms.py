@@ -54,14 +54,17 @@ def inputs(rng, x_batch, w_batch=(), layout_batch=(), dynamic=False):
     return Input.random(rng, (*x_batch, 24, 32)), Input.random(rng, (*w_batch, 32, 32), pattern)
 
 
+@pytest.mark.quick(dynamic=False)
 def test_eager(rng, dynamic):
     check(layer, dense_layer, *inputs(rng, (2,), dynamic=dynamic), transform=lambda fn: fn)
 
 
+@pytest.mark.quick(dynamic=True)
 def test_grad_of_vmap_with_a_shared_weight(rng, dynamic):
     check(jax.vmap(layer, (0, None)), dense_layer, *inputs(rng, (3,), dynamic=dynamic))
 
 
+@pytest.mark.quick(dynamic=True)
 def test_shuffling_with_a_shared_weight(rng, dynamic):
     check(*(jax.vmap(fn, (0, None)) for fn in (shuffle, dense_shuffle)), *inputs(rng, (2,), dynamic=dynamic))
 
@@ -88,6 +91,7 @@ def test_nested_vmap_along_inner_axes(rng):
     check(mapped, lambda x, w: dense_layer(jnp.moveaxis(x, 2, 0)[None], w[:, None]), x, w)
 
 
+@pytest.mark.slow
 def test_vmap_of_grad(rng):
     def per_example(fn):
         return jax.vmap(jax.grad(lambda x, w: jnp.sin(fn(x, w)).sum()), (0, None))
@@ -146,6 +150,7 @@ def test_third_derivative_of_a_product(rng):
     check(third(jbs.to_dense), third(lambda g: g * w.pattern.entries), x, w, tolerance=1e-4)
 
 
+@pytest.mark.quick(dynamic=False, transform=jax.jit)
 @pytest.mark.parametrize("transform", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
 def test_shard_map_with_a_replicated_weight(rng, dynamic, transform):
     sharded = jax.shard_map(layer, mesh=mesh(), in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"))
@@ -155,6 +160,7 @@ def test_shard_map_with_a_replicated_weight(rng, dynamic, transform):
     check(sharded, reference, *inputs(rng, (2,), dynamic=dynamic), transform=transform)
 
 
+@pytest.mark.slow
 def test_shard_map_around_vmap_with_layouts_built_inside(rng):
     def pruned(x, w):
         layout = jbs.layouts.top_k(x[:2, :2], 1, 16) | jbs.Layout.from_mask([[1, 0], [0, 0]], 16, capacity=1)
@@ -238,6 +244,7 @@ def test_64_bit_mode(rng):
         check(layer, dense_layer, *inputs(rng, (2,), dynamic=True))
 
 
+@pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.parametrize("transform", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
 def test_layouts_from_concrete_values_inside_shard_map(transform):

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.once
 PROSE = "\n".join(topics.values())[:20_000]
 
 
+@pytest.mark.slow
 def test_training_lowers_the_held_out_loss(tmp_path, capsys):
     (tmp_path / "prose.txt").write_text(PROSE, encoding="utf-8")
     main([str(tmp_path / "prose.txt"), "--steps", "20"])
@@ -63,6 +64,7 @@ def test_a_bad_file_gets_one_line(tmp_path, content, message):
     assert "\n" not in error.value.code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "message"), [("triton", "needs a CUDA GPU"), ("cuda", "must be one of")])
 def test_a_backend_that_cannot_run_gets_one_line(backend, message):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JBS_BACKEND": backend}

@@ -8,6 +8,7 @@ from tests.elementwise.reference import dense_norms
 from tests.support.reference import Input, check, with_an_empty_row
 
 
+@pytest.mark.quick(dynamic=False, block=(64, 64))
 @pytest.mark.once
 @pytest.mark.parametrize("block", [None, (16, 16), (64, 64), (16, 128)])
 def test_block_norms(rng, dynamic, block):

@@ -13,6 +13,8 @@ from tests.support.reference import Input, Pattern, check
 SHAPE = (2, 40, 24)
 
 
+@pytest.mark.quick(dynamic=False, fn=jbs.exp)
+@pytest.mark.quick(dynamic=True, fn=operator.neg)
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("fn", "reference"), [(jbs.exp, jnp.exp), (operator.neg, operator.neg), (lambda x: x.map(jnp.cos), jnp.cos)]
@@ -43,6 +45,9 @@ def test_map_keeps_the_gradient_of_what_it_closes_over_finite(rng, dynamic):
     check(lambda x, w: x.map(lambda blocks: w * jnp.log(blocks - 2)), reference, x, Input.random(rng, ()), out=pattern)
 
 
+@pytest.mark.quick(fn=operator.add, kinds=(False, True))
+@pytest.mark.quick(fn=operator.sub, kinds=(False, False))
+@pytest.mark.quick(fn=operator.mul, kinds=(False, False))
 @pytest.mark.once
 @pytest.mark.parametrize("kinds", [(False, False), (False, True), (True, True)], ids=str)
 @pytest.mark.parametrize(
@@ -62,6 +67,8 @@ def test_sum_with_the_same_or_an_empty_layout(rng, density):
     check(operator.add, operator.add, Input.random(rng, SHAPE, pattern), Input.random(rng, SHAPE, other), out=pattern)
 
 
+@pytest.mark.quick(fn=operator.mul, shape=(40, 24))
+@pytest.mark.quick(fn=operator.truediv, shape=(24,))
 @pytest.mark.parametrize("shape", [(), (24,), (40, 1), (2, 1, 1), (40, 24), (3, 1, 1, 24)], ids=str)
 @pytest.mark.parametrize("fn", [operator.mul, operator.truediv])
 def test_a_dense_factor(rng, fn, shape):
@@ -95,6 +102,7 @@ def test_a_divisor_of_zero_for_an_empty_matrix(rng, dynamic):
     check(operator.truediv, lambda x, d: x / jnp.where(d == 0, 1, d), x, divisors, out=pattern)
 
 
+@pytest.mark.quick(dtype="float64")
 @pytest.mark.once
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
 def test_a_row_factor_in_a_dtype_that_products_lack(rng, dtype):

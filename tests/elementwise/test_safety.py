@@ -14,11 +14,13 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.quick(name="sparse * row")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_overflow_gives_nan_in_that_matrix_alone(name):
     check_overflow(OPERATIONS[name])
 
 
+@pytest.mark.quick(name="sparse + sparse")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_garbage_in_one_matrix_tables_harms_no_other(rng, name):
     check_garbage_layout(rng, OPERATIONS[name])
@@ -30,6 +32,7 @@ INTEGER_OPERATIONS = {
 }
 
 
+@pytest.mark.quick(name="sum")
 @pytest.mark.parametrize(("name", "dtype"), [(name, "int32") for name in INTEGER_OPERATIONS])
 def test_overflow_gives_a_sentinel_where_there_is_no_nan(name, dtype):
     check_sentinel(INTEGER_OPERATIONS[name], dtype)

@@ -18,12 +18,14 @@ CASES = {
 }
 
 
+@pytest.mark.quick(name="scaled", kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", CASES)
 def test_batch_axes_stay_sharded(name, kind):
     check_batch_axes(CASES[name], kind)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("name", ["union"])
 def test_vmap_over_sharded_axes(name, kind):

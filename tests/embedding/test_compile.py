@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import pytest
 
 import jbs
+from jbs.core.device import HOPPER
 from tests.support.compiling import EACH_GPU, compile_kernels
 
 pytestmark = [pytest.mark.compile, EACH_GPU]
 
 
+@pytest.mark.quick(widths=(1028,), device=HOPPER)
 @pytest.mark.parametrize(("dtype", "widths"), [("float32", (128, 3)), ("bfloat16", (1028,))], ids=str)
 def test_embedding_bags(compile_all, dtype, widths):
     tables = jbs.embedding.Tables(tuple(jax.ShapeDtypeStruct((2**25, w), dtype) for w in widths), (0, len(widths) - 1))
@@ -27,6 +29,7 @@ def test_embedding_bags(compile_all, dtype, widths):
     assert names == {"lookup_kernel", "weight_gradient_kernel", "partial_sums_kernel", "row_sums_kernel"}
 
 
+@pytest.mark.quick(is_plain=True, device=HOPPER)
 @pytest.mark.parametrize("is_plain", [True, False])
 def test_swept_lookups_keep_to_their_registers(device, is_plain):
     def look_up(table, indices):

@@ -9,6 +9,8 @@ import jbs
 from tests.support.marks import HUGE
 
 
+@pytest.mark.quick(width=3)
+@pytest.mark.interpret(width=1028)
 @pytest.mark.parametrize("width", [1, 3, 1028])
 def test_empty_bags_between_and_after_others(width):
     table = jnp.broadcast_to(jnp.arange(1.0, 6)[:, None], (5, width))
@@ -25,6 +27,7 @@ def test_an_index_past_one_table_does_not_read_the_next():
     assert [x.ravel().tolist() for x in pullback(jnp.ones((1, 2)))[0].arrays] == [[0, 0, 0, 1], [0, 0, 0, 0]]
 
 
+@pytest.mark.slow
 @pytest.mark.large
 @pytest.mark.parametrize("width", [2, 128])
 def test_more_than_65535_bags(width):

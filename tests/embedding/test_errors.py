@@ -84,6 +84,7 @@ USES = {
 }
 
 
+@pytest.mark.quick(use="update")
 @pytest.mark.parametrize("array", [np.array, jnp.array], ids=["NumPy", "JAX"])
 @pytest.mark.parametrize("use", USES)
 def test_pytorchs_offsets_do_not_lose_the_last_bag(use, array):

@@ -32,6 +32,7 @@ SUMS = {
 GRADIENT_USES = {"apply": applied, "to_arrays": lambda x: x.to_arrays()[0], "+": lambda x: (x + x).values}
 
 
+@pytest.mark.quick(use="to_arrays")
 @pytest.mark.parametrize(
     ("how", "use"), [(how, "apply") for how in SUMS] + [("tree.map", "to_arrays"), ("tree.map", "+")]
 )
@@ -48,12 +49,15 @@ def test_added_row_numbers_are_an_error_or_nan(how, use):
             program(*terms)
 
 
+@pytest.mark.interpret
 def test_sparse_gradients_can_be_joined_and_zeroed_as_pytrees():
     a, b = gradient_of([1, 2]), gradient_of([2, 5])
     joined = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), jax.tree.map(jnp.zeros_like, a), a, b)
     assert applied(joined)[:, 0].tolist() == [0, 1, 2, 0, 0, 1, 0, 0]
 
 
+@pytest.mark.quick(capacity=3)
+@pytest.mark.quick(capacity=100)
 @pytest.mark.parametrize("capacity", [3, 4, 100])
 def test_a_scan_accumulates_sparse_gradients(capacity):
     start, rows = embedding.SparseGrad.zeros(tables(), capacity), jnp.array([[1, 2], [3, 5], [2, -1]])

@@ -27,6 +27,7 @@ def check_case(case, rng, mode="sum", dtype="float32", weighted=True):
     check(fn, reference, *([weights] if weighted else []), *tables, floor=1)
 
 
+@pytest.mark.quick(mode="mean", weighted=True)
 @pytest.mark.parametrize(
     ("mode", "dtype", "weighted"),
     [("sum", "float32", False), ("mean", "float32", True), ("sum", "bfloat16", True), ("mean", "float16", False)],
@@ -35,6 +36,8 @@ def test_tables_of_many_shapes_with_a_shared_one(rng, mode, dtype, weighted):
     check_case(Case.random(rng, MIXED, features=[3, 0, 1, 3, 2]), rng, mode, dtype, weighted)
 
 
+@pytest.mark.slow
+@pytest.mark.interpret
 def test_a_batch_size_for_each_feature(rng):
     case = Case.random(rng, MIXED, sizes=[2, 0, 9, 1, 3], features=[1, 0, 3, 1, 0])
     check_case(case, rng, "mean")
@@ -42,11 +45,14 @@ def test_a_batch_size_for_each_feature(rng):
     assert [x.shape for x in results] == [(2, 3), (0, 1), (9, 20), (1, 3), (3, 1)]
 
 
+@pytest.mark.quick(widths=(128,))
 @pytest.mark.parametrize("widths", [(128,), (4, 132), (600, 1)], ids=str)
 def test_wide_tables_and_long_bags(rng, widths):
     check_case(Case.random(rng, [(6, width) for width in widths], longest=19), rng)
 
 
+@pytest.mark.quick(mode="sum")
+@pytest.mark.interpret(mode="sum")
 @pytest.mark.parametrize(("mode", "weighted", "widths"), [("sum", False, (128,)), ("mean", True, (65, 132))], ids=str)
 def test_bags_that_are_summed_lowest_row_first(rng, monkeypatch, mode, weighted, widths):
     if jbs.current_backend() != "xla":
@@ -64,6 +70,8 @@ def test_many_bags_from_a_tall_table(rng):
     np.testing.assert_array_equal(jbs.embedding_bag(table, indices.ravel(), np.arange(1001) * 40), expected)
 
 
+@pytest.mark.quick(sizes=[1, 2, 3])
+@pytest.mark.interpret(sizes=[1, 2, 3])
 @pytest.mark.parametrize(
     ("shapes", "sizes", "features"),
     [
@@ -78,10 +86,13 @@ def test_features_that_differ_in_equal_steps_or_nearly(rng, shapes, sizes, featu
     check_case(Case.random(rng, shapes, sizes, features), rng)
 
 
+@pytest.mark.slow
+@pytest.mark.interpret
 def test_more_tables_than_one_branch_picks_from(rng):
     check_case(Case.random(rng, [(2 + n % 3, 2) for n in range(18)], sizes=1), rng, weighted=False)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(
     shapes=st.lists(st.tuples(st.integers(0, 6), st.integers(0, 9)), min_size=1, max_size=3),
@@ -96,6 +107,8 @@ def test_any_shapes(shapes, mode, is_joined, seed):
     check_case(Case.random(rng, shapes, sizes, features), rng, mode)
 
 
+@pytest.mark.quick(longest=3)
+@pytest.mark.quick(shapes=[(0, 2)])
 @pytest.mark.parametrize(
     ("shapes", "sizes", "longest"),
     [([(3, 2)], 0, 2), ([(3, 2)], 2, 0), ([(0, 2)], 2, 2), ([(0, 2), (3, 0), (2, 2)], 2, 3)],
@@ -122,6 +135,7 @@ def test_sums_are_in_float32():
     assert result.item() == pullback(jnp.ones_like(result))[0].item() == 300  # In bfloat16 they would stop at 256.
 
 
+@pytest.mark.quick(seed=0)
 @pytest.mark.parametrize("seed", range(2))
 def test_bad_offsets_are_clipped_and_never_fall(seed):
     rng = np.random.default_rng(seed)
@@ -143,6 +157,7 @@ def test_an_offset_raises_all_later_ones_of_its_own_request(rng, length):
     np.testing.assert_array_equal(result[..., 0], np.diff(np.append(0, np.cumsum(indices + 1))[read]))
 
 
+@pytest.mark.quick(dtype="uint64")
 @pytest.mark.once
 @pytest.mark.parametrize("dtype", ["int64", "uint64", "uint32", "int16", "uint8"])
 def test_integers_of_any_width_never_wrap_into_the_table(dtype):
@@ -156,6 +171,8 @@ def test_integers_of_any_width_never_wrap_into_the_table(dtype):
     assert (value, gradient.tolist()) == (3, [[0], [0], [1]])
 
 
+@pytest.mark.quick(group_size=6)
+@pytest.mark.interpret(shapes=[(3, 20)])
 @pytest.mark.parametrize(
     ("shapes", "group_size", "mode"),
     [
@@ -178,6 +195,7 @@ def test_mx4_tables(rng, shapes, group_size, mode):
     check(fn, reference, Input.random(rng, case.indices.shape))
 
 
+@pytest.mark.interpret
 def test_mx4_rows_of_any_size_come_back_exactly():
     sizes = np.array([[2.0**-126], [1], [2.0**124], [np.nan]], np.float32)
     table = mx4.quantize(sizes * np.array([[4, -6, 0, 1]], np.float32))

@@ -53,6 +53,7 @@ def test_format_1_still_loads():
     assert_same(load_requests(DATA / "requests_format1.npz"), samples())
 
 
+@pytest.mark.quick(sigma_B=2)
 @pytest.mark.parametrize("sigma_B", [None, 2])
 def test_picked_features_give_their_part_of_the_lookup(rng, path, sigma_B):
     requests = embedding.generate_requests(2, 3, 4, 2, 9, weighted=True, sigma_L=2, sigma_B=sigma_B)
@@ -274,6 +275,7 @@ def test_an_edited_file(path, changes, message):
         load_requests(path)
 
 
+@pytest.mark.slow
 def test_a_cut_or_damaged_file_never_loads_as_something_else(rng, path):
     save_requests(path, samples())
     whole = path.read_bytes()

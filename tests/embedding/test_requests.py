@@ -48,6 +48,7 @@ def test_uniform_indices_and_normal_weights():
     np.testing.assert_allclose([request.weights.mean(), request.weights.std()], [0, 1], atol=0.02)
 
 
+@pytest.mark.quick(length=4)
 @pytest.mark.parametrize(("alpha", "length"), [(1.15, 1), (1.15, 6), (2.5, 4)])
 def test_zipf_matches_drawing_until_a_bag_is_full(rng, alpha, length):
     rows, expected = 50, collections.Counter()

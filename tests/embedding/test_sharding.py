@@ -45,12 +45,14 @@ CASES = {
 }
 
 
+@pytest.mark.quick(name="embedding_bag", kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", CASES)
 def test_batch_axes_stay_sharded(name, kind):
     check_batch_axes(CASES[name], kind)
 
 
+@pytest.mark.quick(name="embedding_bag", kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("name", ["embedding_bag", "step"])
 def test_vmap_over_sharded_axes(name, kind):
@@ -68,6 +70,7 @@ INDIVISIBLE = {
 }
 
 
+@pytest.mark.quick(name="a table")
 @pytest.mark.parametrize("name", INDIVISIBLE)
 def test_auto_axes_gather_what_cannot_be_divided(name):
     check_gathered(*INDIVISIBLE[name])

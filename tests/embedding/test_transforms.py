@@ -59,6 +59,7 @@ def test_a_batch_of_mx4_tables(rng, case):
     assert_close(jax.vmap(lambda *tables: case.lookup(None, *tables))(*packed), np.asarray(expected))
 
 
+@pytest.mark.slow
 def test_gradients_for_each_example(rng, cases):
     tables, (cotangent, parts) = cases[0].tables(jnp.ones(shape) for shape in SHAPES), cases[0].cotangent(rng)
     expected = [np.stack(x) for x in zip(*(case.gradients(None, parts) for case in cases), strict=True)]
@@ -111,6 +112,7 @@ def test_checkpoint_in_a_scan(rng, case):
     check(repeated(case.lookup), repeated(case.reference), *case.inputs(rng))
 
 
+@pytest.mark.quick(argnums=(0, 2))
 @pytest.mark.once
 @pytest.mark.parametrize("argnums", [(0, 1, 2), (0, 2)], ids=["all tables", "one table"])
 def test_second_derivatives(rng, case, argnums):
@@ -141,6 +143,7 @@ def test_a_step_has_derivatives(rng, case, is_fused):
     check(fn, reference, Input.random(rng, ()), Input.random(rng, (2, 10)), *case.inputs(rng))
 
 
+@pytest.mark.quick(has_indices=False)
 @pytest.mark.parametrize("has_indices", [True, False])
 def test_shard_map_sums_the_gradient_of_replicated_tables(rng, cases, has_indices):
     if not has_indices:

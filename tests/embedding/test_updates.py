@@ -22,6 +22,7 @@ def arrays_of(case, rng, dtype="float32"):
     return weights, tables
 
 
+@pytest.mark.quick(sizes=3)
 @pytest.mark.parametrize(("sizes", "mode"), [(3, "sum"), ([2, 4, 1, 0, 3], "mean")], ids=str)
 def test_sparse_grad_has_each_used_row_once(rng, sizes, mode):
     case = Case.random(rng, MIXED, sizes, features=[3, 1, 2, 0, 3])
@@ -77,6 +78,8 @@ def check_steps(case, rng, name, dtype="float32", mode="sum", is_fused=True, ste
     assert state.steps == steps
 
 
+@pytest.mark.quick(dtype="float16")
+@pytest.mark.quick(dtype="bfloat16")
 @pytest.mark.parametrize(
     ("name", "dtype", "mode", "is_fused"),
     [
@@ -90,11 +93,14 @@ def test_steps(rng, name, dtype, mode, is_fused):
     check_steps(Case.random(rng, MIXED, features=[3, 1, 2, 0, 3]), rng, name, dtype, mode, is_fused)
 
 
+@pytest.mark.quick(widths=(1028, 2))
+@pytest.mark.interpret(widths=(1028, 2))
 @pytest.mark.parametrize("widths", [(128, 64), (1028, 2)], ids=str)
 def test_adagrad_on_wide_rows(rng, widths):
     check_steps(Case.random(rng, [(4, width) for width in widths], sizes=[3, 2]), rng, "rowwise_adagrad")
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(runs=st.lists(st.sampled_from([1, 2, 31, 32, 33, 64, 70]), min_size=1, max_size=4), seed=st.integers(0, 2**16))
 def test_runs_around_the_size_of_a_partial_sum(runs, seed):
@@ -104,6 +110,8 @@ def test_runs_around_the_size_of_a_partial_sum(runs, seed):
     check_steps(Case([(4, 3)], [0], [6], indices, offsets), rng, "rowwise_adagrad", steps=1)
 
 
+@pytest.mark.quick(count=2300)
+@pytest.mark.interpret
 @pytest.mark.parametrize("count", [2_300, pytest.param(1_200_000, marks=pytest.mark.large)])
 def test_hot_rows_are_summed_accurately_and_alike_on_every_run(rng, count):
     indices = rng.choice(4, size=(2, count), p=[0.01, 0.95, 0.001, 0.039]).astype(np.int32)
@@ -125,6 +133,7 @@ def test_a_zero_gradient_with_no_epsilon_moves_nothing():
     assert_close(tables.arrays[0], np.array([[1, 1], [1, 1 - 2**0.5]]))
 
 
+@pytest.mark.quick(offsets=[0])
 @pytest.mark.parametrize("offsets", [[0], [0, 0]], ids=["no bags", "no indices"])
 def test_an_empty_request_changes_nothing(offsets):
     tables, opt = Tables.from_arrays([jnp.ones((2, 3))]), embedding.rowwise_adagrad(1)
@@ -139,6 +148,7 @@ def test_an_empty_request_changes_nothing(offsets):
         assert (state.steps, state.sums[0].tolist()) == (1, [0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_a_schedule_and_a_traced_rate_in_a_scan():
     tables, request = Tables.from_arrays([jnp.zeros((2, 1))]), Request(jnp.array([1]), jnp.array([0, 1]))
@@ -155,6 +165,7 @@ def test_a_schedule_and_a_traced_rate_in_a_scan():
     assert jax.grad(train)(0.5) == -3
 
 
+@pytest.mark.quick(is_fused=True, name="rowwise_adagrad")
 @pytest.mark.once
 @pytest.mark.parametrize("name", ["sgd", "rowwise_adagrad"])
 @pytest.mark.parametrize("is_fused", [False, True], ids=["apply", "update"])
@@ -186,6 +197,7 @@ def test_a_stack_of_gradients_sums_to_one():
     assert total.values[:, 0].tolist() == [3, 1, 1, 0, 0, 0]
 
 
+@pytest.mark.quick(name="rowwise_adagrad")
 @pytest.mark.parametrize(
     ("name", "dtype", "start", "lr"),
     [
@@ -214,6 +226,7 @@ def test_steps_below_the_spacing_of_a_16_bit_table_add_up(name, dtype, start, lr
     np.testing.assert_array_equal(train(Tables.from_arrays([table])), trained)
 
 
+@pytest.mark.interpret
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_stochastic_rounding_keeps_what_needs_none(dtype):
     values = jnp.array([[0, 1, -3, 2**-20, jnp.finfo(dtype).max, np.inf, -np.inf, np.nan]], dtype)

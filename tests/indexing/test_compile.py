@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import jbs
+from jbs.core.device import AMPERE, HOPPER
 from tests.support.compiling import EACH_GPU, VARIANTS, operands
 
 pytestmark = [pytest.mark.compile, EACH_GPU]
 
 
+@pytest.mark.quick(size=8192, device=HOPPER)
 @pytest.mark.parametrize(("block", "dtype", "_", "size", "dynamic"), VARIANTS[1:6:3], ids=map(str, VARIANTS[1:6:3]))
 def test_moves_reductions_and_indexing(compile_all, block, dtype, _, size, dynamic):
     layout, blocks, _ = operands(block, jnp.dtype(dtype), size, dynamic)
@@ -31,6 +33,7 @@ def test_moves_reductions_and_indexing(compile_all, block, dtype, _, size, dynam
     assert compile_all(chain, blocks) == kernels | {"broadcast_add_kernel", "to_blocks_kernel"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reduce", "dtype", "capacity", "height", "kernels"),
     [
@@ -51,6 +54,7 @@ def test_scatter_collects_lines_in_shared_memory_if_they_fit(compile_all, reduce
     assert compile_all(scatter, jax.ShapeDtypeStruct((layout.capacity, 32, 32), dtype)) == kernels | {"gather_kernel"}
 
 
+@pytest.mark.quick(dtype="uint8", device=HOPPER)
 @pytest.mark.parametrize(("reduce", "dtype"), [("sum", "uint8"), ("sum", "int32"), ("set", "bool")])
 def test_scatter_of_other_dtypes_takes_shared_memory(compile_all, reduce, dtype):
     layout, blocks, _ = operands((32, 32), jnp.float32, 256)
@@ -62,6 +66,7 @@ def test_scatter_of_other_dtypes_takes_shared_memory(compile_all, reduce, dtype)
     assert compile_all(scatter, blocks) == {"scatter_shared_memory_kernel"}
 
 
+@pytest.mark.quick(size=8192, axis=-1, device=AMPERE)
 @pytest.mark.parametrize("axis", [-1, -2])
 @pytest.mark.parametrize(("block", "dtype", "_", "size", "dynamic"), VARIANTS[1:6:3], ids=map(str, VARIANTS[1:6:3]))
 def test_scatter_into_lines_too_long_for_shared_memory(compile_all, block, dtype, _, size, dynamic, axis):

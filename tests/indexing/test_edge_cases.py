@@ -9,6 +9,7 @@ import jbs
 from tests.support.marks import HUGE
 
 
+@pytest.mark.slow
 @pytest.mark.large
 @pytest.mark.parametrize(
     "shape",

@@ -42,6 +42,7 @@ def check_scatter(rng, axis, shape, size, reduce, blocks=(16, 16), dynamic=False
     check(lambda x: jbs.scatter(x, index, axis, out.layout, reduce=reduce), reference, x, out=out)
 
 
+@pytest.mark.quick(dynamic=False, blocks=(16, 16), axis=-1)
 @AXES
 @pytest.mark.parametrize(("blocks", "dtype"), [((16, 16), "float32"), (((32, 16), (16, 32)), "bfloat16")])
 def test_gather(rng, dynamic, axis, blocks, dtype):
@@ -49,6 +50,9 @@ def test_gather(rng, dynamic, axis, blocks, dtype):
     check_gather(rng, axis, shape, resized(shape, axis, 3 if axis == -3 else 50), blocks, dynamic, dtype)
 
 
+@pytest.mark.quick(shape=(20, 24))
+@pytest.mark.interpret(axis=0)
+@pytest.mark.interpret(shape=(3, 32, 20))
 @pytest.mark.parametrize(
     ("axis", "shape", "index_shape", "shared"),
     [
@@ -65,6 +69,10 @@ def test_gather_broadcasts(rng, axis, shape, index_shape, shared):
     check_gather(rng, axis, shape, index_shape, density=1, shared=shared)
 
 
+@pytest.mark.quick(dynamic=True, reduce="sum", axis=-2)
+@pytest.mark.quick(dynamic=False, reduce="set", axis=-3)
+@pytest.mark.interpret(dynamic=False, reduce="sum", axis=-1)
+@pytest.mark.interpret(dynamic=False, reduce="set", axis=-2)
 @AXES
 @pytest.mark.parametrize("reduce", ["sum", "set"])
 def test_scatter(rng, dynamic, axis, reduce):
@@ -72,6 +80,7 @@ def test_scatter(rng, dynamic, axis, reduce):
     check_scatter(rng, axis, (3, 24, 36), 2 if axis == -3 else 20, reduce, blocks, dynamic, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.large
 @AXES
 @pytest.mark.parametrize("block", [16, 64, 256])
@@ -82,6 +91,8 @@ def test_larger_matrices(rng, axis, block):
     check_scatter(rng, axis, shape, shape[axis], "set", (block, block), dynamic=True)
 
 
+@pytest.mark.quick(reduce="sum", axis=-2)
+@pytest.mark.interpret(reduce="sum", axis=-3)
 @AXES
 @pytest.mark.parametrize("reduce", ["sum", "set"])
 def test_scatter_broadcasts(rng, axis, reduce):
@@ -95,6 +106,7 @@ def test_scatter_broadcasts(rng, axis, reduce):
         check(lambda x, index=index: jbs.scatter(x, index, axis, out.layout, reduce=reduce), reference, x, out=out)
 
 
+@pytest.mark.quick(axis=-3)
 @pytest.mark.large
 @AXES
 def test_layouts_too_sparse_for_a_table_of_all_blocks(rng, axis):
@@ -110,6 +122,7 @@ def test_layouts_too_sparse_for_a_table_of_all_blocks(rng, axis):
     check(lambda x: jbs.gather(x, index, axis), lambda x: jnp.take_along_axis(x, dense, axis), x, out=pattern)
 
 
+@pytest.mark.quick(size=3, axis=-2)
 @AXES
 @pytest.mark.parametrize("size", [1, 3, 40])
 def test_sums_have_one_order_and_are_made_in_float32(rng, axis, size):
@@ -133,6 +146,8 @@ def test_sums_have_one_order_and_are_made_in_float32(rng, axis, size):
         np.testing.assert_array_equal(jbs.to_dense(result), expected.astype(dtype), strict=True)
 
 
+@pytest.mark.quick(dtype="uint32")
+@pytest.mark.interpret(dtype="uint8")
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "int32", "uint32", "complex64"])
 def test_any_dtype(rng, dtype):
     """Integers use all their bits, so their sums wrap around."""
@@ -149,6 +164,7 @@ def test_any_dtype(rng, dtype):
         np.testing.assert_array_equal(jbs.scatter(x, index, 1, layout, reduce=reduce).blocks[0], expected, strict=True)
 
 
+@pytest.mark.quick(dtype="uint32")
 @pytest.mark.parametrize(
     ("dtype", "far"), [("uint32", 2**32 - 1), ("int64", 2**32), ("int64", -(2**32)), ("int32", -(2**31))]
 )
@@ -161,6 +177,7 @@ def test_wide_indices_do_not_wrap(dtype, far):
         np.testing.assert_array_equal(jbs.scatter(x, index, -1, layout).blocks[0, 0, :2], [0, 1])
 
 
+@pytest.mark.quick(dynamic=False, axis=-2)
 @AXES
 def test_nothing_stored(rng, dynamic, axis):
     shape = (2, 20, 20)
@@ -182,6 +199,9 @@ def test_a_traced_index_on_another_layout_gives_nan():
         jbs.scatter(x, index, -1, ours)
 
 
+@pytest.mark.quick(size=90)
+@pytest.mark.quick(traced=False, axis=0)
+@pytest.mark.quick(traced=False, size=0)
 @pytest.mark.once
 @pytest.mark.parametrize(("axis", "size"), [(-1, 600), (-2, 90), (-1, 5000), (-2, 2**20), (0, 4), (1, 300), (-1, 0)])
 @pytest.mark.parametrize("traced", [False, True])
@@ -207,6 +227,7 @@ def test_from_targets(rng, axis, size, traced):
     np.testing.assert_array_equal(layout.to_mask(), expected, strict=True)
 
 
+@pytest.mark.slow
 @hypothesis.given(
     st.integers(0, 2**32 - 1), st.tuples(*(st.integers(1, top) for top in (3, 20, 20))), st.integers(0, 2)
 )
@@ -218,6 +239,7 @@ def test_scatter_undoes_a_gather_by_a_permutation(seed, shape, axis):
     np.testing.assert_array_equal(back(x.operand), np.where(x.pattern.entries, x.values, 0))
 
 
+@pytest.mark.quick(size=9000, axis=-2)
 @pytest.mark.large
 @pytest.mark.parametrize("axis", [-1, -2])
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.quick(name="scatter")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_overflow_gives_nan_in_that_matrix_alone(name):
     check_overflow(OPERATIONS[name])
@@ -28,6 +29,7 @@ INTEGER_OPERATIONS = {
 }
 
 
+@pytest.mark.quick(name="gather", dtype="int32")
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, "int32") for name in INTEGER_OPERATIONS]

@@ -32,6 +32,8 @@ CASES = {
 }
 
 
+@pytest.mark.quick(name="scatter", kind="auto")
+@pytest.mark.quick(name="scatter", kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", CASES)
 def test_batch_axes_stay_sharded(name, kind):
@@ -54,6 +56,7 @@ def test_explicit_axes_refuse_what_cannot_be_divided(name):
     check_refused(*INDIVISIBLE[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_a_gather_across_a_batch_axis_that_is_whole(kind):
     index = jbs.BlockSparse(integers(2, *X.blocks.shape), X.layout)

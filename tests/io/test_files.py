@@ -51,6 +51,7 @@ def overflowed_layout():
     return jax.jit(lambda mask: Layout.from_mask(mask, (16, 32), shape=(20, 70), capacity=2))(MASK)
 
 
+@pytest.mark.quick(dynamic=False)
 @given(
     batch=st.lists(st.integers(0, 3), max_size=2),
     shape=st.tuples(st.integers(0, 70), st.integers(0, 70)),
@@ -176,6 +177,7 @@ def test_a_file_of_format_2():
     assert_same(jbs.load(DATA / "format2_dynamic_float32.safetensors"), expected)
 
 
+@pytest.mark.slow
 def test_any_flipped_bit_is_noticed(path):
     jbs.save(
         path, BlockSparse(np.ones((1, 16, 16), "u1"), Layout.from_mask([[0, 0, 1]], 16, shape=(9, 40), capacity=1))

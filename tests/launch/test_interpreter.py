@@ -32,6 +32,7 @@ def test_the_interpreter_shows_missed_writes_and_stray_reads(tmp_path):
     assert "outside its buffers" in output
 
 
+@pytest.mark.slow
 def test_a_first_launch_makes_no_function_compile_again():
     code = """
         import jax, jbs

@@ -5,11 +5,13 @@ import jax.numpy as jnp
 import pytest
 
 import jbs
+from jbs.core.device import AMPERE
 from tests.support.compiling import EACH_GPU, compile_kernels
 
 pytestmark = [pytest.mark.compile, EACH_GPU]
 
 
+@pytest.mark.quick(shape=(8192, 50257), device=AMPERE)
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [((8192, 50_257), "bfloat16"), ((20_000, 128_256), "float16"), ((2, 2**20 + 1), "float32"), ((999, 7), "bfloat16")],

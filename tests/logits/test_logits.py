@@ -37,6 +37,8 @@ def with_gradients(logits, index, temperature=1.0, cotangent=1.0):
     return results, *pullback(jnp.broadcast_to(cotangent, results.shape).astype(jnp.float32))
 
 
+@pytest.mark.quick(rows=(2, 70))
+@pytest.mark.interpret(rows=(8,))
 @pytest.mark.parametrize(
     ("rows", "vocabulary", "dtype"),
     [
@@ -63,6 +65,7 @@ def test_against_the_reference(rng, rows, vocabulary, dtype):
     check_logits(random_logits(rng, (*rows, vocabulary), dtype), index)
 
 
+@pytest.mark.quick(vocabulary=9000)
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(20_001, "bfloat16"), (9000, "float32")])
 def test_rows_that_take_one_program_several_steps(rng, vocabulary, dtype):
     logits = np.sort(random_logits(rng, (3, vocabulary), dtype))  # Each step finds a new maximum.
@@ -71,6 +74,7 @@ def test_rows_that_take_one_program_several_steps(rng, vocabulary, dtype):
         check_logits(logits, rng.integers(vocabulary, size=(3, 1)))
 
 
+@pytest.mark.quick(dtype="bfloat16")
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_each_function_alone(rng, dtype):
     logits, index = Input(random_logits(rng, (2, 3, 301), dtype)), rng.integers(301, size=(2, 3))
@@ -79,6 +83,7 @@ def test_each_function_alone(rng, dtype):
     assert [x.dtype for x in jbs.log_probs_and_entropy(logits.values, index)] == [jnp.dtype(dtype)] * 2
 
 
+@pytest.mark.quick(which=0)
 @pytest.mark.parametrize("which", [0, 1], ids=["log-probabilities", "entropy"])
 def test_the_gradient_of_the_temperature_alone(rng, which):
     logits, index = random_logits(rng, (2, 3, 4500)), rng.integers(4500, size=(2, 3))
@@ -91,6 +96,7 @@ def test_the_gradient_of_the_temperature_alone(rng, which):
     )
 
 
+@pytest.mark.slow
 @hypothesis.given(
     rows=st.lists(st.integers(1, 3), max_size=3).map(tuple),
     vocabulary=st.integers(1, 20) | st.integers(60, 600),
@@ -114,6 +120,7 @@ def hard_rows(rng, vocabulary):
     return np.stack([noise, 4 * noise, noise + 1e4, noise - 3e5, 0 * noise + 0.1, *lone, *ramps]).astype(np.float32)
 
 
+@pytest.mark.quick(vocabulary=128256, multiprocessors=132, temperature=1)
 @pytest.mark.parametrize("temperature", [1, 0.6])
 @pytest.mark.parametrize("multiprocessors", [pytest.param(0, marks=LARGE), 132], ids=["whole rows", "split rows"])
 @pytest.mark.parametrize("vocabulary", [4099, pytest.param(128_256, marks=LARGE), pytest.param(1_200_007, marks=LARGE)])
@@ -149,12 +156,14 @@ def test_signs_hold_when_one_class_is_nearly_certain(rng, dtype):
     assert log_probs[-1] == 0
 
 
+@pytest.mark.interpret
 def test_a_likely_class_keeps_its_small_gradient_in_bfloat16():
     logits = jnp.zeros(200, jnp.bfloat16).at[5].set(12)
     gradient = jax.grad(lambda x: jbs.selective_log_softmax(x, 5, dtype=jnp.float32))(logits)
     np.testing.assert_allclose(float(gradient[5]), 199 / (np.exp(12) + 199), rtol=2**-8)
 
 
+@pytest.mark.quick(count=37)
 @pytest.mark.parametrize("count", [2, 37, 700])
 def test_repeated_indices_add_up(rng, count):
     check_logits(random_logits(rng, (2, 150), "bfloat16"), rng.integers(-1, 5, size=(2, count)) % 151)
@@ -204,6 +213,7 @@ def test_an_index_outside_the_vocabulary(rng, outside):
     assert_close(gradient[::2], np.stack([np.isin(np.arange(131), [4, 5]) - 2 * p[0], np.eye(131)[130] - p[2]]))
 
 
+@pytest.mark.quick(x64=False, dtype="int64")
 @pytest.mark.once
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"])
 @pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
@@ -217,6 +227,7 @@ def test_indices_of_any_integer_dtype_do_not_wrap_around(dtype, x64):
     np.testing.assert_allclose(log_probs, expected, rtol=1e-6)
 
 
+@pytest.mark.quick(vocabulary=4103)
 @pytest.mark.parametrize("bad", [np.nan, INF])
 @pytest.mark.parametrize("vocabulary", [5, 4103])
 @ALL_NAN

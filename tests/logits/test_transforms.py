@@ -30,6 +30,8 @@ def test_eager(rng):
     check_both(rng, lambda fn: functools.partial(fn, index=index), transform=lambda fn: fn)
 
 
+@pytest.mark.quick(axes=(None, None, 0))
+@pytest.mark.interpret(axes=(None, 0, 0))
 @pytest.mark.parametrize("axes", list(itertools.product([0, None], repeat=3))[:-1], ids=str)
 def test_grad_of_vmap_over_any_of_the_arguments(rng, axes):
     logits, temperature, index = ((2,) if axis == 0 else () for axis in axes)
@@ -47,12 +49,14 @@ def test_nested_vmap_along_inner_axes(rng):
     check_both(rng, wrap, (3, 2, 68), (3, 5))
 
 
+@pytest.mark.quick(vocabulary=133)
 @pytest.mark.parametrize("vocabulary", [128, 130, 133])
 def test_jacobian(rng, vocabulary):
     index = indices(rng, 2, 2)
     check_both(rng, lambda fn: lambda x, t: jax.jacrev(fn)(x, t, index), (2, vocabulary))
 
 
+@pytest.mark.slow
 def test_second_and_third_derivatives(rng):
     index, is_masked = indices(rng, 3, 4), np.arange(133) > 100
 
@@ -68,6 +72,7 @@ def test_second_and_third_derivatives(rng):
     check_both(rng, wrap, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_grad_of_vmap_of_grad_of_vmap(rng):
     index = indices(rng, 2, 4, 3, 1)
 
@@ -119,6 +124,7 @@ def test_shard_map(rng, logits_spec):
     check_both(rng, wrap, (4 if logits_spec else 1, 133))
 
 
+@pytest.mark.quick(count=0)
 @pytest.mark.parametrize("count", [None, 0], ids=["entropy alone", "no index"])
 def test_grad_of_shard_map_without_indices(rng, count):
     index = indices(rng, 1, 0)

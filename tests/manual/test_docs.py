@@ -32,6 +32,7 @@ def doctests(public):
     return doctest.DocTestFinder().find(public, globs={"jax": jax, "jnp": jnp, "jbs": jbs, "nnx": nnx})
 
 
+@pytest.mark.quick(page="README.md")
 @pytest.mark.parametrize("page", sorted(page for page, text in PAGES.items() if "```py" in text))
 @pytest.mark.usefixtures("default_promotion")
 def test_page(page):

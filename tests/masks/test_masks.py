@@ -23,6 +23,9 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(*np.broadcast_arrays(np.asarray(actual), expected))
 
 
+@pytest.mark.quick(recipe="head_blocks")
+@pytest.mark.quick(recipe=(("function", "|", "window"), "&", "array"))
+@pytest.mark.quick(recipe=(("causal", "&", "blocks"), "&", "dynamic_blocks"))
 @pytest.mark.parametrize("recipe", KINDS + COMBINED[-2:], ids=name_of)
 def test_to_dense_and_to_layout(rng, recipe):
     shape, offset = (70, 150), np.array([50, -9], np.int32)
@@ -34,6 +37,7 @@ def test_to_dense_and_to_layout(rng, recipe):
     assert_same(layout.to_mask(), by_block(dense, (16, 32), np.any, False))
 
 
+@pytest.mark.slow
 def test_only_batched_data_gets_a_head_axis():
     for ids, batch in ((np.arange(20), ()), (np.ones((3, 20), int), (3, 1))):
         assert masks.segments(ids).to_dense((20, 20)).shape == (*batch, 20, 20)
@@ -47,6 +51,7 @@ def test_to_layout_under_jit():
     assert_same(layout.to_mask()[0], np.arange(4) < 2)
 
 
+@pytest.mark.slow
 def test_to_layout_of_a_million_tokens():
     assert masks.window(127).to_layout((2**20, 2**20), 128).nnz == 2 * 2**13 - 1
 
@@ -66,6 +71,7 @@ class Band:
         return jnp.abs(i - j) <= self.reach
 
 
+@pytest.mark.quick(size=40)
 @pytest.mark.parametrize("size", [40, 4096])
 def test_a_function_is_asked_afresh(size):
     band = Band(0)
@@ -106,6 +112,7 @@ def test_arbitrary_ids_skip_as_much_as_consecutive_ones(rng):
     assert plans.build(lower(masks.segments(ids), (len(ids),) * 2), (16, 16)).ends[-1].sum() == 2048
 
 
+@pytest.mark.quick(recipe="blocks")
 @pytest.mark.parametrize("recipe", ["causal", "window", "lengths", "blocks", ("causal", "&", "documents")], ids=name_of)
 def test_empty_tiles_are_skipped_and_full_ones_are_not_masked(rng, recipe):
     mask, dense = RandomMasks(rng, (256, 256))(recipe)
@@ -114,6 +121,7 @@ def test_empty_tiles_are_skipped_and_full_ones_are_not_masked(rng, recipe):
     assert_same(is_full, by_block(dense, (16, 16), np.all, True))
 
 
+@pytest.mark.slow
 @given(
     shape=st.tuples(*[st.integers(1, 200)] * 2),
     tile=st.tuples(*[st.sampled_from([16, 32, 64])] * 2),

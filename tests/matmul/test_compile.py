@@ -4,11 +4,14 @@ import jax.numpy as jnp
 import pytest
 
 import jbs
+from jbs.core.device import AMPERE, HOPPER
 from tests.support.compiling import EACH_GPU, VARIANTS, operands
 
 pytestmark = [pytest.mark.compile, EACH_GPU]
 
 
+@pytest.mark.quick(block=(32, 32), device=AMPERE)
+@pytest.mark.quick(block=(128, 128), dtype="bfloat16", device=HOPPER)
 @pytest.mark.parametrize(("block", "dtype", "precision", "size", "dynamic"), VARIANTS, ids=map(str, VARIANTS))
 def test_products(compile_all, device, block, dtype, precision, size, dynamic):
     layout, blocks, dense = operands(block, jnp.dtype(dtype), size, dynamic)
@@ -27,6 +30,7 @@ def test_products(compile_all, device, block, dtype, precision, size, dynamic):
     assert compile_all(with_sparse, blocks, dense) == {"spmm_kernel"}
 
 
+@pytest.mark.quick(block=32, device=HOPPER)
 @pytest.mark.parametrize("block", [32, 64])
 def test_products_of_two_half_full_matrices(compile_all, device, block):
     layout, blocks, _ = operands((block, block), jnp.bfloat16, dynamic=block == 32, density=0.5)

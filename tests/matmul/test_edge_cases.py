@@ -62,6 +62,7 @@ def test_rows_split_over_devices_with_a_replicated_weight():
     assert not any(name in program for name in ("all-gather", "all-reduce", "all-to-all", "collective-permute"))
 
 
+@pytest.mark.slow
 @pytest.mark.large
 @pytest.mark.parametrize("along", ["batches", "block rows"])
 def test_more_than_65535(along):

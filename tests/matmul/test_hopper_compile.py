@@ -26,6 +26,7 @@ def product(block, rows=8192, dtype="bfloat16", size=8192, dynamic=False, **opti
     return lambda x, stored: jbs.matmul(x, jbs.BlockSparse(stored, layout), **options), args
 
 
+@pytest.mark.quick(block=128)
 @pytest.mark.parametrize(
     ("block", "options"), [(128, {}), (64, {"dtype": "float16"}), ((256, 64), {"dynamic": True})], ids=str
 )
@@ -33,6 +34,7 @@ def test_products_fit(block, options):
     check_fit(*product(block, 2048, size=16384, **options), {SPMM, SDDMM})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [64, 128])
 def test_a_product_with_a_bias_fits(block):
     layout = blocks(block, 16384, dynamic=True)
@@ -41,6 +43,7 @@ def test_a_product_with_a_bias_fits(block):
     check_fit(lambda x, stored, bias: linear(x, jbs.BlockSparse(stored, layout), bias, None), args, {SPMM, SDDMM})
 
 
+@pytest.mark.quick(rows=4096)
 @pytest.mark.parametrize(("rows", "cluster"), [(4096, 2), (2304, 1), (4352, 2)])
 def test_programs_that_share_loads_are_launched_together(rows, cluster):
     fn, args = product(128, rows)

@@ -20,23 +20,36 @@ from tests.support.reference import Input, Pattern, assert_close, check
 MIXES = ["".join(mix) for mix in itertools.product("ds", repeat=3)]
 
 
+@pytest.mark.quick(mix="sds", transposed=(True, True))
+@pytest.mark.quick(mix="ddd", transposed=(False, True))
+@pytest.mark.quick(mix="dds", transposed=(True, False))
+@pytest.mark.quick(mix="dsd", transposed=(False, True))
+@pytest.mark.quick(mix="sss", transposed=(False, True))
+@pytest.mark.quick(mix="sdd", transposed=(False, False))
+@pytest.mark.quick(mix="ssd", transposed=(False, False))
+@pytest.mark.interpret(mix="sdd", transposed=(True, False))
+@pytest.mark.interpret(mix="sds", transposed=(False, False))
 @pytest.mark.parametrize("transposed", list(itertools.product([False, True], repeat=2)), ids=str)
 @pytest.mark.parametrize("mix", MIXES)
 def test_every_mix_and_transposition(rng, mix, transposed):
     check_product(rng, mix, transposed=transposed, dynamic=transposed[0] != transposed[1])
 
 
+@pytest.mark.quick(mix="sdd", dtype="bfloat16")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("mix", ["sdd", "dsd", "dds", "sss"])
 def test_half_precision(rng, mix, dtype):
     check_product(rng, mix, (64, 96, 64), (32, 32, 32), dtype=dtype)
 
 
+@pytest.mark.quick(architecture=90, mix="dds")
 @pytest.mark.parametrize("mix", ["sdd", "dds", "sds", "sss"])
 def test_odd_sizes_that_tma_cannot_take(rng, architecture, mix):
     check_product(rng, mix, (37, 43, 29), dynamic=True, dtype="bfloat16")
 
 
+@pytest.mark.quick(architecture=90, mix="sss", block=128)
+@pytest.mark.interpret(architecture=90, mix="sdd", block=16)
 @pytest.mark.parametrize("block", [16, 32, 64, 128, 256])
 @pytest.mark.parametrize("mix", ["sdd", "dsd", "sss"])
 def test_every_block_size_on_the_largest_tiles(rng, architecture, mix, block):
@@ -45,12 +58,15 @@ def test_every_block_size_on_the_largest_tiles(rng, architecture, mix, block):
     check_product(rng, mix, sizes, (block,) * 3, density=0.7, dtype="bfloat16")
 
 
+@pytest.mark.quick(mix="ssd", blocks=(64, 128, 256))
 @pytest.mark.parametrize("blocks", [(16, 256, 32), (256, 16, 64), (64, 128, 256)], ids=str)
 @pytest.mark.parametrize("mix", ["sdd", "dss", "ssd"])
 def test_oblong_blocks_with_partial_tiles(rng, mix, blocks):
     check_product(rng, mix, tuple(block + block // 2 for block in blocks), blocks, density=0.8, dtype="float16")
 
 
+@pytest.mark.quick(architecture=90, mix="dsd")
+@pytest.mark.interpret(architecture=90, mix="sdd")
 @pytest.mark.parametrize("mix", ["sdd", "dsd"])
 def test_multi_tile_spmm_with_empty_and_uneven_rows(rng, architecture, mix):
     pattern = Pattern(np.array([[[0, 1], [0, 0], [1, 1]], [[1, 1], [1, 0], [0, 0]]], bool), (128, 128), (376, 256))
@@ -81,6 +97,8 @@ def test_the_widest_tiles_for_blocks_of_64(rng, architecture, dynamic, mix, size
     check_product(rng, mix, sizes, (64,) * 3, transposed=(dynamic,) * 2, density=0.9, dynamic=dynamic, dtype="bfloat16")
 
 
+@pytest.mark.quick(dynamic=False)
+@pytest.mark.interpret(dynamic=False)
 @pytest.mark.parametrize("architecture", [90], indirect=True)
 @pytest.mark.parametrize(
     ("block", "grid"),
@@ -101,6 +119,7 @@ def test_result_blocks_taken_in_l2_swizzle_groups(rng, monkeypatch, dynamic):
     check_product(rng, "sss", (40, 640, 1100), batches=((), (), (2,)), dynamic=dynamic)
 
 
+@pytest.mark.quick(mix="dds", flip=False)
 @pytest.mark.once
 @pytest.mark.parametrize("flip", [False, True])
 @pytest.mark.parametrize("mix", ["sdd", "dsd", "dds"])
@@ -116,25 +135,31 @@ def test_few_blocks_with_a_long_sum(rng):
     check_product(rng, "dds", (20, 2100, 24), density=1, dynamic=True, dtype="bfloat16")
 
 
+@pytest.mark.interpret
 def test_block_rows_longer_than_the_window_that_matches_them(rng):
     check_product(rng, "ssd", (16, 16 * 150, 16), density=0.7, dtype="float16")
 
 
+@pytest.mark.quick(mix="ssd", shared_layouts=False)
+@pytest.mark.interpret(mix="dsd", shared_layouts=False)
 @pytest.mark.parametrize("shared_layouts", [False, True])
 @pytest.mark.parametrize("mix", MIXES[1:])
 def test_batch_axes_broadcast(rng, mix, shared_layouts):
     check_product(rng, mix, (24, 32, 20), batches=((2, 1), (3,), (2, 1)), shared_layouts=shared_layouts)
 
 
+@pytest.mark.quick(dynamic=False, mix="dds")
 @pytest.mark.parametrize("mix", ["dds", "sds"])
 def test_only_the_out_layout_has_a_batch(rng, mix, dynamic):
     check_product(rng, mix, (24, 32, 20), batches=((), (), (3,)), dynamic=dynamic)
 
 
+@pytest.mark.quick(dynamic=True)
 def test_a_batch_of_inputs_to_one_weight(rng, dynamic):
     check_product(rng, "dsd", (5, 48, 32), batches=((2, 3), (), ()), dynamic=dynamic)
 
 
+@pytest.mark.quick(mix="ssd", sizes=(32, 0, 32))
 @pytest.mark.parametrize("sizes", [(0, 32, 32), (32, 0, 32), (32, 32, 0)], ids=str)
 @pytest.mark.parametrize("mix", ["sdd", "dds", "ssd"])
 def test_an_axis_of_size_zero(rng, mix, sizes):
@@ -146,6 +171,7 @@ def test_an_empty_batch(rng, mix):
     check_product(rng, mix, batches=((0,), (), ()))
 
 
+@pytest.mark.quick(dynamic=True, mix="dds")
 @pytest.mark.parametrize("mix", ["sdd", "dds", "sss"])
 def test_no_stored_blocks(rng, mix, dynamic):
     check_product(rng, mix, density=0, dynamic=dynamic)
@@ -217,6 +243,7 @@ def test_operators_on_either_side(rng):
     assert_close(jbs.to_dense(x.operand @ x.operand), matrix @ matrix)
 
 
+@pytest.mark.slow
 @given(
     mix=st.sampled_from(MIXES[1:]),
     sizes=st.tuples(*[st.integers(1, 70)] * 3),

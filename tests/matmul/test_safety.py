@@ -18,16 +18,20 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.quick(name="sparse @ dense")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_overflow_gives_nan_in_that_matrix_alone(name):
     check_overflow(OPERATIONS[name])
 
 
+@pytest.mark.quick(name="sparse @ dense")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_garbage_in_one_matrix_tables_harms_no_other(rng, name):
     check_garbage_layout(rng, OPERATIONS[name])
 
 
+@pytest.mark.quick(block=16)
+@pytest.mark.interpret
 @pytest.mark.parametrize(
     ("block", "sizes"),
     [(16, (16, 160, 48)), pytest.param(128, (384, 256, 1024), marks=pytest.mark.large)],

@@ -31,12 +31,14 @@ CASES = {
 }
 
 
+@pytest.mark.quick(name="dense @ shared", kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", CASES)
 def test_batch_axes_stay_sharded(name, kind):
     check_batch_axes(CASES[name], kind)
 
 
+@pytest.mark.quick(kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("name", ["dense @ shared"])
 def test_vmap_over_sharded_axes(name, kind):
@@ -49,6 +51,7 @@ INDIVISIBLE = {
 }
 
 
+@pytest.mark.quick(name="the inner axis of a sparse product")
 @pytest.mark.parametrize("name", INDIVISIBLE)
 def test_auto_axes_gather_what_cannot_be_divided(name):
     check_gathered(*INDIVISIBLE[name])
@@ -65,12 +68,14 @@ def test_the_forward_pass_of_a_shared_weight_has_no_collective(kind):
     assert not collectives(jax.jit(jbs.matmul).lower(*put(mesh_of(kind), [DENSE, WEIGHT], [BOTH, P()])).compile())
 
 
+@pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_gradients_for_each_example(kind):
     gradient = jax.vmap(jax.grad(lambda w, x: jnp.sin(x @ jbs.BlockSparse(w, BAND.T)).sum()), (None, 0))
     check_sharded(mesh_of(kind), gradient, [normal(3, 16, 16), DENSE], [P(), P("data")], P("data"))
 
 
+@pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_rows_of_a_dense_operand(kind):
     both = ("data", "model")
@@ -78,6 +83,7 @@ def test_rows_of_a_dense_operand(kind):
     check_sharded(mesh_of(kind), jbs.matmul, [DENSE, WEIGHT], [P("data", None, "model"), P()])
 
 
+@pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_the_inner_axis_of_a_sampled_product(kind):
     args, specs = [normal(24, 8), normal(8, 32)], [P(None, "data"), P("data")]

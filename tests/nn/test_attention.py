@@ -46,6 +46,7 @@ def build(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_against_float64(rng):
     qkv, bias = tokens(rng, (LENGTH, LENGTH), (2, 2), batch=(2,)), Input.random(rng, (2, LENGTH, LENGTH))
     attend = attention_fn(masks.window(4, 4))
@@ -57,6 +58,7 @@ def test_against_float64(rng):
     )
 
 
+@pytest.mark.quick(build=in_nnx)
 @pytest.mark.parametrize(
     ("own", "given", "visible"),
     [
@@ -80,6 +82,7 @@ def test_is_causal_and_grouped_heads():
     assert_same(ours(X, is_causal=True), theirs(X, mask=(DISTANCE >= 0)[None, None]))
 
 
+@pytest.mark.quick(build=in_nnx, is_padded=True)
 @pytest.mark.parametrize("is_padded", [False, True], ids=["whole", "padded"])
 def test_decoding_gives_what_the_whole_sequence_does(build, is_padded):
     """With padding on the left, which Flax ANDs into the mask of the cache."""
@@ -91,6 +94,7 @@ def test_decoding_gives_what_the_whole_sequence_does(build, is_padded):
     assert_close(actual[1, 3 * is_padded :], expected[1, 3 * is_padded :])
 
 
+@pytest.mark.quick(build=in_nnx)
 def test_the_layer_drops_out_only_in_training(build):
     def output(**options):
         return build(attention_fn=attention_fn(), **options)(X)
@@ -99,6 +103,7 @@ def test_the_layer_drops_out_only_in_training(build):
     assert np.abs(output(dropout_rate=0.5, deterministic=False) - output()).max() > 0.1
 
 
+@pytest.mark.quick(is_shared=True)
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_the_weights_that_dropout_keeps(is_shared):
     q, v = jnp.zeros((2, 32, 2, 8)), jnp.broadcast_to(jnp.eye(32)[:, None], (2, 32, 2, 32))

@@ -20,6 +20,7 @@ from tests.support.reference import Input, Pattern, assert_close, check
 BAND = jbs.layouts.banded((32, 48), 16, 0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_jbs_works_without_flax():
     code = """
@@ -36,6 +37,7 @@ jbs.nn
 
 
 class TestSparseLinear:
+    @pytest.mark.quick(dynamic=True, batch=(5,))
     @pytest.mark.parametrize("batch", [(), (5,), (2, 3)], ids=str)
     def test_values_and_gradients(self, rng, dynamic, batch):
         pattern = Pattern.random(rng, (40, 50), dynamic=dynamic)
@@ -48,6 +50,7 @@ class TestSparseLinear:
             Input.random(rng, (50,)),
         )
 
+    @pytest.mark.quick(axes=(0, None, None))
     @pytest.mark.parametrize("axes", [(0, None, None), (None, 0, None), (None, None, 0), (1, 0, 0)], ids=str)
     def test_vmap_over_the_input_or_the_parameters(self, rng, axes):
         pattern = Pattern.random(rng, (40, 50))
@@ -98,6 +101,7 @@ class TestSparseLinear:
         assert_close(sparse(x), np.asarray(dense(x), float))
         assert list(nnx.state(sparse, nnx.Param)) == ["kernel"]
 
+    @pytest.mark.quick(density=0.5)
     @pytest.mark.once
     @pytest.mark.parametrize("density", [0.1, 0.5])
     def test_it_starts_with_the_variance_of_a_dense_layer(self, density):
@@ -169,12 +173,14 @@ def check_moe(layer, x, **options):
 
 
 class TestMoE:
+    @pytest.mark.quick(batch=(2, 21))
     @pytest.mark.parametrize(("batch", "top_k"), [((37,), 1), ((2, 21), 2), ((), 2), ((9,), 5)], ids=str)
     def test_values_and_gradients(self, rng, batch, top_k):
         layer = MoE(12, 20, 5, top_k, rngs=nnx.Rngs(0))
         assert layer.normalize == (top_k > 1)
         check_moe(layer, Input.random(rng, (*batch, 12)))
 
+    @pytest.mark.slow
     @settings(max_examples=5)
     @given(st.integers(1, 40), st.integers(1, 6), st.integers(0, 5), st.booleans())
     @pytest.mark.once
@@ -182,12 +188,14 @@ class TestMoE:
         layer = MoE(8, 8, experts, 1 + more % experts, normalize=normalize, rngs=nnx.Rngs(tokens))
         check_moe(layer, Input.random(np.random.default_rng(tokens), (tokens, 8)))
 
+    @pytest.mark.slow
     def test_no_token_is_dropped_when_all_pick_the_same_experts(self, rng):
         layer = MoE(12, 20, 8, 2, router_init=jax.nn.initializers.zeros, rngs=nnx.Rngs(0))
         x = Input.random(rng, (150, 12))
         np.testing.assert_array_equal(layer.route(x.values)[0], [[0, 1]] * 150)
         check_moe(layer, x)
 
+    @pytest.mark.slow
     def test_bfloat16(self, rng):
         layer, x = MoE(16, 32, 4, 2, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)), Input.random(rng, (40, 16))
         check_moe(layer, x, dtype=jnp.bfloat16, tolerance=0.04)
@@ -196,6 +204,7 @@ class TestMoE:
         y, balance = MoE(12, 20, 5, 2, rngs=nnx.Rngs(0))(jnp.ones((0, 12)))
         assert y.shape == (0, 12) and balance == 0
 
+    @pytest.mark.slow
     def test_an_expert_that_the_layer_lacks_adds_nothing(self, rng):
         layer, x = MoE(12, 20, 3, 1, rngs=nnx.Rngs(0)), rng.normal(size=(4, 12)).astype("f")
         some = layer.mix(x, np.array([[2, -1], [3, 0], [-7, 99], [1, 3]]), np.ones((4, 2), "f"))
@@ -245,6 +254,7 @@ class TestMoE:
 class TestEmbeddingBag:
     INDICES, OFFSETS = np.array([3, 0, 3, 8, 1, 0]), np.array([0, 3, 3, 5])
 
+    @pytest.mark.quick(mode="mean")
     @pytest.mark.parametrize("mode", ["sum", "mean"])
     def test_values_and_gradients(self, rng, mode):
         layer = EmbeddingBag(9, 5, mode=mode, rngs=nnx.Rngs(0))

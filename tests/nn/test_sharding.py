@@ -35,10 +35,12 @@ def check_layer(kind, layer, args, spec, param_specs=None, **options):
     check_sharded(mesh_of(kind), call, [*jax.tree.leaves(params), *args], specs, spec, **options)
 
 
+@pytest.mark.quick(kind="explicit")
 def test_sparse_linear(kind):
     check_layer(kind, SparseLinear(WIDTH, WIDTH, BAND, rngs=nnx.Rngs(0)), [normal(4, 6, WIDTH)], P("data", "model"))
 
 
+@pytest.mark.slow
 def test_weights_that_are_stored_sharded_are_gathered(kind):
     x, stored = normal(4, 6, WIDTH), P(None, "data")
     linear, experts = SparseLinear(WIDTH, WIDTH, BAND, rngs=nnx.Rngs(0)), MoE(WIDTH, 8, 4, 2, rngs=nnx.Rngs(0))
@@ -46,6 +48,7 @@ def test_weights_that_are_stored_sharded_are_gathered(kind):
     check_layer(kind, experts, [x], P("data"), dict.fromkeys(EXPERT_PARAMS[1:], stored), allowed=MOVES)
 
 
+@pytest.mark.quick(kind="auto")
 def test_a_sharded_layer_moves_to_a_new_pattern_and_is_restored_into_an_abstract_one(kind, tmp_path):
     def build():
         return SparseLinear(WIDTH, WIDTH, BAND, kernel_metadata={"out_sharding": (None, "data")}, rngs=nnx.Rngs(0))
@@ -62,10 +65,12 @@ def test_a_sharded_layer_moves_to_a_new_pattern_and_is_restored_into_an_abstract
         assert_close(restored(x), expected)
 
 
+@pytest.mark.quick(kind="auto")
 def test_embedding_bag(kind):
     check_layer(kind, EmbeddingBag(9, 4, rngs=nnx.Rngs(0)), [integers(9, 4, 6), np.sort(integers(7, 4, 3))], P("data"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "spec"),
     [((4, 6), P("data")), ((16,), P(("data", "model"))), ((4, 6), P("data", "model")), ((1, 16), P(None, "data"))],
@@ -75,6 +80,7 @@ def test_each_device_sorts_its_own_tokens_by_expert(kind, shape, spec):
     check_layer(kind, MoE(8, 16, 4, 2, rngs=nnx.Rngs(0)), [normal(*shape, 8)], spec)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("default_promotion")
 def test_a_model_trains_on_a_mesh_as_on_one_device(kind):
     class Model(nnx.Module):
@@ -106,6 +112,7 @@ def test_a_model_trains_on_a_mesh_as_on_one_device(kind):
     assert not used & MOVES
 
 
+@pytest.mark.quick(kind="explicit")
 def test_experts_sharded(rng, kind):
     mesh, layer, specs = mesh_of(kind), MoE(8, 16, 6, 2, rngs=nnx.Rngs(0)), [P("data"), P(), *[P("model")] * 3]
 
@@ -125,11 +132,13 @@ def test_experts_sharded(rng, kind):
     check(call, lambda *arrays: sum(dense_moe(*arrays, 2)), *inputs, transform=on_mesh(mesh, specs, P("data")))
 
 
+@pytest.mark.slow
 def test_the_hidden_axis_of_experts_sharded(kind):
     hidden = {"gate": P(None, None, "model"), "up": P(None, None, "model"), "down": P(None, "model")}
     check_layer(kind, MoE(8, 16, 4, 2, rngs=nnx.Rngs(0)), [normal(4, 6, 8)], P("data"), hidden)
 
 
+@pytest.mark.quick(kind="explicit")
 def test_experts_sharded_outside_shard_map_are_gathered_or_refused(kind):
     layer, specs = MoE(8, 16, 4, 2, rngs=nnx.Rngs(0)), dict.fromkeys(EXPERT_PARAMS[1:], P("model"))
     is_refused = kind == "explicit" and mesh_of(kind).size > 1
@@ -144,6 +153,7 @@ def own_request(table):
     return embedding.Request(BAGS.indices - jax.lax.axis_index("data") * len(table), BAGS.offsets)
 
 
+@pytest.mark.quick(kind="auto")
 def test_a_table_sharded_by_rows(rng, kind):
     mesh = mesh_of(kind)
 
@@ -159,6 +169,7 @@ def test_a_table_sharded_by_rows(rng, kind):
     )
 
 
+@pytest.mark.quick(kind="auto")
 def test_a_step_on_a_table_sharded_by_rows_needs_no_collective(kind):
     mesh, optimizer = mesh_of(kind), embedding.rowwise_adagrad(0.1, 1)
     table, cotangent = normal(16, 4), normal(4, 4)

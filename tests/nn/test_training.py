@@ -82,6 +82,7 @@ def test_adamw_moves_the_blocks_as_it_moves_a_masked_dense_weight():
     assert_close(jbs.to_dense(layer.weight), weight, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("training")
 def test_every_parameter_trains():
     model, optimizer = with_adamw(Model(0))
@@ -92,6 +93,7 @@ def test_every_parameter_trains():
     np.testing.assert_array_equal(entries_of(model.block.linear), stored)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("training")
 def test_an_orbax_checkpoint_resumes_with_the_same_loss_and_pattern(tmp_path):
     first, second = with_adamw(Model(0)), with_adamw(Model(1))
@@ -112,6 +114,7 @@ def test_flaxs_own_serialization_keeps_the_pattern():
     np.testing.assert_array_equal(fresh(X), saved(X))
 
 
+@pytest.mark.slow
 def test_scan_and_remat_over_layers_with_their_own_patterns():
     layouts = [random_layout(seed) for seed in range(3)]
     stacked = nnx.vmap(lambda layout, key: Block(layout, nnx.Rngs(key)))(
@@ -134,6 +137,7 @@ def test_scan_and_remat_over_layers_with_their_own_patterns():
     np.testing.assert_array_equal(stacked.linear.weight.layout.to_mask(), [x.to_mask() for x in layouts])
 
 
+@pytest.mark.slow
 def test_prune_and_regrow_moves_the_weights_and_adams_state_without_recompiling():
     layer, optimizer = with_adamw(SparseLinear(WIDTH, WIDTH, random_layout(0), rngs=nnx.Rngs(0)))
     adam, traces, patterns = optimizer.opt_state[0], [], set()

@@ -61,6 +61,7 @@ def assert_shows(ax, entries, block, stored=None):
     assert (ax.get_ylim(), ax.get_xlim()) == ((entries.shape[0], 0), (0, entries.shape[1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", COMBINED, ids=name_of)
 def test_masks_by_example_and_head(rng, recipe):
     shape, offset = (70, 150), np.array([50, -9], np.int32)
@@ -71,6 +72,7 @@ def test_masks_by_example_and_head(rng, recipe):
         assert_shows(panel, matrix, (16, 32))
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.integers(0, 2**32 - 1), recipes(3), st.tuples(st.integers(1, 200), st.integers(1, 200)))
 def test_cells_of_several_blocks_count_them_all(seed, recipe, shape):
@@ -87,6 +89,7 @@ def test_cells_of_several_blocks_count_them_all(seed, recipe, shape):
     np.testing.assert_array_equal(is_drawn, by_block(some, tuple(-(-size // 3) for size in some.shape), np.any, False))
 
 
+@pytest.mark.slow
 def test_layouts_and_arrays(rng, dynamic):
     pattern = Pattern.random(rng, (3, 40, 70), (16, 32), dynamic=dynamic)
     values = rng.normal(size=(3, 40, 70)).astype(np.float32)
@@ -97,11 +100,13 @@ def test_layouts_and_arrays(rng, dynamic):
         assert_shows(of_array, (pattern.entries & (values != 0))[index], pattern.block, pattern.mask[index])
 
 
+@pytest.mark.slow
 def test_a_boolean_array_brings_its_shape(rng):
     entries = np.tril(rng.random((50, 90)) < 0.999, 30)
     assert_shows(jbs.plot(entries), entries, (16, 16))
 
 
+@pytest.mark.slow
 def test_a_million_tokens():
     block_rows = MILLION // 128
     below = block_rows * (block_rows - 1) // 2
@@ -112,11 +117,13 @@ def test_a_million_tokens():
     np.testing.assert_array_equal(np.abs(band - EMPTY).max(-1) > 0.3, np.eye(counting.CELLS))
 
 
+@pytest.mark.slow
 def test_too_many_masked_blocks_are_not_counted_exactly():
     ax = jbs.plot(masks.tokens(kv=np.arange(MILLION) % 256 == 0), shape=(MILLION, MILLION))
     assert ax.get_legend().get_texts()[0].get_text() == f"up to {8192 * 4096:,} partial"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch", "count", "last"),
     [((40,), 16, "[15]"), ((2, 8), 8, "[1, 3]"), ((5, 1), 5, "[4, 0]"), ((9, 2), 8, "[3, 1]")],
@@ -129,6 +136,7 @@ def test_a_large_batch_shows_its_first_matrices(rng, batch, count, last):
     assert f"{count} of {np.prod(batch)} matrices" in ax.get_legend().get_title().get_text()
 
 
+@pytest.mark.quick(shape=(1, 1))
 @pytest.mark.parametrize("shape", [(0, 40), (40, 0), (1, 1)])
 def test_degenerate_shapes(shape):
     layout = jbs.Layout.full(shape, 16)
@@ -145,6 +153,7 @@ def test_overflow_is_named():
     assert "overflowed" in layout._repr_html_()
 
 
+@pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_sharded_arrays(rng, kind):
     pattern, mesh = Pattern.random(rng, (4, 40, 40), dynamic=True), mesh_of(kind)
@@ -156,6 +165,7 @@ def test_sharded_arrays(rng, kind):
         assert x._repr_html_() == plain._repr_html_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "options", "error", "message"),
     [
@@ -176,6 +186,7 @@ def test_bad_arguments_open_no_figure(x, options, error, message):
     assert pyplot.get_fignums() == before
 
 
+@pytest.mark.slow
 def test_traced_values():
     def step(n):
         with pytest.raises(TypeError, match="outside jit"):
@@ -185,6 +196,7 @@ def test_traced_values():
     jax.jit(step)(3)
 
 
+@pytest.mark.slow
 def test_the_thumbnail_shows_the_blocks_and_the_saving(rng, dynamic):
     pattern = Pattern.random(rng, (500, 1024), (32, 64), density=0.2, dynamic=dynamic)
     x = pattern.sparse(np.ones((3, 500, 1024), jnp.bfloat16))
@@ -199,11 +211,13 @@ def test_the_thumbnail_shows_the_blocks_and_the_saving(rng, dynamic):
     assert all(fact in page for fact in (*facts, f"saves {saved:.1f} MiB of the dense 2.9 MiB"))
 
 
+@pytest.mark.slow
 def test_a_thumbnail_admits_a_loss_and_stays_small():
     assert "bytes more than the dense 4.0 KiB in float32" in jbs.Layout.full((32, 32), 16)._repr_html_()
     assert len(jbs.layouts.random(jax.random.key(0), (MILLION, MILLION), 256, 0.0005)._repr_html_()) < 50_000
 
 
+@pytest.mark.slow
 def test_what_has_no_values_keeps_its_plain_repr():
     x = jbs.to_sparse(jnp.ones((32, 32)), jbs.Layout.full((32, 32), 16).with_capacity(4))
     for other in (jax.eval_shape(lambda: x), jax.tree.map(lambda _: None, x), jax.tree.map(jnp.sum, x)):
@@ -212,6 +226,7 @@ def test_what_has_no_values_keeps_its_plain_repr():
     assert x._repr_html_() is None
 
 
+@pytest.mark.slow
 def test_only_plot_needs_matplotlib():
     code = "import sys; sys.modules['matplotlib'] = None; import jbs; x = jbs.Layout.full((16, 16), 16)\n"
     run = subprocess.run([sys.executable, "-c", f"{code}print(x._repr_html_()); jbs.plot(x)"], capture_output=True)

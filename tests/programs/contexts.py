@@ -10,8 +10,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jbs.launch.kernel import LABEL
-
 EXAMPLES = 3
 
 
@@ -46,6 +44,8 @@ def with_gradients(fn, has_gradient):
 
 
 def kernels_in(lowered):
+    from jbs.launch.kernel import LABEL  # It imports Triton, which must wait until the interpreter has been set up.
+
     return set(re.findall(rf'\b{LABEL} = "(\w+)_kernel"', lowered.as_text()))
 
 

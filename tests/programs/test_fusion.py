@@ -88,6 +88,9 @@ def program_of(name, where):
     return program.compile()
 
 
+@pytest.mark.quick(name="scatter")
+@pytest.mark.quick(name="dense @ sparse")
+@pytest.mark.quick(name="causal attention")
 @pytest.mark.parametrize("name", CASES)
 def test_no_aliased_launch_is_fused_with_a_slice(name):
     for fusion in fused_launches(program_of(name, "scan of outputs")):
@@ -95,11 +98,13 @@ def test_no_aliased_launch_is_fused_with_a_slice(name):
         assert "dynamic-update-slice(" not in fusion
 
 
+@pytest.mark.quick(name="ragged_dot")
 @pytest.mark.parametrize("name", ["causal attention", "ragged_dot", "embedding_bag"])
 def test_nor_with_the_residuals_of_a_scan(name):
     assert not any("output_to_operand_aliasing" in x for x in fused_launches(program_of(name, "scan of residuals")))
 
 
+@pytest.mark.quick(name="portable product")
 @pytest.mark.parametrize("name", ["decoding", "portable product", "dense @ sparse", "embedding_bag", "softmax"])
 def test_no_launch_is_handed_part_of_a_vector(name):
     assert not fused_launches(program_of(name, "slices of vectors"))

@@ -5,11 +5,13 @@ import jax.numpy as jnp
 import pytest
 
 import jbs
+from jbs.core.device import HOPPER
 from tests.support.compiling import EACH_GPU
 
 pytestmark = [pytest.mark.compile, EACH_GPU]
 
 
+@pytest.mark.quick(shape=(3, 9), device=HOPPER)
 @pytest.mark.parametrize(("shape", "group_size"), [((2**25, 128), 32), ((3, 9), 8)], ids=str)
 def test_mx4(compile_all, shape, group_size):
     def convert(x):

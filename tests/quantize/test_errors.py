@@ -8,6 +8,12 @@ from jbs import mx4
 pytestmark = pytest.mark.once
 
 
+@pytest.mark.quick(message="needs a key")
+@pytest.mark.quick(message="q must be an MX4")
+@pytest.mark.quick(message="rows of 34 bytes")
+@pytest.mark.quick(message="q.packed must be uint8")
+@pytest.mark.quick(message="rounding must be one of")
+@pytest.mark.quick(message="group_size must be even and positive")
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

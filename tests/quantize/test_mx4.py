@@ -49,12 +49,14 @@ def test_any_size_and_dtype(size, length, dtype, rounding, seed):
     check((rng.normal(size=(3, length)) * np.array([[1e-6], [1], [1e3]])).astype(jnp.dtype(dtype)), size, rounding)
 
 
+@pytest.mark.quick(dtype="bfloat16", size=64)
 @pytest.mark.parametrize("size", [8, 16, 32, 64])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_whole_tiles_of_every_kernel(rng, size, dtype):
     check(jnp.asarray(rng.normal(size=(16, 512)), dtype), size)
 
 
+@pytest.mark.interpret(rounding="even")
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 def test_the_edges_of_float32(rng, rounding):
     edges = np.array([1, 2**0.5, 1.75, 2**-126, 2**-125, 2**-130, 2**-149, 2**127, 3.4e38], np.float32)
@@ -76,6 +78,7 @@ def test_a_group_that_is_not_finite_restores_as_nan_alone():
     check(x)
 
 
+@pytest.mark.interpret(dtype="float16")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_every_code_with_every_exponent(dtype):
     packed = np.concatenate([np.tile(np.arange(0x10, 0x100, 0x22), (256, 1)), np.arange(256)[:, None]], axis=1)
@@ -90,6 +93,7 @@ def test_every_code_with_every_exponent(dtype):
     np.testing.assert_array_equal(np.asarray(result).astype(np.float32), expected)
 
 
+@pytest.mark.interpret
 def test_stochastic_rounding_raises_the_exponent_as_often_as_22_bits_do():
     x = jnp.repeat(jnp.array([[1.25], [1.625], [1.875]]), 8 * 1000, axis=1)
     first, again, other = (

@@ -10,6 +10,7 @@ CASES = {
 }
 
 
+@pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", CASES)
 def test_batch_axes_stay_sharded(name, kind):

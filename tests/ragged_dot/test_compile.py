@@ -5,11 +5,13 @@ import jax.numpy as jnp
 import pytest
 
 import jbs
+from jbs.core.device import AMPERE
 from tests.support.compiling import EACH_GPU
 
 pytestmark = [pytest.mark.compile, EACH_GPU]
 
 
+@pytest.mark.quick(rows=65536, device=AMPERE)
 @pytest.mark.parametrize(
     ("rows", "shape", "dtype", "precision"),
     [

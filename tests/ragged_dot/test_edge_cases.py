@@ -19,6 +19,7 @@ def test_ragged_dot_with_empty_groups_and_nan_in_the_rows_of_none():
     np.testing.assert_array_equal(dw, np.array([8, 0, 8, 0])[:, None, None] * np.ones((64, 43)))
 
 
+@pytest.mark.slow
 @pytest.mark.large
 def test_ragged_dot_of_65537_batches_or_groups():
     values = jnp.arange(65537.0)[:, None, None]

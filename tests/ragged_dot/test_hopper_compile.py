@@ -16,6 +16,7 @@ def experts(rows=65536, shape=(64, 2048, 1024), dtype="bfloat16", batch=()):
     return lambda x, w: jbs.ragged_dot(x, w, sizes), args
 
 
+@pytest.mark.quick(options={})
 @pytest.mark.parametrize(
     "options",
     [{}, {"rows": 9999, "shape": (7, 1480, 1208), "dtype": "float16", "batch": (3,)}],

@@ -14,16 +14,21 @@ from tests.support.jaxprs import equations
 from tests.support.reference import Input, assert_close, check
 
 
+@pytest.mark.quick(architecture=90, dtype="bfloat16")
+@pytest.mark.interpret(architecture=90, dtype="bfloat16")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_groups_of_every_kind(rng, architecture, dtype):
     check_ragged(rng, [0, 1, 130, 0, 64, 17, 0], (230, 72, 40), dtype=dtype)
 
 
+@pytest.mark.quick(sizes=[70])
+@pytest.mark.interpret(sizes=[70])
 @pytest.mark.parametrize("sizes", [[0, 0, 0], [70, 0, 0], [0, 0, 70], [1, 1, 1], [32, 32, 6], [70]], ids=str)
 def test_empty_and_whole_groups(rng, sizes):
     check_ragged(rng, sizes, (70, 19, 21))
 
 
+@pytest.mark.quick(architecture=90, dtype="bfloat16")
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_several_l2_swizzle_groups(rng, architecture, dtype):
@@ -36,6 +41,7 @@ def test_empty_axes(rng, shape):
     check_ragged(rng, np.full(groups, m // 2), (m, k, n))
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_any_sizes_and_batches(data):
     rng = np.random.default_rng(data.draw(st.integers(0, 999)))
@@ -49,6 +55,7 @@ def test_an_empty_batch_gives_the_weights_no_gradient(rng):
     check_ragged(rng, [2, 3], (5, 4, 3), ((0,), ()))
 
 
+@pytest.mark.quick(meant=[30, 10, 0, 0])
 @pytest.mark.parametrize(
     ("sizes", "meant"),
     [
@@ -62,6 +69,7 @@ def test_bad_traced_sizes_are_clipped(rng, sizes, meant):
     check_ragged(rng, sizes, (40, 16, 16), meant=meant)
 
 
+@pytest.mark.slow
 @pytest.mark.large
 def test_a_running_sum_past_32_bits():
     count = 70_000
@@ -99,6 +107,7 @@ def test_a_wider_result(rng):
     )
 
 
+@pytest.mark.quick(axes=(0, 0, 0))
 @pytest.mark.parametrize("axes", [(0, None, 0), (None, 0, None), (None, None, 0), (0, 0, 0)], ids=str)
 def test_vmap(rng, axes):
     sizes = np.array([[3, 9], [12, 0], [4, 4]]) if axes[2] == 0 else np.array([3, 9])

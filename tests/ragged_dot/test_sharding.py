@@ -22,12 +22,14 @@ CASES = {
 }
 
 
+@pytest.mark.quick(kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", CASES)
 def test_batch_axes_stay_sharded(name, kind):
     check_batch_axes(CASES[name], kind)
 
 
+@pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("name", ["ragged_dot"])
 def test_vmap_over_sharded_axes(name, kind):
@@ -50,6 +52,7 @@ def test_explicit_axes_refuse_what_cannot_be_divided(name):
     check_refused(*INDIVISIBLE[name])
 
 
+@pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_the_hidden_axis_of_experts(kind):
     def experts(x, up, down):

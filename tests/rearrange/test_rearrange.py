@@ -25,6 +25,7 @@ def check_move(fn, reference, x, block=None):
     check(fn, reference, x, out=Pattern.covering(moved, block or x.pattern.block))
 
 
+@pytest.mark.quick(dynamic=False, reps=7)
 @pytest.mark.parametrize(
     ("shape", "block", "shared", "reps"),
     [
@@ -39,12 +40,16 @@ def test_tile(rng, dynamic, shape, block, shared, reps):
     check_move(lambda x: jbs.tile(x, reps), lambda x: jnp.tile(x, reps), x)
 
 
+@pytest.mark.quick(dynamic=False, axis=1)
+@pytest.mark.quick(dynamic=False, axis=-1)
+@pytest.mark.interpret(dynamic=False, axis=-1)
 @pytest.mark.parametrize(("repeats", "axis"), [(2, 0), (3, -2), (2, -1), (19, 3), (3, 1)])
 def test_repeat(rng, dynamic, repeats, axis):
     x = sparse_input(rng, (2, 2, 40, 20), (32, 16), dynamic, shared=1)
     check_move(lambda x: jbs.repeat(x, repeats, axis), lambda x: jnp.repeat(x, repeats, axis), x)
 
 
+@pytest.mark.quick(dynamic=False, size=60, axis=-1)
 @pytest.mark.parametrize("axis", [-2, -1])
 @pytest.mark.parametrize(("size", "parts", "shared"), [(64, 2, 1), (60, 3, 0), (36, 12, 0)])
 def test_split_and_merge(rng, dynamic, size, parts, shared, axis):
@@ -63,6 +68,7 @@ def test_a_positive_axis_means_the_same_to_split_and_merge(rng):
         np.testing.assert_array_equal(jbs.to_dense(back), jbs.to_dense(x))
 
 
+@pytest.mark.quick(dynamic=True, old=16, new=16)
 @pytest.mark.parametrize(("old", "new"), [(16, 16), (16, 64), (64, 16), ((16, 64), (32, 16))])
 def test_relayout(rng, dynamic, old, new):
     x, out = sparse_input(rng, (2, 70, 90), old, dynamic), Pattern.random(rng, (3, 1, 70, 90), new, 0.7, not dynamic)
@@ -71,6 +77,7 @@ def test_relayout(rng, dynamic, old, new):
         check_move(lambda x: jbs.relayout(x, x.layout.with_block(new)), lambda x: x, x, new)
 
 
+@pytest.mark.quick(dynamic=False, batch=(6,))
 @pytest.mark.parametrize("batch", [(), (6,)])
 def test_out_layout(rng, dynamic, batch):
     x = sparse_input(rng, (2, 32, 24), dynamic=dynamic)
@@ -79,6 +86,8 @@ def test_out_layout(rng, dynamic, batch):
     check(lambda x: jbs.repeat(x, 3, 0, out_layout=repeated.layout), lambda x: jnp.repeat(x, 3, 0), x, out=repeated)
 
 
+@pytest.mark.quick(dynamic=False)
+@pytest.mark.interpret(dynamic=False)
 def test_layouts_too_sparse_for_a_table_of_all_blocks(rng, dynamic):
     pattern = Pattern.random(rng, (2, 480, 480), density=0.005, dynamic=dynamic)
     x = Input.random(rng, (2, 480, 480), pattern)
@@ -95,6 +104,7 @@ def test_copies_are_summed_in_float32(dtype):
     np.testing.assert_array_equal(gradient, np.full((1, 16, 16), 2048 + 299, jnp.dtype(dtype)))
 
 
+@pytest.mark.quick(dtype="uint8")
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "complex64", "float8_e4m3fn"])
 def test_any_dtype(rng, dtype):
     dense = rng.integers(0, 9, (24, 32)).astype(jnp.dtype(dtype))
@@ -102,6 +112,7 @@ def test_any_dtype(rng, dtype):
     np.testing.assert_array_equal(moved, np.stack(np.split(np.tile(dense, (2, 1)), 2, -1)), strict=True)
 
 
+@pytest.mark.quick(dynamic=False)
 def test_nothing_to_move(rng, dynamic):
     x = sparse_input(rng, (2, 20, 32), dynamic=dynamic)
     for reps in [(0, 1, 1), (0, 2), (1, 0)]:
@@ -113,6 +124,7 @@ def test_nothing_to_move(rng, dynamic):
     assert jbs.split(jbs.tile(x.operand, 0), 3).shape == (2, 3, 20, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_dynamic_capacities():
     layout = jbs.layouts.banded((128, 128), 32, 0, 0).with_capacity(5)
@@ -132,6 +144,7 @@ def test_cost_follows_the_stored_blocks():
     assert (moved.layout.nnz, moved.blocks.sum()) == (6, 6 * 256)
 
 
+@pytest.mark.slow
 @hypothesis.given(
     st.integers(0, 2**32 - 1),
     st.tuples(st.integers(1, 40), st.integers(1, 40)),

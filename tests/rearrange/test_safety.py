@@ -12,11 +12,13 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.quick(name="split")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_overflow_gives_nan_in_that_matrix_alone(name):
     check_overflow(OPERATIONS[name])
 
 
+@pytest.mark.quick(name="relayout")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_garbage_in_one_matrix_tables_harms_no_other(rng, name):
     check_garbage_layout(rng, OPERATIONS[name])
@@ -28,6 +30,7 @@ INTEGER_OPERATIONS = {
 }
 
 
+@pytest.mark.quick(name="tile")
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, "int32") for name in INTEGER_OPERATIONS] + [("relayout", dtype) for dtype in ("uint8", "int4", "bool")],

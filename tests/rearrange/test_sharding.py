@@ -15,6 +15,7 @@ CASES = {
 }
 
 
+@pytest.mark.quick(name="tile", kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", CASES)
 def test_batch_axes_stay_sharded(name, kind):
@@ -26,6 +27,7 @@ INDIVISIBLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INDIVISIBLE)
 def test_auto_axes_gather_what_cannot_be_divided(name):
     check_gathered(*INDIVISIBLE[name])

@@ -13,6 +13,8 @@ from tests.support.reference import Input, Pattern, assert_close, check, with_an
 SHAPES = [((2, 40, 70), 16, "float32"), ((64, 256), (32, 64), "bfloat16"), ((2, 20, 600), (16, 256), "float16")]
 
 
+@pytest.mark.quick(dynamic=False, block=(32, 64))
+@pytest.mark.interpret(dynamic=False, block=16)
 @pytest.mark.parametrize(("shape", "block", "dtype"), SHAPES)
 def test_row_sum_and_max(rng, dynamic, shape, block, dtype):
     x = with_an_empty_row(rng, shape, block, dynamic, dtype)
@@ -28,6 +30,7 @@ def test_long_rows_shared_between_programs(rng):
     check(jbs.add_stored, jnp.add, tall, Input.random(rng, (16,)), out=tall.pattern)
 
 
+@pytest.mark.interpret
 def test_row_max_of_special_values():
     dense = np.full((5, 32), -4, np.float32)
     dense[0], dense[0, 20], dense[1, 17] = np.finfo(np.float32).min, -0.0, -1
@@ -47,6 +50,8 @@ def test_sums_are_made_in_float32():
         np.testing.assert_array_equal(gradient.astype(np.float32), np.full(shape, many.blocks.size / np.prod(shape)))
 
 
+@pytest.mark.quick(dynamic=True, batch=(), fn=jbs.row_sub)
+@pytest.mark.quick(dynamic=False, batch=(3, 1), fn=jbs.row_add)
 @pytest.mark.parametrize(("fn", "reference"), [(jbs.row_add, jnp.add), (jbs.row_sub, jnp.subtract)])
 @pytest.mark.parametrize("batch", [(), (3, 1)])
 def test_row_add_and_sub(rng, dynamic, fn, reference, batch):
@@ -54,12 +59,18 @@ def test_row_add_and_sub(rng, dynamic, fn, reference, batch):
     check(fn, lambda x, v: reference(x, v[..., None]), x, Input.random(rng, (*batch, 40)), out=x.pattern)
 
 
+@pytest.mark.quick(dynamic=False, shape=(40, 1))
+@pytest.mark.quick(dynamic=False, shape=(2, 1, 1))
+@pytest.mark.interpret(dynamic=False, shape=(40, 70))
 @pytest.mark.parametrize("shape", [(), (70,), (2, 1, 70), (40, 1), (40, 70), (3, 2, 40, 70), (2, 1, 1)])
 def test_add_stored(rng, dynamic, shape):
     x = with_an_empty_row(rng, (2, 40, 70), (32, 16), dynamic)
     check(jbs.add_stored, jnp.add, x, Input.random(rng, shape), out=x.pattern)
 
 
+@pytest.mark.quick(dynamic=False, dtype="float32", fn=jbs.broadcast_add)
+@pytest.mark.quick(dynamic=True, dtype="bfloat16", fn=jbs.broadcast_sub)
+@pytest.mark.interpret(dynamic=True, dtype="bfloat16", fn=jbs.broadcast_sub)
 @pytest.mark.parametrize(("fn", "reference"), [(jbs.broadcast_add, jnp.add), (jbs.broadcast_sub, jnp.subtract)])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_broadcast_add_and_sub(rng, dynamic, fn, reference, dtype):
@@ -85,6 +96,7 @@ def normalised(rows, scale):
     return rows / jnp.linalg.norm(rows, axis=-1, keepdims=True) * jnp.broadcast_to(scale, rows.shape)
 
 
+@pytest.mark.quick(rows=[[1, 4], [0]], capacity=None)
 @pytest.mark.parametrize("capacity", [None, 4, 12])
 @pytest.mark.parametrize("rows", [[[1, 4], [0]], [[0, 1, 2, 3, 4]] * 2], ids=["gaps", "filled"])
 def test_map_rows(rng, rows, capacity):
@@ -119,6 +131,7 @@ def test_map_rows_skips_empty_block_rows():
     assert (seen, y.dtype, y.layout, bool(y.blocks.all())) == ([(32, 32)], bool, x.layout, True)
 
 
+@pytest.mark.quick(shape=(0, 20))
 @pytest.mark.parametrize("shape", [(0, 20, 20), (0, 20), (20, 0), (20, 20)])
 def test_nothing_stored(rng, dynamic, shape):
     x = Input.random(rng, shape, Pattern.random(rng, shape, density=0, dynamic=dynamic))
@@ -129,6 +142,7 @@ def test_nothing_stored(rng, dynamic, shape):
     np.testing.assert_array_equal(jbs.block_norms(x.operand, 32), np.zeros((*shape[:-2], *np.sign(shape[-2:]))))
 
 
+@pytest.mark.slow
 @hypothesis.given(
     st.integers(0, 2**32 - 1),
     st.tuples(st.integers(1, 50), st.integers(1, 100)),

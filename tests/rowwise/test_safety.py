@@ -13,11 +13,14 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.quick(name="row_add")
+@pytest.mark.interpret(name="softmax")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_overflow_gives_nan_in_that_matrix_alone(name):
     check_overflow(OPERATIONS[name])
 
 
+@pytest.mark.quick(name="row_add")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_garbage_in_one_matrix_tables_harms_no_other(rng, name):
     check_garbage_layout(rng, OPERATIONS[name])

@@ -40,12 +40,14 @@ CASES = {
 }
 
 
+@pytest.mark.quick(name="softmax", kind="shard_map")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", CASES)
 def test_batch_axes_stay_sharded(name, kind):
     check_batch_axes(CASES[name], kind)
 
 
+@pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("name", ["map_rows"])
 def test_vmap_over_sharded_axes(name, kind):

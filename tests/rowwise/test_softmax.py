@@ -21,17 +21,21 @@ def check_softmax(rng, pattern, batch=(), causal=False, dtype="float32"):
     check(lambda x: jbs.softmax(x, where=where), lambda x: dense_softmax(x, visible), x, out=pattern)
 
 
+@pytest.mark.quick(dynamic=True, dtype="float32", causal=True)
+@pytest.mark.interpret(dynamic=True, dtype="float32", causal=True)
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_softmax(rng, dynamic, causal, dtype):
     check_softmax(rng, Pattern.random(rng, (2, 56, 70), dynamic=dynamic), (2,), causal, dtype)
 
 
+@pytest.mark.quick(block=(256, 16))
 @pytest.mark.parametrize("block", [32, (16, 256), (256, 16), (64, 128)], ids=str)
 def test_block_sizes(rng, block):
     check_softmax(rng, Pattern.random(rng, (70, 300), block, 0.8), causal=block == 32)
 
 
+@pytest.mark.quick(dynamic=True, recipe=("causal", "&", "documents"))
 @pytest.mark.parametrize(
     "recipe",
     ["array", ("causal", "&", "documents"), (("window", "|", "tokens"), "|", ("function", "&", "head_blocks"))],
@@ -45,6 +49,7 @@ def test_any_mask(rng, dynamic, recipe):
     check(lambda x: jbs.softmax(x, where=mask), lambda x: dense_softmax(x, visible), x, out=pattern)
 
 
+@pytest.mark.quick(dynamic=True)
 def test_one_row_far_longer_than_the_rest(rng, dynamic):
     mask = np.eye(8, 12, dtype=bool)
     mask[1], mask[5] = True, False
@@ -55,11 +60,13 @@ def test_a_row_longer_than_the_registers_hold(rng):
     check_softmax(rng, Pattern.random(rng, (2, 12_000), (16, 256), 1))
 
 
+@pytest.mark.quick(dynamic=True, shape=(20, 0))
 @pytest.mark.parametrize("shape", [(0, 20), (20, 0), (0, 20, 20)], ids=str)
 def test_nothing_to_normalise(rng, shape, dynamic):
     check_softmax(rng, Pattern.random(rng, shape, dynamic=dynamic), shape[:-2])
 
 
+@pytest.mark.interpret
 def test_extreme_scores_stay_in_their_rows():
     scores = np.zeros((16, 40), np.float32)
     scores[0], scores[1], scores[2, :32], scores[3, 39], scores[4, 0] = (
@@ -79,6 +86,7 @@ def test_extreme_scores_stay_in_their_rows():
     assert np.isfinite(np.delete(gradient, 4, 0)).all()
 
 
+@pytest.mark.quick(causal=True)
 @pytest.mark.parametrize("causal", [False, True])
 def test_second_derivative(rng, causal):
     pattern = Pattern.random(rng, (40, 40), dynamic=causal)
@@ -95,6 +103,7 @@ def test_second_derivative(rng, causal):
     check(gradient, reference, Input.random(rng, (40, 40), pattern), out=pattern)
 
 
+@pytest.mark.slow
 @given(
     shape=st.tuples(st.integers(1, 70), st.integers(1, 200)),
     block=st.tuples(*[st.sampled_from([16, 32])] * 2),

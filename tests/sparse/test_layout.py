@@ -78,6 +78,7 @@ def test_a_dynamic_layout_is_a_pytree_of_int32():
     assert_holds(jax.vmap(lambda mask: Layout.from_mask(mask, 16, capacity=5))(MASK), MASK)
 
 
+@pytest.mark.slow
 @given(mask=st.tuples(st.integers(0, 2), st.integers(0, 4), st.integers(0, 4)).flatmap(lambda shape: masks(*shape)))
 def test_concrete_and_traced_masks_give_the_same_tables(mask):
     build = functools.partial(Layout.from_mask, block=16, capacity=17)
@@ -98,6 +99,7 @@ def traced(fn, *args):
     return fn(*args)
 
 
+@pytest.mark.quick(fn=operator.matmul)
 @pytest.mark.parametrize("fn", [operator.or_, operator.and_, operator.matmul])
 @given(left=masks(2, 1, 4, 4), right=masks(3, 4, 4))
 def test_algebra(fn, left, right):
@@ -176,6 +178,7 @@ def test_banded(shape, below, above):
     assert_holds(layout, (i - j <= below) & (j - i <= above))
 
 
+@pytest.mark.quick(density=0)
 @pytest.mark.parametrize(("side", "density"), [(5, 0.5), (5, 0), (5, 1), (90, 0.01)])
 def test_random(side, density):
     build = functools.partial(jbs.layouts.random, shape=(16 * side,) * 2, block=16, density=density, batch_shape=(2,))
@@ -235,6 +238,7 @@ def test_block_sparse_is_an_immutable_pytree():
     )
 
 
+@pytest.mark.quick(capacity=0, shape=(1, 70016))
 @pytest.mark.once
 @pytest.mark.parametrize("shape", [(3, 150, 161), (70_000, 1), (1, 70_016)])
 @pytest.mark.parametrize("capacity", [0, 500, 24_000])

@@ -46,6 +46,7 @@ USES = {
 }
 
 
+@pytest.mark.quick(change="Adam")
 @pytest.mark.parametrize(
     ("change", "use"), [(change, "to_dense") for change in ARITHMETIC] + [("tree.map", use) for use in list(USES)[1:]]
 )
@@ -84,6 +85,7 @@ def test_on_the_host_it_is_an_error_that_says_what_to_do(tmp_path):
     assert jbs.to_dense(jbs.BlockSparse(doubled.blocks, x.layout)).sum() == jbs.to_dense(x + x).sum() == 1536
 
 
+@pytest.mark.slow
 @pytest.mark.once
 @settings(max_examples=200)
 @given(arrays(bool, (2, 3, 3)), st.integers(0, 2), st.sampled_from([np.add, np.subtract, np.maximum]))
@@ -98,6 +100,7 @@ def test_combined_tables_are_flagged_or_those_of_a_real_pattern(cells, spare, co
         assert combine is np.maximum or not cells.any()
 
 
+@pytest.mark.quick(out_axes=0)
 @pytest.mark.once
 @pytest.mark.parametrize("out_axes", [0, 1])
 def test_batch_axes_of_a_static_layout_cannot_be_reordered(out_axes):

@@ -14,12 +14,14 @@ CASES = {
 }
 
 
+@pytest.mark.quick(name="top_k", kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", CASES)
 def test_batch_axes_stay_sharded(name, kind):
     check_batch_axes(CASES[name], kind)
 
 
+@pytest.mark.quick(kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("name", ["top_k"])
 def test_vmap_over_sharded_axes(name, kind):
