@@ -9,6 +9,7 @@ from jbs.core.backends import current_backend, use_backend
 from jbs.core.inspection import kernels_used
 from jbs.embedding.lookups import embedding_bag
 from jbs.io import from_scipy, load, migrate_checkpoint, save, to_scipy
+from jbs.launch.patches import linker as _linker
 from jbs.ops.attention.api import attention
 from jbs.ops.attention.relative import Relative
 from jbs.ops.convert.api import from_dense, to_dense, to_sparse, transpose
@@ -38,6 +39,7 @@ from jbs.sparse.layout import Layout
 # The data types lie below the operations and the pictures, so the methods that need those are attached from here.
 BlockSparse._operators = _OPERATORS
 BlockSparse._repr_html_ = Layout._repr_html_ = _card
+_linker.install()
 
 __all__ = [
     "BlockSparse",

@@ -6,6 +6,10 @@ import jax
 
 from jbs.core import backends, contexts
 
+# Every GPU since Ampere offers a program this many bytes, and those of compute capability 8.6, 8.9 and 12.x no more.
+LEAST_SHARED_MEMORY = 99 * 1024
+_SHARED_MEMORY = dict.fromkeys((80, 87), 163 * 1024) | dict.fromkeys((90, 100, 103, 110), 227 * 1024)
+
 
 @dataclasses.dataclass(frozen=True)
 class Device:
@@ -23,13 +27,21 @@ class Device:
 
     @property
     def shared_memory(self) -> int:
-        """The bytes of shared memory for one program: Hopper's limit, or what every GPU since Ampere offers."""
-        return 232_448 if self.is_hopper else 101_376
+        """The most bytes of shared memory that one program may use."""
+        return _SHARED_MEMORY.get(self.capability, LEAST_SHARED_MEMORY)
 
 
 AMPERE = Device(80, 108)
 HOPPER = Device(90, 132)
-BY_NAME = {"A100": AMPERE, "H100": HOPPER, "H200": HOPPER}
+BY_NAME = {
+    "A100": AMPERE,
+    "A10": Device(86, 72),
+    "L40S": Device(89, 142),
+    "H100": HOPPER,
+    "H200": HOPPER,
+    "B200": Device(100, 148),
+    "RTX 5090": Device(120, 170),
+}
 
 # `with assume(AMPERE):` chooses configs for that GPU and, on a machine that has none, compiles for it.
 assume = contexts.device

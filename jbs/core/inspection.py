@@ -46,8 +46,9 @@ def kernels_used(fn: Callable[..., Any], *args: Any, gpu: str | None = None, **k
         fn: The function to inspect. It may be jitted already.
         *args: Its arguments, in which `jax.ShapeDtypeStruct`s may stand in for arrays. They are traced, so bind options
             such as `is_causal` with `functools.partial`.
-        gpu: "A100", "H100" or "H200". Answers for that GPU on any machine that has Triton, with the triton backend
-            unless a `use_backend` block picks another. By default the answer is for this machine and its backend.
+        gpu: "A100", "A10", "L40S", "H100", "H200", "B200" or "RTX 5090". Answers for that GPU on any machine that has
+            Triton, with the triton backend unless a `use_backend` block picks another. By default the answer is for
+            this machine and its backend.
         **kwargs: More arguments of `fn`.
 
     Returns:

@@ -22,10 +22,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jbs.base import sharding
+from jbs.base import fingerprint, sharding
 from jbs.base.checks import Shape
-from jbs.base.version import __version__
-from jbs.core import backends, partitioner
+from jbs.core import backends, contexts, partitioner
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand
 from jbs.core.sharding_rule import Axes, Name, Placement, ShardingRule, own_layout
@@ -165,7 +164,8 @@ def _lower(ctx: Any, *values: Any, operation: Operation, tree: Any, on_cuda: boo
 def _lower_on_auto_axes(ctx: Any, values: Sequence[Any], operation: Operation, tree: Any) -> Any:
     operands = tree.unflatten(ctx.avals_in)
     rule, patterns = _sharding_rule(operation, operands), [x.layout for x in operands if x.is_sparse]
-    identity = repr((__version__, operation, tree, [x.digest for x in patterns if x.is_static]))
+    digests = [x.digest for x in patterns if x.is_static]
+    identity = repr((fingerprint.AT_IMPORT, contexts.device.value, operation, tree, digests))
     on_device = functools.partial(_on_device, operation, tree, rule)
     return partitioner.lower(
         ctx, values, rule, on_device, backends.settings(operation.backend, ctx.module_context), identity

@@ -58,6 +58,14 @@ def _labelled(kernel: Any) -> Any:
     return set_xla_metadata(**{LABEL: kernel.__name__})
 
 
+def _ptx_version(capability: int) -> int | None:
+    """A version that JAX's ptxas reads. Triton's default suits its own ptxas, which is newer but is never run.
+
+    8.8 is that of CUDA 12.9, and 9.0 that of CUDA 13.0. A GPU that is newer than both gets Triton's default.
+    """
+    return 88 if capability <= 90 or capability in (100, 103, 120, 121) else 90 if capability == 110 else None
+
+
 def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, Any], target: device.Device) -> Any:
     """Launches through jax-triton, with guards against the faults of XLA's slice fusion that `buffers` describes.
 
@@ -69,7 +77,9 @@ def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, 
     for ref in refs:
         ref[...] = unsliced(ref[...])
     compiler.install()
-    config = constants["CONFIG"]
+    config, capability = constants["CONFIG"], (device.attached() or target).capability
+    # Triton plans to stop fusing multiplies with adds by default.
+    options = {"maxnreg": config.maxnreg, "ptx_version": _ptx_version(capability), "enable_fp_fusion": True}
     with _labelled(kernel):
         results = jax_triton.triton_call(
             *args,
@@ -80,8 +90,8 @@ def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, 
             num_warps=config.num_warps,
             num_ctas=config.num_ctas,
             num_stages=config.num_stages,
-            backend_options={"maxnreg": config.maxnreg},
-            compute_capability=(device.attached() or target).capability,
+            backend_options=options,
+            compute_capability=capability,
             **constants,
         )
     for ref in refs:

@@ -3,15 +3,16 @@
 import functools
 import importlib
 import os
+import re
 import sys
 
 from jbs.core import backends
 
 # The releases that work together. Others import, then fail in ways that name no cause.
-_RELEASES = {"jax": "0.11.", "triton": "3.8.", "jax_triton": "0.4.1"}
+RELEASES = {"jax": ("0.11", "0.12"), "triton": ("3.8", "3.9"), "jax_triton": ("0.4.1",)}
 _ADVICE = (
-    "On Linux, run: pip install 'jax>=0.11.2,<0.12' 'triton>=3.8,<3.9' jax-triton==0.4.1 "
-    "(PyTorch installs an older Triton over it). To do without the kernels, set JBS_BACKEND=xla"
+    "On Linux, run: pip install 'jax>=0.11.2,<0.13' 'triton>=3.8,<3.10' jax-triton==0.4.1. "
+    "To do without the kernels, set JBS_BACKEND=xla"
 )
 
 
@@ -26,12 +27,12 @@ def load() -> None:
                 "start Python with TRITON_INTERPRET=1 as well as JBS_BACKEND=interpret"
             )
         os.environ["TRITON_INTERPRET"] = "1"
-    for name, release in _RELEASES.items():
+    for name, releases in RELEASES.items():
         try:
             version = importlib.import_module(name).__version__
         except Exception as error:
             raise RuntimeError(f"jbs's kernels need {name}, which failed to import ({error}). {_ADVICE}") from error
-        if not version.startswith(release):
-            raise RuntimeError(f"jbs's kernels need {name} {release.rstrip('.')}, found {version}. {_ADVICE}")
+        if not any(re.match(rf"{re.escape(release)}\b", version) for release in releases):
+            raise RuntimeError(f"jbs's kernels need {name} {' or '.join(releases)}, found {version}. {_ADVICE}")
     if not interpret and sys.modules["triton"].knobs.runtime.interpret:
         raise RuntimeError("TRITON_INTERPRET is set, so Triton cannot compile: unset it, or set JBS_BACKEND=interpret")

@@ -7,7 +7,7 @@ import pytest
 import jbs
 from jbs.core.device import HOPPER, assume
 from jbs.ops.matmul.api import linear
-from tests.support.compiling import check_fit, chosen, lower_for_cuda, without_a_plugin
+from tests.support.compiling import check_fit, chosen, lower_for_cuda, recorded_kernels
 from tests.support.reference import Pattern
 
 pytestmark = pytest.mark.compile
@@ -47,7 +47,7 @@ def test_a_product_with_a_bias_fits(block):
 @pytest.mark.parametrize(("rows", "cluster"), [(4096, 2), (2304, 1), (4352, 2)])
 def test_programs_that_share_loads_are_launched_together(rows, cluster):
     fn, args = product(128, rows)
-    with without_a_plugin() as kernels, assume(HOPPER), jbs.use_backend("triton"):
+    with recorded_kernels() as kernels, assume(HOPPER), jbs.use_backend("triton"):
         lower_for_cuda(fn, *args)
     assert (kernels[-1].name, kernels[-1].cluster) == (SPMM, cluster)
     code = kernels[-1].assemble(disassembles=True)[1]

@@ -17,9 +17,9 @@ from jax.flatten_util import ravel_pytree
 
 import jbs
 from jbs.core import device
+from jbs.launch import builds
 from tests.programs.contexts import CONTEXTS, EXAMPLES, kernels_in
 from tests.programs.operations import CASES
-from tests.support.compiling import without_a_plugin
 
 pytestmark = pytest.mark.compile
 
@@ -52,21 +52,20 @@ def hollow_launches():
     """
     from jax_triton import triton_lib
 
-    descriptors = mock.Mock(tensordesc_meta=[collections.defaultdict(int)] * 16)
+    plugin = mock.MagicMock()
+    plugin.TritonKernelCall().to_proto.return_value = b""
+    job = builds.Job("")
+    job.descriptors.set_result([collections.defaultdict(int)] * 16)
     with (
-        without_a_plugin(),
+        mock.patch.object(triton_lib, "triton_kernel_call_lib", plugin),
         mock.patch.object(triton_lib, "CUSTOM_CALL_TARGET_NAME", "cusolver_getrf_ffi"),
-        mock.patch.object(triton_lib.TritonFunction, "_make_cache_key", lambda *_: object()),
-        mock.patch.object(triton_lib.TritonFunction, "_compile_kernel", return_value=(None, None, None, descriptors)),
+        mock.patch.object(builds, "request", return_value=job),
         device.assume(device.HOPPER),
     ):
         yield
 
 
 def lowered(jitted, *args, backend="triton", devices=1):
-    from jbs.launch.patches import compiler
-
-    compiler.install()  # They wrap a method for good, so not while it is replaced.
     whole = jax.NamedSharding(mesh_of(devices), jax.P())
     with hollow_launches(), jbs.use_backend(backend):
         return jitted.lower(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), args))

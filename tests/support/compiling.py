@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import importlib
-import pkgutil
 import re
 import subprocess
 import tempfile
@@ -17,6 +15,7 @@ import pytest
 
 import jbs
 from jbs.core.device import AMPERE, HOPPER, assume
+from jbs.launch import builds
 
 
 @dataclasses.dataclass
@@ -31,41 +30,31 @@ class Compiled:
     def required_warps(self):
         return int(re.search(r"\.reqntid (\d+)", self.ptx)[1]) // 32
 
-    def assemble(self, disassembles=False):
-        """What `ptxas -v` says, and the machine code."""
+    def assemble(self, disassembles=False, ptxas=None):
+        """What `ptxas -v` says, and the machine code. The default is CUDA 12.9's ptxas, which comes with Triton."""
         import triton
 
-        architecture = re.search(r"\.target (\w+)", self.ptx)[1]
+        tools, architecture = triton.knobs.nvidia, re.search(r"\.target (\w+)", self.ptx)[1]
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "kernel.ptx").write_text(self.ptx)
-            command = [
-                triton.knobs.nvidia.ptxas.path,
-                "-v",
-                f"-arch={architecture}",
-                "kernel.ptx",
-                "-o",
-                "kernel.cubin",
-            ]
             run = functools.partial(subprocess.run, cwd=folder, check=True, capture_output=True, text=True)
-            report = run(command).stderr
-            return report, run(
-                [triton.knobs.nvidia.nvdisasm.path, "-c", "kernel.cubin"]
-            ).stdout if disassembles else None
+            report = run([ptxas or tools.ptxas.path, "-v", f"-arch={architecture}", "kernel.ptx", "-o", "cubin"]).stderr
+            return report, run([tools.nvdisasm.path, "-c", "cubin"]).stdout if disassembles else None
 
 
 @contextlib.contextmanager
-def without_a_plugin():
-    """Stands in for JAX's CUDA plugin, which only packs what Triton has compiled. Yields what it was given."""
-    from jax_triton import triton_lib
+def recorded_kernels():
+    """Yields a list that, after the block, holds each kernel that was launched in it, whether cached or not."""
+    jobs, kernels, request = {}, [], builds.request
 
-    for module in pkgutil.walk_packages(importlib.import_module("jbs_kernels").__path__, "jbs_kernels."):
-        for value in vars(importlib.import_module(module.name)).values():
-            getattr(value, "_jT_kernel_cache", {}).clear()
-    plugin, kernels = mock.MagicMock(), []
-    plugin.TritonKernelCall().to_proto.return_value = b""
-    plugin.TritonKernel = lambda *args: kernels.append(Compiled(*args[:5]))
-    with mock.patch.object(triton_lib, "triton_kernel_call_lib", plugin):
+    def record(*args):
+        job = request(*args)
+        return jobs.setdefault(job.key, job)
+
+    with mock.patch.object(builds, "request", record):
         yield kernels
+    for build in (job.build.result() for job in jobs.values()):
+        kernels.append(Compiled(build.name, build.num_warps, build.num_ctas, build.shared_memory, build.ptx))
 
 
 def lower_for_cuda(fn, *args):
@@ -82,7 +71,7 @@ def with_gradient(fn):
 
 def compile_kernels(fn, args, device, backend):
     """The kernels of a function and its gradient, each checked for what a launch needs."""
-    with without_a_plugin() as kernels, assume(device), jbs.use_backend(backend):
+    with recorded_kernels() as kernels, assume(device), jbs.use_backend(backend):
         lower_for_cuda(with_gradient(fn), *args)
     for kernel in kernels:
         assert kernel.shared_memory <= device.shared_memory, kernel.name

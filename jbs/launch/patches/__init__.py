@@ -1,8 +1,9 @@
 """Every patch of a dependency. Each module gives its reason, and the condition for deleting it.
 
-- `compiler` wraps jax-triton's compilation, to apply the next three to jbs's kernels and to no others.
+- `compiler` wraps jax-triton's compilation, to cache jbs's kernels and apply the next three to them.
 - `packed_integers` splits instructions that ptxas assembles wrongly.
 - `gluon` has jax-triton compile and launch warp-specialised kernels correctly.
 - `ptx_rewrite` supplies instructions that Gluon cannot write.
+- `linker` lets JAX lower a program while its kernels compile, and hands it their machine code.
 - `interpreter` makes Triton's interpreter work without PyTorch, and check what a kernel does.
 """

@@ -8,15 +8,22 @@ Reasons:
 - jax-triton runs plain Triton's passes, which reorder the instructions that a Gluon kernel has scheduled by hand.
   This backend runs Gluon's own passes.
 - The programs of a cluster must be launched together but compiled singly. `ptx_rewrite` joins them.
+- Triton 3.8 keeps the method `reinterpret` of shared memory private.
 
 Delete the first two corrections when jax-triton launches with the compiled kernel's own number of warps and runs
 Gluon's passes. A test fails once the number of warps no longer needs correcting. Delete the third together with the
-cluster rewrites in `ptx_rewrite`.
+cluster rewrites in `ptx_rewrite`, and the fourth when jbs no longer supports Triton 3.8.
 """
 
 from typing import Any
 
 from triton.backends.nvidia.compiler import CUDABackend
+from triton.experimental.gluon.language import shared_memory_descriptor
+
+
+def add_reinterpret() -> None:
+    if not hasattr(shared_memory_descriptor, "reinterpret"):
+        shared_memory_descriptor.reinterpret = shared_memory_descriptor._reinterpret
 
 
 class Backend(CUDABackend):

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import jax_triton
 
-from jbs.core.device import Device
+from jbs.core.device import LEAST_SHARED_MEMORY, Device
 from jbs.core.operand import Operand
 from jbs.launch.config import HOPPER_WARPS, LaunchConfig, power_of_2
 from jbs.launch.describe import is_aligned
@@ -45,7 +45,8 @@ class GemmConfig(LaunchConfig):
             if area > 128 * 128
             else power_of_2(area / 1024, 1, 4)
         )
-        budget = (device.shared_memory // (2 if device.is_hopper and warps < 8 else 1)) - _RESERVED_BYTES
+        shares_sm = warps < 8 and device.shared_memory > LEAST_SHARED_MEMORY
+        budget = device.shared_memory // (2 if shares_sm else 1) - _RESERVED_BYTES
         block_k = min(max_block_k, 16 if is_ieee_float32 else CACHE_LINE // itemsize)
         while block_k > 16 and 3 * (block_m + block_n) * block_k * itemsize > budget:
             block_k //= 2

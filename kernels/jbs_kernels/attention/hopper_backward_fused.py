@@ -77,7 +77,7 @@ def _consumer(
             accs = _step(accs, pipes, inputs, work, step, outputs, WARPGROUP, CALL, CONFIG)
         pipeline.consumer_release(pipes.resident, 0)
         like = resident_tile(pipes, 0, 0, WARPGROUP, CONFIG)
-        staging = outputs[2].index(WARPGROUP)._reinterpret(like.dtype, like.shape, like.layout)
+        staging = outputs[2].index(WARPGROUP).reinterpret(like.dtype, like.shape, like.layout)
         for index in gl.static_range(2):
             tma.store_wait(0)
             tma_at = tma_coords(CALL.results[index], work.matrix, work.start)

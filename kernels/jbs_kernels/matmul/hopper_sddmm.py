@@ -219,7 +219,7 @@ def _compute_tile(
     subtiles = subtiles_of(acc)
     for index in gl.static_range(len(subtiles)):
         if IS_WIDE:
-            buffers = staging.index(2 * last_stage + WARPGROUP)._reinterpret(
+            buffers = staging.index(2 * last_stage + WARPGROUP).reinterpret(
                 out.dtype, [4, WGMMA_M, WGMMA_M], staging.layout
             )
             tile = buffers.index(index)
