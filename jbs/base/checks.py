@@ -44,6 +44,7 @@ def count(name: str, value: Any, limit: int = MAX_EXTENT) -> int:
     """Returns `value` as a Python int from 0 to `limit`."""
     if is_traced(value):
         raise TypeError(f"{name} sets a shape, so it must be a Python int, not a traced value")
+    fixed_shape(name, (value,))
     if not _is_int(value):
         raise TypeError(f"{name} must be an int, got {value!r}")
     number = operator.index(value)
@@ -83,9 +84,19 @@ def dense_array(name: str, value: Any, min_ndim: int = 0) -> jax.Array:
     ):
         raise TypeError(f"{name} must be a dense array, got {type(value).__name__}")
     array = jnp.asarray(value)
+    fixed_shape(name, array.shape)
     if array.ndim < min_ndim:
         raise ValueError(f"{name} must have at least {min_ndim} axes, got shape {array.shape}")
     return array
+
+
+def fixed_shape(name: str, shape: tuple[Any, ...]) -> None:
+    """Refuses the symbolic sizes of `jax.export`."""
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        raise TypeError(
+            f"jbs cannot take symbolic shapes, and {name} has {shape}. It chooses its kernels by shape, so export the "
+            "function once for each shape, or pad the inputs to one"
+        )
 
 
 def features(name: str, value: Any, size: int) -> jax.Array:

@@ -55,7 +55,7 @@ def gathered(x: jax.Array) -> jax.Array:
 def varying_alike(*arrays: Any) -> list[Any]:
     """Under `shard_map`, casts the arrays to vary over every mesh axis that any of them varies over.
 
-    A `custom_vjp` needs this cast, because its gradient is the sum over devices.
+    A hand-written gradient relies on this cast, whose own gradient is the sum over devices.
     """
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     axes = frozenset().union(*varying)

@@ -4,33 +4,36 @@
 
 - lowers to the operation's `forward`, on the chosen backend or on the platform's default;
 - under `vmap`, takes the mapped axis as one more batch axis, so that a kernel is launched only once;
-- under `grad`, becomes a `jax.custom_vjp` around the operation's own `backward`;
+- under `grad` or `jvp`, is followed by its `Derivative`, a linear map made of the operation's own `backward`;
+- transposes, where it is linear, to that `backward` too;
 - on a mesh, runs on each device's shard of the arrays: see `jbs.core.sharding_rule`.
 
-The primitive lies outside `custom_vjp` so that `backward` sees the mapped axis too, and can sum a shared operand's
-gradient while computing it. `backward` calls `apply` again, so the rules nest.
+The primitive is batched before it is differentiated, so `backward` sees the mapped axis too, and can sum a shared
+operand's gradient while computing it. `backward` calls `apply` again, so the rules nest.
 """
 
 import abc
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jbs.base import fingerprint, sharding
+from jbs.base import checks, fingerprint, sharding
 from jbs.base.checks import Shape
 from jbs.core import backends, contexts, partitioner
 from jbs.core.backends import Backend
+from jbs.core.derivative import Derivative, gradients_of
+from jbs.core.derivative import Wanted as Wanted
+from jbs.core.linear import active_tangents
 from jbs.core.operand import Operand
 from jbs.core.sharding_rule import Axes, Name, Placement, ShardingRule, own_layout
 from jbs.sparse.padding import with_rank
-
-type Wanted = tuple[Shape | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Operation(abc.ABC):
     """A function of `Operand`s that broadcasts over their batch axes. Its fields are its static options."""
 
     backend: backends.Choice
+    checkpoint_name: ClassVar[str | None] = None  # by which a policy of `jax.checkpoint` can save the result
 
     @abc.abstractmethod
     def result(self, *operands: Any) -> Any:
@@ -68,8 +72,33 @@ class Operation(abc.ABC):
         """The gradient of each operand's data.
 
         For each operand, `wanted` has the batch shape of its data, or None if its gradient is not needed. A gradient
-        may have a larger batch shape than that, and is then summed down to it.
+        may have a larger batch shape than that, and is then summed down to it. JAX must be able to transpose this
+        function in `cotangent`, unless the operation has a `tangent`.
         """
+
+    def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> Any:
+        """The result's tangent, given those of the operands' data, or None to have JAX derive it from `backward`."""
+        return None
+
+    def is_linear(self, operands: set[int]) -> bool:
+        """Whether the result is linear in those operands together. If it ever is, `residuals` must not read it."""
+        return False
+
+
+class LinearOperation(Operation):
+    """An operation that is linear in all its floating operands together."""
+
+    def is_linear(self, operands: set[int]) -> bool:
+        return True
+
+
+def product_rule(
+    product: Callable[[Operand, Operand], jax.Array], factors: Sequence[Operand], tangents: Sequence[jax.Array | None]
+) -> list[jax.Array]:
+    """The terms of a product's tangent: one for each of its two factors that has a tangent."""
+    (a, b), (da, db) = factors[:2], tangents[:2]
+    terms = [] if da is None else [product(dataclasses.replace(a, data=da), b)]
+    return terms if db is None else [*terms, product(a, dataclasses.replace(b, data=db))]
 
 
 def apply(operation: Operation, *operands: Operand) -> Any:
@@ -106,6 +135,8 @@ def _with_batch_rank(operand: Operand, rank: int) -> Operand:
 
 
 def _bind(operation: Operation, tree: Any, leaves: Sequence[Any]) -> Any:
+    for leaf in leaves:  # `vmap` can add an axis that the public function never saw.
+        checks.fixed_shape(f"an operand of {type(operation).__name__}", leaf.shape)
     bind = _primitive.bind if sharding.explicit_mesh(leaves) is None else _on_explicit_axes
     results = bind(*leaves, operation=operation, tree=tree)
     return jax.tree.unflatten(jax.tree.structure(operation.result(*tree.unflatten(leaves))), results)
@@ -193,52 +224,42 @@ def _batch(leaves: Sequence[Any], axes: Sequence[int | None], **params: Any) -> 
     return results, [0] * len(results)
 
 
+def _wanted(tree: Any, leaves: Sequence[Any], chosen: Container[int]) -> Wanted:
+    """The batch shape of each operand whose data is one of the `chosen` leaves, and None for the others."""
+    pairs = zip(tree.unflatten(leaves), tree.unflatten(range(len(leaves))), strict=True)
+    return tuple(operand.data_batch if index.data in chosen else None for operand, index in pairs)
+
+
 def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, operation: Operation, tree: Any) -> Any:
-    active = {
-        index: tangent
-        for index, tangent in enumerate(tangents)
-        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
-    }
-    wanted = tuple(
-        operand.data_batch if index.data in active else None
-        for operand, index in zip(tree.unflatten(leaves), tree.unflatten(range(len(leaves))), strict=True)
-    )
-
-    def of_active(values: dict[int, Any]) -> list[Any]:
-        operands = tree.unflatten([values.get(index, leaf) for index, leaf in enumerate(leaves)])
-        return jax.tree.leaves(_differentiable(operation, wanted, operands))
-
-    return jax.jvp(of_active, ({index: leaves[index] for index in active},), (active,))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _differentiable(operation: Operation, wanted: Wanted, operands: tuple[Operand, ...]) -> Any:
-    leaves, tree = jax.tree.flatten(operands)
-    return _bind(operation, tree, leaves)
-
-
-def _forward_rule(operation: Operation, wanted: Wanted, operands: tuple[Operand, ...]) -> tuple[Any, Any]:
-    leaves, tree = jax.tree.flatten(operands)
+    active = active_tangents(tangents)
+    wanted = _wanted(tree, leaves, active)
     result = _bind(operation.before_backward(wanted), tree, leaves)
-    templates = tuple(dataclasses.replace(operand, data=None, layout=None) for operand in operands)
-    return result, (operation.residuals(result, *operands), templates)
+    if operation.checkpoint_name is not None:  # Here, the name covers both the result and the residuals made of it.
+        result = jax.tree.map(lambda x: checkpoint_name(x, operation.checkpoint_name), result)
+    results, structure = jax.tree.flatten(result)
+    types = tuple(jax.typeof(x).to_tangent_aval() for x in results)
+    if not active:
+        return results, [ad.Zero(x) for x in types]
+    constants, residuals = jax.tree.flatten(operation.residuals(result, *tree.unflatten(leaves)))
+    return results, Derivative(operation, wanted, residuals, structure, types).tangents(constants, [*active.values()])
 
 
-def _backward_rule(operation: Operation, wanted: Wanted, saved: Any, cotangent: Any) -> tuple[Any]:
-    def sum_to_batch(gradient: Any, batch: Shape | None) -> jax.Array | None:
-        if batch is None:
-            return None
-        axes = [axis for axis, size in enumerate(batch) if size != gradient.shape[axis]]
-        return gradient.sum(axes, keepdims=True) if axes else gradient
+def _transpose(cotangents: Sequence[Any], *leaves: Any, operation: Operation, tree: Any) -> list[Any]:
+    """The transpose of a linear operation is its gradient, which is the same at any point."""
+    unknown = [index for index, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)]
+    # Not zeros, because a gradient may skip the rows whose cotangent is zero.
+    point = [ad.instantiate_zeros(ad.Zero(x.aval)) + 1 if n in unknown else x for n, x in enumerate(leaves)]
+    operands, wanted = tree.unflatten(point), _wanted(tree, point, unknown)
+    if not operation.is_linear({index for index, batch in enumerate(wanted) if batch is not None}):
+        raise TypeError(
+            f"jbs's {type(operation).__name__} is not linear in the arrays that are being transposed. "
+            "To transpose its derivative, use jax.vjp"
+        )
+    cotangent = jax.tree.structure(operation.result(*operands)).unflatten(map(ad.instantiate_zeros, cotangents))
+    gradients = gradients_of(operation, operation.residuals(None, *operands), cotangent, wanted)
+    by_leaf = {x.data: gradient for x, gradient in zip(tree.unflatten(range(len(leaves))), gradients, strict=True)}
+    return [by_leaf.get(index) for index in range(len(leaves))]
 
-    residuals, templates = saved
-    gradients = map(sum_to_batch, operation.backward(residuals, cotangent, wanted), wanted)
-    return (
-        tuple(dataclasses.replace(template, data=data) for template, data in zip(templates, gradients, strict=True)),
-    )
-
-
-_differentiable.defvjp(_forward_rule, _backward_rule)
 
 _primitive = Primitive("jbs")
 _primitive.multiple_results = True
@@ -248,3 +269,4 @@ mlir.register_lowering(_primitive, functools.partial(_lower, on_cuda=False))
 mlir.register_lowering(_primitive, functools.partial(_lower, on_cuda=True), platform="cuda")
 batching.primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose

@@ -77,6 +77,7 @@ def _flag_run(flags: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return first, end, flags.sum(-1, keepdims=True, dtype=jnp.int32) == end - first
 
 
+@jax.jit
 def _id_runs(row_ids: jax.Array, column_ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For each row, a range that contains all the columns with its id, and whether it contains only those.
 

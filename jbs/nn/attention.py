@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from flax.nnx.nn.dtypes import promote_dtype
 
+from jbs.base import checks
 from jbs.masks.mask import Mask, MaskLike, as_mask
 from jbs.ops.attention.api import attention
 from jbs.sparse.layout import Layout
 
+type Rope = Callable[[jax.Array, jax.Array | None], jax.Array]
 
-def attention_fn(mask: MaskLike | None = None) -> Callable[..., jax.Array]:
+
+def attention_fn(mask: MaskLike | None = None, *, rope: Rope | None = None) -> Callable[..., jax.Array]:
     """Returns an `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
     A query sees a key only if both `mask` and the mask passed to the layer's call allow it. The call's mask may be
@@ -22,6 +25,8 @@ def attention_fn(mask: MaskLike | None = None) -> Callable[..., jax.Array]:
     Args:
         mask: The mask that every call shares, such as a sliding window. Pass a mask whose data changes, such as
             document boundaries, to the layer's call instead.
+        rope: An `nnx.RoPE`, which rotates the queries and keys. It goes by the `input_positions` of the layer's call,
+            `[..., length]`, or else by each token's place in the sequence or in the decoding cache.
 
     Example:
         >>> attend = jbs.nn.attention_fn(jbs.masks.window(7))
@@ -30,6 +35,8 @@ def attention_fn(mask: MaskLike | None = None) -> Callable[..., jax.Array]:
         (1, 40, 32)
     """
     shared_mask = None if mask is None else as_mask("mask", mask)
+    if rope is not None and not callable(rope):
+        raise TypeError(f"rope must be an nnx.RoPE or None, got {type(rope).__name__}")
 
     # Linen passes only the keywords that are named here.
     def attend(
@@ -48,24 +55,30 @@ def attention_fn(mask: MaskLike | None = None) -> Callable[..., jax.Array]:
         is_causal: bool = False,
         qk_attn_weights_einsum: Any = None,
         attn_weights_value_einsum: Any = None,
+        input_positions: Any = None,
     ) -> jax.Array:
         if module is not None:
             raise ValueError("jbs never stores the attention weights, so sow_weights must be False")
         if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
             raise ValueError("jbs fuses attention's two products, so the layer must not replace their einsums")
+        if input_positions is not None and rope is None:
+            raise ValueError("input_positions are for rotary embeddings: pass rope=nnx.RoPE() to jbs.nn.attention_fn")
         query, key, value = promote_dtype((query, key, value), dtype=dtype)
-        position: Any = 0
+        position = None
         if mask is not None and not isinstance(mask, Mask | Layout):
             mask = jnp.asarray(mask).astype(bool)
             if query.shape[-3] == 1 < key.shape[-3]:
                 position = _last_visible_key(mask, key.shape[-3])
+        if rope is not None:
+            q_positions, kv_positions = _rotary_positions(query, key, input_positions, position)
+            query, key = _rotated(rope, query, q_positions), _rotated(rope, key, kv_positions)
         return attention(
             query,
             key,
             value,
             mask if shared_mask is None else shared_mask if mask is None else shared_mask & mask,
             is_causal=is_causal,
-            q_offset=position,
+            q_offset=0 if position is None else position,
             bias=bias,
             dropout_rate=0.0 if deterministic else dropout_rate,
             dropout_key=dropout_rng,
@@ -74,6 +87,35 @@ def attention_fn(mask: MaskLike | None = None) -> Callable[..., jax.Array]:
         )
 
     return attend
+
+
+def _rotary_positions(query: jax.Array, key: jax.Array, given: Any, newest: jax.Array | None) -> tuple[Any, Any]:
+    """The positions of the queries and of the keys. None counts from 0, and `newest` is a decoded token's place."""
+    if given is not None:
+        given = checks.dense_array("input_positions", given, 1)
+        if given.shape[-1] != query.shape[-3] or not checks.broadcasts_to(given.shape, query.shape[:-2]):
+            raise ValueError(f"input_positions must be [..., length], here {query.shape[:-2]}, got {given.shape}")
+    if newest is not None:
+        # Flax caches the keys unrotated, and without their positions. Scores depend only on distances, so the places in
+        # the cache serve for any positions that rise by one at each step.
+        return newest[..., None], jnp.arange(key.shape[-3])
+    if given is not None and key.shape[-3] != query.shape[-3]:
+        raise ValueError(
+            f"input_positions serve both queries and keys, which must be as many, got {query.shape[-3]} and "
+            f"{key.shape[-3]}"
+        )
+    return given, given
+
+
+def _rotated(rope: Rope, x: jax.Array, positions: jax.Array | None) -> jax.Array:
+    """Rotates `[..., length, heads, size]` tokens, and keeps their dtype. `rope` takes one sequence's positions."""
+    by_head = x.swapaxes(-3, -2)
+    if positions is None or positions.ndim == 1:
+        rotated = rope(by_head, positions)
+    else:
+        positions = jax.lax.broadcast_to_rank(positions, x.ndim - 2)
+        rotated = jnp.vectorize(rope, signature="(n,t,h),(t)->(n,t,h)")(by_head, positions)
+    return rotated.swapaxes(-3, -2).astype(x.dtype)
 
 
 def _last_visible_key(mask: jax.Array, keys: int) -> jax.Array:

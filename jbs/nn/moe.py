@@ -1,5 +1,6 @@
 """A dropless mixture of experts (MoE) for Flax, which sorts tokens by expert and runs grouped GEMMs."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jbs.base import checks, sharding
 from jbs.base.checks import Shape
+from jbs.core.linear import Arrays, LinearMap
 from jbs.ops.ragged_dot.api import ragged_dot
 from jbs.sparse.targets import as_int32
 
@@ -191,26 +193,21 @@ def _run_experts(
     return (outputs * weights[..., None].astype(jnp.float32)).sum(-2).astype(x.dtype)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _permute_rows(rows: jax.Array, order: jax.Array, inverse: jax.Array, copies: int) -> jax.Array:
-    """Repeats each row `copies` times, and permutes the result by `order`.
-
-    The custom gradient is a gather too. JAX's own would be a scatter-add, whose order of additions is not fixed.
-    """
-    return jnp.take_along_axis(rows, order[..., None] // copies, axis=-2, mode="promise_in_bounds")
+    """Repeats each row `copies` times, and permutes the result by `order`."""
+    return _RowPermutation(copies)((order, inverse), (rows,))[0]
 
 
-def _permute_rows_forward(rows: jax.Array, order: jax.Array, inverse: jax.Array, copies: int) -> tuple[jax.Array, Any]:
-    return _permute_rows(rows, order, inverse, copies), (order, inverse)
+@dataclasses.dataclass(frozen=True)
+class _RowPermutation(LinearMap):
+    """Its transpose is a gather too. JAX's own would be a scatter-add, whose order of additions is not fixed."""
 
+    copies: int
 
-def _permute_rows_backward(copies: int, permutation: Any, cotangent: jax.Array) -> tuple[jax.Array, None, None]:
-    (order, inverse), (*shards, assignments, width) = permutation, cotangent.shape
-    return (
-        _permute_rows(cotangent, inverse, order, 1).reshape(*shards, assignments // copies, copies, width).sum(-2),
-        None,
-        None,
-    )
+    def apply(self, constants: Arrays, inputs: Arrays) -> Arrays:
+        return [jnp.take_along_axis(inputs[0], constants[0][..., None] // self.copies, -2, mode="promise_in_bounds")]
 
-
-_permute_rows.defvjp(_permute_rows_forward, _permute_rows_backward)
+    def transpose(self, constants: Arrays, cotangents: Arrays) -> Arrays:
+        (order, inverse), (*shards, assignments, width) = constants, cotangents[0].shape
+        rows = _permute_rows(cotangents[0], inverse, order, 1)
+        return [rows.reshape(*shards, assignments // self.copies, self.copies, width).sum(-2)]

@@ -119,7 +119,9 @@ def _plain_float64():
         yield
 
 
-def check(fn, reference, *inputs, out=None, dtype=None, tolerance=None, floor=0, neighbours=0, transform=jax.jit):
+def check(
+    fn, reference, *inputs, out=None, dtype=None, tolerance=None, floor=0, neighbours=0, transform=jax.jit, jvp=False
+):
     """Requires `fn` to match `reference` in its result and in the gradient of every input.
 
     Padding holds NaN in the inputs and the cotangent, and must be zero in the result and the gradients.
@@ -134,6 +136,7 @@ def check(fn, reference, *inputs, out=None, dtype=None, tolerance=None, floor=0,
         floor: The least size that the tolerance is a share of, for whole arrays that can cancel to nothing.
         neighbours: As for `row_scales`.
         transform: Wraps the whole computation.
+        jvp: Whether to check forward mode too.
     """
     operands = [x.operand for x in inputs]
     layouts = [getattr(x, "layout", None) for x in operands]
@@ -178,6 +181,20 @@ def check(fn, reference, *inputs, out=None, dtype=None, tolerance=None, floor=0,
         assert actual.dtype == x.values.dtype
         gradient = x.pattern.pack(gradient, actual.shape[-3], 0) if x.pattern else gradient
         assert_close(actual, gradient, tolerance, floor, neighbours)
+    if jvp:
+        rng = np.random.default_rng(2)
+        tangents = [Input.random(rng, x.values.shape, x.pattern, x.values.dtype) for x in inputs]
+        with _plain_float64():
+            wide = [x.values.astype(np.float64) for x in tangents]
+            expected = np.asarray(jax.jit(lambda *x: jax.jvp(dense_reference, *x)[1])((values,), (wide,)))
+
+        def tangent_of(leaves, layouts, tangents):
+            return jax.jvp(lambda leaves: of_leaves(leaves, layouts)[0], (leaves,), (tangents,))[1]
+
+        actual = transform(tangent_of)(leaves, layouts, [getattr(x.operand, "blocks", x.operand) for x in tangents])
+        assert actual.dtype == shape.dtype
+        expected = expected if out is None else out.pack(expected, shape.shape[-3], 0)
+        assert_close(actual, expected, tolerance, floor, neighbours)
 
 
 def portable():

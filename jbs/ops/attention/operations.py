@@ -15,12 +15,15 @@ from jbs.ops.attention.dispatch import implementation
 from jbs.ops.attention.problem import DIFFERENTIABLE, Problem, Statistics, Structure
 from jbs.sparse import padding
 
+_WAY_ROUND = "for one, write attention with jbs.matmul and jbs.softmax"
+
 
 @dataclasses.dataclass(frozen=True)
 class Attention(Operation):
     """Computes a `Problem`'s output, its log-sum-exp, and the rounding error of that log-sum-exp (`residue`)."""
 
     structure: Structure
+    checkpoint_name = "jbs.attention"
 
     def result(self, *operands: Operand) -> Any:
         problem = self.structure.join(operands)
@@ -73,6 +76,11 @@ class Attention(Operation):
         by_index = {index_of[name]: gradient for name, gradient in gradients.items()}
         return [by_index.get(index) for index in range(len(operands))]
 
+    def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> Any:
+        raise NotImplementedError(
+            f"jbs.attention has no forward-mode derivative, which jvp, jacfwd and hessian need: {_WAY_ROUND}"
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class AttentionGradients(Operation):
@@ -114,9 +122,10 @@ class AttentionGradients(Operation):
         return None
 
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
-        raise NotImplementedError(
-            "jbs.attention has no second derivative: for one, write attention with jbs.matmul and jbs.softmax"
-        )
+        raise NotImplementedError(f"jbs.attention has no second derivative: {_WAY_ROUND}")
+
+    def is_linear(self, operands: set[int]) -> bool:
+        return True  # Only forward mode transposes it, and `backward` then says what is missing.
 
 
 def _axes(problem: Problem, operands: dict[int, str], results: list[str]) -> Axes:

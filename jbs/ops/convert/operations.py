@@ -11,12 +11,12 @@ import jax.numpy as jnp
 
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, dense_result, joint_batch, sparse_result
-from jbs.core.operation import Operation, Wanted, after_summing, apply, summed_axes
+from jbs.core.operation import LinearOperation, Wanted, after_summing, apply, summed_axes
 from jbs.ops.convert.dispatch import implementation
 from jbs.sparse import padding
 
 
-class ToSparse(Operation):
+class ToSparse(LinearOperation):
     """Gathers the blocks of a dense operand that the second operand's layout stores."""
 
     def result(self, *operands: Operand) -> jax.ShapeDtypeStruct:
@@ -39,7 +39,7 @@ class ToSparse(Operation):
 
 
 @dataclasses.dataclass(frozen=True)
-class ToDense(Operation):
+class ToDense(LinearOperation):
     """Makes a sparse operand dense, and sums it over the batch axes `summed`. The second operand is the 1 x 1 fill."""
 
     summed: tuple[int, ...] = ()

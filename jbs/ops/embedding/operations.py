@@ -46,6 +46,9 @@ class Lookup(Operation):
             self.plan, _broadcast_tables(operands[4:]), _bags(operands), self.dtype
         )
 
+    def is_linear(self, operands: set[int]) -> bool:
+        return operands == {2} or 2 not in operands
+
     def residuals(self, result: Any, *operands: Operand) -> Any:
         return operands
 
@@ -75,6 +78,9 @@ class WeightGradient(Operation):
         return implementation(backend).weight_gradient(
             self.plan, _broadcast_tables(operands[4:]), _bags(operands), operands[3].data
         )
+
+    def is_linear(self, operands: set[int]) -> bool:
+        return operands == {3} or 3 not in operands
 
     def residuals(self, result: Any, *operands: Operand) -> Any:
         return operands
@@ -164,6 +170,9 @@ class DenseGradient(Operation):
         if entries is None:
             return jax.tree.map(jnp.zeros_like, self.result(*operands))
         return implementation(backend).dense_gradient(entries, self.dtype)
+
+    def is_linear(self, operands: set[int]) -> bool:
+        return len(operands) == 1
 
     def residuals(self, result: Any, *operands: Operand) -> Any:
         return operands

@@ -11,7 +11,7 @@ import numpy as np
 from jbs.base.checks import Shape
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, joint_batch, of_one_rank, sparse_result, without_axis
-from jbs.core.operation import Operation, Wanted, after_summing, apply, summed_axes
+from jbs.core.operation import LinearOperation, Operation, Wanted, after_summing, apply, summed_axes
 from jbs.core.sharding_rule import Axes, Name, divided
 from jbs.ops.indexing.dispatch import implementation
 from jbs.sparse import padding
@@ -29,7 +29,7 @@ def _overflow(batch: Shape, axis: int, source: Operand, out: Operand) -> jax.Arr
 
 
 @dataclasses.dataclass(frozen=True)
-class Gather(Operation):
+class Gather(LinearOperation):
     """Gathers the entries of a sparse operand that a second operand indexes.
 
     Attributes:
@@ -84,7 +84,7 @@ class Gather(Operation):
 
 
 @dataclasses.dataclass(frozen=True)
-class Scatter(Operation):
+class Scatter(LinearOperation):
     """Scatters a sparse operand to the indices in a second operand, onto the layout of a third.
 
     With `adds`, entries that collide are summed, and otherwise the last one wins. The other fields are as in `Gather`.

@@ -74,6 +74,9 @@ class LogitsGradient(Operation):
             d_temperature = jnp.where(h == 0, 0, h * stats.variance / temperature) - from_g.sum(-1, keepdims=True)
         return d_logits, d_temperature
 
+    def is_linear(self, operands: set[int]) -> bool:
+        return operands <= {3, 4}
+
     def residuals(self, result: Any, *operands: Operand) -> Any:
         return operands[:5]
 

@@ -1,7 +1,10 @@
 """The `Operation`s for SpMM, SDDMM and SpGEMM, and their gradients, which are again products of these kinds."""
 
 import dataclasses
+import functools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +15,7 @@ from jbs.base import checks
 from jbs.base.checks import Shape
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, dense_result, joint_batch, sparse_result
-from jbs.core.operation import Operation, Wanted, after_summing, apply, summed_axes
+from jbs.core.operation import Operation, Wanted, after_summing, apply, product_rule, summed_axes
 from jbs.core.sharding_rule import Axes, product_axes
 from jbs.ops.matmul.dispatch import implementation
 from jbs.sparse import padding
@@ -25,6 +28,7 @@ class Matmul(Operation):
     dtype: Any
     precision: Precision
     summed: tuple[int, ...] = ()
+    checkpoint_name = "jbs.matmul"
 
     def _describe(self, a: Operand, b: Operand, out: Operand) -> Operand:
         batch = after_summing(joint_batch(a, b, out), self.summed)
@@ -55,6 +59,15 @@ class Matmul(Operation):
         a, b, out_layout = residuals
         g = Operand(cotangent.astype(a.data.dtype), out_layout)
         return [self._gradient(a, wanted[0], g, b.T), self._gradient(b, wanted[1], a.T, g), None]
+
+    def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> jax.Array:
+        """The transpose of `backward` would round it to the operands' dtype, which may be narrower than the result's."""
+        product, out = Matmul(self.backend, self.dtype, self.precision, self.summed), Operand(None, residuals[2])
+        terms = product_rule(lambda a, b: apply(product, a, b, out), residuals, tangents)
+        return functools.reduce(operator.add, terms if tangents[2] is None else [*terms, tangents[2]])
+
+    def is_linear(self, operands: set[int]) -> bool:
+        return not operands >= {0, 1}
 
     def _gradient(self, x: Operand, batch: Shape | None, left: Operand, right: Operand) -> jax.Array | None:
         """The gradient of `x`: `left @ right` with the layout and transposition of `x`, or None if it is not wanted."""

@@ -1,6 +1,9 @@
 """The `Operation`s for the grouped GEMM and for its weight gradient, and the gradients of both."""
 
 import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,20 +13,32 @@ from jax.lax import Precision
 from jbs.base.checks import Shape
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, Stack, joint_batch
-from jbs.core.operation import Operation, Wanted, after_summing, apply, summed_axes
+from jbs.core.operation import Operation, Wanted, after_summing, apply, product_rule, summed_axes
 from jbs.core.sharding_rule import Axes
 from jbs.ops.ragged_dot.dispatch import implementation
 
 
-@dataclasses.dataclass(frozen=True)
-class RaggedDot(Operation):
-    """Multiplies each group of rows of `x` by its matrix of `w`, which may be transposed.
+class _GroupedProduct(Operation):
+    """A product of the first two operands. The third holds the group bounds."""
 
-    The third operand holds the group bounds.
-    """
+    def residuals(self, result: jax.Array, *operands: Operand) -> Any:
+        return operands
+
+    def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> jax.Array:
+        terms = product_rule(lambda a, b: apply(self, a, b, residuals[2]), residuals, tangents)
+        return functools.reduce(operator.add, terms)
+
+    def is_linear(self, operands: set[int]) -> bool:
+        return len(operands) == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class RaggedDot(_GroupedProduct):
+    """Multiplies each group of rows of `x` by its matrix of `w`, which may be transposed."""
 
     dtype: Any
     precision: Precision
+    checkpoint_name = "jbs.ragged_dot"
 
     def result(self, *operands: Operand) -> jax.ShapeDtypeStruct:
         x, w, _ = operands
@@ -37,9 +52,6 @@ class RaggedDot(Operation):
         if w.data.size == 0:
             return jnp.zeros_like(out)
         return implementation(backend).ragged_dot(x, w, bounds, Operand(out), self.precision)
-
-    def residuals(self, result: jax.Array, *operands: Operand) -> Any:
-        return operands
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
         x, w, bounds = residuals
@@ -55,7 +67,7 @@ class RaggedDot(Operation):
 
 
 @dataclasses.dataclass(frozen=True)
-class RaggedDotWeightGradient(Operation):
+class RaggedDotWeightGradient(_GroupedProduct):
     """The weight gradient: `x.T @ y` over the rows of each group, summed over the batch axes in `summed`."""
 
     dtype: Any
@@ -75,9 +87,6 @@ class RaggedDotWeightGradient(Operation):
         if 0 in (x.shape[0], *joint_batch(*operands)):
             return jnp.zeros_like(out)
         return implementation(backend).weight_gradient(x, y, bounds, Stack(out), self.precision)
-
-    def residuals(self, result: jax.Array, *operands: Operand) -> Any:
-        return operands
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
         x, y, bounds = residuals

@@ -11,7 +11,7 @@ import numpy as np
 from jbs.base.checks import Shape
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, joint_batch, of_one_rank, sparse_result
-from jbs.core.operation import Operation, Wanted, after_summing, apply, summed_axes
+from jbs.core.operation import LinearOperation, Operation, Wanted, after_summing, apply, summed_axes
 from jbs.core.sharding_rule import Axes, Name, divided
 from jbs.ops.rearrange.dispatch import implementation
 from jbs.ops.rearrange.problem import Rearrangement
@@ -20,7 +20,7 @@ from jbs_kernels.rearrange.specs import Partition
 
 
 @dataclasses.dataclass(frozen=True)
-class Rearrange(Operation):
+class Rearrange(LinearOperation):
     """Merges a sparse operand's parts, or splits it into parts, onto the layout of a second operand.
 
     The parts lie along the last two batch axes, on which the whole matrix has size 1. A part that broadcasts along them

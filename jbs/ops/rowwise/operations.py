@@ -13,7 +13,7 @@ from jbs.base.checks import Shape
 from jbs.core import backends
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, dense_result, joint_batch, sparse_result, sum_dtype
-from jbs.core.operation import Operation, Wanted, after_summing, apply, summed_axes
+from jbs.core.operation import LinearOperation, Operation, Wanted, after_summing, apply, summed_axes
 from jbs.ops.convert.operations import ToDense
 from jbs.ops.rowwise.dispatch import implementation
 from jbs.ops.rowwise.xla import at_blocks
@@ -50,6 +50,9 @@ class Softmax(Operation):
 class SoftmaxGradient(Softmax):
     """`y * (g - sum(y * g))` along rows: the gradient of `y = softmax(x)` for a cotangent `g`."""
 
+    def is_linear(self, operands: set[int]) -> bool:
+        return operands == {1}
+
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         return operands
 
@@ -83,7 +86,7 @@ def row_sums(backend: backends.Choice, x: Operand, summed: tuple[int, ...] = ())
 
 
 @dataclasses.dataclass(frozen=True)
-class BroadcastAdd(Operation):
+class BroadcastAdd(LinearOperation):
     """Evaluates one addend, or the sum or difference of two, at the stored entries of the last operand's layout.
 
     An addend is either on that layout too, or dense with matrices that broadcast. A lone addend is a row, a column or a
@@ -133,7 +136,7 @@ class BroadcastAdd(Operation):
 
 
 @dataclasses.dataclass(frozen=True)
-class RowSum(Operation):
+class RowSum(LinearOperation):
     """The `[..., M, 1]` sums of a sparse operand's rows, also summed over the batch axes `summed`."""
 
     summed: tuple[int, ...] = ()
@@ -168,6 +171,9 @@ def _reduce_rows(backend: Backend, x: Operand, out: Operand, *, maximum: bool) -
 class RowMax(RowSum):
     """The `[..., M, 1]` maxima of a sparse operand's rows."""
 
+    def is_linear(self, operands: set[int]) -> bool:
+        return False
+
     def forward(self, backend: Backend, *operands: Operand) -> jax.Array:
         return _reduce_rows(backend, operands[0], Operand(self.result(*operands)), maximum=True)
 
@@ -176,8 +182,9 @@ class RowMax(RowSum):
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
         x, row_max = residuals
-        is_max = x.data == broadcast_to_blocks(self.backend, jax.lax.stop_gradient(row_max), x.layout)
+        maxima = broadcast_to_blocks(self.backend, jax.lax.stop_gradient(row_max), x.layout)
+        is_max = x.data == maxima
         ties = row_sums(self.backend, Operand(is_max.astype(jnp.int32), x.layout))
-        shares = (cotangent.astype(jnp.float32) / jnp.maximum(ties, 1).astype(jnp.float32)).astype(cotangent.dtype)
-        shares = broadcast_to_blocks(self.backend, jnp.where(jnp.isnan(row_max), jnp.nan, shares), x.layout)
-        return [jnp.where(is_max | jnp.isnan(shares), shares, 0)]
+        divisor = jnp.where(jnp.isnan(row_max), jnp.nan, jnp.maximum(ties, 1).astype(jnp.float32))
+        shares = (cotangent.astype(jnp.float32) / divisor).astype(cotangent.dtype)
+        return [jnp.where(is_max | jnp.isnan(maxima), broadcast_to_blocks(self.backend, shares, x.layout), 0)]
