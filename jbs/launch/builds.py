@@ -33,7 +33,7 @@ class Build:
     num_ctas: int
     capability: int
     shared_memory: int
-    scratch: list[int | None]  # the size and alignment of the global memory that Triton wants for itself
+    scratch: list[int]  # the size and alignment of any global memory that Triton wants for itself
     descriptors: list[dict[str, Any]]  # the swizzle, tile and dtype of each TMA descriptor
     ptx: str
     cubin: bytes = b""  # empty if assembling is left to JAX

@@ -1,4 +1,4 @@
-"""Has jax-triton take jbs's kernels from `builds`, which compiles them with the patched backends.
+"""Has jax-triton take jbs's kernels from `builds`, and compiles them with the other patches applied.
 
 Other kernels in the process are left alone.
 
@@ -8,37 +8,27 @@ its private `get_or_create_kernel`. A test fails if that method's signature chan
 Delete when the other patches of the compiler are all gone, and jax-triton keeps kernels on disk.
 """
 
+import atexit
 import functools
 from typing import Any
 
 from jax_triton import triton_lib
-from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.nvidia.compiler import CUDABackend
+from triton.compiler import ASTSource
 from triton.experimental.gluon import GluonJITFunction
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from jbs.launch import builds
 from jbs.launch.patches import gluon, linker, packed_integers, ptx_rewrite
 
-
-class _TritonBackend(CUDABackend):
-    job: builds.Job
-
-    def make_llir(self, module: Any, metadata: Any, *args: Any) -> Any:
-        self.job.descriptors.set_result(metadata["tensordesc_meta"])
-        return super().make_llir(module, metadata, *args)
-
-    def make_ptx(self, *args: Any) -> str:
-        return packed_integers.unpack(super().make_ptx(*args))
-
-
-class _GluonBackend(gluon.Backend, _TritonBackend):
-    def make_ptx(self, *args: Any) -> str:
-        return ptx_rewrite.rewrite(super().make_ptx(*args))
+_TENSOR_MEMORY_COLUMNS = 512  # on Blackwell. A kernel that asks for more would hang.
 
 
 @functools.cache
 def install() -> None:
     gluon.add_reinterpret()
+    atexit.register(gluon.release_layouts)
     original = triton_lib.TritonFunction.get_or_create_kernel
 
     @functools.wraps(original)
@@ -63,20 +53,35 @@ def _request(
     metaparams: dict[str, Any],
 ) -> tuple[Any, Any, Any]:
     """Returns what jax-triton's lowering needs: a kernel, its arguments' attributes, and its TMA descriptors."""
-    sizes = backend_options["num_warps"], backend_options["num_ctas"], compute_capability
-    target = make_target(compute_capability, backend_options["num_ctas"])
-    backend = (_GluonBackend if isinstance(function.fn, GluonJITFunction) else _TritonBackend)(target)
-    names = function.non_constexpr_param_names
+    kernel, sizes = function.fn, (backend_options["num_warps"], backend_options["num_ctas"], compute_capability)
+    backend_type = gluon.Backend if isinstance(kernel, GluonJITFunction) else CUDABackend
+    backend = backend_type(make_target(compute_capability, backend_options["num_ctas"]))
+    names, options = function.non_constexpr_param_names, backend.parse_options(dict(backend_options))
     spec = triton_lib.KernelSpecialization.build(names, args, arg_dtypes, in_tree, objpaths, metaparams, backend)
-
-    def compile_to_ptx(job: builds.Job) -> builds.Build:
-        backend.job = job
-        result = function._compile_kernel(spec, target, backend, backend_options)[-1]
-        scratch = [result.global_scratch_size, result.global_scratch_align]
-        descriptors = result.tensordesc_meta
-        return builds.Build(result.name, *sizes, result.shared_mem_bytes, scratch, descriptors, result.binary)
-
-    options = backend.parse_options(dict(backend_options)), get_cache_invalidating_env_vars()
-    job = builds.request((function.fn.fn.__module__, function.name, spec, sizes, options), compile_to_ptx)
+    identity = kernel.fn.__module__, function.name, spec, sizes, options, get_cache_invalidating_env_vars()
+    job = builds.request(identity, functools.partial(_compile, kernel, spec, backend, options, sizes))
     has_descriptors = any(isinstance(arg, triton_lib.TensorDescriptor) for arg in args)
     return linker.kernel_of(job, function.name, *sizes), spec.attrs, job.descriptors.result() if has_descriptors else ()
+
+
+def _compile(
+    kernel: Any, spec: Any, backend: Any, options: Any, sizes: tuple[int, int, int], job: builds.Job
+) -> builds.Build:
+    """Runs Triton's stages as far as PTX. jax-triton would also print each stage's IR, while holding the GIL."""
+    is_gluon, context = isinstance(kernel, GluonJITFunction), ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    source = (GluonASTSource if is_gluon else ASTSource)(kernel, spec.signature, spec.constants, spec.attrs)
+    codegen = backend.get_codegen_implementation(options)
+    module = source.make_ir(backend.target, options, codegen, backend.get_module_map(), context)
+    found: dict[str, Any] = {}
+    settings = found, options, backend.target.arch
+    module = backend.make_ttgir(backend.make_ttir(module, *settings), *settings)
+    job.descriptors.set_result(found["tensordesc_meta"])
+    ptx = packed_integers.unpack(backend.make_ptx(backend.make_llir(module, *settings), *settings))
+    if found["tmem_size"] > _TENSOR_MEMORY_COLUMNS:
+        raise RuntimeError(f"{found['name']} needs more tensor memory than this GPU has: set JBS_BACKEND=xla")
+    size = found["global_scratch_size"]
+    scratch = [size, found["global_scratch_align"]] if size else []
+    ptx = ptx_rewrite.rewrite(ptx) if is_gluon else ptx
+    return builds.Build(found["name"], *sizes, found["shared"], scratch, found["tensordesc_meta"], ptx)

@@ -1,4 +1,4 @@
-"""A compiler backend that corrects how jax-triton 0.4.1 compiles Gluon kernels.
+"""Corrects how Gluon kernels are compiled.
 
 Reasons:
 
@@ -9,12 +9,16 @@ Reasons:
   This backend runs Gluon's own passes.
 - The programs of a cluster must be launched together but compiled singly. `ptx_rewrite` joins them.
 - Triton 3.8 keeps the method `reinterpret` of shared memory private.
+- Triton 3.9's compiler never releases Gluon's layout classes. Through their modules they keep its native types alive,
+  and Python then ends with a page of "nanobind: leaked" messages. Emptying those modules at exit breaks the chain.
 
 Delete the first two corrections when jax-triton launches with the compiled kernel's own number of warps and runs
 Gluon's passes. A test fails once the number of warps no longer needs correcting. Delete the third together with the
-cluster rewrites in `ptx_rewrite`, and the fourth when jbs no longer supports Triton 3.8.
+cluster rewrites in `ptx_rewrite`, the fourth when jbs no longer supports Triton 3.8, and the last when a process that
+compiled a Gluon kernel ends in silence without it.
 """
 
+import sys
 from typing import Any
 
 from triton.backends.nvidia.compiler import CUDABackend
@@ -24,6 +28,12 @@ from triton.experimental.gluon.language import shared_memory_descriptor
 def add_reinterpret() -> None:
     if not hasattr(shared_memory_descriptor, "reinterpret"):
         shared_memory_descriptor.reinterpret = shared_memory_descriptor._reinterpret
+
+
+def release_layouts() -> None:
+    for name, module in list(sys.modules.items()):
+        if name.startswith("triton.experimental.gluon.language") and name.endswith(("._layouts", ".blackwell")):
+            vars(module).clear()
 
 
 class Backend(CUDABackend):

@@ -17,4 +17,4 @@ _UNPACKED = (
 
 
 def unpack(ptx: str) -> str:
-    return _PACKED.sub(_UNPACKED, ptx)
+    return _PACKED.sub(_UNPACKED, ptx) if "s16x2" in ptx or "u16x2" in ptx else ptx  # The search is slow.

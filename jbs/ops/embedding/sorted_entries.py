@@ -119,18 +119,18 @@ class SortedEntries:
         return jnp.where(segment_ids < bounds[1:], rows, -1).reshape((*self.batch, capacity))
 
 
-def optimizer_step(
-    rows: jax.Array, state: jax.Array | None, gradient: jax.Array, rates: jax.Array
+def optimizer_change(
+    state: jax.Array | None, gradient: jax.Array, rates: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
-    """Applies SGD or, given a `[..., R]` state, row-wise Adagrad to `[..., R, width]` rows.
+    """What SGD or, given a `[..., R]` state, row-wise Adagrad adds to rows that have that `[..., R, width]` gradient.
 
-    Returns the new rows in float32, and the new state. `rates` is `[..., 3]`: the learning rate, epsilon, and the step
-    count, which seeds the stochastic rounding of 16-bit tables.
+    Also returns the new state. `rates` is `[..., 3]`: the learning rate, epsilon, and the step count, which seeds the
+    stochastic rounding of 16-bit tables.
     """
     rate, eps = rates[..., :1], rates[..., 1:2]
     if state is not None:
-        state = state + (gradient * gradient).sum(-1) / max(rows.shape[-1], 1)
+        state = state + (gradient * gradient).sum(-1) / max(gradient.shape[-1], 1)
         # The inner `where`s keep the derivative finite for a row that has had no gradient.
         divisor = jnp.where(state == 0, 0, jnp.sqrt(jnp.where(state == 0, 1, state))) + eps
         rate = jnp.where(divisor == 0, 0, rate / jnp.where(divisor == 0, 1, divisor))
-    return rows.astype(jnp.float32) - rate[..., None] * gradient, state
+    return -rate[..., None] * gradient, state

@@ -16,7 +16,7 @@ from jbs.core.operation import Operation, Wanted, apply
 from jbs.core.sharding_rule import Axes
 from jbs.ops.embedding.dispatch import implementation
 from jbs.ops.embedding.operations import ABSENT, FLOAT32, DenseGradient, Gradients, GradientSource
-from jbs.ops.embedding.sorted_entries import optimizer_step
+from jbs.ops.embedding.sorted_entries import optimizer_change
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +82,9 @@ class Step(Operation):
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> Gradients:
         def dense_step(gradients: Any, rates: jax.Array, arrays: list[jax.Array]) -> tuple[jax.Array, ...]:
             tables, states = arrays[: len(gradients)], arrays[len(gradients) :]
-            pairs = [
-                optimizer_step(x, states[n] if states else None, gradients[n], rates) for n, x in enumerate(tables)
-            ]
-            results = jax.tree.leaves(list(zip(*pairs, strict=True)))
+            pairs = [optimizer_change(states[n] if states else None, x, rates) for n, x in enumerate(gradients)]
+            results = [x.astype(jnp.float32) + change for x, (change, _) in zip(tables, pairs, strict=True)]
+            results += [state for _, state in pairs if state is not None]
             return tuple(
                 jnp.broadcast_to(x, like.shape).astype(like.dtype) for x, like in zip(results, cotangent, strict=True)
             )

@@ -1,4 +1,4 @@
-"""Pooled lookups and their gradients in plain JAX, as segment sums over one feature or table at a time."""
+"""Pooled lookups and their gradients in plain JAX, as one segment sum for each width of table."""
 
 import functools
 import math
@@ -7,21 +7,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jbs.base.checks import Shape
 from jbs.ops.common.random_bits import rounded_stochastically
-from jbs.ops.embedding import xla_segment_sum
-from jbs.ops.embedding.problem import Arrays, BagMembership, Bags, Feature, Plan, batch_indices
-from jbs.ops.embedding.sorted_entries import SortedEntries, optimizer_step
+from jbs.ops.embedding import xla_tables
+from jbs.ops.embedding.problem import Arrays, BagMembership, Bags, Plan, batch_indices
+from jbs.ops.embedding.sorted_entries import SortedEntries, optimizer_change
+from jbs.ops.embedding.xla_segment_sum import Chunk, Ranges, chunk_size, for_each_chunk, segment_sum
 from jbs.ops.quantize.xla import dequantize
 
 
 def pooled_lookup(plan: Plan, tables: Arrays, bags: Bags, dtype: Any) -> jax.Array:
 
     def one(request: _Request) -> jax.Array:
-        parts = [request.pool(feature, dtype) for feature in plan.features]
-        joined = jnp.concatenate(parts, axis=1) if plan.is_concatenated else jnp.concatenate([x.ravel() for x in parts])
-        return joined.reshape(plan.units, plan.unit)
+        return functools.reduce(request.pool, request.features, jnp.zeros((plan.units, plan.unit), dtype))
 
     return _for_each_request(one, plan, tables, bags, jnp.zeros((0, 0)))
 
@@ -30,7 +30,7 @@ def weight_gradient(plan: Plan, tables: Arrays, bags: Bags, cotangent: jax.Array
 
     def one(request: _Request) -> jax.Array:
         return functools.reduce(
-            request.weight_gradients, plan.features, jnp.zeros(request.bags.indices.shape, jnp.float32)
+            request.weight_gradients, request.features, jnp.zeros(request.bags.indices.shape, jnp.float32)
         )
 
     return _for_each_request(one, plan, tables, bags, cotangent)
@@ -79,62 +79,68 @@ class _Request:
     def __init__(self, plan: Plan, tables: Arrays, batch_index: jax.Array, bags: Bags, cotangent: jax.Array) -> None:
         self.plan, self.tables, self.batch_index, self.bags, self.cotangent = plan, tables, batch_index, bags, cotangent
         self.membership = BagMembership.of(plan, bags)
+        heights, widths = plan.catalog.effective_heights, plan.catalog.widths
+        groups = xla_tables.by_width(widths[x.table] if x.bags and heights[x.table] else 0 for x in plan.features)
+        # For each width, the features that have work to do, as the rows of an array whose columns are their fields.
+        self.features = {
+            width: np.array([plan.features[index] for index in members], np.int32) for width, members in groups.items()
+        }
 
-    def pool(self, feature: Feature, dtype: Any) -> jax.Array:
-        """Returns the feature's pooled `[bags, width]` result."""
+    def pool(self, result: jax.Array, width: int) -> jax.Array:
+        """Returns `result` with the pooled rows of the features of that width written into it."""
 
-        def load_rows(positions: jax.Array) -> jax.Array:
-            rows, weights = self._rows(feature, positions), self.bags.weights
-            rows = rows if weights is None else rows * weights[positions, None].astype(jnp.float32)
-            return jnp.where(self.membership.is_valid[positions, None], rows, 0)
+        def load_rows(chunk: Chunk) -> jax.Array:
+            rows, weights = self._rows(width, chunk), self.bags.weights
+            rows = rows if weights is None else rows * weights[chunk.positions, None].astype(jnp.float32)
+            return jnp.where(self.membership.is_valid[chunk.positions, None], rows, 0)
 
-        def store(result: jax.Array, positions: jax.Array, is_last: jax.Array, sums: jax.Array) -> jax.Array:
-            bags = jnp.where(is_last, self.membership.bag[positions] - feature.first_bag, feature.bags)
-            return result.at[bags].set(self._divide_if_mean(sums, positions).astype(dtype), mode="drop")
+        def store(result: jax.Array, chunk: Chunk, is_last: jax.Array, sums: jax.Array) -> jax.Array:
+            units = jnp.where(is_last, self._first_units(width, chunk), -1)[:, None]
+            values = self._divide_if_mean(sums, chunk).astype(result.dtype).reshape(len(sums), -1, self.plan.unit)
+            numbers = jax.lax.ScatterDimensionNumbers((1, 2), (), (0,))
+            return jax.lax.scatter(result, units, values, numbers, mode="drop")
 
-        zeros = jnp.zeros((feature.bags, self.plan.catalog.widths[feature.table]), dtype)
-        if self._is_empty(feature):
-            return zeros
-        return xla_segment_sum.segment_sum(self.membership.bag, *self._range(feature), load_rows, store, zeros)
+        return segment_sum(self.membership.bag, self._ranges(width), width, load_rows, store, result)
 
-    def weight_gradients(self, result: jax.Array, feature: Feature) -> jax.Array:
-        """Returns `result` with the gradients of this feature's weights written into it."""
+    def weight_gradients(self, result: jax.Array, width: int) -> jax.Array:
+        """Returns `result` with the weights' gradients for the features of that width written into it."""
 
-        def step(positions: jax.Array, is_inside: jax.Array, result: jax.Array) -> jax.Array:
-            rows = self._rows(feature, positions)
-            sources = feature.start + (self.membership.bag[positions] - feature.first_bag) * feature.stride
-            products = (rows * rows_at(self.cotangent, sources, rows.shape[1])).sum(1, keepdims=True)
-            targets = jnp.where(is_inside & self.membership.is_valid[positions], positions, len(result))
-            return result.at[targets].set(self._divide_if_mean(products, positions)[:, 0], mode="drop")
+        def step(chunk: Chunk, result: jax.Array) -> jax.Array:
+            cotangents = rows_at(self.cotangent, self._first_units(width, chunk), width)
+            products = (self._rows(width, chunk) * cotangents).sum(1, keepdims=True)
+            is_used = chunk.is_inside & self.membership.is_valid[chunk.positions]
+            targets = jnp.where(is_used, chunk.positions, len(result))
+            return result.at[targets].set(self._divide_if_mean(products, chunk)[:, 0], mode="drop")
 
-        return (
-            result if self._is_empty(feature) else xla_segment_sum.for_each_chunk(*self._range(feature), step, result)
-        )
+        return for_each_chunk(self._ranges(width), step, result)
 
-    def _is_empty(self, feature: Feature) -> bool:
-        return not (feature.bags and self.plan.catalog.effective_heights[feature.table])
+    def _ranges(self, width: int) -> Ranges:
+        """The positions of each feature's indices."""
+        _, first_bags, bags, _, _ = self.features[width].T
+        size = chunk_size(len(self.bags.indices), len(self.plan.features), width)
+        return Ranges(self.bags.offsets[first_bags], self.bags.offsets[first_bags + bags], size)
 
-    def _range(self, feature: Feature) -> tuple[jax.Array, jax.Array, int]:
-        """The start and stop of the feature's indices, and the size of the chunks to read them in."""
-        offsets, width = self.bags.offsets, self.plan.catalog.widths[feature.table]
-        size = xla_segment_sum.chunk_size(len(self.bags.indices), len(self.plan.features), width)
-        return offsets[feature.first_bag], offsets[feature.first_bag + feature.bags], size
+    def _first_units(self, width: int, chunk: Chunk) -> jax.Array:
+        """Where in the result each position's bag begins."""
+        _, first_bag, _, start, stride = jnp.asarray(self.features[width])[chunk.range]
+        return start + (self.membership.bag[chunk.positions] - first_bag) * stride
 
-    def _rows(self, feature: Feature, positions: jax.Array) -> jax.Array:
-        catalog = self.plan.catalog
-        rows = self.tables[feature.table].at[self.batch_index, self.bags.indices[positions]].get(mode="clip")
-        if catalog.group_size:
-            return dequantize(rows, catalog.group_size, catalog.widths[feature.table], jnp.float32)
-        return rows.astype(jnp.float32)
+    def _rows(self, width: int, chunk: Chunk) -> jax.Array:
+        tables, of_feature = np.unique(self.features[width][:, 0], return_inverse=True)
+        indices = xla_tables.row_indices(self.batch_index, self.bags.indices[chunk.positions])
+        which = jnp.asarray(of_feature, jnp.int32)[chunk.range]
+        rows = xla_tables.read_one([self.tables[table] for table in tables], which, indices)
+        group_size = self.plan.catalog.group_size
+        return dequantize(rows, group_size, width, jnp.float32) if group_size else rows.astype(jnp.float32)
 
-    def _divide_if_mean(self, rows: jax.Array, positions: jax.Array) -> jax.Array:
-        return rows if self.membership.divisor is None else rows / self.membership.divisor[positions, None]
+    def _divide_if_mean(self, rows: jax.Array, chunk: Chunk) -> jax.Array:
+        return rows if self.membership.divisor is None else rows / self.membership.divisor[chunk.positions, None]
 
 
 def dense_gradient(entries: SortedEntries, dtype: Any) -> Arrays:
 
-    def store(gradient: jax.Array, batch_index: jax.Array, rows: jax.Array, sums: jax.Array) -> jax.Array:
-        return gradient.at[batch_index, rows].set(sums.astype(dtype), mode="drop")
+    def store(gradients: list[jax.Array], which: jax.Array, indices: jax.Array, sums: jax.Array) -> list[jax.Array]:
+        return xla_tables.update_one(xla_tables.scatter, gradients, which, indices, sums.astype(dtype))
 
     shapes = list(zip(entries.catalog.heights, entries.catalog.widths, strict=True))
     results = _update_tables(entries, [jnp.zeros((entries.batch_count, *shape), dtype) for shape in shapes], store)
@@ -146,7 +152,7 @@ def sparse_gradient(entries: SortedEntries, capacity: int) -> jax.Array:
     segment_ids = jnp.cumsum(jnp.diff(entries.keys, prepend=entries.keys[0]) != 0, dtype=jnp.int32)
 
     def store(
-        values: jax.Array, batch_index: jax.Array, positions: jax.Array, is_last: jax.Array, sums: jax.Array
+        values: jax.Array, batch_index: jax.Array, _: jax.Array, positions: jax.Array, is_last: Any, sums: jax.Array
     ) -> jax.Array:
         slots = jnp.where(
             is_last, segment_ids[positions] - segment_ids[starts[batch_index * len(catalog.heights)]], capacity
@@ -154,64 +160,88 @@ def sparse_gradient(entries: SortedEntries, capacity: int) -> jax.Array:
         return values.at[batch_index, slots, : sums.shape[1]].set(sums, mode="drop")
 
     values = jnp.zeros((entries.batch_count, capacity, catalog.width), jnp.float32)
-    for table in range(len(catalog.heights)):
-        values = _sum_table(entries, starts, table, store, values)
+    for tables in _tables_by_width(entries):
+        values = _sum_tables(entries, starts, tables, store, values)
     return values.reshape((*entries.batch, capacity, catalog.width))
 
 
 def step(entries: SortedEntries, tables: Arrays, states: Arrays, rates: jax.Array) -> tuple[Arrays, Arrays]:
 
     def flat(x: jax.Array) -> jax.Array:
-        return x.reshape((entries.batch_count, *x.shape[len(entries.batch) :]))
+        return jax.lax.reshape(x, (entries.batch_count, *x.shape[len(entries.batch) :]))
 
-    def store(pair: Any, batch_index: jax.Array, rows: jax.Array, sums: jax.Array) -> Any:
-        table, state = jax.tree.map(lambda x: x.at[batch_index, rows].get(mode="clip"), pair)
-        new, state = optimizer_step(table, state, sums, flat(rates)[batch_index])
-        if table.dtype != jnp.float32:
-            new = rounded_stochastically(new, table.dtype, flat(rates)[batch_index, 2], rows)
-        return jax.tree.map(lambda x, values: x.at[batch_index, rows].set(values, mode="drop"), pair, (new, state))
+    def write(pair: Any, indices: jax.Array, rows: jax.Array, state: jax.Array | None) -> Any:
+        table = xla_tables.scatter(pair[0], indices, rows, adds=adds)
+        return table, None if state is None else xla_tables.scatter(pair[1], indices, state)
 
+    def store(pairs: list[Any], which: jax.Array, indices: jax.Array, sums: jax.Array) -> list[Any]:
+        own_rates = flat(rates)[indices[0, 0]]
+        state = xla_tables.read_scalars([state for _, state in pairs], which, indices) if states else None
+        rows, state = optimizer_change(state, sums, own_rates)
+        if not adds:
+            old = xla_tables.read_one([table for table, _ in pairs], which, indices)
+            rows = rounded_stochastically(old.astype(jnp.float32) + rows, old.dtype, own_rates[2], indices[:, 1])
+        return xla_tables.update_one(write, pairs, which, indices, rows, state)
+
+    # Adding to a float32 table spares a gather, which would be one more kernel to compile for each table.
+    adds = tables[0].dtype == jnp.float32
     pairs = list(zip(tables, states or [None] * len(tables), strict=True))
     changed = _update_tables(entries, jax.tree.map(flat, pairs), store)
-    new_tables, new_states = zip(*jax.tree.map(lambda x, old: x.reshape(old.shape), changed, pairs), strict=True)
+    restored = jax.tree.map(lambda x, old: jax.lax.reshape(x, old.shape), changed, pairs)
+    new_tables, new_states = zip(*restored, strict=True)
     return new_tables, new_states if states else ()
 
 
-def _update_tables(entries: SortedEntries, targets: list[Any], store: Callable[..., Any]) -> list[Any]:
-    """Updates each table's target by calling `store(target, batch_index, rows, sums)` on every chunk of entries.
+def _tables_by_width(entries: SortedEntries) -> list[list[int]]:
+    """Groups the tables that can have entries. No bag reads a table that is wider than the result."""
+    shapes = zip(entries.catalog.heights, entries.catalog.widths, strict=True)
+    widths = (width if height and width <= entries.values.size else 0 for height, width in shapes)
+    return list(xla_tables.by_width(widths).values())
 
-    Where `sums` does not hold a finished segment's sum, the row is past the table's end, and `store` must drop it.
+
+def _update_tables(entries: SortedEntries, targets: list[Any], store: Callable[..., Any]) -> list[Any]:
+    """Updates each table's target by calling `store(group, which, indices, sums)` on every chunk of its entries.
+
+    `group` has the targets of one width, and the chunk is for `group[which]`. The indices are those of `xla_tables`.
+    Where `sums` does not hold a finished segment's sum, the row is -1.
     """
-    catalog, starts = entries.catalog, entries.table_starts()
+    catalog, starts, results = entries.catalog, entries.table_starts(), dict(enumerate(targets))
 
     def by_row(
-        table: int, target: Any, batch_index: jax.Array, positions: jax.Array, is_last: jax.Array, sums: jax.Array
-    ) -> Any:
-        rows = entries.keys[positions] - batch_index * catalog.rows - catalog.first_rows[table]
-        return store(target, batch_index, jnp.where(is_last, rows, catalog.heights[table]), sums)
+        tables: list[int], group: Any, batch_index: jax.Array, which: jax.Array, positions: Any, is_last: Any, sums: Any
+    ) -> list[Any]:
+        first_row = jnp.array([catalog.first_rows[table] for table in tables], jnp.int32)[which]
+        rows = jnp.where(is_last, entries.keys[positions] - batch_index * catalog.rows - first_row, -1)
+        return store(group, which, xla_tables.row_indices(batch_index, rows), sums)
 
-    return [_sum_table(entries, starts, n, functools.partial(by_row, n), target) for n, target in enumerate(targets)]
+    for tables in _tables_by_width(entries):
+        group = _sum_tables(entries, starts, tables, functools.partial(by_row, tables), [targets[n] for n in tables])
+        results.update(zip(tables, group, strict=True))
+    return list(results.values())
 
 
-def _sum_table(entries: SortedEntries, starts: jax.Array, table: int, store: Callable[..., Any], target: Any) -> Any:
-    """Runs the segment sum over one table's entries in every batch element, and passes each chunk to `store`."""
-    catalog, width = entries.catalog, entries.catalog.widths[table]
-    units, unit = entries.values.shape
-    # No bag reads a table that is wider than the result.
-    if not catalog.effective_heights[table] or width > units * unit:
-        return target
-    size = xla_segment_sum.chunk_size(len(entries.keys), len(starts) - 1, width)
+def _sum_tables(
+    entries: SortedEntries, starts: jax.Array, tables: list[int], store: Callable[..., Any], target: Any
+) -> Any:
+    """Runs the segment sum over some tables of one width, in every batch element.
 
-    def load_rows(positions: jax.Array) -> jax.Array:
+    Each chunk goes to `store(target, batch_index, which, positions, is_last, sums)`, and is from `tables[which]`.
+    """
+    catalog, unit = entries.catalog, entries.values.shape[1]
+    width = catalog.widths[tables[0]]
+    size = chunk_size(len(entries.keys), len(starts) - 1, width)
+
+    def load_rows(chunk: Chunk) -> jax.Array:
         span = width if width < unit else -(-width // unit) * unit
-        rows = rows_at(entries.values, entries.sources[positions], span)[:, :width]
-        return rows if entries.scales is None else jnp.where(rows == 0, 0, rows * entries.scales[positions, None])
+        rows = rows_at(entries.values, entries.sources[chunk.positions], span)[:, :width]
+        return rows if entries.scales is None else jnp.where(rows == 0, 0, rows * entries.scales[chunk.positions, None])
 
     def one(batch_index: jax.Array, target: Any) -> Any:
-        batch_table = batch_index * len(catalog.heights) + table
-        start, stop = starts[batch_table], starts[batch_table + 1]
-        return xla_segment_sum.segment_sum(
-            entries.keys, start, stop, size, load_rows, lambda x, *sums: store(x, batch_index, *sums), target
-        )
+        def store_chunk(target: Any, chunk: Chunk, is_last: jax.Array, sums: jax.Array) -> Any:
+            return store(target, batch_index, chunk.range, chunk.positions, is_last, sums)
+
+        firsts = batch_index * len(catalog.heights) + np.array(tables, np.int32)
+        ranges = Ranges(starts[firsts], starts[firsts + 1], size)
+        return segment_sum(entries.keys, ranges, width, load_rows, store_chunk, target)
 
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(entries.batch_count), one, target)
