@@ -5,7 +5,7 @@ ON_CPU := JAX_PLATFORMS=cpu $(VENV)/python $(PYTEST) --dist worksteal
 INTERPRETED := not compile and not gpu and not once and not large
 
 .PHONY: demo lint docs dev notebooks
-.PHONY: test test-all test-xla test-interpret test-compile test-triton test-torch test-gpu kernel-coverage
+.PHONY: test test-all test-xla test-interpret test-compile test-triton test-torch test-gpu test-versions kernel-coverage
 
 # make demo TEXT=book.txt trains on that file.
 unexport TEXT
@@ -21,7 +21,7 @@ dev:
 test:
 	@$(MAKE) --no-print-directory test-xla test-interpret test-compile test-triton ARGS="--quick $(ARGS)"
 
-test-all: test-xla test-interpret test-compile test-triton test-torch
+test-all: test-xla test-interpret test-compile test-triton test-torch test-versions
 
 # Each of the next four runs all its cases, or those that ARGS picks: make test-xla ARGS=tests/matmul
 test-xla: dev
@@ -36,12 +36,16 @@ test-compile: dev
 test-triton: dev
 	if nvidia-smi -L >/dev/null 2>&1; then JBS_BACKEND=triton $(VENV)/python $(PYTEST) -m "not compile" $(ARGS); fi
 
-# Reads traces that PyTorch saved. PyTorch pins another Triton, so it gets a folder that only this test has on its path.
+# Reads traces that PyTorch saved. PyTorch takes 5 GB, so it gets a folder that only this test has on its path.
 test-torch: dev
 	test -d .venv/torch/torch || $(VENV)/python -m pip install --quiet --no-compile --target .venv/torch torch
 	PYTHONPATH=.venv/torch $(VENV)/python -c 'import torch'
 	PYTHONPATH=.venv/torch JAX_PLATFORMS=cpu JBS_BACKEND=xla $(VENV)/python -m pytest -q \
 		tests/embedding/test_request_files.py::test_pt_traces
+
+# .venv has the newest packages that work with Flax. This samples the oldest that jbs allows, and the newest JAX.
+test-versions: dev
+	tools/test-versions
 
 # Lists the lines and branches of the kernels that `make test` never interprets. With ARGS= it reports on all cases.
 kernel-coverage: ARGS = --quick

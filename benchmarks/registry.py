@@ -22,6 +22,7 @@ FAMILIES = (
     "layouts",
     "parity",
     "cpu",
+    "startup",
 )
 
 

@@ -8,6 +8,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JBS_CACHE_DIR", os.path.join(os.path.dirname(os.path.dirname(__file__)), "build", "kernels"))
 if os.environ.get("JAX_PLATFORMS") == "cpu" and os.environ.get("JBS_BACKEND") == "triton":
     sys.path.append(os.path.join(sys.prefix, "xla-cuda"))  # XLA's GPU compiler, which is kept off the path
+    os.environ["JAX_TRITON_PTXAS_EXTRA_FLAGS"] = ""  # jbs then leaves ptxas to the tests that want it.
 
 import hypothesis
 import jax

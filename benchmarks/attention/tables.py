@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from benchmarks.attention.workloads import ANY_ORDER, DECODING, ERRORS, FIRST_CALLS, LONG, PASSES, WORKLOADS
+from benchmarks.attention.workloads import ANY_ORDER, DECODING, ERRORS, LONG, PASSES, WORKLOADS
 from benchmarks.ceilings.workloads import COPY
 from benchmarks.harness.markdown import DASH, Report, against, ms, percent, table, teraflops, times
 from benchmarks.harness.results import JBS, PORTABLE, Results, ratio
@@ -51,12 +51,6 @@ def errors(results: Results) -> str:
     return table(["Result", "Error of jbs", "Error of cuDNN"], rows)
 
 
-def first_calls(results: Results) -> str:
-    found = {name: [results.get(f"first call, {name}, {step}") for step in PASSES] for name in FIRST_CALLS}
-    rows = [[name, *(f"{r.seconds:.1f}" if r else DASH for r in own)] for name, own in found.items() if any(own)]
-    return table(["Attention", "Forward, s", "Then forward + backward, s"], rows)
-
-
 def headlines(results: Results) -> Iterator[tuple[str, str]]:
     groups = {
         "Causal and sliding-window attention": ("causal", "window"),
@@ -74,7 +68,6 @@ REPORT = Report(
         "new document ids": new_ids,
         "decoding": decoding,
         "attention's errors": errors,
-        "attention's first calls": first_calls,
     },
     headlines,
 )

@@ -26,7 +26,7 @@ from benchmarks.attention.workloads import (
 from benchmarks.harness import channel, timing
 from benchmarks.harness.jobs import sized
 from benchmarks.harness.results import JBS, PORTABLE, Record
-from benchmarks.harness.with_jax import cudnn_attention, normal, portable, record, record_first_call, relative_error
+from benchmarks.harness.with_jax import cudnn_attention, normal, portable, record, relative_error
 from jbs import masks
 
 CUDNN_OPTIONS = {"causal": {}, "window": {"local_window_size": (WINDOW - 1, 0)}}
@@ -158,10 +158,3 @@ def errors() -> None:
         for name, result, wanted in zip(ERRORS, results, expected, strict=True):
             error = np.linalg.norm(np.asarray(result, np.float64) - wanted) / np.linalg.norm(wanted)
             channel.attempt(Record(f"error of {name}", library, error=float(error)), dict)
-
-
-def first_calls(name: str) -> None:
-    work = WORKLOADS[name]
-    arrays = inputs(work.batch, work.length, work.size, work.head_counts)
-    for step, fn in zip(PASSES, passes(functools.partial(jbs.attention, mask=mask_of(work))), strict=True):
-        record_first_call(Record(f"first call, {name}, {step}", JBS), fn, arrays)

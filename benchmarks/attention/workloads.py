@@ -64,7 +64,6 @@ WORKLOADS = {
     "random blocks of 128": Workload("random blocks", 1, sized(16384, 256), 128, 128),
     "random blocks of 64": Workload("random blocks", 1, sized(16384, 256), 64, 64),
 }
-FIRST_CALLS = ("causal", "documents")
 
 
 def document_ids(length: int, shuffle: int | None = None) -> np.ndarray:
@@ -89,6 +88,5 @@ JOBS = (
     Job("attention.with_jax.errors", 4),
     Job("attention.with_jax.decoding", 18),
     Job("attention.with_jax.long_context", 66, tuple((length,) for length in LONG)),
-    *(Job("attention.with_jax.first_calls", 3, ((name,),), label=name) for name in FIRST_CALLS),
     *ceilings.JOBS,
 )

@@ -17,7 +17,7 @@ from benchmarks.harness.results import Record
 
 
 def start(job: Job) -> dict[str, str]:
-    """Returns the versions. Triton is not imported here, so that a first call pays for it, as a user's does."""
+    """Returns the versions."""
     versions = {"jbs": jbs.__version__, "JAX": jax.__version__}
     if job.gib and on_gpu():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -87,17 +87,6 @@ def record(
         return {"seconds": timing.median_seconds(lambda: jitted(*args), jax.block_until_ready), "error": error} | memory
 
     channel.attempt(label, measure, optional=optional)
-
-
-def record_first_call(label: Record, fn: Callable[..., Any], args: Sequence[Any]) -> None:
-    """Times tracing, compiling and one call. The process must not have compiled the same kernels before."""
-
-    def measure() -> dict[str, Any]:
-        jax.block_until_ready(args)
-        with channel.alone():
-            return {"seconds": timing.batch(lambda: jax.jit(fn)(*args), jax.block_until_ready)}
-
-    channel.attempt(label, measure)
 
 
 def normal(seed: int, shape: Sequence[int], dtype: Any = jnp.bfloat16) -> jax.Array:

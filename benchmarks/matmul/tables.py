@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from benchmarks.ceilings.tables import with_cublas_rate
 from benchmarks.ceilings.workloads import DENSE_PRODUCT
-from benchmarks.harness.markdown import DASH, Report, against, ms, percent, span, table, teraflops, times
+from benchmarks.harness.markdown import Report, against, ms, percent, span, table, teraflops, times
 from benchmarks.harness.patterns import PATTERNS, SIZE, on_pattern
 from benchmarks.harness.results import JBS, PORTABLE, Comparison, Results
-from benchmarks.matmul.workloads import FIRST_CALLS, PRODUCTS, steps_of
+from benchmarks.matmul.workloads import PRODUCTS, steps_of
 
 PEERS = ("PyTorch BSR", "blksprs")
 STEPS = [name for product in PRODUCTS for name in steps_of(product)]
@@ -23,15 +23,6 @@ def products(results: Results) -> str:
             rows.append([name, block, percent(density), *figures, *map(times, speedups)])
     header = ["Work", "Block", "Stored", "ms", "TFLOP/s", "Of cuBLAS", *(f"Against {x}" for x in (*PEERS, PORTABLE))]
     return with_cublas_rate(results, table(header, rows))
-
-
-def first_calls(results: Results) -> str:
-    rows = []
-    for block in FIRST_CALLS:
-        own = [results.get(f"first call, {on_pattern(name, block, 0.1)}") for name in steps_of("sparse @ dense")]
-        if any(own):
-            rows.append([f"blocks of {block}", *(f"{r.seconds:.1f}" if r else DASH for r in own)])
-    return table(["sparse @ dense", "Product, s", "Then its gradients, s"], rows)
 
 
 def dense_comparisons(
@@ -58,4 +49,4 @@ def dense_baselines(results: Results) -> Iterator[Comparison]:
     return dense_comparisons(results, PATTERNS, SIZE, "cuBLAS's dense product")
 
 
-REPORT = Report({"matmul": products, "matmul's first calls": first_calls}, headlines, dense_baselines)
+REPORT = Report({"matmul": products}, headlines, dense_baselines)

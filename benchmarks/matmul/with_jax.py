@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jbs
 from benchmarks.harness.patterns import SIZE, on_pattern
 from benchmarks.harness.results import JBS, PORTABLE, Record
-from benchmarks.harness.with_jax import blocks_of, masked, normal, portable, record, record_first_call
+from benchmarks.harness.with_jax import blocks_of, masked, normal, portable, record
 from benchmarks.matmul.workloads import PRODUCTS, product_masks, steps_of
 
 
@@ -50,8 +50,3 @@ def products(product: str, block: int, density: float) -> None:
         if any(name.startswith("hopper_") for name in jbs.kernels_used(fn, *args)):
             with portable():
                 record(label._replace(form=PORTABLE), fn, args, expected)
-
-
-def first_calls(block: int) -> None:
-    for label, fn, args, _ in steps("sparse @ dense", block, 0.1):
-        record_first_call(Record(f"first call, {label.work}", JBS), fn, args)

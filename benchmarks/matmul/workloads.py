@@ -14,7 +14,6 @@ PRODUCTS = {
     "sparse @ sparse -> sparse": (True, True, True),
 }
 BLOCKS = tuple(dict.fromkeys(block for block, _ in PATTERNS))
-FIRST_CALLS = (128, 64)  # the block sizes
 
 
 def steps_of(product: str) -> tuple[str, str]:
@@ -43,6 +42,5 @@ def _jobs(target: str, gib: float) -> list[Job]:
 JOBS = (
     *_jobs("matmul.with_jax.products", 8),
     *_jobs("matmul.with_torch.products", 7),
-    *(Job("matmul.with_jax.first_calls", 3, ((block,),), label=str(block)) for block in FIRST_CALLS),
     *ceilings.JOBS,
 )

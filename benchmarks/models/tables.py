@@ -27,7 +27,10 @@ def scanning(results: Results) -> str:
         pair = [results.records.get(variant._replace(scans=scans).label.key) for scans in (False, True)]
         if any(pair):
             figures = [*(ms(r, 1) for r in pair), *(gib(r.peak) if r else DASH for r in pair)]
-            rows.append([variant.attention, "checkpointed" if variant.checkpoints else "plain", *figures])
+            layers = (
+                "checkpointed" if variant.checkpoints else "plain"
+            ) + ", saving attention" * variant.saves_attention
+            rows.append([variant.attention, layers, *figures])
     return table(["Attention", "Layers", "Unrolled, ms", "Scanned, ms", "Unrolled, GiB", "Scanned, GiB"], rows)
 
 

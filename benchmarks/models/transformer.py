@@ -19,6 +19,7 @@ from benchmarks.models.workloads import CAUSAL_MASK, MASK_ALONE, Variant
 
 LAYERS, WIDTH, TOKENS, VOCABULARY = sized((12, 1024, 32_768, 32_768), (1, 256, 128, 128))
 BFLOAT16 = {"dtype": jnp.bfloat16}  # The parameters and Adam's state are float32.
+SAVE_ATTENTION = jax.checkpoint_policies.save_only_these_names("jbs.attention")
 
 
 def on_cudnn(is_told: bool, query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array, **_: Any) -> Any:
@@ -53,6 +54,7 @@ class Block(nnx.Module):
 class Transformer(nnx.Module):
     def __init__(self, variant: Variant, rngs: nnx.Rngs) -> None:
         self.checkpoints, self.scans = variant.checkpoints, variant.scans
+        self.policy = SAVE_ATTENTION if variant.saves_attention else None
         self.embed = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs, **BFLOAT16)
         blocks = [Block(variant.heads, ATTENTIONS[variant.attention][0], rngs) for _ in range(LAYERS)]
         self.blocks = jax.tree.map(lambda *each: jnp.stack(each), *blocks) if self.scans else nnx.List(blocks)
@@ -62,7 +64,7 @@ class Transformer(nnx.Module):
         def plain(x: jax.Array, block: Block) -> jax.Array:
             return block(x, mask)
 
-        x, layer = self.embed(tokens), nnx.remat(plain) if self.checkpoints else plain
+        x, layer = self.embed(tokens), nnx.remat(plain, policy=self.policy) if self.checkpoints else plain
         if self.scans:
             return self.norm(nnx.scan(layer, out_axes=nnx.Carry)(x, self.blocks))
         for block in self.blocks:

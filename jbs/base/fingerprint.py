@@ -16,7 +16,7 @@ def of_installed_code() -> str:
     digest = hashlib.sha256()
     for package, pattern in _SOURCES.items():
         spec = importlib.util.find_spec(package)
-        for folder in map(Path, spec and spec.submodule_search_locations or ()):
+        for folder in map(Path, (spec and spec.submodule_search_locations) or ()):
             # An editor's lock file may be named like a module, and link to nothing.
             for path in filter(Path.is_file, sorted(folder.glob(pattern))):
                 digest.update(repr((package, path.relative_to(folder).as_posix())).encode())

@@ -1,4 +1,4 @@
-"""A primitive for a linear map that has a hand-written transpose, so that both modes of differentiation keep their code.
+"""A primitive for a linear map that has a hand-written transpose, and can be differentiated in both modes.
 
 `jax.custom_vjp` would rule out forward mode, and `jax.custom_derivatives.linear_call` cannot be batched.
 """

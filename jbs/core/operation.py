@@ -255,7 +255,9 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, operation: Operation, tr
             f"jbs's {type(operation).__name__} is not linear in the arrays that are being transposed. "
             "To transpose its derivative, use jax.vjp"
         )
-    cotangent = jax.tree.structure(operation.result(*operands)).unflatten(map(ad.instantiate_zeros, cotangents))
+    cotangent = jax.tree.unflatten(
+        jax.tree.structure(operation.result(*operands)), map(ad.instantiate_zeros, cotangents)
+    )
     gradients = gradients_of(operation, operation.residuals(None, *operands), cotangent, wanted)
     by_leaf = {x.data: gradient for x, gradient in zip(tree.unflatten(range(len(leaves))), gradients, strict=True)}
     return [by_leaf.get(index) for index in range(len(leaves))]

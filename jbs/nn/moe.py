@@ -184,7 +184,8 @@ def _run_experts(
     inverse = sharding.argsort(order)
     counts = jax.nn.one_hot(assignments, len(gate), dtype=jnp.int32).sum(-2)
     product = functools.partial(ragged_dot, group_sizes=counts, precision=precision)
-    rows = _permute_rows(*sharding.varying_alike(split_into_shards(x), order, inverse), experts.shape[-1])
+    tokens, order, inverse = sharding.varying_alike(split_into_shards(x), order, inverse)
+    rows = _permute_rows(tokens, order, inverse, experts.shape[-1])
     outputs = _permute_rows(product(jax.nn.silu(product(rows, gate)) * product(rows, up), down), inverse, order, 1)
     outputs = jnp.moveaxis(
         outputs.reshape(*shards, *sizes, experts.shape[-1], x.shape[-1]), range(rank), range(0, 2 * rank, 2)

@@ -83,7 +83,11 @@ def test_use_backend_refuses(name, message):
         ("jbs.to_dense(x)", {"JBS_BACKEND": "gpu"}, "JBS_BACKEND must be one of triton, portable, xla, interpret"),
         ("jbs.to_dense(x)", {"JBS_BACKEND": "triton"}, "the triton backend needs a CUDA GPU"),
         ("import sys; sys.modules['triton'] = None;" + FOR_CUDA, {}, "need triton, which failed to import"),
-        ("import triton; triton.__version__ = '3.6.0';" + FOR_CUDA, {}, "need triton 3.8 or 3.9, found 3.6.0. On Linux, run"),
+        (
+            "import triton; triton.__version__ = '3.6.0';" + FOR_CUDA,
+            {},
+            "need triton 3.8 or 3.9, found 3.6.0. On Linux, run",
+        ),
         (FOR_CUDA, {"TRITON_INTERPRET": "1"}, "TRITON_INTERPRET is set"),
         ("import triton; jbs.to_dense(x)", {"JBS_BACKEND": "interpret"}, "start Python with TRITON_INTERPRET=1"),
     ],

@@ -124,5 +124,5 @@ def test_asking_leaves_later_calls_right():
 
 @pytest.mark.parametrize("gpu", ["h100", 90, jnp.ones(2)], ids=["case", "number", "array"])
 def test_an_unknown_gpu_is_refused(gpu):
-    with pytest.raises(ValueError, match="gpu must be one of 'A100', 'H100', 'H200'"):
+    with pytest.raises(ValueError, match="gpu must be one of 'A100', 'A10', 'L40S', 'H100'"):
         jbs.kernels_used(jnp.sin, 1.0, gpu=gpu)

@@ -47,7 +47,7 @@ def test_a_layout_made_under_shard_map_is_known_to_vary(names):
 
 @pytest.mark.once
 @pytest.mark.skipif(jax.device_count() < 8, reason="one device needs no partitioning")
-def test_programs_on_auto_axes_differ_as_their_operations_do():
+def test_programs_on_auto_axes_differ_as_their_operations_do(monkeypatch):
     """The persistent cache can be told to ignore all else that tells them apart."""
 
     def label(layout):
@@ -57,6 +57,9 @@ def test_programs_on_auto_axes_differ_as_their_operations_do():
         return text.split("jbs_operation = ")[1][:64]
 
     assert label(BAND) == label(layouts.banded(SHAPE, 16, 1, 0)) != label(layouts.banded(SHAPE, 16, 0, 1))
+    before = label(BAND)
+    monkeypatch.setattr("jbs.base.fingerprint.AT_IMPORT", "another commit of the same version")
+    assert label(BAND) != before
 
 
 @pytest.mark.quick(kind="auto")

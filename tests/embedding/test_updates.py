@@ -12,7 +12,7 @@ import jbs
 from jbs import embedding
 from jbs.embedding import Request, Tables
 from tests.embedding.reference import Case, adagrad
-from tests.support.reference import assert_close
+from tests.support.reference import assert_close, check
 
 MIXED = [(5, 1), (30, 3), (0, 4), (7, 20)]
 
@@ -91,6 +91,15 @@ def check_steps(case, rng, name, dtype="float32", mode="sum", is_fused=True, ste
 )
 def test_steps(rng, name, dtype, mode, is_fused):
     check_steps(Case.random(rng, MIXED, features=[3, 1, 2, 0, 3]), rng, name, dtype, mode, is_fused)
+
+
+@pytest.mark.quick(dtype="float32")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_many_tables_of_one_width(rng, dtype):
+    """The xla backend chooses among them in nested switches of ten."""
+    case = Case.random(rng, [(3 + n % 4, 2) for n in range(23)], features=[*range(22, -1, -1), 5])
+    check_steps(case, rng, "rowwise_adagrad", dtype, steps=1)
+    check(case.lookup, case.reference, *case.inputs(rng, dtype))
 
 
 @pytest.mark.quick(widths=(1028, 2))

@@ -1,12 +1,14 @@
 """The patches of jax-triton, Triton and PTX."""
 
 import inspect
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import pytest
+from jax._src.interpreters import partial_eval
 
-from tests.support.compiling import lower_for_cuda, without_a_plugin
+from tests.support.compiling import Compiled, lower_for_cuda
 
 pytestmark = pytest.mark.compile
 
@@ -19,7 +21,7 @@ def test_a_ptx_rewrite_that_finds_no_instruction_is_an_error(between):
         rewrite(f"/* rewrite arrive_twice */\n{between}")
 
 
-def test_jax_triton_still_needs_the_correction_and_other_kernels_do_not_get_it():
+def test_jax_triton_still_needs_the_correction_and_other_kernels_do_not_get_it(monkeypatch):
     """If this fails, jax-triton has changed: see `jbs.launch.patches.compiler`."""
     import jax_triton
     from jax_triton import triton_lib
@@ -29,8 +31,11 @@ def test_jax_triton_still_needs_the_correction_and_other_kernels_do_not_get_it()
     from jbs.launch.patches import compiler
 
     compiler.install()
-    wrapped = inspect.unwrap(triton_lib.TritonFunction._compile_kernel)
-    assert list(inspect.signature(wrapped).parameters) == ["self", "spec", "gpu_target", "backend", "backend_options"]
+    original, ours = (
+        [(x.kind, x.name if x.kind == x.KEYWORD_ONLY else "") for x in inspect.signature(fn).parameters.values()]
+        for fn in (triton_lib.TritonFunction.get_or_create_kernel, compiler._request)
+    )
+    assert original == ours
 
     @gluon.jit
     def write(out_ptr):
@@ -40,7 +45,11 @@ def test_jax_triton_still_needs_the_correction_and_other_kernels_do_not_get_it()
     def foreign(out_ptr):
         gl.warp_specialize([(write, (out_ptr,)), (write, (out_ptr + 1,))], [4])
 
+    # Under JAX 0.12, this rule of jax-triton's fails. jbs launches while lowering, after dead code has been removed.
+    monkeypatch.delitem(partial_eval.dce_rules, triton_lib.triton_kernel_call_p)
     out = jax.ShapeDtypeStruct((2,), jnp.int32)
-    with without_a_plugin() as kernels:
+    plugin = triton_lib.triton_kernel_call_lib
+    with mock.patch.object(plugin, "TritonKernel", wraps=plugin.TritonKernel) as made:
         lower_for_cuda(lambda: jax_triton.triton_call(kernel=foreign, out_type=out, grid=1, compute_capability=90))
-    assert [(kernel.warps, kernel.required_warps) for kernel in kernels] == [(4, 8)]
+    kernel = Compiled(*made.call_args.args[:5])
+    assert (kernel.warps, kernel.required_warps) == (4, 8)

@@ -1,5 +1,7 @@
 """`attention_fn` inside Flax's multi-head attention, against the same layer with Flax's own attention."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,6 +94,53 @@ def test_decoding_gives_what_the_whole_sequence_does(build, is_padded):
     expected = np.asarray(build()(X, mask=WINDOW & is_real)[:, :9], float)
     assert_close(actual[0], expected[0])
     assert_close(actual[1, 3 * is_padded :], expected[1, 3 * is_padded :])
+
+
+def rotated(x, positions):
+    """Rotary embeddings of `[..., length, heads, 8]`, as products of complex numbers."""
+    angles = np.asarray(positions)[..., None, None] * 10_000.0 ** (-np.arange(4) / 4)
+    turned = (x[..., :4] + 1j * x[..., 4:]) * np.exp(1j * angles)
+    return jnp.concatenate([turned.real, turned.imag], -1)
+
+
+POSITIONS = np.stack([np.arange(LENGTH) % 7, 3 * (np.arange(LENGTH) % 11)])
+
+
+@pytest.mark.quick(given="each sequence's")
+@pytest.mark.parametrize("given", ["none", "shared", "each sequence's"])
+def test_rotary_positions(rng, given):
+    positions = {"none": None, "shared": POSITIONS[1], "each sequence's": POSITIONS}[given]
+    places = np.arange(LENGTH) if positions is None else positions
+    attend = attention_fn(masks.window(4), rope=nnx.RoPE())
+    check_rounded(
+        lambda q, k, v: attend(q, k, v, input_positions=positions),
+        lambda q, k, v: dense_attention(rotated(q, places), rotated(k, places), v, WINDOW)[0],
+        *(Input.random(rng, (2, LENGTH, heads, 8)) for heads in (4, 2, 2)),
+    )
+
+
+@pytest.mark.quick(start=100)
+@pytest.mark.parametrize("start", [None, 100])
+def test_decoding_with_rotary_positions(start):
+    rope = nnx.RoPE(embedding_size=8, max_seq_len=LENGTH)
+    step = in_nnx(decode=True, attention_fn=attention_fn(rope=rope))
+    positions = [None if start is None else np.full((2, 1), start + n) for n in range(5)]
+    actual = jnp.concatenate([step(X[:, [n]], input_positions=at) for n, at in enumerate(positions)], axis=1)
+    theirs = in_nnx(attention_fn=functools.partial(nnx.dot_product_attention_with_rope, rope=rope))
+    assert_close(actual, np.asarray(theirs(X, is_causal=True)[:, :5], float))
+
+
+@pytest.mark.once
+def test_positions_that_cannot_be_used_are_refused():
+    layer = in_nnx(attention_fn=attention_fn(rope=nnx.RoPE()))
+    with pytest.raises(ValueError, match=r"pass rope=nnx\.RoPE\(\)"):
+        in_nnx(attention_fn=attention_fn())(X, input_positions=POSITIONS)
+    with pytest.raises(ValueError, match=r"input_positions must be \[\.\.\., length\]"):
+        layer(X, input_positions=POSITIONS.T)
+    with pytest.raises(ValueError, match="must be as many"):
+        layer(X, inputs_k=X[:, :5], input_positions=POSITIONS)
+    with pytest.raises(TypeError, match=r"rope must be an nnx\.RoPE"):
+        attention_fn(rope=True)
 
 
 @pytest.mark.quick(build=in_nnx)

@@ -15,6 +15,7 @@ import jbs
 from jbs.nn import EmbeddingBag, MoE, SparseLinear
 from tests.embedding.reference import Case
 from tests.nn.reference import EXPERT_PARAMS, dense_moe, params_of, with_params
+from tests.support.jaxprs import equations
 from tests.support.reference import Input, Pattern, assert_close, check
 
 BAND = jbs.layouts.banded((32, 48), 16, 0, 1)
@@ -178,7 +179,13 @@ class TestMoE:
     def test_values_and_gradients(self, rng, batch, top_k):
         layer = MoE(12, 20, 5, top_k, rngs=nnx.Rngs(0))
         assert layer.normalize == (top_k > 1)
-        check_moe(layer, Input.random(rng, (*batch, 12)))
+        check_moe(layer, Input.random(rng, (*batch, 12)), jvp=True)
+
+    def test_no_gradient_is_a_scatter_even_under_vmap(self):
+        """A scatter-add would sum in any order on a GPU."""
+        layer = MoE(12, 20, 5, 2, rngs=nnx.Rngs(0))
+        gradient = jax.make_jaxpr(jax.grad(lambda x: jax.vmap(layer)(x)[0].sum()))(jnp.ones((2, 7, 12)))
+        assert not any(eqn.primitive.name.startswith("scatter") for eqn in equations(gradient.jaxpr))
 
     @pytest.mark.slow
     @settings(max_examples=5)

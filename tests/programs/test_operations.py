@@ -71,3 +71,27 @@ def test_operation(name, where):
             assert float(error) <= case.looseness * TOLERANCE[x.dtype.name], (call, jax.tree_util.keystr(path))
     if where != "donated":  # A kernel that works in place must not have been handed an argument.
         assert jax.tree.all(jax.tree.map(jnp.array_equal, given[0], example_of(stacks, calls[0])))
+
+
+DIFFERENTIABLE = [name for name, case in CASES.items() if case.has_gradient and "attention" not in case.kernels]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in DIFFERENTIABLE])
+def test_forward_mode_in_a_scan(name):
+    """Each example's tangents are the arguments of the next."""
+    case, (stacks, _) = CASES[name], examples_of(name)[0]
+
+    def tangents(fn, stacks):
+        def one(pair):
+            floats = [{n: x for n, x in enumerate(xs) if jnp.issubdtype(x.dtype, jnp.floating)} for xs in pair]
+            return jax.jvp(lambda y: fn(*(y.get(n, x) for n, x in enumerate(pair[0]))), floats[:1], floats[1:])[1]
+
+        return jax.lax.map(one, (stacks, [jnp.roll(x, 1, 0) for x in stacks]))
+
+    with jbs.use_backend(case.backend):
+        actual = jax.jit(tangents, static_argnums=0)(case.fn, stacks)
+    with jax.enable_x64():
+        wide = [x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in stacks]
+        expected = jax.tree.map(jnp.float32, jax.jit(tangents, static_argnums=0)(case.reference, wide))
+    for error, x in zip(*map(jax.tree.leaves, (errors(actual, expected), actual)), strict=True):
+        assert float(error) <= 2 * case.looseness * TOLERANCE[x.dtype.name]  # A product's is a sum of two roundings.

@@ -5,13 +5,16 @@ import dataclasses
 import functools
 import re
 import subprocess
+import sys
 import tempfile
+import zlib
 from pathlib import Path
 from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+from jax.extend.mlir import ir
 
 import jbs
 from jbs.core.device import AMPERE, HOPPER, assume
@@ -59,6 +62,24 @@ def recorded_kernels():
 
 def lower_for_cuda(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+def launches_in(lowered):
+    """The serialised launches of a program, which hold their kernels."""
+    found = []
+
+    def visit(op):
+        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value.startswith("triton"):
+            found.append(zlib.decompress(op.attributes["mhlo.backend_config"]["opaque"].value_bytes))
+        return ir.WalkResult.ADVANCE
+
+    lowered.compiler_ir().operation.walk(visit)
+    return found
+
+
+def ptxas_13():
+    """CUDA 13.0's ptxas, which `make dev` installs."""
+    return str(Path(sys.prefix, "ptxas-13.0", "nvidia", "cu13", "bin", "ptxas"))
 
 
 def with_gradient(fn):

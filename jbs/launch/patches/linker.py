@@ -22,7 +22,7 @@ from jax.extend.mlir import ir
 
 from jbs.launch.builds import Build, Job
 
-_STUB = "jbs stub "
+_STUB, _LINKED = "jbs stub ", "jbs code "  # They are equally long, so that one can replace the other in a message.
 _STUB_KEY = re.compile(_STUB.encode() + rb"([0-9a-f]{64})")
 # The numbers of the nested fields kernel_call, kernel, module_image and object_file, in JAX's triton.proto.
 _CUBIN_FIELDS = (1, 1, 11, 1)
@@ -82,9 +82,10 @@ def _link(module: ir.Module, jobs: dict[str, Job], *, as_ptx: bool) -> None:
     def linked(opaque: bytes) -> bytes:
         message = zlib.decompress(opaque)
         found = _STUB_KEY.search(message)
-        if found is None or (job := jobs.get(found[1].decode())) is None:  # not jbs's, or from an exported program
+        if found is None:  # not jbs's, or from an exported program
             return opaque
-        return zlib.compress(message + _amendment(job.build.result(), as_ptx=as_ptx), 1)
+        message = message.replace(found[0], _LINKED.encode() + found[1])
+        return zlib.compress(message + _amendment(jobs[found[1].decode()].build.result(), as_ptx=as_ptx), 1)
 
     module.operation.walk(collect)
     with module.context:

@@ -124,8 +124,8 @@ class AttentionGradients(Operation):
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
         raise NotImplementedError(f"jbs.attention has no second derivative: {_WAY_ROUND}")
 
-    def is_linear(self, operands: set[int]) -> bool:
-        return True  # Only forward mode transposes it, and `backward` then says what is missing.
+    def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> Any:
+        return self.backward(residuals, None, ())
 
 
 def _axes(problem: Problem, operands: dict[int, str], results: list[str]) -> Axes:

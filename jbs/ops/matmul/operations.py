@@ -61,7 +61,7 @@ class Matmul(Operation):
         return [self._gradient(a, wanted[0], g, b.T), self._gradient(b, wanted[1], a.T, g), None]
 
     def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> jax.Array:
-        """The transpose of `backward` would round it to the operands' dtype, which may be narrower than the result's."""
+        """Transposing `backward` would round it to the operands' dtype, which may be narrower than the result's."""
         product, out = Matmul(self.backend, self.dtype, self.precision, self.summed), Operand(None, residuals[2])
         terms = product_rule(lambda a, b: apply(product, a, b, out), residuals, tangents)
         return functools.reduce(operator.add, terms if tangents[2] is None else [*terms, tangents[2]])
