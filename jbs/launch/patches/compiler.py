@@ -20,13 +20,14 @@ from triton.experimental.gluon import GluonJITFunction
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from jbs.launch import builds
-from jbs.launch.patches import gluon, linker, packed_integers, ptx_rewrite
+from jbs.launch.patches import gluon, linker, packed_integers, ptx_rewrite, vectorizer
 
 _TENSOR_MEMORY_COLUMNS = 512  # on Blackwell. A kernel that asks for more would hang.
 
 
 @functools.cache
 def install() -> None:
+    vectorizer.install()
     gluon.add_reinterpret()
     atexit.register(gluon.release_layouts)
     original = triton_lib.TritonFunction.get_or_create_kernel
@@ -78,7 +79,9 @@ def _compile(
     settings = found, options, backend.target.arch
     module = backend.make_ttgir(backend.make_ttir(module, *settings), *settings)
     job.descriptors.set_result(found["tensordesc_meta"])
-    ptx = packed_integers.unpack(backend.make_ptx(backend.make_llir(module, *settings), *settings))
+    with vectorizer.chosen_for(kernel):
+        module = backend.make_llir(module, *settings)
+    ptx = packed_integers.unpack(backend.make_ptx(module, *settings))
     if found["tmem_size"] > _TENSOR_MEMORY_COLUMNS:
         raise RuntimeError(f"{found['name']} needs more tensor memory than this GPU has: set JBS_BACKEND=xla")
     size = found["global_scratch_size"]
