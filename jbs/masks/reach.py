@@ -13,7 +13,7 @@ from jbs.masks.rule import Term
 from jbs.sparse.block_csr import IndexArray, take
 
 # Each multiplies ids for one hash table. The first keeps consecutive ids apart, and the rest are odd and arbitrary.
-_HASHES = np.array([[1], [0x9E3779B1], [0x85EBCA6B], [0xC2B2AE35]], np.uint32)
+HASHES = np.array([[1], [0x9E3779B1], [0x85EBCA6B], [0xC2B2AE35]], np.uint32)
 
 
 @dataclasses.dataclass
@@ -88,7 +88,7 @@ def _id_runs(row_ids: jax.Array, column_ids: jax.Array) -> tuple[jax.Array, jax.
     buckets, columns = size | 1, jnp.arange(size, dtype=jnp.int32)
 
     def hashed(ids: jax.Array, is_wanted: jax.Array) -> jax.Array:
-        bucket_indices = (ids.astype(jnp.uint32) * _HASHES % np.uint32(buckets)).astype(jnp.int32)
+        bucket_indices = (ids.astype(jnp.uint32) * HASHES % np.uint32(buckets)).astype(jnp.int32)
         return jnp.where(is_wanted & (ids >= 0), bucket_indices, buckets)
 
     @functools.partial(jnp.vectorize, signature="(s)->(h,f,b)")

@@ -239,7 +239,7 @@ CASES = {
     "documents, grouped heads": attention(
         (2048, 36, 64),
         (2048, 18, 64),
-        TWO_PASSES,
+        f"{TWO_PASSES} attention_id_runs attention_plan",
         lambda ids: causal(2048) & (ids[:, None] == ids),
         masks.segments,
         [documents],
@@ -269,7 +269,7 @@ CASES = {
         lambda q, k, v, length: jbs.attention(q, k, v, masks.lengths(kv=length + 1000)),
         lambda q, k, v, length: dense_attention(q, k, v, jnp.arange(4096) < length[:, None, None, None] + 1000)[0],
         [half(4, 1, 16, 128), half(4, 4096, 4, 128), half(4, 4096, 4, 128), integers(3000, 4)],
-        "attention",
+        "attention attention_plan",
         has_gradient=False,
         looseness=2,
     ),

@@ -77,8 +77,12 @@ def _compile(
     module = source.make_ir(backend.target, options, codegen, backend.get_module_map(), context)
     found: dict[str, Any] = {}
     settings = found, options, backend.target.arch
+    if is_gluon:  # Its layouts are written out, so lowering can go on to the next kernel before any pass has run.
+        job.descriptors.set_result(module.get_tensordesc_metadata())
     module = backend.make_ttgir(backend.make_ttir(module, *settings), *settings)
-    job.descriptors.set_result(found["tensordesc_meta"])
+    if not is_gluon:
+        job.descriptors.set_result(found["tensordesc_meta"])
+    assert job.descriptors.result() == found["tensordesc_meta"]
     with vectorizer.chosen_for(kernel):
         module = backend.make_llir(module, *settings)
     ptx = packed_integers.unpack(backend.make_ptx(module, *settings))

@@ -14,7 +14,8 @@ from jbs.base.checks import Pair, Shape
 from jbs.core.operand import Operand
 from jbs.launch.describe import Batches, input_precision
 from jbs.masks import plan as plans
-from jbs.masks.rule import Term
+from jbs.masks.rule import Rule, Term
+from jbs.ops.attention import plan_kernels
 from jbs.ops.attention.config import AttentionConfig
 from jbs.ops.attention.problem import Problem, Statistics
 from jbs.sparse.layout import Layout, grid_of
@@ -179,9 +180,7 @@ class Pass:
         return (x, descriptor), dataclasses.replace(spec, tma=self.tile[side])
 
     def _term(self, term: Term, searches_layouts: bool) -> tuple[specs.TermInputs, specs.Term]:
-        bounds = [0 if x is None else x for x in term.bounds]
-        xp = jnp if any(isinstance(x, jax.Array) for x in bounds) else np
-        stacked = xp.stack(xp.broadcast_arrays(*(xp.asarray(x, np.int32) for x in bounds)), axis=-1)
+        stacked = plan_kernels.stacked_bounds(term)
         flags = [None if x is None else x.astype(jnp.int32) for x in (term.row_flags, term.column_flags)]
         layouts = [Operand(None, _with_a_slot(layout)) for layout in term.layouts if searches_layouts]
         ids, shape = term.ids, self.problem.shape
@@ -220,25 +219,34 @@ class Pass:
         )
         if not uses_plan:
             return {}, schedule
-        plan = plans.build(rule, (max(config.block_m // config.pack_gqa, 16), config.block_n), self.kv_major)
-        xp = jnp if isinstance(plan.ends, jax.Array) else np
-        span_table, tile_list = xp.concatenate([plan.ends, plan.shifts], axis=-2).mT, plan.tile_list
+        tile = max(config.block_m // config.pack_gqa, 16), config.block_n
+        span_table, masked_spans, tile_list = _planned(rule, tile, self.kv_major)
+        spans = span_table.shape[-1] // 2
         varies = np.broadcast_shapes(
             span_table.shape[:-2], () if tile_list is None else tile_list.shape[:-1], batches.result
         )
-        longest_first = self.for_hopper and xp is np and tile_list is not None
-        row_order = np.argsort(-plan.ends[..., -1, :], kind="stable").astype(np.int32) if longest_first else None
+        longest_first = self.for_hopper and isinstance(span_table, np.ndarray) and tile_list is not None
+        row_order = np.argsort(-span_table[..., spans - 1], kind="stable").astype(np.int32) if longest_first else None
         schedule = dataclasses.replace(
             schedule,
             longest_first=longest_first,
             shares_plan=varies == batches.result,
             span_table=self._map(span_table),
-            num_spans=plan.ends.shape[-2],
-            masked_spans=plan.masked,
+            num_spans=spans,
+            masked_spans=masked_spans,
             tile_list=None if tile_list is None else batches.map_to(tile_list.shape[:-1]),
             tile_list_length=0 if tile_list is None else tile_list.shape[-1],
         )
         return {"span_table": span_table, "tile_list": tile_list, "row_order": row_order}, schedule
+
+
+def _planned(rule: Rule, tile: Pair, transposed: bool) -> tuple[Any, int, Any]:
+    """The span table of the mask's plan, how many of its spans need masking, and its tile list."""
+    if plan_kernels.can_plan(rule):
+        return plan_kernels.span_table(rule, tile, transposed), plan_kernels.MASKED_SPANS, None
+    plan = plans.build(rule, tile, transposed)
+    xp = jnp if isinstance(plan.ends, jax.Array) else np
+    return xp.concatenate([plan.ends, plan.shifts], axis=-2).mT, plan.masked, plan.tile_list
 
 
 def _in_base_2(lse: jax.Array) -> jax.Array:

@@ -89,6 +89,28 @@ class Term:
 
 
 @dataclasses.dataclass(frozen=True)
+class PlanSpec:
+    """Describes a term of bounds and ids to the kernels that plan it. Rows are keys if it is `transposed`."""
+
+    rows: int
+    columns: int
+    hashes: tuple[int, ...]  # the multiplier of each hash table
+    transposed: bool = False
+    bounded: tuple[bool, ...] = ()
+    bounds: BatchMap = ()
+    ids: tuple[tuple[BatchMap, BatchMap], ...] = ()
+
+    @property
+    def buckets(self) -> int:
+        return self.columns | 1
+
+    @property
+    def table_size(self) -> int:
+        """The entries in all the hash tables of one array of ids."""
+        return len(self.hashes) * 3 * self.buckets
+
+
+@dataclasses.dataclass(frozen=True)
 class Distances:
     """The compile-time description of one relative embedding, whose distances are clipped to `low..high`."""
 
