@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.interpreters import partial_eval
 
 import jbs
 from jbs import masks
@@ -23,6 +25,8 @@ KINDS = ["causal", "window", "open_window", "documents", "mixed_ids", "lengths",
 
 def check_plan(mask, shape, tile, transposed, q_offset=0):
     toolchain.load()
+    from jax_triton.triton_lib import triton_kernel_call_p
+
     from jbs.ops.attention import plan_kernels
 
     @jax.jit
@@ -33,7 +37,10 @@ def check_plan(mask, shape, tile, transposed, q_offset=0):
         assert plan.masked == plan_kernels.MASKED_SPANS
         return plan_kernels.span_table(rule, tile, transposed), jnp.concatenate([plan.ends, plan.shifts], -2).mT
 
-    np.testing.assert_array_equal(*both(mask, q_offset), strict=True)
+    # jax-triton's rule for dead code fails under JAX 0.12. jbs never meets it, since it launches only while lowering.
+    with mock.patch.dict(partial_eval.dce_rules):
+        del partial_eval.dce_rules[triton_kernel_call_p]
+        np.testing.assert_array_equal(*both(mask, q_offset), strict=True)
 
 
 @pytest.mark.interpret
