@@ -63,7 +63,7 @@ def _losses(run: Run) -> str:
 
 def headlines(run: Run) -> str:
     rows = [row for family, results in run.items() for row in report_of(family).headlines(results) if row[1]]
-    devices = " and ".join(sorted({results.device for results in run.values()}))
+    devices = " or ".join(sorted({results.device for results in run.values()}))
     return table(["Work", f"Speed of jbs on one {devices}"], rows)
 
 
