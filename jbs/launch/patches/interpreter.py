@@ -4,6 +4,7 @@
 |---|---|
 | It copies its arguments as PyTorch tensors | It accepts any object with `data_ptr` |
 | It multiplies bfloat16 as integers, and rounds to it by truncation | It computes in bfloat16 as a GPU does |
+| It gives a comparison its operands' type, and Triton 3.9 then refuses it as a mask | It gives it the type `int1` |
 | It ignores a TMA descriptor's `round_f32_to_tf32` | It honours that option |
 | It patches all of `tl` again for each device function, which takes most of the time | It patches once a launch |
 | It patches only the modules that a kernel's own file imports | It also patches `tl.core` for device functions |
@@ -33,12 +34,13 @@ def as_tf32(x: np.ndarray) -> np.ndarray:
 def patched(buffers: list[tuple[int, int]]) -> Iterator[None]:
     """Applies the patches. `buffers` has the `(begin, end)` addresses of each buffer that the kernel may access."""
     builder = interpreter.interpreter_builder
-    load, store, atomic, dot, cast = (
+    load, store, atomic, dot, cast, binary = (
         builder.create_masked_load,
         builder.create_masked_store,
         builder.create_atomic_rmw,
         builder.create_dot,
         builder.cast_impl,
+        builder.binary_op,
     )
     spans = np.array(sorted(buffers), np.uint64)
 
@@ -70,6 +72,10 @@ def patched(buffers: list[tuple[int, int]]) -> Iterator[None]:
             return cast(widened(value), dtype)
         return interpreter.TensorHandle(widened(value).data.astype(jnp.bfloat16).view(np.uint16), tl.bfloat16)
 
+    def typed_binary(*args: Any) -> Any:
+        result = binary(*args)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls a device function without patching all of `tl` again, which takes most of the time."""
         return function.rewrite()(*args, **kwargs)
@@ -81,6 +87,7 @@ def patched(buffers: list[tuple[int, int]]) -> Iterator[None]:
         (builder, "create_atomic_rmw", checked_atomic),
         (builder, "create_dot", lambda a, b, *rest: dot(widened(a), widened(b), *rest)),
         (builder, "cast_impl", exact_cast),
+        (builder, "binary_op", typed_binary),
         (interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs)),
         (interpreter.GridExecutor, "_restore_args_dev", lambda *_: None),
         (interpreter.InterpretedFunction, "__call__", call),
