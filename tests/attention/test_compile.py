@@ -14,6 +14,10 @@ pytestmark = [pytest.mark.compile, EACH_GPU]
 
 
 ATTENTION_KERNELS = {"attention_kernel", "attention_dq_kernel", "attention_dkv_kernel"}
+PLAN_KERNELS = {
+    ("causal", "&", "documents"): {"attention_id_runs_kernel", "attention_plan_kernel"},
+    "lengths": {"attention_plan_kernel"},
+}
 ATTENTION = [
     ("causal", 8192, 128, "bfloat16", "default"),
     (("causal", "&", "documents"), 8191, 64, "float16", "default"),
@@ -30,7 +34,8 @@ def test_attention(compile_all, rng, recipe, queries, size, dtype, precision):
     shape = (queries, max(queries, 2048))
     mask, _ = RandomMasks(rng, shape)(recipe)
     q, k = (jax.ShapeDtypeStruct((length, heads, size), dtype) for length, heads in zip(shape, (8, 2), strict=True))
-    assert compile_all(lambda *qkv: jbs.attention(*qkv, mask, precision=precision), q, k, k) == ATTENTION_KERNELS
+    kernels = compile_all(lambda *qkv: jbs.attention(*qkv, mask, precision=precision), q, k, k)
+    assert kernels == ATTENTION_KERNELS | PLAN_KERNELS.get(recipe, set())
 
 
 @pytest.mark.quick(device=HOPPER)
