@@ -247,14 +247,17 @@ def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, operation: Operation
 def _transpose(cotangents: Sequence[Any], *leaves: Any, operation: Operation, tree: Any) -> list[Any]:
     """The transpose of a linear operation is its gradient, which is the same at any point."""
     unknown = [index for index, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)]
+    refusal = TypeError(
+        f"jbs's {type(operation).__name__} is not linear in the arrays that are being transposed, or has no transpose "
+        "in them. To transpose its derivative, use jax.vjp"
+    )
+    if any(not jnp.issubdtype(leaves[index].aval.dtype, jnp.inexact) for index in unknown):
+        raise refusal
     # Not zeros, because a gradient may skip the rows whose cotangent is zero.
     point = [ad.instantiate_zeros(ad.Zero(x.aval)) + 1 if n in unknown else x for n, x in enumerate(leaves)]
     operands, wanted = tree.unflatten(point), _wanted(tree, point, unknown)
     if not operation.is_linear({index for index, batch in enumerate(wanted) if batch is not None}):
-        raise TypeError(
-            f"jbs's {type(operation).__name__} is not linear in the arrays that are being transposed. "
-            "To transpose its derivative, use jax.vjp"
-        )
+        raise refusal
     cotangent = jax.tree.unflatten(
         jax.tree.structure(operation.result(*operands)), map(ad.instantiate_zeros, cotangents)
     )

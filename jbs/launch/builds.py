@@ -71,7 +71,10 @@ def request(identity: Any, compile_to_ptx: Callable[[Job], Build]) -> Job:
     new = Job(hashlib.sha256(repr((fingerprint.AT_IMPORT, assembler, _plain(identity))).encode()).hexdigest())
     job = _jobs.setdefault(new.key, new)
     if job is new:
-        _threads().submit(_run, job, compile_to_ptx, ptxas)
+        try:
+            _threads().submit(_run, job, compile_to_ptx, ptxas)
+        except RuntimeError:  # Python closes every pool when the main thread ends, although other threads may go on.
+            _run(job, compile_to_ptx, ptxas)
     return job
 
 
@@ -104,14 +107,13 @@ def _plain(value: Any) -> Any:
 
 def _run(job: Job, compile_to_ptx: Callable[[Job], Build], ptxas: str | None) -> None:
     try:
-        if (data := cache.read(job.key)) is not None:
-            job.finish(Build.from_bytes(data))
-            return
-        build = compile_to_ptx(job)
-        if ptxas is not None:
+        data = cache.read(job.key)
+        cached = None if data is None else Build.from_bytes(data)
+        build = cached or compile_to_ptx(job)
+        if ptxas is not None and not build.cubin:  # An earlier failure of ptxas may have been a passing one.
             build = dataclasses.replace(build, cubin=_assembled(build, ptxas))
         # Kernels are imported late, so after an update this one may be newer than the key says.
-        if fingerprint.of_installed_code() == fingerprint.AT_IMPORT:
+        if build != cached and fingerprint.of_installed_code() == fingerprint.AT_IMPORT:
             cache.write(job.key, build.to_bytes())
         job.finish(build)
     except BaseException as error:

@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
+import uuid
 from pathlib import Path
 
 MAX_BYTES = 2**29
@@ -46,10 +46,13 @@ def write(key: str, data: bytes) -> None:
         return
     with contextlib.suppress(OSError):
         place.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(prefix=f"{key}.kernel.", suffix=".tmp", dir=place, delete_on_close=False) as f:
-            f.write(_hash(key, data) + data)
-            f.close()
-            os.replace(f.name, place / f"{key}.kernel")
+        # A file from `tempfile` would ignore the umask, so no other user could read it in a shared folder.
+        temporary = place / f"{key}.kernel.{uuid.uuid4().hex}.tmp"
+        try:
+            temporary.write_bytes(_hash(key, data) + data)
+            os.replace(temporary, place / f"{key}.kernel")
+        finally:
+            temporary.unlink(missing_ok=True)
         _evict(place)
 
 

@@ -26,7 +26,8 @@ def attention_fn(mask: MaskLike | None = None, *, rope: Rope | None = None) -> C
         mask: The mask that every call shares, such as a sliding window. Pass a mask whose data changes, such as
             document boundaries, to the layer's call instead.
         rope: An `nnx.RoPE`, which rotates the queries and keys. It goes by the `input_positions` of the layer's call,
-            `[..., length]`, or else by each token's place in the sequence or in the decoding cache.
+            `[..., length]`, or else by each token's place in the sequence. In decoding it goes by the places in the
+            cache, and refuses `input_positions`.
 
     Example:
         >>> attend = jbs.nn.attention_fn(jbs.masks.window(7))
@@ -35,8 +36,8 @@ def attention_fn(mask: MaskLike | None = None, *, rope: Rope | None = None) -> C
         (1, 40, 32)
     """
     shared_mask = None if mask is None else as_mask("mask", mask)
-    if rope is not None and not callable(rope):
-        raise TypeError(f"rope must be an nnx.RoPE or None, got {type(rope).__name__}")
+    if rope is not None and (isinstance(rope, type) or not callable(rope)):
+        raise TypeError(f"rope must be an nnx.RoPE() or None, got {rope!r}")
 
     # Linen passes only the keywords that are named here.
     def attend(
@@ -91,14 +92,17 @@ def attention_fn(mask: MaskLike | None = None, *, rope: Rope | None = None) -> C
 
 def _rotary_positions(query: jax.Array, key: jax.Array, given: Any, newest: jax.Array | None) -> tuple[Any, Any]:
     """The positions of the queries and of the keys. None counts from 0, and `newest` is a decoded token's place."""
+    if newest is not None:
+        if given is not None:
+            raise ValueError(
+                "Flax's decoding cache does not keep the keys' positions, so a lone query with a mask array cannot "
+                "take input_positions. Leave them out: each token is then rotated by its place in the cache"
+            )
+        return newest[..., None], jnp.arange(key.shape[-3])
     if given is not None:
         given = checks.dense_array("input_positions", given, 1)
         if given.shape[-1] != query.shape[-3] or not checks.broadcasts_to(given.shape, query.shape[:-2]):
             raise ValueError(f"input_positions must be [..., length], here {query.shape[:-2]}, got {given.shape}")
-    if newest is not None:
-        # Flax caches the keys unrotated, and without their positions. Scores depend only on distances, so the places in
-        # the cache serve for any positions that rise by one at each step.
-        return newest[..., None], jnp.arange(key.shape[-3])
     if given is not None and key.shape[-3] != query.shape[-3]:
         raise ValueError(
             f"input_positions serve both queries and keys, which must be as many, got {query.shape[-3]} and "

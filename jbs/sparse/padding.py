@@ -42,6 +42,15 @@ def is_stored(layout: Layout, rank: int) -> jax.Array:
     return stored
 
 
+@jax.custom_jvp
+def as_filler(values: jax.Array) -> jax.Array:
+    """Acts as `stop_gradient` on values that only stand in for padding. Unlike it, this can be transposed."""
+    return values
+
+
+as_filler.defjvp(functools.partial(jax.jvp, jax.lax.stop_gradient))
+
+
 def first_real(values: jax.Array, is_real: jax.Array, default: jax.Array) -> jax.Array:
     """The first of `values` where `is_real` is true, or `default` if there is none.
 

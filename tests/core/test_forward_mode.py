@@ -156,12 +156,22 @@ def dense_moved(x):
     return h + h.sum(-1, keepdims=True)
 
 
+# It has padding and an empty block row, which `map` and `map_rows` fill with copies of stored values.
+GAPPY = Pattern(np.array([[1, 1], [0, 0]], bool), (16, 16), (30, 30), 4)
+
+
+def mapped(x):
+    doubled = jbs.to_sparse(x[:30, :30], GAPPY.layout).map(lambda x: 2 * x)
+    return jbs.to_dense(jbs.map_rows(-doubled, lambda rows: 3 * rows))
+
+
 # Linear functions of a 32 x 32 matrix, and their references.
 LINEAR = {
     "sparse @ dense": (lambda x: WEIGHT.operand @ x, lambda x: DENSE_WEIGHT @ x),
     "a product's blocks": (lambda x: EXPERTS.mT @ jbs.to_sparse(x, FULL), lambda x: EXPERTS.mT @ x),
     "ragged_dot": (lambda x: jbs.ragged_dot(x, EXPERTS, SIZES), lambda x: dense_ragged_dot(x, EXPERTS, SIZES)),
     "moving entries": (moved, dense_moved),
+    "linear maps": (mapped, lambda x: jnp.where(GAPPY.entries, -6 * x[:30, :30], 0)),
     "embedding_bag": (
         lambda x: jbs.embedding_bag(x, np.array([3, 3, -1, 7]), np.array([0, 3, 4]), mode="mean"),
         lambda x: x[np.array([3, 7])],
@@ -171,6 +181,7 @@ LINEAR = {
 
 @pytest.mark.quick(name="moving entries")
 @pytest.mark.quick(name="embedding_bag")
+@pytest.mark.quick(name="linear maps")
 @pytest.mark.parametrize("name", LINEAR)
 def test_linear_transpose(rng, name):
     def transposed(fn):
@@ -207,8 +218,9 @@ def test_a_solver_and_its_derivatives(rng, solve):
         lambda x: jbs.row_max(jbs.to_sparse(x, FULL)),
         lambda x: jbs.to_sparse(x, FULL) @ x,
         lambda x: jbs.attention(*[x[:, None]] * 3),
+        lambda x: jbs.to_dense(jbs.from_dense(x, 16, capacity=4)),
     ],
-    ids=["softmax", "row_max", "a square", "attention"],
+    ids=["softmax", "row_max", "a square", "attention", "a pattern from the input"],
 )
 def test_what_is_not_linear_has_no_transpose(fn):
     x = jnp.ones((32, 32))

@@ -71,6 +71,21 @@ def test_a_failure_reaches_the_caller_and_is_not_kept(folder):
     assert builds.request((), lambda _: BUILD).build.result() == BUILD
 
 
+def test_machine_code_that_ptxas_failed_to_make_is_added_later(folder, monkeypatch):
+    def cubin(assembled):
+        builds._jobs.clear()
+        monkeypatch.setattr(builds, "_assembled", lambda *_: assembled)
+        return builds.request((), lambda _: BUILD).build.result().cubin
+
+    monkeypatch.setattr(builds, "find_ptxas", lambda: sys.executable)
+    assert [cubin(b""), cubin(b"code"), cubin(b"other code")] == [b"", b"code", b"code"]
+
+
+def test_a_thread_that_outlives_the_main_one_gets_its_kernels(folder, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert compiles() and not compiles()
+
+
 def lowered_to_dense():
     blocks = jax.ShapeDtypeStruct((1, 16, 16), jnp.float32, sharding=jax.NamedSharding(mesh_of(1), jax.P()))
     with jbs.use_backend("triton"), device.assume(device.HOPPER):

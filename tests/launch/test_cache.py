@@ -31,6 +31,12 @@ def test_an_entry_is_read_back_and_is_the_only_file(folder):
     assert folder.stat().st_mode & 0o077 == 0
 
 
+def test_an_entry_has_the_permissions_of_any_new_file(folder):
+    cache.write(A, b"data")
+    (folder / "other").touch()
+    assert (folder / f"{A}.kernel").stat().st_mode == (folder / "other").stat().st_mode
+
+
 def test_a_damaged_entry_is_missing(folder):
     cache.write(A, b"some data")
     path = folder / f"{A}.kernel"

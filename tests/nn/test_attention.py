@@ -119,13 +119,10 @@ def test_rotary_positions(rng, given):
     )
 
 
-@pytest.mark.quick(start=100)
-@pytest.mark.parametrize("start", [None, 100])
-def test_decoding_with_rotary_positions(start):
+def test_decoding_with_rotary_positions():
     rope = nnx.RoPE(embedding_size=8, max_seq_len=LENGTH)
     step = in_nnx(decode=True, attention_fn=attention_fn(rope=rope))
-    positions = [None if start is None else np.full((2, 1), start + n) for n in range(5)]
-    actual = jnp.concatenate([step(X[:, [n]], input_positions=at) for n, at in enumerate(positions)], axis=1)
+    actual = jnp.concatenate([step(X[:, [n]]) for n in range(5)], axis=1)
     theirs = in_nnx(attention_fn=functools.partial(nnx.dot_product_attention_with_rope, rope=rope))
     assert_close(actual, np.asarray(theirs(X, is_causal=True)[:, :5], float))
 
@@ -139,8 +136,11 @@ def test_positions_that_cannot_be_used_are_refused():
         layer(X, input_positions=POSITIONS.T)
     with pytest.raises(ValueError, match="must be as many"):
         layer(X, inputs_k=X[:, :5], input_positions=POSITIONS)
-    with pytest.raises(TypeError, match=r"rope must be an nnx\.RoPE"):
-        attention_fn(rope=True)
+    with pytest.raises(ValueError, match="does not keep the keys' positions"):
+        in_nnx(decode=True, attention_fn=attention_fn(rope=nnx.RoPE()))(X[:, :1], input_positions=POSITIONS[..., :1])
+    for rope in (True, nnx.RoPE):
+        with pytest.raises(TypeError, match=r"rope must be an nnx\.RoPE"):
+            attention_fn(rope=rope)
 
 
 @pytest.mark.quick(build=in_nnx)

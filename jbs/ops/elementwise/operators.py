@@ -23,7 +23,7 @@ def map_stored(x: BlockSparse, fn: Callable[[jax.Array], jax.Array]) -> BlockSpa
     """Implements `x.map(fn)`. Padding is replaced by a stored value first, so that `fn` sees only real inputs."""
     blocks, layout = checked("x", x)
     if padding.has_padding(layout) and blocks.size:
-        blocks = padding.clean(blocks, layout, _stored_entry(jax.lax.stop_gradient(blocks), layout))
+        blocks = padding.clean(blocks, layout, padding.as_filler(_stored_entry(blocks, layout)))
     result = jnp.asarray(fn(blocks))
     if result.shape != blocks.shape:
         raise ValueError(f"fn must be elementwise, but it turned blocks of shape {blocks.shape} into {result.shape}")

@@ -145,9 +145,9 @@ def _without_gaps(rows: jax.Array, is_real: jax.Array) -> jax.Array:
     If there is none, it uses 1, 2, 1, 2..., which is safe to normalise.
     """
     is_real = jnp.broadcast_to(is_real, rows.shape[:-1])
-    firsts = jnp.take_along_axis(jax.lax.stop_gradient(rows), is_real.argmax(-1)[..., None, None], -2)[..., 0, :]
+    firsts = jnp.take_along_axis(rows, is_real.argmax(-1)[..., None, None], -2)[..., 0, :]
     first = padding.first_real(firsts, is_real.any(-1), (1 + jnp.arange(rows.shape[-1]) % 2).astype(rows.dtype))
-    return jnp.where(is_real[..., None], rows, padding.with_rank(first, rows.ndim))
+    return jnp.where(is_real[..., None], rows, padding.with_rank(padding.as_filler(first), rows.ndim))
 
 
 def row_add(x: BlockSparse, v: ArrayLike) -> BlockSparse:
