@@ -15,7 +15,9 @@ from jbs.sparse.layout import Layout
 type Rope = Callable[[jax.Array, jax.Array | None], jax.Array]
 
 
-def attention_fn(mask: MaskLike | None = None, *, rope: Rope | None = None) -> Callable[..., jax.Array]:
+def attention_fn(
+    mask: MaskLike | None = None, *, rope: Rope | None = None, decode: bool | None = None
+) -> Callable[..., jax.Array]:
     """Returns an `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
     A query sees a key only if both `mask` and the mask passed to the layer's call allow it. The call's mask may be
@@ -28,6 +30,8 @@ def attention_fn(mask: MaskLike | None = None, *, rope: Rope | None = None) -> C
         rope: An `nnx.RoPE`, which rotates the queries and keys. It goes by the `input_positions` of the layer's call,
             `[..., length]`, or else by each token's place in the sequence. In decoding it goes by the places in the
             cache, and refuses `input_positions`.
+        decode: Whether a single query with a mask array is a token being decoded, which Flax does not say. If False,
+            it stays at position 0, as in cross-attention. With `rope`, such a call is refused unless this is given.
 
     Example:
         >>> attend = jbs.nn.attention_fn(jbs.masks.window(7))
@@ -38,6 +42,8 @@ def attention_fn(mask: MaskLike | None = None, *, rope: Rope | None = None) -> C
     shared_mask = None if mask is None else as_mask("mask", mask)
     if rope is not None and (isinstance(rope, type) or not callable(rope)):
         raise TypeError(f"rope must be an nnx.RoPE() or None, got {rope!r}")
+    if not isinstance(decode, bool | None):
+        raise TypeError(f"decode must be True, False or None, got {decode!r}")
 
     # Linen passes only the keywords that are named here.
     def attend(
@@ -68,7 +74,12 @@ def attention_fn(mask: MaskLike | None = None, *, rope: Rope | None = None) -> C
         position = None
         if mask is not None and not isinstance(mask, Mask | Layout):
             mask = jnp.asarray(mask).astype(bool)
-            if query.shape[-3] == 1 < key.shape[-3]:
+            if query.shape[-3] == 1 < key.shape[-3] and decode is not False:
+                if rope is not None and decode is None:
+                    raise ValueError(
+                        "rope needs the position of a lone query with a mask array, and Flax does not say whether it "
+                        "is decoding: pass decode=True to jbs.nn.attention_fn, or decode=False for cross-attention"
+                    )
                 position = _last_visible_key(mask, key.shape[-3])
         if rope is not None:
             q_positions, kv_positions = _rotary_positions(query, key, input_positions, position)
@@ -99,11 +110,12 @@ def _rotary_positions(query: jax.Array, key: jax.Array, given: Any, newest: jax.
                 "take input_positions. Leave them out: each token is then rotated by its place in the cache"
             )
         return newest[..., None], jnp.arange(key.shape[-3])
-    if given is not None:
-        given = checks.dense_array("input_positions", given, 1)
-        if given.shape[-1] != query.shape[-3] or not checks.broadcasts_to(given.shape, query.shape[:-2]):
-            raise ValueError(f"input_positions must be [..., length], here {query.shape[:-2]}, got {given.shape}")
-    if given is not None and key.shape[-3] != query.shape[-3]:
+    if given is None:
+        return None, None
+    given = checks.dense_array("input_positions", given, 1)
+    if given.shape[-1] != query.shape[-3] or not checks.broadcasts_to(given.shape, query.shape[:-2]):
+        raise ValueError(f"input_positions must be [..., length], here {query.shape[:-2]}, got {given.shape}")
+    if key.shape[-3] != query.shape[-3]:
         raise ValueError(
             f"input_positions serve both queries and keys, which must be as many, got {query.shape[-3]} and "
             f"{key.shape[-3]}"

@@ -121,10 +121,19 @@ def test_rotary_positions(rng, given):
 
 def test_decoding_with_rotary_positions():
     rope = nnx.RoPE(embedding_size=8, max_seq_len=LENGTH)
-    step = in_nnx(decode=True, attention_fn=attention_fn(rope=rope))
+    step = in_nnx(decode=True, attention_fn=attention_fn(rope=rope, decode=True))
     actual = jnp.concatenate([step(X[:, [n]]) for n in range(5)], axis=1)
     theirs = in_nnx(attention_fn=functools.partial(nnx.dot_product_attention_with_rope, rope=rope))
     assert_close(actual, np.asarray(theirs(X, is_causal=True)[:, :5], float))
+
+
+def test_a_lone_query_in_cross_attention_is_rotated_at_position_0(rng):
+    attend, visible = attention_fn(rope=nnx.RoPE(), decode=False), np.arange(LENGTH)[None] < 9
+    check_rounded(
+        lambda q, k, v: attend(q, k, v, mask=visible[None, None]),
+        lambda q, k, v: dense_attention(q, rotated(k, np.arange(LENGTH)), v, visible)[0],
+        *(Input.random(rng, (2, length, 2, 8)) for length in (1, LENGTH, LENGTH)),
+    )
 
 
 @pytest.mark.once
@@ -136,8 +145,13 @@ def test_positions_that_cannot_be_used_are_refused():
         layer(X, input_positions=POSITIONS.T)
     with pytest.raises(ValueError, match="must be as many"):
         layer(X, inputs_k=X[:, :5], input_positions=POSITIONS)
+    decoder = in_nnx(decode=True, attention_fn=attention_fn(rope=nnx.RoPE(), decode=True))
     with pytest.raises(ValueError, match="does not keep the keys' positions"):
-        in_nnx(decode=True, attention_fn=attention_fn(rope=nnx.RoPE()))(X[:, :1], input_positions=POSITIONS[..., :1])
+        decoder(X[:, :1], input_positions=POSITIONS[..., :1])
+    with pytest.raises(ValueError, match=r"pass decode=True .* or decode=False"):
+        layer(X[:, :1], inputs_k=X, mask=jnp.ones((2, 1, 1, LENGTH)))
+    with pytest.raises(TypeError, match="decode must be True, False or None"):
+        attention_fn(decode="no")
     for rope in (True, nnx.RoPE):
         with pytest.raises(TypeError, match=r"rope must be an nnx\.RoPE"):
             attention_fn(rope=rope)
