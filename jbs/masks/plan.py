@@ -75,7 +75,7 @@ class Visits(NamedTuple):
 def build(rule: Rule, tile: Pair, transposed: bool = False) -> Plan:
     """Builds the plan of a rule, or of its transpose. The rule must not be empty, and tiles are 16 x 16 or more."""
     shape = rule.shape[::-1] if transposed else rule.shape
-    terms = [_transposed(term) if transposed else term for term in rule.terms]
+    terms = [transposed_term(term) if transposed else term for term in rule.terms]
     xp = jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(rule.terms)) else np
     grid = grid_of(shape, tile)
     with jax.numpy_rank_promotion("allow"):
@@ -132,7 +132,7 @@ def _holds_tiles(layout: Layout, tile: Pair) -> bool:
     return layout.block[0] >= tile[0] and layout.block[1] >= tile[1]
 
 
-def _transposed(term: Term) -> Term:
+def transposed_term(term: Term) -> Term:
     """Enough of the term's transpose for a plan, which does not read a bitmap's words."""
     return Term(
         low=None if term.high is None else -term.high,

@@ -12,6 +12,7 @@ import numpy as np
 from jbs.base.checks import Pair
 from jbs.launch.describe import Batches
 from jbs.launch.kernel import launch
+from jbs.masks.plan import transposed_term
 from jbs.masks.reach import HASHES
 from jbs.masks.rule import Rule, Term
 from jbs.ops.attention.config import AttentionConfig
@@ -40,15 +41,15 @@ def stacked_bounds(term: Term) -> jax.Array | np.ndarray:
 
 def span_table(rule: Rule, tile: Pair, transposed: bool) -> jax.Array:
     """`Inputs.span_table` for a rule that `can_plan`, or for its transpose."""
-    (term,), order = rule.terms, -1 if transposed else 1
-    (rows, columns), bounds, ids = rule.shape[::order], stacked_bounds(term), [pair[::order] for pair in term.ids]
+    term = transposed_term(rule.terms[0]) if transposed else rule.terms[0]
+    rows, columns = rule.shape[::-1] if transposed else rule.shape
+    bounds, ids = stacked_bounds(term), term.ids
     batch = np.broadcast_shapes(bounds.shape[:-3], *(x.shape[:-2] for pair in ids for x in pair))
     batches, hashes = Batches(batch, batch), tuple(HASHES.ravel().tolist())
     spec = PlanSpec(
         rows,
         columns,
         hashes,
-        transposed,
         bounded=tuple(x is not None for x in term.bounds),
         bounds=batches.map_to(bounds.shape[:-3]),
         ids=tuple((batches.map_to(a.shape[:-2]), batches.map_to(b.shape[:-2])) for a, b in ids),
@@ -67,7 +68,7 @@ def span_table(rule: Rule, tile: Pair, transposed: bool) -> jax.Array:
 
 
 def _hash_tables(ids: jax.Array, spec: PlanSpec) -> jax.Array:
-    """Its launch does not depend on the tile or the side, so XLA runs it once for all passes over the same ids."""
+    """The hash tables of the columns' ids, as `[matrices, spec.table_size]`."""
     matrices = ids.size // spec.columns
     tables: jax.Array = launch(
         attention_id_runs_kernel,

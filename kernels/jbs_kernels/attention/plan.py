@@ -56,18 +56,16 @@ def attention_plan_kernel(
 
 @triton.jit
 def _bounded_columns(bounds_ptr: tl.tensor, rows: tl.tensor, X: tl.constexpr) -> tl.tuple:
-    """The range of columns that `TermInputs.bounds` allow each row. Transposing swaps each pair of bounds."""
-    SWAP: tl.constexpr = 1 if X.transposed else 0
-    SIGN: tl.constexpr = -1 if X.transposed else 1
+    """The range of columns that `TermInputs.bounds` allow each row."""
     first, end = rows * 0, rows * 0 + X.columns
-    if X.bounded[SWAP]:
-        first = tl.maximum(rows + SIGN * tl.load(bounds_ptr + SWAP), 0)
-    if X.bounded[1 - SWAP]:
-        end = tl.minimum(end, rows + SIGN * tl.load(bounds_ptr + 1 - SWAP) + 1)
-    if X.bounded[2 + SWAP]:
-        end = tl.where(rows < tl.load(bounds_ptr + 2 + SWAP), end, 0)
-    if X.bounded[3 - SWAP]:
-        end = tl.minimum(end, tl.load(bounds_ptr + 3 - SWAP))
+    if X.bounded[0]:
+        first = tl.maximum(rows + tl.load(bounds_ptr), 0)
+    if X.bounded[1]:
+        end = tl.minimum(end, rows + tl.load(bounds_ptr + 1) + 1)
+    if X.bounded[2]:
+        end = tl.where(rows < tl.load(bounds_ptr + 2), end, 0)
+    if X.bounded[3]:
+        end = tl.minimum(end, tl.load(bounds_ptr + 3))
     return first, end
 
 

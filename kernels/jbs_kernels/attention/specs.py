@@ -90,12 +90,11 @@ class Term:
 
 @dataclasses.dataclass(frozen=True)
 class PlanSpec:
-    """Describes a term of bounds and ids to the kernels that plan it. Rows are keys if it is `transposed`."""
+    """Describes a term of bounds and ids to the kernels that plan it."""
 
     rows: int
     columns: int
     hashes: tuple[int, ...]  # the multiplier of each hash table
-    transposed: bool = False
     bounded: tuple[bool, ...] = ()
     bounds: BatchMap = ()
     ids: tuple[tuple[BatchMap, BatchMap], ...] = ()
