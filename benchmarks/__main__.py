@@ -40,7 +40,7 @@ def arguments() -> argparse.Namespace:
     runs.add_argument(
         "--torch-python",
         type=shlex.split,
-        help="the command that starts a Python with PyTorch and blksprs; without it, those peers are left out",
+        help="the command that starts a Python with PyTorch and the peers that need it, which are otherwise left out",
     )
     runs.add_argument("--out", type=Path, default=Path("results"), help="the folder for the JSON files")
     runs.add_argument("--resume", action="store_true", help="keep what that folder holds, and measure only the rest")

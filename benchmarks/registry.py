@@ -8,6 +8,7 @@ from benchmarks.harness.markdown import Report
 
 FAMILIES = (
     "attention",
+    "programmable",
     "matmul",
     "ragged_dot",
     "logits",

@@ -34,12 +34,17 @@ CUDNN_OPTIONS = {"causal": {}, "window": {"local_window_size": (WINDOW - 1, 0)}}
 cudnn = functools.partial(cudnn_attention, is_causal=True)
 
 
-def passes(attend: Callable[..., jax.Array]) -> list[Callable[..., Any]]:
-    """Each of `PASSES` as a function of q, k, v, a cotangent and whatever else `attend` takes."""
-    return [
-        lambda q, k, v, g, *rest: attend(q, k, v, *rest),
-        lambda q, k, v, g, *rest: jax.vjp(lambda *qkv: attend(*qkv, *rest), q, k, v)[1](g),
-    ]
+def passes(attend: Callable[..., jax.Array], learns: bool = False) -> list[Callable[..., Any]]:
+    """Each of `PASSES` as a function of q, k, v, a cotangent and whatever else `attend` takes.
+
+    With `learns`, those other arguments get gradients too.
+    """
+
+    def gradients(q: jax.Array, k: jax.Array, v: jax.Array, g: jax.Array, *rest: Any) -> Any:
+        learned, fixed = (rest, ()) if learns else ((), rest)
+        return jax.vjp(lambda *args: attend(*args, *fixed), q, k, v, *learned)[1](g)
+
+    return [lambda q, k, v, g, *rest: attend(q, k, v, *rest), gradients]
 
 
 @functools.partial(jax.jit, static_argnums=2)

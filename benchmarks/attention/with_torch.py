@@ -1,10 +1,9 @@
 """Times compiled FlexAttention and blksprs. Their masks and layout caches are made beforehand."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import blksprs
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
@@ -15,7 +14,7 @@ from benchmarks.harness.with_torch import DEVICE, Tensors, compiled, normal, on_
 BLKSPRS_BLOCK = 64  # the largest that its attention takes
 
 
-def problem(work: Workload) -> tuple[Tensors, Tensors, torch.Tensor]:
+def problem(work: Workload, score: Callable[..., Any] = lambda x, i, j: x) -> tuple[Tensors, Tensors, torch.Tensor]:
     """q, k, v and a cotangent; the last head's output and gradients; and the dense mask."""
     arrays = [normal(work.batch, heads, work.length, work.size) for heads in work.head_counts]
     index, sees = torch.arange(work.length, device=DEVICE), work.sees(on_device)
@@ -24,19 +23,27 @@ def problem(work: Workload) -> tuple[Tensors, Tensors, torch.Tensor]:
     outs = []
     for start in range(0, work.length, REFERENCE_ROWS):
         rows = slice(start, start + REFERENCE_ROWS)
-        out = torch.where(visible[rows], q[:, rows] @ k.mT * work.size**-0.5, -torch.inf).softmax(-1) @ v
+        scores = score(q[:, rows] @ k.mT * work.size**-0.5, index[rows, None], index)
+        out = torch.where(visible[rows], scores, -torch.inf).softmax(-1) @ v
         out.backward(g[:, rows].detach())
         outs.append(out.detach())
     return arrays, [x[-1] for x in (torch.cat(outs, 1), q.grad, k.grad, v.grad)], visible
 
 
 def both_passes(
-    library: str, name: str, attend: Callable[..., Any], arrays: Tensors, expected: Tensors, last_head: Any
+    library: str,
+    name: str,
+    attend: Callable[..., Any],
+    arrays: Tensors,
+    expected: Tensors,
+    last_head: Any,
+    steps: Sequence[str] = PASSES,
 ) -> None:
     qkv = [x.detach().requires_grad_() for x in arrays[:3]]
     calls = torch.no_grad()(lambda: [attend(*qkv)]), lambda: torch.autograd.grad(attend(*qkv), qkv, arrays[3])
     for step, call, wanted in zip(PASSES, calls, (expected[:1], expected[1:]), strict=True):
-        record(Record(f"{name}, {step}", library), call, wanted, part=last_head)
+        if step in steps:
+            record(Record(f"{name}, {step}", library), call, wanted, part=last_head)
 
 
 def block_mask(work: Workload) -> BlockMask:
@@ -66,6 +73,8 @@ def blocks_of(x: torch.Tensor) -> torch.Tensor:
 
 
 def block_sparse(name: str) -> None:
+    import blksprs  # The rest of this module serves a family that does without it.
+
     work = WORKLOADS[name]
     torch.cuda.empty_cache()
     arrays, expected, visible = problem(work)

@@ -1,12 +1,13 @@
 """Checked timings of PyTorch functions."""
 
+import contextlib
 import functools
+import importlib
 import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import blksprs
 import torch
 import triton.testing
 
@@ -26,7 +27,10 @@ def start(job: Job) -> dict[str, str]:
     if DEVICE == "cuda":
         torch.cuda.set_per_process_memory_fraction(float(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"]))
     triton.testing.do_bench = _undisturbed(triton.testing.do_bench, position=0)
-    return {"PyTorch": str(torch.__version__), "PyTorch's Triton": triton.__version__, "blksprs": blksprs.__version__}
+    versions = {"PyTorch": str(torch.__version__), "PyTorch's Triton": triton.__version__}
+    with contextlib.suppress(ImportError):  # Only the jobs that time it need it.
+        versions["blksprs"] = importlib.import_module("blksprs").__version__
+    return versions
 
 
 def _undisturbed(benchmark: Callable[..., Any], position: int) -> Callable[..., Any]:

@@ -49,6 +49,16 @@ def test_losses_are_against_a_peers_fastest_form():
     assert losses.splitlines()[2:] == ["| `logits` | lost | 2000.000 | JAX | 0.50x |"]
 
 
+def test_a_score_function_is_set_against_its_baseline_and_its_peers():
+    work = "soft cap, forward"
+    records = [Record("causal, forward", JBS, seconds=2), Record(work, JBS, "score_mod", seconds=4)]
+    records += [Record(work, "Tokamax", "default", seconds=8), Record(work, "Tokamax", "tuned", seconds=3)]
+    tables = pages.tables({"programmable": results_of(*records)})
+    row = "| soft cap, forward, by `score_mod` | 4000.000 |"
+    assert tables["programmed scores"].splitlines()[2:] == [f"{row} 2.00x | 0.75x |"]
+    assert tables["losses"].splitlines()[2:] == [f"| `programmable` {row} Tokamax | 0.75x |"]
+
+
 def test_results_survive_their_file(tmp_path):
     results = results_of(Record("work", JBS, seconds=0.25, error=0.0, amount=8), Record("work", "JAX", "a", seconds=1))
     results.save(tmp_path / "logits.json")

@@ -1,0 +1,1 @@
+"""Attention with programmed scores and masks, beside FlexAttention, Tokamax, FlashAttention-4 and cuDNN."""
