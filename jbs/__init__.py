@@ -11,6 +11,7 @@ from jbs.embedding.lookups import embedding_bag
 from jbs.io import from_scipy, load, migrate_checkpoint, save, to_scipy
 from jbs.launch.patches import linker as _linker
 from jbs.ops.attention.api import attention
+from jbs.ops.attention.merge import merge_attention
 from jbs.ops.attention.relative import Relative
 from jbs.ops.convert.api import from_dense, to_dense, to_sparse, transpose
 from jbs.ops.elementwise.api import block_norms, exp
@@ -66,6 +67,7 @@ __all__ = [
     "masks",
     "matmul",
     "merge",
+    "merge_attention",
     "migrate_checkpoint",
     "mx4",
     "plot",

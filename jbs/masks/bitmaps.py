@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbs.base import checks
-from jbs.base.checks import Pair, Shape
+from jbs.base.checks import Shape
 from jbs.base.sharding import batched
+from jbs.expressions.binding import Coordinates
 from jbs.sparse.layout import grid_of
 
 CELL = 16
@@ -46,22 +47,22 @@ def sources_of(fn: Callable[..., Any], arrays: tuple[Any, ...]) -> Any:
 
 
 def from_function(
-    fn: Callable[..., Any], arrays: tuple[Any, ...], shape: Pair, offset: Any, capacity: int | None
+    fn: Callable[..., Any], arrays: tuple[Any, ...], at: Coordinates, capacity: int | None
 ) -> tuple[Bitmap, jax.Array | None]:
     """The bitmap of `fn(i, j, *arrays)`, and `[...]` flags for where it may have had too many partial cells."""
-    checks.count("the number of 16 x 16 tiles in a from_fn mask", math.prod(grid_of(shape, (CELL, CELL))))
-    if checks.is_traced(offset, sources_of(fn, arrays)):
-        bitmap, count = _build(fn, shape, capacity, offset, arrays)
+    checks.count("the number of 16 x 16 tiles in a from_fn mask", math.prod(grid_of(at.shape, (CELL, CELL))))
+    if checks.is_traced(at, sources_of(fn, arrays)):
+        bitmap, count = _build(fn, at, capacity, arrays)
         return bitmap, None if capacity is None else count > capacity
     with checks.keeping_concrete():
-        needed = int(_build(fn, shape, 0, offset, arrays)[1].max(initial=0))
+        needed = int(_build(fn, at, 0, arrays)[1].max(initial=0))
         if capacity is not None and needed > capacity:
             raise ValueError(
                 f"the mask has {needed} partial 16 x 16 tiles, more than capacity={capacity}; "
                 f"pass a capacity of at least {needed}"
             )
         # The capacity is rounded up to a power of two, so that few kernels are compiled.
-        return _build(fn, shape, 1 << max(needed - 1, 0).bit_length(), offset, arrays)[0], None
+        return _build(fn, at, 1 << max(needed - 1, 0).bit_length(), arrays)[0], None
 
 
 @jax.jit
@@ -111,18 +112,21 @@ def _append(kept: jax.Array, count: jax.Array, words: jax.Array, is_row: jax.Arr
 
 
 def _build(
-    fn: Callable[..., Any], shape: Pair, capacity: int | None, offset: Any, arrays: tuple[Any, ...]
+    fn: Callable[..., Any], at: Coordinates, capacity: int | None, arrays: tuple[Any, ...]
 ) -> tuple[Bitmap, Any]:
     """Builds the bitmap a chunk of rows at a time. Also counts the partial cells, unless `capacity` is None.
 
     It is not jitted, since a cache keyed on `fn` would keep the old values of what `fn` closes over.
     """
+    shape = at.shape
     height, width = grid_of(shape, (CELL, CELL))
-    columns = jnp.minimum(jnp.arange(width * CELL, dtype=jnp.int32), shape[1] - 1)[None, :]
+    columns = jnp.minimum(jnp.arange(width * CELL, dtype=jnp.int32), shape[1] - 1)
+    i, j = at.i(), jnp.arange(shape[1], dtype=jnp.int32)[None] if at.kv_positions is None else at.kv_positions
+    i, j = (x[..., 0, :, :] if x.ndim > 2 else x for x in (i, j[..., columns]))  # without their head axis
 
     def chunk(first: Any, cells: int) -> jax.Array:
-        rows = jnp.minimum(first * CELL + jnp.arange(cells * CELL, dtype=jnp.int32), shape[0] - 1)[:, None]
-        return _packed(_evaluated(fn, rows, columns, jnp.asarray(offset, jnp.int32), arrays))
+        rows = jnp.minimum(first * CELL + jnp.arange(cells * CELL, dtype=jnp.int32), shape[0] - 1)
+        return _packed(_evaluated(fn, i[..., rows, :], j, arrays))
 
     sample = chunk(0, 1)  # Only its type is used.
     batch = sample.shape[:-3]
@@ -149,14 +153,12 @@ def _build(
     return Bitmap(slots, _with_fixed_slots(kept)), count
 
 
-def _evaluated(
-    fn: Callable[..., Any], rows: jax.Array, columns: jax.Array, offset: jax.Array, arrays: tuple[Any, ...]
-) -> jax.Array:
-    """Evaluates `fn` on a chunk of rows. It is given one offset at a time, so that `i` always has two axes."""
-    tile = (rows.size, columns.size)
+def _evaluated(fn: Callable[..., Any], i: jax.Array, j: jax.Array, arrays: tuple[Any, ...]) -> jax.Array:
+    """Evaluates `fn` on a chunk of rows. It is given one matrix's positions at a time, so that they always have two axes."""
+    tile = (i.shape[-2], j.shape[-1])
 
-    def at(shift: jax.Array) -> jax.Array:
-        result = jnp.asarray(fn(rows + shift, columns, *arrays))
+    def at(i: jax.Array, j: jax.Array) -> jax.Array:
+        result = jnp.asarray(fn(i, j, *arrays))
         if result.dtype != bool:
             raise TypeError(f"the function of from_fn must return booleans, got {result.dtype}")
         if not checks.broadcasts_to(result.shape[-2:], tile):
@@ -166,10 +168,12 @@ def _evaluated(
             )
         return jnp.broadcast_to(result, result.shape[:-2] + tile)
 
-    if offset.ndim == 0:
-        return at(offset)
-    fn_batch: Shape = jax.eval_shape(at, jax.ShapeDtypeStruct((), jnp.int32)).shape[:-2]
-    batch = checks.broadcast_batches(**{"q_offset": offset.shape, "the result of from_fn": fn_batch})
+    if i.ndim == j.ndim == 2:
+        return at(i, j)
+    fn_batch: Shape = jax.eval_shape(at, *(jax.ShapeDtypeStruct(x.shape[-2:], jnp.int32) for x in (i, j))).shape[:-2]
+    sources = {"q_offset or q_positions": i.shape[:-2], "kv_positions": j.shape[:-2], "the result of from_fn": fn_batch}
+    batch = checks.broadcast_batches(**sources)
     matrices = np.broadcast_to(np.arange(math.prod(fn_batch)).reshape(fn_batch), batch).ravel()
-    picked = jax.vmap(lambda shift, matrix: at(shift).reshape((-1, *tile))[matrix])
-    return picked(jnp.broadcast_to(offset, batch).ravel(), matrices).reshape(batch + tile)
+    picked = jax.vmap(lambda i, j, matrix: at(i, j).reshape((-1, *tile))[matrix])
+    positions = (jnp.broadcast_to(x, batch + x.shape[-2:]).reshape((-1, *x.shape[-2:])) for x in (i, j))
+    return picked(*positions, matrices).reshape(batch + tile)

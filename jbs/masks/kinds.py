@@ -11,26 +11,20 @@ from jax.typing import ArrayLike
 
 from jbs.base import checks
 from jbs.base.checks import Pair
-from jbs.masks import bitmaps
-from jbs.masks.mask import Blocks, Mask, Offset, as_array, check_fits, integers, saturated, shared_by_heads
-from jbs.masks.rule import MAX_POSITION, Bound, Rule, Term
+from jbs.expressions.binding import Binder, Coordinates
+from jbs.expressions.program import Function
+from jbs.expressions.tracing import scalar, trace
+from jbs.masks import bitmaps, constants
+from jbs.masks.intervals import FARTHEST, Interval
+from jbs.masks.mask import Blocks, Mask, Offset, along, as_array, check_fits, integers, saturated, shared_by_heads
+from jbs.masks.predicate import Predicate
+from jbs.masks.rule import Bound, Rule, Term
 from jbs.sparse.array import checked_layout
 from jbs.sparse.layout import Layout
 
-_FARTHEST = 2 * MAX_POSITION  # No key is farther from a query.
-
 
 def _bound(values: Any) -> jax.Array:
-    return shared_by_heads(saturated(values, _FARTHEST)[..., None, None])
-
-
-def _along(name: str, data: jax.Array, shape: Pair, axis: int) -> jax.Array:
-    """`[..., T]` data as a column, or for axis 1, `[..., S]` data as a row."""
-    if data.shape[-1:] != (shape[axis],):
-        raise ValueError(
-            f"{name} must be [..., {shape[axis]}], an entry for each {('query', 'key')[axis]}, got shape {data.shape}"
-        )
-    return shared_by_heads(jnp.expand_dims(data, -1 - axis))
+    return shared_by_heads(saturated(values, FARTHEST)[..., None, None])
 
 
 def _diagonal(distance: Any, offset: Offset, shape: Pair) -> Bound:
@@ -42,11 +36,28 @@ def _diagonal(distance: Any, offset: Offset, shape: Pair) -> Bound:
         return _bound(jnp.clip(distance + offset, -shape[0], shape[1]))
 
 
+def _band(at: Coordinates, least: Any, most: Any) -> Rule:
+    """`least <= j - i <= most`. Each is an int, a `[...]` array, or None for no limit."""
+    if not at.has_positions:
+        low, high = (None if x is None else _diagonal(x, at.offset, at.shape) for x in (least, most))
+        return Rule(at.shape, (Term(low=low, high=high),))
+    i, least, most = at.i(), _bound(-FARTHEST if least is None else least), _bound(FARTHEST if most is None else most)
+    checks.broadcast_batches(window=jnp.broadcast_shapes(least.shape, most.shape)[:-2], positions=i.shape[:-2])
+    with jax.numpy_rank_promotion("allow"):
+        return _between(at, i + least, i + most + 1)
+
+
+def _between(at: Coordinates, start: jax.Array, stop: jax.Array) -> Rule:
+    """`start <= j < stop`, for arrays that broadcast to `[..., 1, T, 1]`."""
+    start, stop = (jnp.broadcast_to(x, (*x.shape[:-2], at.shape[0], 1)) for x in (start, stop))
+    return Rule(at.shape, (Term(interval=Interval(start, stop, at.kv_positions)),))
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Causal(Mask):
-    def rule(self, shape: Pair, offset: Offset) -> Rule:
-        return Rule(shape, (Term(high=_diagonal(0, offset, shape)),))
+    def rule(self, at: Coordinates) -> Rule:
+        return _band(at, None, 0)
 
 
 def causal() -> Mask:
@@ -65,16 +76,12 @@ class Window(Mask):
     fixed: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
     arrays: tuple[jax.Array | None, ...]
 
-    def rule(self, shape: Pair, offset: Offset) -> Rule:
-        sides = (
-            fixed if array is None else saturated(array, _FARTHEST)
+    def rule(self, at: Coordinates) -> Rule:
+        left, right = (
+            fixed if array is None else saturated(array, FARTHEST)
             for fixed, array in zip(self.fixed, self.arrays, strict=True)
         )
-        low, high = (
-            None if side is None else _diagonal(sign * side, offset, shape)
-            for sign, side in zip((-1, 1), sides, strict=True)
-        )
-        return Rule(shape, (Term(low=low, high=high),))
+        return _band(at, None if left is None else -left, right)
 
 
 def window(left: ArrayLike | None, right: ArrayLike | None = 0) -> Mask:
@@ -95,7 +102,7 @@ def window(left: ArrayLike | None, right: ArrayLike | None = 0) -> Mask:
         array = None if side is None or is_int else integers(name, side)
         if side is not None and not checks.is_traced(side) and (np.asarray(side) < 0).any():
             raise ValueError(f"{name} must not be negative, got {side}; None leaves that side of the window open")
-        fixed.append(min(int(side), _FARTHEST) if isinstance(side, int | np.integer) else None)
+        fixed.append(min(int(side), FARTHEST) if isinstance(side, int | np.integer) else None)
         arrays.append(array)
     return Window(tuple(fixed), tuple(arrays))
 
@@ -106,11 +113,12 @@ class Segments(Mask):
     q_ids: jax.Array
     kv_ids: jax.Array | None
 
-    def rule(self, shape: Pair, offset: Offset) -> Rule:
-        rows = _along("q_ids", self.q_ids, shape, 0)
+    def rule(self, at: Coordinates) -> Rule:
+        shape = at.shape
+        rows = along("q_ids", self.q_ids, shape, 0)
         if self.kv_ids is None and shape[0] != shape[1]:
             raise ValueError(f"segments needs kv_ids, since there are {shape[0]} queries and {shape[1]} keys")
-        columns = rows.mT if self.kv_ids is None else _along("kv_ids", self.kv_ids, shape, 1)
+        columns = rows.mT if self.kv_ids is None else along("kv_ids", self.kv_ids, shape, 1)
         lost = tuple(
             (ids > 2**31 - 1).any((-2, -1), keepdims=True).astype(jnp.int32)
             for ids in (rows, columns)
@@ -139,9 +147,9 @@ class Lengths(Mask):
     q: jax.Array | None
     kv: jax.Array | None
 
-    def rule(self, shape: Pair, offset: Offset) -> Rule:
+    def rule(self, at: Coordinates) -> Rule:
         rows, columns = (None if length is None else _bound(length) for length in (self.q, self.kv))
-        return Rule(shape, (Term(rows=rows, columns=columns),))
+        return Rule(at.shape, (Term(rows=rows, columns=columns),))
 
 
 def lengths(q: ArrayLike | None = None, kv: ArrayLike | None = None) -> Mask:
@@ -155,9 +163,50 @@ def lengths(q: ArrayLike | None = None, kv: ArrayLike | None = None) -> Mask:
     return Lengths(None if q is None else integers("q", q), None if kv is None else integers("kv", kv))
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prefix(Mask):
+    n: jax.Array
+
+    def rule(self, at: Coordinates) -> Rule:
+        if at.kv_positions is None:
+            return Lengths(None, self.n).rule(at)
+        return _between(at, _bound(0), _bound(self.n))
+
+
 def prefix(n: ArrayLike) -> Mask:
     """`j < n`, where `n` is `[...]`. `causal() | prefix(n)` is the mask of a prefix language model."""
-    return Lengths(None, integers("n", n))
+    return Prefix(integers("n", n))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ranges(Mask):
+    start: jax.Array
+    stop: jax.Array
+
+    def rule(self, at: Coordinates) -> Rule:
+        def limit(name: str, x: jax.Array) -> jax.Array:
+            return along(name, saturated(x, FARTHEST), at.shape, 0) if x.ndim else _bound(x)
+
+        checks.broadcast_batches(start=self.start.shape[:-1], stop=self.stop.shape[:-1])
+        return _between(at, limit("start", self.start), limit("stop", self.stop))
+
+
+def ranges(start: ArrayLike, stop: ArrayLike) -> Mask:
+    """Each query sees the keys with `start <= j < stop`. OR several of these masks for several ranges.
+
+    Args:
+        start: `[..., T]` integers, or one for all the queries.
+        stop: The same. A query whose range is empty sees no key.
+
+    Example:
+        >>> jbs.masks.ranges([0, 0, 2], [1, 2, 3]).to_dense((3, 3)).astype(int)
+        Array([[1, 0, 0],
+               [1, 1, 0],
+               [0, 0, 1]], dtype=int32)
+    """
+    return Ranges(integers("start", start), integers("stop", stop))
 
 
 @jax.tree_util.register_dataclass
@@ -166,9 +215,10 @@ class Tokens(Mask):
     q: jax.Array | None
     kv: jax.Array | None
 
-    def rule(self, shape: Pair, offset: Offset) -> Rule:
-        terms = [] if self.q is None else [Term(row_flags=_along("tokens' q", self.q, shape, 0))]
-        terms += [] if self.kv is None else [Term(column_flags=_along("tokens' kv", self.kv, shape, 1))]
+    def rule(self, at: Coordinates) -> Rule:
+        shape = at.shape
+        terms = [] if self.q is None else [Term(row_flags=along("tokens' q", self.q, shape, 0))]
+        terms += [] if self.kv is None else [Term(column_flags=along("tokens' kv", self.kv, shape, 1))]
         return Rule(shape, tuple(terms))
 
 
@@ -204,24 +254,26 @@ def blocks(layout: Layout) -> Mask:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Function(Mask):
+class ArrayFunction(Mask):
     fn: Callable[..., Any] = dataclasses.field(metadata={"static": True})
     arrays: tuple[Any, ...]
     capacity: int | None = dataclasses.field(metadata={"static": True})
 
-    def rule(self, shape: Pair, offset: Offset) -> Rule:
-        if 0 in shape:
-            return Rule(shape)
-        bitmap, lost = bitmaps.from_function(self.fn, self.arrays, shape, offset, self.capacity)
+    def rule(self, at: Coordinates) -> Rule:
+        if 0 in at.shape:
+            return Rule(at.shape)
+        bitmap, lost = bitmaps.from_function(self.fn, self.arrays, at, self.capacity)
         flags = () if lost is None else (_bound(lost.astype(jnp.int32)),)
-        return Rule(shape, (Term(bitmaps=(jax.tree.map(shared_by_heads, bitmap),)),), flags)
+        return Rule(at.shape, (Term(bitmaps=(jax.tree.map(shared_by_heads, constants.shared(bitmap)),)),), flags)
 
     def sources(self) -> Any:
         return bitmaps.sources_of(self.fn, self.arrays)
 
 
 def from_fn(fn: Callable[..., Any], *arrays: Any, capacity: int | None = None) -> Mask:
-    """Any mask, as a function. It is evaluated for every entry, in chunks of rows, so it takes `T x S` time.
+    """A mask from any function of arrays, stored as bits. Prefer `from_mod`, which is faster, if it can compile the function.
+
+    The function is evaluated for every entry, in chunks of rows, so it takes `T x S` time.
 
     Args:
         fn: `fn(i, j, *arrays)` gets int32 `[rows, 1]` and `[1, columns]`, and returns booleans that broadcast
@@ -247,4 +299,52 @@ def from_fn(fn: Callable[..., Any], *arrays: Any, capacity: int | None = None) -
 
     with checks.keeping_concrete(arrays):
         arrays = jax.tree.map(on_device, arrays)
-    return Function(fn, arrays, None if capacity is None else checks.count("capacity", capacity))
+    return ArrayFunction(fn, arrays, None if capacity is None else checks.count("capacity", capacity))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScalarFunction(Mask):
+    function: Function
+
+    def rule(self, at: Coordinates) -> Rule:
+        if 0 in (*at.shape, *at.batch, at.heads):
+            return Rule(at.shape)
+        with checks.keeping_concrete(self, at):
+            binder = Binder(at)
+            predicate = Predicate.of(binder.bind(binder.call(self.function)), at.shape)
+        return Rule(at.shape, (Term(predicates=(constants.shared(predicate),)),))
+
+
+def from_mod(fn: Callable[..., Any]) -> Mask:
+    """Any mask, as a function of scalars, like FlexAttention's `mask_mod`.
+
+    The function is evaluated for all `T x S` entries to find the tiles that are empty or full, and again inside the kernels on
+    the other tiles.
+
+    Args:
+        fn: `fn(b, h, i, j)` gets the batch entry, the query head and the two positions as int32 scalars, and returns a boolean.
+            It is written in `jax.numpy`, and may index arrays that it closes over. Those become the mask's data, so new values do
+            not recompile.
+
+    Example:
+        >>> jbs.masks.from_mod(lambda b, h, i, j: (i - j) % 2 == 0).to_dense((2, 4)).astype(int)
+        Array([[1, 0, 1, 0],
+               [0, 1, 0, 1]], dtype=int32)
+    """
+    name = "the function of from_mod"
+
+    def checked(*coordinates: jax.Array) -> jax.Array:
+        result = scalar(name, fn(*coordinates))
+        if result.dtype != bool:
+            raise TypeError(f"{name} must return a boolean, got {result.dtype}")
+        return result
+
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of (b, h, i, j), got {type(fn).__name__}")
+    return ScalarFunction(jax.tree.map(_constant, trace(name, checked, [np.int32] * 4)))
+
+
+def _constant(x: jax.Array) -> jax.Array:
+    """A mask has no gradient."""
+    return jax.lax.stop_gradient(x) if checks.is_traced(x) else x

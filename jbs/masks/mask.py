@@ -14,10 +14,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jbs.base import checks
-from jbs.base.checks import Pair
+from jbs.base.checks import Pair, Shape
 from jbs.base.sharding import batched
+from jbs.expressions.binding import MAX_POSITION, Coordinates
 from jbs.masks import bitmaps, coarsen
-from jbs.masks.rule import MAX_POSITION, Rule, Term, check_terms
+from jbs.masks.intervals import FARTHEST, Interval
+from jbs.masks.rule import Rule, Term, check_terms
 from jbs.sparse.array import checked_layout
 from jbs.sparse.layout import Block, Layout
 
@@ -28,13 +30,13 @@ type Offset = int | jax.Array  # 0, or int32 `[...]`
 class Mask(abc.ABC):
     """Says which keys each query sees. Masks are pytrees, so new data does not recompile.
 
-    `a & b` and `a | b` combine masks with each other, with layouts and with boolean arrays.
+    `a & b` and `a | b` combine masks with each other, with layouts and with boolean arrays. `~a` is the complement.
     """
 
     __array_ufunc__ = None
 
     @abc.abstractmethod
-    def rule(self, shape: Pair, offset: Offset) -> Rule:
+    def rule(self, at: Coordinates) -> Rule:
         """For the library: checks the mask against `(T, S)`, and brings it to the form that backends read."""
 
     def sources(self) -> Any:
@@ -49,32 +51,64 @@ class Mask(abc.ABC):
 
     __rand__, __ror__ = __and__, __or__
 
+    def __invert__(self) -> Mask:
+        return Combined.of("~", self)
+
     def __bool__(self) -> bool:
         raise TypeError("a mask has no truth value: combine masks with & and |, and test for one with `is None`")
 
-    def to_dense(self, shape: Pair, *, q_offset: ArrayLike = 0) -> jax.Array:
+    def to_dense(
+        self,
+        shape: Pair,
+        *,
+        q_offset: ArrayLike = 0,
+        q_positions: ArrayLike | None = None,
+        kv_positions: ArrayLike | None = None,
+        batch: Shape = (),
+        heads: int = 1,
+    ) -> jax.Array:
         """The boolean `[T, S]` array or, for batched data, `[..., 1, T, S]`.
 
         It is all False for a matrix whose layout or `from_fn` has overflowed.
+
+        Args:
+            shape: `(T, S)`.
+            q_offset: As in `attention`.
+            q_positions: As in `attention`.
+            kv_positions: As in `attention`.
+            batch: The batch shape whose entries `b` counts, for a `from_mod` mask that uses `b`.
+            heads: The number of heads, for a `from_mod` mask that uses `h`.
 
         Example:
             >>> jbs.masks.window(1).to_dense((2, 4), q_offset=1).astype(int)
             Array([[1, 1, 0, 0],
                    [0, 1, 1, 0]], dtype=int32)
         """
-        with checks.keeping_concrete(self.sources(), q_offset):
-            rule = lower(self, shape, q_offset)
+        with checks.keeping_concrete(self.sources(), q_offset, q_positions, kv_positions):
+            rule = lower(self, shape, q_offset, q_positions, kv_positions, batch, heads)
             return _dense(rule) if all(rule.shape) else jnp.zeros(rule.batch_shape + rule.shape, bool)
 
-    def to_layout(self, shape: Pair, block: Block, *, q_offset: ArrayLike = 0, capacity: int | None = None) -> Layout:
-        """The blocks in which a query sees a key, with the batch axes of `to_dense`. Traced data needs `capacity`.
+    def to_layout(
+        self,
+        shape: Pair,
+        block: Block,
+        *,
+        q_offset: ArrayLike = 0,
+        capacity: int | None = None,
+        q_positions: ArrayLike | None = None,
+        kv_positions: ArrayLike | None = None,
+        batch: Shape = (),
+        heads: int = 1,
+    ) -> Layout:
+        """The blocks in which a query sees a key, with the options and batch axes of `to_dense`. Traced data needs `capacity`.
 
         Example:
             >>> jbs.masks.causal().to_layout((64, 64), 16)
             Layout(shape=(64, 64), block=(16, 16), nnz=10)
         """
-        with checks.keeping_concrete(self.sources(), q_offset):
-            return coarsen.to_layout(lower(self, shape, q_offset), checks.block_shape(block), capacity)
+        with checks.keeping_concrete(self.sources(), q_offset, q_positions, kv_positions):
+            rule = lower(self, shape, q_offset, q_positions, kv_positions, batch, heads)
+            return coarsen.to_layout(rule, checks.block_shape(block), capacity)
 
 
 @jax.jit
@@ -87,12 +121,65 @@ def _dense(rule: Rule) -> jax.Array:
     return dense
 
 
-def lower(mask: Mask | None, shape: Any, q_offset: ArrayLike = 0) -> Rule:
+def lower(
+    mask: Mask | None,
+    shape: Any,
+    q_offset: ArrayLike = 0,
+    q_positions: Any = None,
+    kv_positions: Any = None,
+    batch: Shape = (),
+    heads: int = 1,
+) -> Rule:
     """Lowers a mask to its `Rule`. None gives the rule under which every query sees every key."""
+    return lowered(mask, coordinates(shape, q_offset, q_positions, kv_positions, batch, heads))
+
+
+def lowered(mask: Mask | None, at: Coordinates) -> Rule:
+    """As `lower`, for checked coordinates. It also hides the unused slots."""
+    rule = Rule(at.shape) if mask is None else mask.rule(at)
+    if not at.has_positions:
+        return rule
+    given = [x for x in (at.q_positions, at.kv_positions) if x is not None]
+    start = jnp.zeros((at.shape[0], 1), jnp.int32)
+    stop = start + FARTHEST if at.q_positions is None else jnp.where(at.q_positions < 0, 0, FARTHEST).astype(jnp.int32)
+    lost = tuple(
+        (x == MAX_POSITION).any((-2, -1), keepdims=True).astype(jnp.int32) for x in given if checks.is_traced(x)
+    )
+    return rule & Rule(at.shape, (Term(interval=Interval(start, stop, at.kv_positions)),), lost)
+
+
+def coordinates(
+    shape: Any, q_offset: Any, q_positions: Any, kv_positions: Any, batch: Shape, heads: int
+) -> Coordinates:
+    """Checks what places the tokens. A traced position that is too large becomes `MAX_POSITION`."""
     shape = checks.matrix_shape(shape)
     for name, size in zip(("queries", "keys"), shape, strict=True):
         checks.count(f"the number of {name}", size, MAX_POSITION)
-    return Rule(shape) if mask is None else mask.rule(shape, checked_offset(q_offset))
+    offset = checked_offset(q_offset)
+    if q_positions is not None and not isinstance(offset, int):
+        raise ValueError("q_offset and q_positions both place the queries: add the offset to the positions")
+
+    def checked(name: str, value: Any, axis: int) -> jax.Array | None:
+        if value is None:
+            return None
+        positions = integers(name, value, 1)
+        if not checks.is_traced(positions) and np.asarray(positions).max(initial=0) >= MAX_POSITION:
+            raise ValueError(f"{name} must be below {MAX_POSITION:,}, but holds {np.asarray(positions).max()}")
+        with checks.keeping_concrete(positions):
+            return along(name, saturated(positions, MAX_POSITION), shape, axis)
+
+    sides = checked("q_positions", q_positions, 0), checked("kv_positions", kv_positions, 1)
+    batch = tuple(checks.count("batch", size) for size in (batch if isinstance(batch, tuple | list) else (batch,)))
+    return Coordinates(shape, offset, *sides, batch, checks.count("heads", heads))
+
+
+def along(name: str, data: jax.Array, shape: Pair, axis: int) -> jax.Array:
+    """`[..., T]` data as a column, or for axis 1, `[..., S]` data as a row."""
+    if data.shape[-1:] != (shape[axis],):
+        raise ValueError(
+            f"{name} must be [..., {shape[axis]}], an entry for each {('query', 'key')[axis]}, got shape {data.shape}"
+        )
+    return shared_by_heads(jnp.expand_dims(data, -1 - axis))
 
 
 def checked_offset(q_offset: Any) -> Offset:
@@ -166,26 +253,29 @@ def as_mask(name: str, value: Any) -> Mask:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Combined(Mask):
-    """An AND or an OR of masks. A chain of one operator is kept flat, so it cannot hit Python's recursion limit."""
+    """An AND, an OR or a complement of masks. A chain of one operator is kept flat, so it cannot hit Python's recursion limit."""
 
     parts: tuple[Mask, ...]
     symbol: str = dataclasses.field(metadata={"static": True})
     depth: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, symbol: str, *sides: Mask) -> Combined:
+    def of(cls, symbol: str, *sides: Mask) -> Mask:
+        if symbol == "~" and isinstance(sides[0], Combined) and sides[0].symbol == "~":
+            return sides[0].parts[0]
         parts: tuple[Mask, ...] = ()
         depth = 1
         for side in sides:
             if isinstance(side, Combined):
                 depth = max(depth, side.depth + (side.symbol != symbol))
             parts += side.parts if isinstance(side, Combined) and side.symbol == symbol else (side,)
-        check_terms(depth // 2)  # Every other level is an OR, and adds a term.
+        check_terms(depth // 2)  # Every other level is an OR or a complement, and adds a term.
         return cls(parts, symbol, depth)
 
-    def rule(self, shape: Pair, offset: Offset) -> Rule:
+    def rule(self, at: Coordinates) -> Rule:
         join = operator.and_ if self.symbol == "&" else operator.or_
-        return functools.reduce(join, (part.rule(shape, offset) for part in self.parts))
+        rule = functools.reduce(join, (part.rule(at) for part in self.parts))
+        return ~rule if self.symbol == "~" else rule
 
     def sources(self) -> Any:
         return [part.sources() for part in self.parts]
@@ -196,7 +286,8 @@ class Combined(Mask):
 class Blocks(Mask):
     layout: Layout
 
-    def rule(self, shape: Pair, offset: Offset) -> Rule:
+    def rule(self, at: Coordinates) -> Rule:
+        shape = at.shape
         if checked_layout("the mask's layout", self.layout).shape != shape:
             raise ValueError(
                 f"the mask's layout must have the shape (queries, keys), {shape}, but was built for {self.layout.shape}"
@@ -209,8 +300,8 @@ class Blocks(Mask):
 class Entries(Mask):
     array: Any
 
-    def rule(self, shape: Pair, offset: Offset) -> Rule:
-        array = jnp.atleast_2d(self.array)
+    def rule(self, at: Coordinates) -> Rule:
+        array, shape = jnp.atleast_2d(self.array), at.shape
         if not checks.broadcasts_to(array.shape[-2:], shape):
             raise ValueError(
                 f"a boolean mask must broadcast to [..., heads, queries, keys], ending in {shape}, "

@@ -1,7 +1,7 @@
 """`Plan`: the block-sparse schedule of a mask, which says which tiles each tile row visits and which need masking.
 
 A tile row's tiles are stored as a few spans, so the plan of a causal or document mask needs no entry for each tile.
-Only the tiles of layouts, bitmaps and flagged columns are listed one by one. A plan may include a tile that turns out
+Only the tiles of layouts, bitmaps, functions, complements, positions and flagged columns are listed one by one. A plan may include a tile that turns out
 to be empty, but never includes one twice. It is built in NumPy if the rule holds no JAX array.
 """
 
@@ -19,7 +19,8 @@ import numpy as np
 from jbs.base import checks
 from jbs.base.checks import Pair
 from jbs.masks.bitmaps import CELL, EMPTY, FULL, Bitmap
-from jbs.masks.reach import Reach, in_groups, reach_of
+from jbs.masks.intervals import in_groups
+from jbs.masks.reach import Reach, reach_of
 from jbs.masks.rule import Rule, Term
 from jbs.sparse import block_csr
 from jbs.sparse.block_csr import IndexArray, take
@@ -80,18 +81,19 @@ def build(rule: Rule, tile: Pair, transposed: bool = False) -> Plan:
     grid = grid_of(shape, tile)
     with jax.numpy_rank_promotion("allow"):
         reaches = [reach_of(xp, term, shape, tile) for term in terms]
-        unlisted = [reach for term, reach in zip(terms, reaches, strict=True) if not (term.layouts or term.bitmaps)]
+        unlisted = [reach for term, reach in zip(terms, reaches, strict=True) if not _is_listed(term, shape, tile)]
         listed_terms = [
-            (term, reach) for term, reach in zip(terms, reaches, strict=True) if term.layouts or term.bitmaps
+            (term, reach) for term, reach in zip(terms, reaches, strict=True) if _is_listed(term, shape, tile)
         ]
         flagged = _any(reach.flagged for reach in unlisted if reach.flagged is not None)
         partial, full, lists = _range_spans(xp, unlisted, flagged, grid[1])
         if listed_terms:
-            tile_list, starts = _listed_tiles(xp, listed_terms, unlisted, flagged, grid, tile)
-            first, counts = starts[..., :-1] + grid[1] * len(lists), xp.diff(starts)
-            full.append((first[..., None, 1::2], counts[..., None, 1::2]))
+            listing = _from_layouts if all(term.layouts for term, _ in listed_terms) else _from_grid
+            tile_list, first, counts = listing(xp, listed_terms, unlisted, flagged, shape, tile)
+            first = first + grid[1] * len(lists)
+            full.append((first[..., 1:, :], counts[..., 1:, :]))
             if not _is_whole_blocks(terms, shape, tile):
-                partial.append((first[..., None, ::2], counts[..., None, ::2]))
+                partial.append((first[..., :1, :], counts[..., :1, :]))
             lists.append(tile_list)
     masked = sum(counts.shape[-2] for _, counts in partial)
     firsts, counts = xp.split(
@@ -104,6 +106,12 @@ def build(rule: Rule, tile: Pair, transposed: bool = False) -> Plan:
     ends = xp.cumsum(counts, axis=-2, dtype=np.int32)
     tile_list = _concatenate(xp, lists).astype(np.int32) if listed_terms or flagged is not False else None
     return Plan(ends, (firsts - ends + counts).astype(np.int32), masked, tile_list)
+
+
+def _is_listed(term: Term, shape: Pair, tile: Pair) -> bool:
+    """Whether the term's tiles are tested one by one, because they need not form a range."""
+    is_scattered = term.interval is not None and term.interval.is_listed(shape, tile)
+    return bool(term.layouts or term.bitmaps or term.predicates or term.excluded or is_scattered)
 
 
 def _concatenate(xp: Any, parts: list[IndexArray], axes: int = 1) -> IndexArray:
@@ -123,7 +131,9 @@ def _within(tiles: IndexArray, limits: Iterable[IndexArray]) -> IndexArray:
 
 def _is_whole_blocks(terms: list[Term], shape: Pair, tile: Pair) -> bool:
     """Whether the terms are layouts alone, with no tile across the edge of a block or of the matrix."""
-    if shape[1] % tile[1] or any(jax.tree.leaves(dataclasses.replace(term, layouts=())) for term in terms):
+    if shape[1] % tile[1] or any(term.excluded for term in terms):
+        return False
+    if any(jax.tree.leaves(dataclasses.replace(term, layouts=())) for term in terms):
         return False
     return all(_holds_tiles(layout, tile) for term in terms for layout in term.layouts)
 
@@ -133,7 +143,7 @@ def _holds_tiles(layout: Layout, tile: Pair) -> bool:
 
 
 def transposed_term(term: Term) -> Term:
-    """Enough of the term's transpose for a plan, which does not read a bitmap's words."""
+    """Enough of the term's transpose for a plan, which reads neither a bitmap's words nor a predicate's function."""
     return Term(
         low=None if term.high is None else -term.high,
         high=None if term.low is None else -term.low,
@@ -144,13 +154,16 @@ def transposed_term(term: Term) -> Term:
         ids=tuple((columns.mT, rows.mT) for rows, columns in term.ids),
         layouts=tuple(layout.T for layout in term.layouts),
         bitmaps=tuple(Bitmap(bitmap.slots.mT, bitmap.words) for bitmap in term.bitmaps),
+        interval=term.interval and dataclasses.replace(term.interval, transposed=True),
+        predicates=tuple(dataclasses.replace(x, cells=x.cells.mT) for x in term.predicates),
+        excluded=tuple(map(transposed_term, term.excluded)),
     )
 
 
 def _range_spans(
     xp: Any, reaches: list[Reach], flagged: Any, width: int
 ) -> tuple[list[Spans], list[Spans], list[IndexArray]]:
-    """The masked and the full spans of the terms without a layout or bitmap, and the tile lists they index."""
+    """The masked and the full spans of the terms that are not listed, and the tile lists they index."""
     if not reaches:
         return [], [], []
     edges = _concatenate(
@@ -177,21 +190,47 @@ def _range_spans(
     return [partial], [full], lists
 
 
-def _listed_tiles(
-    xp: Any, listed_terms: list[tuple[Term, Reach]], unlisted: list[Reach], flagged: Any, grid: Pair, tile: Pair
-) -> tuple[IndexArray, IndexArray]:
-    """Lists the tiles that only the terms with a layout or bitmap reach.
+def _in_range_spans(unlisted: list[Reach], flagged: Any, rows: IndexArray, columns: IndexArray) -> Any:
+    """Whether `_range_spans` visits each of some tiles already."""
+    return _any(
+        (True if reach.flagged is None else take(flagged.astype(np.int32), columns) > 0)
+        & _within(columns, (take(limit, rows) for limit in reach.touched))
+        for reach in unlisted
+    )
 
-    Also returns where each tile row's masked tiles, and then its full ones, start in that list.
+
+def _from_grid(
+    xp: Any, listed_terms: list[tuple[Term, Reach]], unlisted: list[Reach], flagged: Any, shape: Pair, tile: Pair
+) -> tuple[IndexArray, IndexArray, IndexArray]:
+    """Lists the tiles that only the listed terms reach, by testing every tile.
+
+    Also returns where each tile row's masked tiles and its full ones start in that list, and how many they are. Both are
+    `[..., 2, tile rows]`.
     """
-    keys, listed = [], []
+    height, width = grid_of(shape, tile)
+    tiles = xp.arange(checks.count("the number of tiles in a mask", height * width), dtype=np.int32)
+    rows, columns = tiles // width, tiles % width
+    coverages = [_coverage(xp, *listed, rows, columns, shape, tile) for listed in listed_terms]
+    touched, covered = map(_any, zip(*coverages, strict=True))
+    is_kept = touched & xp.logical_not(_in_range_spans(unlisted, flagged, rows, columns))
+    kinds = xp.where(is_kept, covered.astype(np.int32), 2)
+    kinds = kinds.reshape((*kinds.shape[:-1], height, width))
+    tile_list = xp.sort(kinds * width + xp.arange(width, dtype=np.int32), axis=-1) % width
+    masked, full = ((kinds == kind).sum(-1, dtype=np.int32) for kind in (0, 1))
+    first = xp.stack([0 * masked, masked], axis=-2) + width * xp.arange(height, dtype=np.int32)
+    return tile_list.reshape((*kinds.shape[:-2], height * width)), first, xp.stack([masked, full], axis=-2)
+
+
+def _from_layouts(
+    xp: Any, listed_terms: list[tuple[Term, Reach]], unlisted: list[Reach], flagged: Any, shape: Pair, tile: Pair
+) -> tuple[IndexArray, IndexArray, IndexArray]:
+    """As `_from_grid`, for terms that all have a layout. It tests only the tiles of stored blocks."""
+    keys, listed, grid = [], [], grid_of(shape, tile)
     for term_index, (term, _) in enumerate(listed_terms):
-        rows, columns, smallest = _candidates(xp, term, grid, tile)
-        coverages = [_coverage(xp, *other, rows, columns, tile, smallest) for other in listed_terms]
+        rows, columns, smallest = _candidates(xp, term, tile)
+        coverages = [_coverage(xp, *other, rows, columns, shape, tile, smallest) for other in listed_terms]
         taken = [touched for touched, _ in coverages[:term_index]]
-        for reach in unlisted:
-            is_visited = True if reach.flagged is None else take(flagged.astype(np.int32), columns) > 0
-            taken.append(is_visited & _within(columns, (take(limit, rows) for limit in reach.touched)))
+        taken.append(_in_range_spans(unlisted, flagged, rows, columns))
         is_kept = coverages[term_index][0] & xp.logical_not(_any(taken))
         key = xp.where(is_kept, 2 * rows + _any(covered for _, covered in coverages).astype(np.int32), 2 * grid[0])
         keys.append(key)
@@ -201,7 +240,8 @@ def _listed_tiles(
     tiles = _concatenate(xp, [*listed, np.zeros(1, np.int32)])
     permutation = block_csr.argsort(key)
     starts = block_csr.count_below(take(key, permutation), xp.arange(2 * grid[0] + 1, dtype=np.int32))
-    return xp.clip(take(tiles, permutation), 0, grid[1] - 1), starts
+    first, counts = (x.reshape((*x.shape[:-1], grid[0], 2)).mT for x in (starts[..., :-1], xp.diff(starts)))
+    return xp.clip(take(tiles, permutation), 0, grid[1] - 1), first, counts
 
 
 def _coarsened(layout: Layout, tile: Pair) -> Layout:
@@ -213,14 +253,8 @@ def _coarsened(layout: Layout, tile: Pair) -> Layout:
     return Layout.from_entries(rows, columns, layout.shape, block, None if layout.is_static else layout.capacity)
 
 
-def _candidates(xp: Any, term: Term, grid: Pair, tile: Pair) -> tuple[IndexArray, IndexArray, Layout | None]:
-    """The rows and columns of the tiles in the term's smallest layout, and that layout.
-
-    For a term without a layout, it returns the whole grid of tiles and None.
-    """
-    if not term.layouts:
-        rows, columns = xp.divmod(xp.arange(math.prod(grid), dtype=np.int32), grid[1])
-        return rows, columns, None
+def _candidates(xp: Any, term: Term, tile: Pair) -> tuple[IndexArray, IndexArray, Layout]:
+    """The rows and columns of the tiles in the term's smallest layout, and that layout."""
     smallest = min(term.layouts, key=lambda layout: layout.capacity * math.prod(layout.block))
     layout = _coarsened(smallest, tile)
     tiles_m, tiles_n = grid_of(layout.block, tile)
@@ -238,9 +272,19 @@ def _candidates(xp: Any, term: Term, grid: Pair, tile: Pair) -> tuple[IndexArray
 
 
 def _coverage(
-    xp: Any, term: Term, reach: Reach, rows: IndexArray, columns: IndexArray, tile: Pair, smallest: Layout | None
+    xp: Any,
+    term: Term,
+    reach: Reach,
+    rows: IndexArray,
+    columns: IndexArray,
+    shape: Pair,
+    tile: Pair,
+    smallest: Layout | None = None,
 ) -> tuple[IndexArray, IndexArray]:
-    """Whether the term may hold anywhere in each of some tiles of `smallest`, and whether it surely fills each."""
+    """Whether the term may hold anywhere in each of some tiles, and whether it surely fills each.
+
+    If the tiles are known to lie in a layout, that is `smallest`.
+    """
     touched, covered = (
         _within(columns, (take(limit, rows) for limit in limits)) for limits in (reach.touched, reach.covered)
     )
@@ -252,11 +296,26 @@ def _coverage(
             coarse = _coarsened(layout, tile)
             tiles_m, tiles_n = grid_of(coarse.block, tile)
             touched = touched & (block_csr.find(coarse.tables, rows // tiles_m, columns // tiles_n) >= 0)
-    for bitmap in term.bitmaps:
-        cells = in_groups(in_groups(bitmap.slots, tile[1] // CELL), tile[0] // CELL, -3)
-        least, most = (
-            take(jax.lax.collapse(reduce(cells, axis=(-3, -1)), -2), rows * cells.shape[-2] + columns)
-            for reduce in (jnp.min, jnp.max)
-        )
-        touched, covered = touched & (most > EMPTY), covered & (least == FULL) & (most == FULL)
+    parts = [_of_cells(x.slots, CELL, rows, columns, tile) for x in term.bitmaps]
+    parts += [_of_cells(x.cells, x.cell, rows, columns, tile) for x in term.predicates]
+    parts += [] if term.interval is None else [term.interval.coverage(shape, tile, rows, columns)]
+    for other in term.excluded:
+        is_touched, is_covered = _coverage(xp, other, reach_of(xp, other, shape, tile), rows, columns, shape, tile)
+        parts.append([~is_covered, ~is_touched])
+    for is_touched, is_covered in parts:
+        touched, covered = touched & is_touched, covered & is_covered
     return touched, xp.asarray(touched & covered)
+
+
+def _of_cells(cells: jax.Array, cell: int, rows: IndexArray, columns: IndexArray, tile: Pair) -> list[jax.Array]:
+    """The coverage of some tiles, from square cells that are each `EMPTY`, `FULL` or greater."""
+    (tall, wide), (tiles_m, tiles_n) = grid_of(tile, (cell, cell)), grid_of((cell, cell), tile)
+    groups = in_groups(in_groups(cells, wide), tall, -3)
+    least, most = (
+        take(
+            jax.lax.collapse(reduce(groups, axis=(-3, -1)), -2).astype(np.int32),
+            rows // tiles_m * groups.shape[-2] + columns // tiles_n,
+        )
+        for reduce in (jnp.min, jnp.max)
+    )
+    return [most > EMPTY, (least == FULL) & (most == FULL)]

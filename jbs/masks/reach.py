@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbs.base.checks import Pair
+from jbs.masks.intervals import in_groups
 from jbs.masks.rule import Term
 from jbs.sparse.block_csr import IndexArray, take
 
@@ -18,20 +19,12 @@ HASHES = np.array([[1], [0x9E3779B1], [0x85EBCA6B], [0xC2B2AE35]], np.uint32)
 
 @dataclasses.dataclass
 class Reach:
-    """The tiles that a term allows in each tile row, ignoring its layouts and bitmaps. Ranges are (start, stop)."""
+    """The tiles that a term allows in each tile row, apart from what a plan tests tile by tile. Ranges are (start, stop)."""
 
     touched: tuple[IndexArray, IndexArray]  # outside this range of tiles, the term holds nowhere
     # inside this part of that range, it holds everywhere, so no masking is needed
     covered: tuple[IndexArray, IndexArray]
     flagged: IndexArray | None  # [..., tiles]: which tiles have a flagged column
-
-
-def in_groups(values: IndexArray, size: int, axis: int = -1) -> IndexArray:
-    """Splits an axis into groups of `size`. The last group repeats its last entry."""
-    xp, axis = jnp if isinstance(values, jax.Array) else np, axis % values.ndim
-    edges = [(0, -length % size if index == axis else 0) for index, length in enumerate(values.shape)]
-    padded = xp.pad(values, edges, mode="edge")
-    return padded.reshape((*padded.shape[:axis], padded.shape[axis] // size, size, *padded.shape[axis + 1 :]))
 
 
 def reach_of(xp: Any, term: Term, shape: Pair, tile: Pair) -> Reach:
@@ -46,6 +39,8 @@ def reach_of(xp: Any, term: Term, shape: Pair, tile: Pair) -> Reach:
     end = end if column_end is None else xp.minimum(end, column_end)
     end = end if row_end is None else xp.where(rows < row_end, end, 0)
     end = end if term.row_flags is None else xp.where(term.row_flags[..., 0], end, 0)
+    if term.interval is not None and term.interval.is_of_columns:
+        first, end = xp.maximum(first, term.interval.start[..., 0]), xp.minimum(end, term.interval.stop[..., 0])
     runs, flagged = [_id_runs(a[..., 0], b[..., 0, :]) for a, b in term.ids], None
     is_contiguous: IndexArray = True
     if term.column_flags is not None:
@@ -61,11 +56,15 @@ def reach_of(xp: Any, term: Term, shape: Pair, tile: Pair) -> Reach:
     sees_any, width = first < end, tile[1]
     stop = -(-by_tile_row(xp.where(sees_any, end, 0), xp.max) // width)
     start = xp.minimum(by_tile_row(xp.where(sees_any, first, shape[1]), xp.min) // width, stop)
-    covered_start = xp.clip(-(-by_tile_row(first, xp.max) // width), start, stop)
-    covered_stop = xp.clip(
-        by_tile_row(xp.where(sees_any & is_contiguous, end, 0), xp.min) // width, covered_start, stop
-    )
-    return Reach((start, stop), (covered_start, covered_stop), flagged)
+    covered_start = -(-by_tile_row(first, xp.max) // width)
+    covered_stop = by_tile_row(xp.where(sees_any & is_contiguous, end, 0), xp.min) // width
+    if term.interval is not None and not (term.interval.is_of_columns or term.interval.is_listed(shape, tile)):
+        touched, covered = term.interval.reach(shape, tile)
+        stop = xp.minimum(stop, touched[1])
+        start = xp.minimum(xp.maximum(start, touched[0]), stop)
+        covered_start, covered_stop = xp.maximum(covered_start, covered[0]), xp.minimum(covered_stop, covered[1])
+    covered_start = xp.clip(covered_start, start, stop)
+    return Reach((start, stop), (covered_start, xp.clip(covered_stop, covered_start, stop)), flagged)
 
 
 def _flag_run(flags: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

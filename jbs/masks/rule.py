@@ -17,15 +17,17 @@ import jax.numpy as jnp
 
 from jbs.base import checks
 from jbs.base.checks import Pair, Shape
+from jbs.expressions.program import Function
+from jbs.expressions.tiles import on_tiles
 from jbs.masks.bitmaps import CELL, Bitmap
+from jbs.masks.intervals import Interval
+from jbs.masks.predicate import Predicate
 from jbs.sparse import block_csr, padding
 from jbs.sparse.block_csr import IndexArray
 from jbs.sparse.layout import Layout, grid_of
 
 type Bound = int | jax.Array | None  # an array is int32 `[..., 1, 1]`
 
-# Lengths and offsets stay below this, so that a position plus a window's reach fits int32.
-MAX_POSITION = 2**29
 MAX_TERMS = 64
 
 
@@ -33,7 +35,7 @@ def check_terms(count: int) -> None:
     if count > MAX_TERMS:
         raise ValueError(
             f"the mask has over {MAX_TERMS} terms when it is multiplied out as an OR of ANDs; "
-            "write it with jbs.masks.from_fn"
+            "write it with jbs.masks.from_mod"
         )
 
 
@@ -51,10 +53,22 @@ class Term:
     ids: tuple[tuple[jax.Array, jax.Array], ...] = ()  # int32 [..., T, 1] and [..., 1, S]: equal, and not negative
     layouts: tuple[Layout, ...] = ()
     bitmaps: tuple[Bitmap, ...] = ()
+    interval: Interval | None = None
+    predicates: tuple[Predicate, ...] = ()
+    excluded: tuple[Term, ...] = ()  # None of these may hold.
+
+    @property
+    def nested(self) -> list[Term]:
+        """This term, and all the excluded ones inside it."""
+        return [self, *(inner for term in self.excluded for inner in term.nested)]
 
     @property
     def bounds(self) -> tuple[Bound, Bound, Bound, Bound]:
         return self.low, self.high, self.rows, self.columns
+
+    def functions(self, shape: Pair) -> list[Function]:
+        """The conditions that a backend evaluates as compiled functions."""
+        return [x.function for x in self.predicates] + ([self.interval.function(shape)] if self.interval else [])
 
     def __and__(self, other: Term) -> Term:
         def both(name: str, on_ints: Callable[..., Any], on_arrays: Callable[..., Any]) -> Any:
@@ -77,6 +91,9 @@ class Term:
             self.ids + other.ids,
             self.layouts + other.layouts,
             self.bitmaps + other.bitmaps,
+            self.interval & other.interval if self.interval and other.interval else self.interval or other.interval,
+            self.predicates + other.predicates,
+            self.excluded + other.excluded,
         )
 
 
@@ -101,13 +118,21 @@ class Rule:
     def __or__(self, other: Rule) -> Rule:
         return self._with([*self.terms, *other.terms], other)
 
+    def __invert__(self) -> Rule:
+        check_terms(len(self.nested_terms))
+        return Rule(self.shape, (Term(excluded=self.terms),), self.lost)
+
     def _with(self, terms: list[Term], other: Rule) -> Rule:
         check_terms(len(terms))
         return Rule(self.shape, tuple(terms), self.lost + other.lost)
 
     @property
+    def nested_terms(self) -> list[Term]:
+        return [inner for term in self.terms for inner in term.nested]
+
+    @property
     def layouts(self) -> list[Layout]:
-        return [layout for term in self.terms for layout in term.layouts]
+        return [layout for term in self.nested_terms for layout in term.layouts]
 
     @property
     def batch_shape(self) -> Shape:
@@ -129,7 +154,9 @@ class Rule:
         with jax.numpy_rank_promotion("allow"):
             rows, columns = positions(tops, lefts, tile)
             inside = (rows >= 0) & (rows < self.shape[0]) & (columns >= 0) & (columns < self.shape[1])
-            return inside & functools.reduce(operator.or_, (_holds(term, rows, columns) for term in self.terms))
+            return inside & functools.reduce(
+                operator.or_, (_holds(term, rows, columns, self.shape) for term in self.terms)
+            )
 
 
 def positions(tops: IndexArray, lefts: IndexArray, tile: Pair) -> tuple[jax.Array, jax.Array]:
@@ -159,7 +186,7 @@ def block_slots(layout: Layout, rows: jax.Array, columns: jax.Array) -> jax.Arra
     return slots
 
 
-def _holds(term: Term, rows: jax.Array, columns: jax.Array) -> Any:
+def _holds(term: Term, rows: jax.Array, columns: jax.Array, shape: Pair) -> Any:
     low, high, row_end, column_end = (x[..., None] if isinstance(x, jax.Array) else x for x in term.bounds)
     conditions = [
         True if low is None else columns >= rows + low,
@@ -178,4 +205,6 @@ def _holds(term: Term, rows: jax.Array, columns: jax.Array) -> Any:
         slots = look_up(bitmap.slots, rows // CELL * bitmap.slots.shape[-1] + columns[..., ::CELL] // CELL)
         words = look_up(bitmap.words.astype(jnp.int32), slots * CELL + rows % CELL)
         conditions.append((words.repeat(CELL, -1)[..., : columns.shape[-1]] >> columns % CELL) & 1 == 1)
+    conditions += [on_tiles(function, rows, columns, shape[1])[0] for function in term.functions(shape)]
+    conditions += [jnp.logical_not(_holds(other, rows, columns, shape)) for other in term.excluded]
     return functools.reduce(operator.and_, conditions)

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 
+import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 
@@ -19,16 +20,24 @@ class RandomMasks:
     batch: tuple[int, ...] = ()
     heads: int = 1
     q_offset: object = 0
+    q_positions: object = None
+    kv_positions: object = None
 
     def __post_init__(self):
-        self.rows, self.j = np.arange(self.shape[0])[:, None], np.arange(self.shape[1])
-        self.i = self.rows + _per_matrix(self.q_offset)
+        self.rows, self.columns = np.arange(self.shape[0])[:, None], np.arange(self.shape[1])
+        self.i = (
+            self.rows + _per_matrix(self.q_offset) if self.q_positions is None else self.q_positions[..., None, :, None]
+        )
+        self.j = self.columns if self.kv_positions is None else self.kv_positions[..., None, None, :]
 
     def __call__(self, recipe):
-        """A recipe is a method's name, or `(recipe, "&" or "|", recipe)`."""
+        """A recipe is a method's name, `(recipe, "&" or "|", recipe)` or `("~", recipe)`."""
         if isinstance(recipe, str):
             mask, dense = getattr(self, recipe)()
             return mask, np.broadcast_to(dense, dense.shape[:-2] + self.shape)
+        if recipe[0] == "~":
+            mask, dense = self(recipe[1])
+            return ~mask, ~dense
         combine = {"&": operator.and_, "|": operator.or_}[recipe[1]]
         (a, dense_a), (b, dense_b) = self(recipe[0]), self(recipe[2])
         return combine(a if isinstance(a, masks.Mask) else masks.from_fn(_always) & a, b), combine(dense_a, dense_b)
@@ -63,7 +72,7 @@ class RandomMasks:
 
     def lengths(self):
         q, kv = map(self._up_to, self.shape)
-        return masks.lengths(q, kv), (self.rows < _per_matrix(q)) & (self.j < _per_matrix(kv))
+        return masks.lengths(q, kv), (self.rows < _per_matrix(q)) & (self.columns < _per_matrix(kv))
 
     def prefix(self):
         n = self._up_to(self.shape[1] // 2)
@@ -90,13 +99,29 @@ class RandomMasks:
         periods = self._up_to(60) + 1
         return masks.from_fn(_striped, periods), (self.i - self.j) % _per_matrix(periods) * 3 < _per_matrix(periods)
 
+    def ranges(self):
+        """Mostly a band, with a few queries that look elsewhere or nowhere."""
+        (queries, keys), size = self.shape, (*self.batch, self.shape[0])
+        start = np.arange(queries) * keys // max(queries, 1) - self.rng.integers(keys // 3, keys // 2 + 1, size)
+        start = np.where(self.rng.random(size) < 2 / max(queries, 1), self.rng.integers(-5, keys + 5, size), start)
+        stop = start + np.where(self.rng.random(size) < 2 / max(queries, 1), -1, keys // 2)
+        return masks.ranges(start, stop), (start[..., None, :, None] <= self.j) & (self.j < stop[..., None, :, None])
+
+    def mod(self):
+        period, shifts = int(self.rng.integers(40, 300)), self.rng.integers(0, 50, 7, np.int32)
+
+        def holds(i, j, shifts):
+            return (i - j + shifts[j // 64 % 7]) % period * 2 < period
+
+        return masks.from_mod(lambda b, h, i, j: holds(i, j, jnp.asarray(shifts))), holds(self.i, self.j, shifts)
+
     def array(self):
         dense = Pattern.random(self.rng, (*self.batch, self.heads, *self.shape)).entries
         dense = dense & (self.rng.random(dense.shape) < 0.7)
         return dense, dense
 
     def key_padding(self):
-        dense = self.j < self._up_to(self.shape[1])[..., None, None, None]
+        dense = self.columns < self._up_to(self.shape[1])[..., None, None, None]
         return dense, dense
 
 
@@ -121,12 +146,14 @@ COMBINED = [
     ("dynamic_blocks", "|", "head_blocks"),
     (("causal", "&", "blocks"), "&", "dynamic_blocks"),
     (("function", "|", "window"), "&", "array"),
+    (("ranges", "|", "prefix"), "&", "mod"),
+    ("causal", "&", ("~", ("blocks", "|", ("ranges", "&", ("~", "documents"))))),
 ]
 
 
 def recipes(leaves):
     def combined(parts):
-        return st.tuples(parts, st.sampled_from("&|"), parts)
+        return st.tuples(parts, st.sampled_from("&|"), parts) | st.tuples(st.just("~"), parts)
 
     return st.recursive(st.sampled_from(KINDS), combined, max_leaves=leaves)
 
@@ -141,3 +168,15 @@ def by_block(dense, block, reduce, outside):
     ]
     padded = np.pad(dense, edges, constant_values=outside)
     return reduce(padded.reshape((*dense.shape[:-2], -1, block[0], padded.shape[-1] // block[1], block[1])), (-3, -1))
+
+
+def random_positions(rng, shape, batch, order):
+    """The two arguments. The queries are the newest tokens, and unless positions ascend, some slots are unused."""
+    q, kv = (
+        np.broadcast_to(np.arange(max(shape) - size, max(shape), dtype=np.int32), (*batch, size)) for size in shape
+    )
+    if order == "ring":
+        kv = np.roll(np.where(kv < 5, -1, kv), shape[1] // 3, -1)
+    if order == "shuffled":
+        q, kv = (np.where(rng.random(x.shape) < 0.1, -2, rng.permuted(x, axis=-1)) for x in (q, kv))
+    return {"q_positions": q, "kv_positions": kv}

@@ -26,7 +26,7 @@ def assert_same(actual, expected):
 @pytest.mark.quick(recipe="head_blocks")
 @pytest.mark.quick(recipe=(("function", "|", "window"), "&", "array"))
 @pytest.mark.quick(recipe=(("causal", "&", "blocks"), "&", "dynamic_blocks"))
-@pytest.mark.parametrize("recipe", KINDS + COMBINED[-2:], ids=name_of)
+@pytest.mark.parametrize("recipe", KINDS + COMBINED[-4:], ids=name_of)
 def test_to_dense_and_to_layout(rng, recipe):
     shape, offset = (70, 150), np.array([50, -9], np.int32)
     mask, dense = RandomMasks(rng, shape, (2,), 3, offset)(recipe)

@@ -8,10 +8,12 @@
 | It ignores a TMA descriptor's `round_f32_to_tf32` | It honours that option |
 | It patches all of `tl` again for each device function, which takes most of the time | It patches once a launch |
 | It patches only the modules that a kernel's own file imports | It also patches `tl.core` for device functions |
+| It has neither libdevice nor inline PTX, which compiled functions call | It has them |
 | It lets a kernel reach outside its buffers | It checks addresses itself |
 """
 
 import contextlib
+import math
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +22,29 @@ from unittest import mock
 import jax.numpy as jnp
 import numpy as np
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
+
+from jbs.launch.emitter import LIBDEVICE
+from jbs_kernels.common import generated
+
+_STAND_INS: dict[str, Any] = {name: getattr(np, name, None) for name in (*LIBDEVICE, "fmod", "rint")} | {
+    "div_rn": np.divide,
+    "sqrt_rn": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "round": lambda x: np.trunc(x + np.copysign(0.5, x.astype(np.float64))),
+    "erf": np.vectorize(math.erf),
+    "erfc": np.vectorize(math.erfc),
+}
+
+
+def _on_tensors(fn: Any) -> Callable[..., Any]:
+    def stand_in(*args: Any) -> Any:
+        args = tl.broadcast(*args) if len(args) == 2 else args
+        data = np.asarray(fn(*(x.handle.data for x in args)), args[0].handle.data.dtype)
+        return tl.tensor(interpreter.TensorHandle(data, args[0].dtype), args[0].type)
+
+    return stand_in
 
 
 def as_tf32(x: np.ndarray) -> np.ndarray:
@@ -82,6 +106,8 @@ def patched(buffers: list[tuple[int, int]]) -> Iterator[None]:
 
     patch_language = interpreter._patch_lang
     replacements: list[tuple[Any, str, Callable[..., Any]]] = [
+        *((libdevice, name, _on_tensors(fn)) for name, fn in _STAND_INS.items()),
+        (generated, "fast_tanh", _on_tensors(np.tanh)),
         (builder, "create_masked_load", checked_load),
         (builder, "create_masked_store", checked_store),
         (builder, "create_atomic_rmw", checked_atomic),

@@ -1,6 +1,6 @@
 """`jbs.attention`: FlashAttention under a sparse mask, with GQA, score modifiers and dropout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jbs.ops.attention.arguments import Arguments
 from jbs.ops.attention.operations import Attention
 from jbs.ops.attention.problem import Problem, Structure
 from jbs.ops.attention.relative import Relative
+from jbs.ops.attention.scores import ScoreTerms, dropout_function, score_function, traced_score_mod
 from jbs.sparse.array import BlockSparse
 
 
@@ -26,12 +27,15 @@ def attention(
     *,
     is_causal: bool = False,
     q_offset: ArrayLike = 0,
+    q_positions: ArrayLike | None = None,
+    kv_positions: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     bias: ArrayLike | BlockSparse | None = None,
     alibi_slopes: ArrayLike | None = None,
     softcap: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     relative: Relative | Sequence[Relative] | None = None,
+    score_mod: Callable[..., Any] | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     broadcast_dropout: bool = False,
@@ -42,7 +46,7 @@ def attention(
     """Softmax attention that skips what the mask excludes and never stores the scores.
 
     A score is `scale * q . k`, then soft-capped, then plus the bias, ALiBi and relative terms, then
-    masked. A query that sees no key gives 0. Every floating argument has a gradient.
+    passed through `score_mod`, then masked. A query that sees no key gives 0. Every floating argument has a gradient.
 
     Args:
         q: `[..., T, N, H]`, in float32, bfloat16 or float16. Head sizes run from 1 to 256.
@@ -53,12 +57,18 @@ def attention(
             Like `q_offset`, it may not add a leading axis to those of `q`, `k` and `v`.
         is_causal: ANDs `masks.causal()` into the mask.
         q_offset: The position of the first query among the keys, a scalar or `[...]`. It may be traced.
+        q_positions: `[..., T]` integers in any order, in place of `q_offset`. They are the `i` of masks, ALiBi and
+            `score_mod`. A negative one marks an unused slot, which sees no key.
+        kv_positions: `[..., S]`, the same for `j`. No query sees a key whose position is negative.
         scale: A scalar, by default `1 / sqrt(H)`.
         bias: Floats that broadcast to `[..., N, T, S]`, or a BlockSparse, whose absent blocks add 0.
         alibi_slopes: `[N]` or `[..., N]`. Adds `-slope * |i - j|`.
         softcap: A positive scalar. The scaled product `x` becomes `softcap * tanh(x / softcap)`.
         sinks: `[N]` or `[..., N]` extra scores that join only the softmax's denominator.
         relative: One `Relative` or several.
+        score_mod: `score_mod(score, b, h, i, j)` returns a new score. It gets scalars, as in FlexAttention: the score, the
+            batch entry, the query head and the two positions. It is written in `jax.numpy` and may index arrays that it
+            closes over, which get gradients. A score of -inf hides its key.
         dropout_rate: The share of the weights to drop, a Python float below 1.
         dropout_key: A PRNG key, needed for dropout. It gives the same pattern on every backend.
         broadcast_dropout: Whether all batch entries and heads drop the same weights.
@@ -75,21 +85,28 @@ def attention(
         Array([0. , 0.5, 1.5, 2.5], dtype=float32)
     """
     checked = Arguments(q, k, v, resolve_precision(precision))
-    relative_scores, distances = checked.relative(relative)
+    at = checked.coordinates(q_offset, q_positions, kv_positions)
+    terms = ScoreTerms(
+        checked.scale(scale),
+        checked.softcap(softcap),
+        checked.bias(bias),
+        checked.per_head("alibi_slopes", alibi_slopes),
+        checked.relative(relative),
+        None if score_mod is None else traced_score_mod(score_mod),
+    )
+    sinks, rule = checked.sinks(sinks), checked.rule(mask, is_causal, at)
+    # The batch shape is now known.
+    at, seeds = checked.placed(at), checked.seeds(dropout_rate, dropout_key, broadcast_dropout)
+    factor, score = score_function(terms, at)
     problem = Problem(
         q=_fold_heads(checked.q),
         k=_fold_heads(checked.k),
         v=_fold_heads(checked.v),
-        rule=checked.rule(mask, is_causal, q_offset),
-        scale=checked.scale(scale),
-        softcap=checked.softcap(softcap),
-        slopes=checked.per_head("alibi_slopes", alibi_slopes),
-        sinks=checked.per_head("sinks", sinks),
-        offset=checked.offset(q_offset, is_needed=alibi_slopes is not None),
-        bias=checked.bias(bias),
-        relative_scores=relative_scores,
-        distances=distances,
-        seeds=checked.seeds(dropout_rate, dropout_key, broadcast_dropout),  # last, when the batch shape is known
+        rule=rule,
+        score=checked.function(score),
+        dropout=None if seeds is None else checked.function(dropout_function(seeds, float(dropout_rate), at)),
+        sinks=sinks,
+        scale=factor,
         heads=checked.heads,
         dropout_rate=float(dropout_rate),
         precision=checked.precision,

@@ -1,5 +1,7 @@
 """Checks the arguments of attention, and turns each into a field of a `Problem`."""
 
+import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -13,10 +15,13 @@ from jbs import masks
 from jbs.base import checks, sharding
 from jbs.base.checks import Shape
 from jbs.core.operand import Operand
-from jbs.masks.mask import as_array, as_mask, checked_offset, integers, lower, saturated
-from jbs.masks.rule import MAX_POSITION, Rule
-from jbs.ops.attention.problem import Distances
+from jbs.expressions.binding import MAX_POSITION, Coordinates
+from jbs.expressions.program import Function
+from jbs.masks.mask import along, as_array, as_mask, coordinates, integers, lowered, saturated
+from jbs.masks.predicate import Predicate
+from jbs.masks.rule import Rule
 from jbs.ops.attention.relative import Relative
+from jbs.ops.attention.scores import Distances
 from jbs.sparse import padding
 from jbs.sparse.array import BlockSparse, checked
 from jbs.sparse.layout import Layout
@@ -90,10 +95,34 @@ class Arguments:
             return x.reshape_batch(self._split(name, x.batch_shape, may_group=True)) if x.batch_shape else x
         return x.reshape(self._split(name, x.shape[:-trailing]) + x.shape[-trailing:])
 
-    def rule(self, mask: Any, is_causal: bool, q_offset: Any) -> Rule:
-        offsets = jnp.shape(checked_offset(q_offset))
-        self._adds_no_axis("q_offset", offsets)
-        checks.broadcast_batches(**{"q, k and v": self.batch, "q_offset": offsets})
+    def _broadcast(self, name: str, x: jax.Array) -> jax.Array:
+        """Checks `[..., heads, rows, columns]` data, and returns it as it is."""
+        self._split(name, x.shape[:-2])
+        return x
+
+    def function(self, function: Function | None) -> Function | None:
+        """Splits the head axis of each dense array of a bound function."""
+        if function is None:
+            return None
+        arrays = (x if isinstance(x, Operand) else self._with_heads("a function's data", x) for x in function.arrays)
+        return Function(function.program, tuple(arrays))
+
+    def coordinates(self, q_offset: Any, q_positions: Any, kv_positions: Any) -> Coordinates:
+        at = coordinates(self.shape, q_offset, q_positions, kv_positions, (), self.query_heads)
+        batches = {"q_offset": jnp.shape(at.offset)}
+        batches |= {
+            name: x.shape[:-3] for name in ("q_positions", "kv_positions") if (x := getattr(at, name)) is not None
+        }
+        for name, batch in batches.items():
+            self._adds_no_axis(name, batch)
+        self.batch = checks.broadcast_batches(**{"q, k and v": self.batch}, **batches)
+        return at
+
+    def placed(self, at: Coordinates) -> Coordinates:
+        """`at` for the batch shape that is known so far."""
+        return dataclasses.replace(at, batch=self.batch)
+
+    def rule(self, mask: Any, is_causal: bool, at: Coordinates) -> Rule:
         mask = None if mask is None else as_mask("mask", mask)
         if is_causal:
             mask = masks.causal() if mask is None else masks.causal() & mask
@@ -101,19 +130,19 @@ class Arguments:
         def split(part: Any) -> Any:
             if isinstance(part, int):
                 return part
+            if isinstance(part, Predicate):
+                return jax.tree.map(lambda x: self._with_heads("the mask", x), part)
             self._adds_no_axis("the mask", (part.batch_shape if isinstance(part, Layout) else part.shape[:-2])[:-1])
             return self._with_heads("the mask", part)
 
-        return jax.tree.map(split, lower(mask, self.shape, q_offset), is_leaf=lambda part: isinstance(part, Layout))
+        at = self.placed(at)
+        rule = jax.tree.map(split, lowered(mask, at), is_leaf=lambda part: isinstance(part, Layout | Predicate))
+        # If one part of the mask has widened the batch, `b` must count the new entries in the others.
+        is_stale = at.batch != self.batch and any(term.predicates for term in rule.nested_terms)
+        return self.rule(mask, False, at) if is_stale else rule
 
     def _adds_no_axis(self, name: str, batch: Shape) -> None:
         checks.adds_no_axis(name, batch, "q, k and v", self._token_batch)
-
-    def offset(self, q_offset: Any, *, is_needed: bool) -> jax.Array | None:
-        offset = checked_offset(q_offset)
-        if isinstance(offset, int) or not is_needed:
-            return None
-        return self._with_heads("q_offset", offset[..., None, None, None])
 
     def _scalar(self, name: str, value: Any) -> Any:
         """Returns a Python float or, if the value is traced, a float32 `[1, 1]` array."""
@@ -143,9 +172,12 @@ class Arguments:
             raise ValueError(
                 f"{name} must be [..., {self.query_heads}], with the heads of q last, got shape {array.shape}"
             )
-        return self._with_heads(name, array.astype(jnp.float32)[..., None, None])
+        return self._broadcast(name, array.astype(jnp.float32)[..., None, None])
 
-    def bias(self, bias: Any) -> Operand | None:
+    def sinks(self, sinks: Any) -> jax.Array | None:
+        return None if sinks is None else self._with_heads("sinks", self.per_head("sinks", sinks))
+
+    def bias(self, bias: Any) -> jax.Array | Operand | None:
         if bias is None:
             return None
         if isinstance(bias, BlockSparse):
@@ -158,25 +190,11 @@ class Arguments:
             raise ValueError(
                 f"bias must broadcast to [..., heads, queries, keys], ending in {self.shape}, got {jnp.shape(bias)}"
             )
-        return Operand(self._with_heads("bias", array))
+        return self._broadcast("bias", array)
 
-    def relative(self, relative: Any) -> tuple[jax.Array | None, tuple[Distances, ...]]:
-        """Returns the relative scores, which are `q` times every row of every table, and each table's `Distances`."""
+    def relative(self, relative: Any) -> list[Distances]:
         relatives = [] if relative is None else list(relative) if isinstance(relative, Sequence) else [relative]
-        distances = tuple(map(self._distances, relatives))
-        if not relatives:
-            return None, ()
-        tables = jnp.concatenate([self._table(embedding) for embedding in relatives], axis=1)
-        # NaN in an unused query must not reach the tables' gradient. In a used query it still shows through `q . k`.
-        q = jnp.where(jnp.isfinite(self.q), self.q, 0).astype(jnp.float32)
-        relative_scores = jnp.einsum("...tnh,nrh->...ntr", q, tables, precision=self.precision)
-        for positions in (
-            jnp.asarray(x) for embedding in relatives for x in (embedding.q_positions, embedding.kv_positions)
-        ):
-            if not jnp.can_cast(positions.dtype, jnp.int32):  # Traced positions have not been checked to fit.
-                is_clipped = positions != _as_int32(positions).astype(positions.dtype)
-                relative_scores = padding.poison(relative_scores, is_clipped.any().astype(jnp.int32))
-        return self._with_heads("q", relative_scores), distances
+        return [self._distances(embedding) for embedding in relatives]
 
     def _table(self, relative: Relative) -> jax.Array:
         table = _floats("Relative.table", checks.dense_array("Relative.table", relative.table))
@@ -196,25 +214,26 @@ class Arguments:
         if not -MAX_POSITION <= low <= high <= MAX_POSITION:
             raise ValueError(f"Relative needs low <= high, within {MAX_POSITION:,} of 0, got {low} and {high}")
 
-        def side(name: str, length: int) -> jax.Array:
-            names = f"Relative.{name}_positions", f"Relative.{name}_valid"
-            positions, valid = (
-                integers(names[0], getattr(relative, f"{name}_positions")),
-                getattr(relative, f"{name}_valid"),
-            )
-            valid = jnp.ones(length, bool) if valid is None else as_array(names[1], valid)
-            if valid.dtype != bool:
-                raise TypeError(f"{names[1]} must be boolean, got {valid.dtype}")
-            for label, array in zip(names, (positions, valid), strict=True):
-                if array.shape[-1:] != (length,):
-                    raise ValueError(f"{label} must be [..., {length}], got shape {array.shape}")
-                self._adds_no_axis(label, array.shape[:-1])
-            batch = checks.broadcast_batches(**{names[0]: positions.shape[:-1], names[1]: valid.shape[:-1]})
-            both = _as_int32(positions), valid.astype(jnp.int32)
-            stacked = _stacked(*(jnp.broadcast_to(x, (*batch, length)) for x in both))
-            return self._with_heads(names[0], stacked[..., None, :, :])
+        positions, valid, is_clipped = [], [], []
+        for axis, side in enumerate(("q", "kv")):
+            name = f"Relative.{side}_positions"
+            given = integers(name, getattr(relative, f"{side}_positions"))
+            positions.append(self._per_token(name, _as_int32(given), axis))
+            if not jnp.can_cast(given.dtype, jnp.int32):  # Traced positions have not been checked to fit.
+                is_clipped.append((given != _as_int32(given).astype(given.dtype)).any().astype(jnp.int32))
+            name, flags = f"Relative.{side}_valid", getattr(relative, f"{side}_valid")
+            if flags is not None:
+                if (flags := as_array(name, flags)).dtype != bool:
+                    raise TypeError(f"{name} must be boolean, got {flags.dtype}")
+                valid.append(self._per_token(name, flags, axis))
+        # NaN in an unused query must not reach the table's gradient. In a used query it still shows through `q . k`.
+        q = jnp.where(jnp.isfinite(self.q), self.q, 0).astype(jnp.float32)
+        scores = jnp.einsum("...tnh,nrh->...ntr", q, self._table(relative), precision=self.precision)
+        return Distances(functools.reduce(padding.poison, is_clipped, scores), positions, valid, int(low), int(high))
 
-        return Distances(side("q", self.shape[0]), side("kv", self.shape[1]), int(low), int(high))
+    def _per_token(self, name: str, x: jax.Array, axis: int) -> jax.Array:
+        self._adds_no_axis(name, x.shape[:-1])
+        return self._broadcast(name, along(name, x, self.shape, axis))
 
     def seeds(self, rate: Any, key: Any, is_shared: bool) -> jax.Array | None:
         if checks.is_traced(rate):
@@ -225,7 +244,7 @@ class Arguments:
             return None
         if key is None:
             raise ValueError(f"dropout_rate={rate} needs a dropout_key, such as jax.random.key(0)")
-        batch = () if is_shared else (*self.batch, *self.heads)
+        batch = () if is_shared else (*self.batch, self.query_heads)
         try:
             return jax.random.bits(key, (*batch, 1, 2), jnp.uint32)
         except (TypeError, ValueError) as error:
@@ -234,11 +253,6 @@ class Arguments:
 
 def _as_int32(positions: jax.Array) -> jax.Array:
     return positions if positions.dtype == jnp.int32 else saturated(positions, 2**31 - 1)
-
-
-@sharding.batched(1, 1, gives=2)
-def _stacked(first: jax.Array, second: jax.Array) -> jax.Array:
-    return jnp.stack([first, second], axis=-2)
 
 
 def _floats(name: str, array: Any) -> jax.Array:

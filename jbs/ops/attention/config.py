@@ -8,6 +8,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from jbs.core.device import Device
+from jbs.core.operand import Operand
+from jbs.expressions.program import ELEMENTARY
 from jbs.launch.config import LaunchConfig, power_of_2
 from jbs.launch.describe import Batches, input_precision
 from jbs.masks.rule import Term
@@ -50,8 +52,21 @@ def _tile_limits(problem: Problem, kv_major: bool) -> list[int]:
 
 def _has_cheap_scores(problem: Problem) -> bool:
     """Whether a tile needs little work besides its two matmuls and the softmax."""
-    extras = (problem.bias, problem.relative_scores, problem.seeds, problem.softcap)
-    return all(x is None for x in extras) and not any(term.bitmaps for term in problem.rule.terms)
+    score = problem.score
+    is_cheap = score is None or (
+        set(score.kinds) <= {"head"} and not any(x.op in ELEMENTARY for x in score.program.nodes)
+    )
+    return is_cheap and problem.dropout is None and not any(term.bitmaps for term in problem.rule.nested_terms)
+
+
+def _function_arrays(problem: Problem) -> list[tuple[str, int]]:
+    """The kind and the item size of each array that a tile's functions read."""
+    of_mask = (function for term in problem.rule.nested_terms for function in term.functions(problem.shape))
+    return [
+        (kind, (x.data if isinstance(x, Operand) else x).dtype.itemsize)
+        for function in filter(None, (problem.score, problem.dropout, *of_mask))
+        for kind, x in zip(function.kinds, function.arrays, strict=True)
+    ]
 
 
 def _is_tf32(problem: Problem) -> bool:
@@ -102,17 +117,21 @@ def _shrink_to_fit(
     itemsize, head_dim = problem.q.dtype.itemsize, padded_head_dim(problem)
     block_m, block_n = min(config.block_m, limits[0]), min(config.block_n, limits[1])
 
+    arrays = _function_arrays(problem)
+    is_plain = _has_cheap_scores(problem) and all(kind in ("head", "row", "column") for kind, _ in arrays)
+
     def stages() -> int:
-        bias = 0 if problem.bias is None else block_m * block_n * problem.bias.data.dtype.itemsize
+        entries = {"head": 0, "row": max(block_m, block_n), "column": max(block_m, block_n)}
+        loaded = sum(size * entries.get(kind, block_m * block_n) for kind, size in arrays)
         # Scores change layout through shared memory, and float32 tokens are transposed there.
-        scratch = 0 if _has_cheap_scores(problem) and itemsize == 2 else 4 * block_m * block_n
+        scratch = 0 if is_plain and itemsize == 2 else 4 * block_m * block_n
         room = device.shared_memory - resident_tiles * block_m * head_dim * itemsize - scratch - _RESERVED_BYTES
-        return room // (2 * block_n * head_dim * itemsize + bias) - (itemsize == 4)
+        return room // (2 * block_n * head_dim * itemsize + loaded) - (itemsize == 4)
 
     while stages() < 2 and max(block_m, block_n) > 16:
         block_m, block_n = (block_m // 2, block_n) if block_m > block_n else (block_m, block_n // 2)
     warps = 2 if block_m * max(head_dim, block_n) <= 1024 else config.num_warps if block_m == config.block_m else 4
-    num_stages = 1 if problem.distances else min(max(stages(), 1), config.num_stages)
+    num_stages = 1 if any(kind == "table" for kind, _ in arrays) else min(max(stages(), 1), config.num_stages)
     tma = device.is_hopper and (itemsize == 2 or _is_tf32(problem))  # TMA rounds to TF32 as it loads.
     return dataclasses.replace(
         config, block_m=block_m, block_n=block_n, num_warps=warps, num_stages=num_stages, use_tma=tma
@@ -169,9 +188,11 @@ def for_backward(problem: Problem, batches: Batches, kv_major: bool, device: Dev
     return _with_split_and_swizzle(config, problem, batches.matrices, steps, kv_major, device)
 
 
-def for_score_gradients(problem: Problem, kv_major: bool, device: Device) -> AttentionConfig:
-    """The config of the kernels for the gradients of the bias and the other score modifiers."""
-    config = _shrink_to_fit(
-        problem, _preferred(problem, "dk", device), [min(64, x) for x in _tile_limits(problem, kv_major)], 2, device
-    )
-    return dataclasses.replace(config, num_stages=1, use_tma=False)
+def for_score_gradients(
+    problem: Problem, kv_major: bool, device: Device, *, is_by_tile: bool = False
+) -> AttentionConfig:
+    """The config of the kernels for the gradients of the score function's arrays. `block_m` is a multiple of `block_n`."""
+    limits = [min(64, x) for x in _tile_limits(problem, kv_major)]
+    config = _shrink_to_fit(problem, _preferred(problem, "dk", device), limits, 2, device)
+    config = dataclasses.replace(config, block_n=min(config.block_m, config.block_n))
+    return dataclasses.replace(config, num_stages=1, use_tma=False) if is_by_tile else config

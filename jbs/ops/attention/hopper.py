@@ -11,11 +11,11 @@ from jbs.core import device, inspection
 from jbs.launch.describe import Batches
 from jbs.launch.persistent import allocate, launch_persistent
 from jbs.launch.tma import descriptor
-from jbs.ops.attention import portable, problem
+from jbs.ops.attention import portable
 from jbs.ops.attention.config import AttentionConfig
 from jbs.ops.attention.hopper_config import Result, for_hopper
 from jbs.ops.attention.kernel_arguments import Pass
-from jbs.ops.attention.problem import Problem, Statistics
+from jbs.ops.attention.problem import Cotangent, Problem, Shapes, Statistics
 from jbs_kernels.attention.hopper_backward import hopper_attention_dkv_kernel, hopper_attention_dq_kernel
 from jbs_kernels.attention.hopper_backward_fused import hopper_attention_dqkv_kernel
 from jbs_kernels.attention.hopper_forward import hopper_attention_kernel
@@ -43,7 +43,7 @@ def forward(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def backward(
-    problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape, wanted: problem.Shapes
+    problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape, wanted: Shapes
 ) -> dict[str, jax.Array]:
     gradients = _fused_gradients(problem, dout, stats, batch, wanted)
     for side in portable.split_by_kernel({} if gradients else wanted):
@@ -88,7 +88,7 @@ def _query_gradient(
 
 
 def _fused_gradients(
-    problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape, wanted: problem.Shapes
+    problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape, wanted: Shapes
 ) -> dict[str, jax.Array]:
     """dQ, dK and dV from the fused kernel with atomic adds, or {} if that is not allowed or not faster."""
     if problem.reproducible or not wanted.keys() >= set("qkv") or wanted["q"].shape != problem.q.shape:
@@ -123,7 +123,7 @@ class _HopperLaunch:
         batches: Batches,
         config: AttentionConfig,
         kv_major: bool = False,
-        cotangent: portable.Cotangent | None = None,
+        cotangent: Cotangent | None = None,
     ) -> None:
         self.work = Pass(problem, batches, config, kv_major, cotangent, for_hopper=True)
         raw_inputs, self.call = self.work.arguments()

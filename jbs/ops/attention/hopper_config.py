@@ -48,21 +48,12 @@ def _input_refusal(problem: Problem) -> str | None:
             return f"head sizes must be multiples of 8 from 40 to 128, and one is {head_dim}"
     if min(problem.shape) < 256:
         return f"there must be at least 256 queries and 256 keys, and one side has {min(problem.shape)}"
-    options = {
-        "bias": problem.bias,
-        "softcap": problem.softcap,
-        "alibi_slopes": problem.slopes,
-        "relative": problem.relative_scores,
-        "dropout": problem.seeds,
-    }
-    if used := [name for name, value in options.items() if value is not None]:
-        return f"it does not support {' or '.join(used)}"
-    return None if problem.is_scale_only else "scale must be a positive number that is not traced"
+    return "a bias must not be a BlockSparse" if len(problem.layouts) > len(problem.rule.layouts) else None
 
 
 def _mask_refusal(rule: Rule) -> str | None:
     """The mask must allow large tiles, and evaluating it must fit in the registers that the WGMMAs leave free."""
-    if any(term.bitmaps or term.row_flags is not None or term.column_flags is not None for term in rule.terms):
+    if any(term.bitmaps or term.row_flags is not None or term.column_flags is not None for term in rule.nested_terms):
         return "the mask must not use a boolean array, masks.tokens or masks.from_fn"
     if len(rule.terms) > 2 or (len(rule.terms) == 2 and any(term.ids or term.layouts for term in rule.terms)):
         return "a mask with | may have only two alternatives, and neither may use segments or a layout"
@@ -76,9 +67,11 @@ def _mask_refusal(rule: Rule) -> str | None:
 def _fusion_refusal(problem: Problem) -> str | None:
     """Tile rows must be long, and every token in use, since NaN in one token makes the retry redo all of dQ."""
     (term, *others), (queries, keys) = problem.rule.terms, problem.shape
+    if problem.score or problem.dropout:
+        return "the scores must only be scaled, by a constant, and there must be no dropout"
     is_causal = isinstance(term.high, int) and queries == keys
     rest = dataclasses.replace(term, high=None) if is_causal else term
-    if others or jax.tree.leaves(rest) or term.layouts or problem.rule.overflow:
+    if others or jax.tree.leaves(rest) or term.layouts or term.excluded or problem.rule.overflow:
         return "there must be no mask, or only a causal one with as many queries as keys"
     if min(queries, keys) < FUSED_LENGTH or keys % 128:
         return f"there must be at least {FUSED_LENGTH:,} queries and keys, and the keys must be a multiple of 128"

@@ -12,12 +12,15 @@ import numpy as np
 from jbs.base import checks
 from jbs.base.checks import Pair, Shape
 from jbs.core.operand import Operand
+from jbs.expressions import derivatives
+from jbs.expressions.program import Function
 from jbs.launch.describe import Batches, input_precision
+from jbs.launch.emitter import source_of
 from jbs.masks import plan as plans
 from jbs.masks.rule import Rule, Term
 from jbs.ops.attention import plan_kernels
 from jbs.ops.attention.config import AttentionConfig
-from jbs.ops.attention.problem import Problem, Statistics
+from jbs.ops.attention.problem import Cotangent, Problem
 from jbs.sparse.layout import Layout, grid_of
 from jbs_kernels.attention import specs
 from jbs_kernels.attention.main_loop import LARGE_SCORE
@@ -34,14 +37,16 @@ class Pass:
         cotangent: For a backward pass, `dout` and the softmax statistics.
         for_hopper: Whether to order a static layout's tile rows longest first, and to pad segment ids to whole tiles so
             that loading them takes few registers.
+        differentiated: The numbers of the score function's arrays whose gradients the kernel computes, in place of the tokens'.
     """
 
     problem: Problem
     batches: Batches
     config: AttentionConfig
     kv_major: bool = False
-    cotangent: tuple[jax.Array, Statistics] | None = None
+    cotangent: Cotangent | None = None
     for_hopper: bool = False
+    differentiated: tuple[int, ...] = ()
 
     @property
     def tile(self) -> Pair:
@@ -88,31 +93,32 @@ class Pass:
         `uses_plan` is False for a kernel that chooses its own tiles instead of following the mask's plan.
         """
         problem, (cotangent, stats) = self.problem, self.cotangent or (None, ())
-        folds_scale, statistics = problem.is_scale_only and problem.q.dtype.itemsize == 2, tuple(stats)[:3]
+        # A split of a long tile row may hold only very low scores, as with ALiBi, and folding would have it retried.
+        folds_scale = problem.q.dtype.itemsize == 2 and (problem.score is None or self.for_hopper)
+        statistics = tuple(stats)[:3]
         if folds_scale and statistics:
             statistics += (_in_base_2(statistics[0]),)
         (q, q_spec), (k, k_spec), (v, v_spec) = map(self._tokens, (problem.q, problem.k, problem.v), (0, 1, 1))
         dout, dout_spec = ((), None) if cotangent is None else self._tokens(cotangent, 0)
-        small = {name: getattr(problem, name) for name in ("scale", "softcap", "slopes", "sinks", "offset", "seeds")}
-        arrays = {name: x if isinstance(x, jax.Array) else None for name, x in small.items()}
+        score, gradient_scale = self._score()
+        is_approximate = problem.q.dtype.itemsize == 2
+        score_arrays, score_spec = self._function(score, is_approximate=is_approximate) if score else ((), None)
+        dropout_arrays, dropout_spec = self._function(problem.dropout) if problem.dropout else ((), None)
         # If the mask has one term, its plan visits only stored blocks, so the kernel need not search the layouts.
         terms = [self._term(term, not uses_plan or len(problem.rule.terms) > 1) for term in problem.rule.terms]
         tables, schedule = self._schedule(uses_plan)
-        bias = problem.bias if problem.bias is not None and problem.bias.data.size else None
         flags = problem.overflow(self.batches.result)
         inputs = specs.Inputs(
             q,
             k,
             v,
             dout,
-            **{name: _or_absent(x) for name, x in arrays.items()},
             statistics=statistics,
             **{name: _or_absent(tables.get(name)) for name in ("span_table", "tile_list", "row_order")},
             terms=tuple(tuple(term_inputs) for term_inputs, _ in terms),
-            bias=() if bias is None else bias.data,
-            bias_csr=bias.csr if bias is not None and bias.is_sparse else (),
-            relative_scores=_or_absent(problem.relative_scores),
-            distances=tuple((embedding.rows, embedding.columns) for embedding in problem.distances),
+            score=score_arrays,
+            dropout=dropout_arrays,
+            sinks=_or_absent(problem.sinks),
             overflow=() if flags is None else jnp.broadcast_to(flags, self.batches.result),
         )
         call = specs.Call(
@@ -120,7 +126,6 @@ class Pass:
             k_spec,
             v_spec,
             dout_spec,
-            **{name: self._optional_map(x) for name, x in arrays.items()},
             results=tuple(self._result(x.shape) for x in self.results),
             group=problem.heads[1],
             num_batch_heads=math.prod(self.batches.joint),
@@ -128,22 +133,53 @@ class Pass:
             schedule=schedule,
             folds_scale=folds_scale,
             terms=tuple(spec for _, spec in terms),
-            fixed_scale=problem.scale if isinstance(problem.scale, float) else None,
-            fixed_softcap=problem.softcap if isinstance(problem.softcap, float) else None,
-            bias=None if bias is None else self.matrix(bias),
-            relative_scores=None if problem.relative_scores is None else self.matrix(Operand(problem.relative_scores)),
-            distances=tuple(
-                specs.Distances(
-                    self._map(embedding.rows), self._map(embedding.columns), embedding.low, embedding.high, first
-                )
-                for embedding, first in zip(problem.distances, problem.relative_starts, strict=True)
-            ),
-            dropout_threshold=problem.dropout_threshold,
+            scale=problem.scale,
+            score=score_spec,
+            gradient_scale=problem.scale * gradient_scale,
+            guards_derivative=score is not None and derivatives.may_be_nan(score.program),
+            dropout=dropout_spec,
+            sinks=self._optional_map(problem.sinks),
             dropout_scale=1 / (1 - problem.dropout_rate),
             may_overflow=flags is not None,
             precision=input_precision(problem.q.dtype, problem.precision),
         )
         return tuple(inputs), call
+
+    def _score(self) -> tuple[Function | None, float]:
+        """The score function with the derivatives that this kernel needs, and the constant factor left out of that for `q . k`."""
+        score = self.problem.score
+        if score is None or self.cotangent is None:
+            return score, 1.0
+        if self.differentiated:
+            return Function(derivatives.of_arrays(score.program, self.differentiated), score.arrays), 1.0
+        program, factor = derivatives.of_product(score.program)
+        return Function(program, score.arrays), factor
+
+    def _function(self, function: Function, *, is_approximate: bool = False) -> tuple[tuple[Any, ...], specs.Function]:
+        kinds = function.kinds
+        described = [self._function_array(*pair) for pair in zip(kinds, function.arrays, strict=True)]
+        tables = [n for n, kind in enumerate(kinds) if kind == "table" and any(self.partial_tile)]
+        source = source_of(
+            function.program, {n: function.arrays[n].shape[-1] - 1 for n in tables}, is_approximate=is_approximate
+        )
+        return tuple(x for x, _ in described), specs.Function(source, tuple(spec for _, spec in described))
+
+    def _function_array(self, kind: str, x: Any) -> tuple[Any, specs.FunctionArray]:
+        if isinstance(x, Operand):
+            if not x.pattern.capacity:
+                x = Operand(jnp.zeros((*x.data_batch, 1, *x.block), x.data.dtype), _with_a_slot(x.pattern))
+            return (x.data, x.csr), specs.FunctionArray(kind, x.data_batch[-1] > 1, matrix=self.matrix(x))
+        varies = x.shape[-3] > 1
+        if kind == "entry":
+            return x, specs.FunctionArray(kind, varies, matrix=self.matrix(Operand(x)))
+        (queries, keys), tile = self.problem.shape, self.tile
+        # With `pack_gqa`, a tile's spare rows have the index that follows the last query's.
+        extra_rows, extra_columns = tile[0] if self.config.pack_gqa > 1 else -queries % tile[0], -keys % tile[1]
+        edges = {"row": (0, extra_rows), "column": (0, extra_columns), "distance": (extra_columns, extra_rows)}.get(
+            kind, (0, 0)
+        )
+        flat = jnp.pad(jax.lax.collapse(x, -2), [(0, 0)] * (x.ndim - 2) + [edges])
+        return flat, specs.FunctionArray(kind, varies, self._map(x), flat.shape[-1], origin=keys + extra_columns - 1)
 
     def matrix(self, x: Operand) -> Matrix:
         """Describes a matrix, such as the bias, that is read in the same tiles as the scores."""
@@ -184,6 +220,10 @@ class Pass:
         flags = [None if x is None else x.astype(jnp.int32) for x in (term.row_flags, term.column_flags)]
         layouts = [Operand(None, _with_a_slot(layout)) for layout in term.layouts if searches_layouts]
         ids, shape = term.ids, self.problem.shape
+        functions, excluded = (
+            [*map(self._function, term.functions(shape))],
+            [self._term(other, True) for other in term.excluded],
+        )
         extents = [
             length + -length % step if self.for_hopper else length
             for length, step in zip(shape, self.tile, strict=True)
@@ -196,6 +236,8 @@ class Pass:
             ids=ids,
             layouts=tuple(x.csr for x in layouts),
             bitmaps=tuple((bitmap.slots, bitmap.words) for bitmap in term.bitmaps),
+            functions=tuple(arrays for arrays, _ in functions),
+            excluded=tuple(tuple(other) for other, _ in excluded),
         )
         return term_inputs, specs.Term(
             bounded=tuple(x is not None for x in term.bounds),
@@ -209,6 +251,8 @@ class Pass:
             ),
             layouts=tuple(map(self.batches.describe, layouts)),
             bitmaps=tuple((self._map(x.slots), self._map(x.words), x.words.shape[-2]) for x in term.bitmaps),
+            functions=tuple(spec for _, spec in functions),
+            excluded=tuple(spec for _, spec in excluded),
         )
 
     def _schedule(self, uses_plan: bool) -> tuple[dict[str, Any], specs.Schedule]:

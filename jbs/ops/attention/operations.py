@@ -12,7 +12,7 @@ from jbs.core.operand import Operand
 from jbs.core.operation import Operation, Wanted, after_summing, apply, summed_axes
 from jbs.core.sharding_rule import Axes, Axis, Name, divided
 from jbs.ops.attention.dispatch import implementation
-from jbs.ops.attention.problem import DIFFERENTIABLE, Problem, Statistics, Structure
+from jbs.ops.attention.problem import Problem, Statistics, Structure
 from jbs.sparse import padding
 
 _WAY_ROUND = "for one, write attention with jbs.matmul and jbs.softmax"
@@ -54,7 +54,7 @@ class Attention(Operation):
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
         operands, (out, lse, residue) = residuals
         problem, indices = self.structure.join(operands), self.structure.operand_indices(operands)
-        index_of = {name: indices.data(name) for name in DIFFERENTIABLE if isinstance(problem.data(name), jax.Array)}
+        index_of = indices.differentiable
         batches = {name: batch for name, index in index_of.items() if (batch := wanted[index]) is not None}
 
         by_head = (*out.shape[:-4], problem.shape[0], *problem.heads, problem.head_dim_v)
@@ -96,7 +96,7 @@ class AttentionGradients(Operation):
         def like(data: Any, axes: tuple[int, ...]) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(after_summing(joint, axes) + data.shape[len(joint) :], data.dtype)
 
-        return {name: like(problem.data(name), axes) for name, axes in self.summed}
+        return {name: like(problem.differentiable[name], axes) for name, axes in self.summed}
 
     def axes(self, *operands: Operand) -> Axes:
         indices, dout, stats = self.structure.operand_indices(operands)

@@ -29,7 +29,9 @@ def can_plan(rule: Rule) -> bool:
     term, *others = rule.terms
     is_traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(term))
     has_flags = term.row_flags is not None or term.column_flags is not None
-    return is_traced and not (others or has_flags or term.layouts or term.bitmaps)
+    return is_traced and not (
+        others or has_flags or term.layouts or term.bitmaps or term.interval or term.predicates or term.excluded
+    )
 
 
 def stacked_bounds(term: Term) -> jax.Array | np.ndarray:

@@ -8,7 +8,6 @@ the kernels read them in place, without a transpose.
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,23 +18,12 @@ from jax.lax import Precision
 
 from jbs.base.checks import Pair, Shape
 from jbs.core.operand import Operand, joint_batch
+from jbs.expressions.program import Function
 from jbs.masks.rule import Rule
 from jbs.sparse import padding
 from jbs.sparse.layout import Layout
 
-# The fields that have a gradient.
-DIFFERENTIABLE = ("q", "k", "v", "scale", "softcap", "slopes", "sinks", "bias", "relative_scores")
-
 type Shapes = dict[str, jax.ShapeDtypeStruct]
-
-
-class Distances(NamedTuple):
-    """One relative embedding. It adds column `clip(q position - key position, low, high) - low` of its scores."""
-
-    rows: jax.Array  # int32 [..., 2, T]: each query's position, and whether it is valid
-    columns: jax.Array  # int32 [..., 2, S]
-    low: int
-    high: int
 
 
 class Statistics(NamedTuple):
@@ -52,6 +40,9 @@ class Statistics(NamedTuple):
     dlse: jax.Array  # the cotangent of the log-sum-exp
 
 
+type Cotangent = tuple[jax.Array, Statistics]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -61,15 +52,10 @@ class Problem:
     k: Any  # [..., 1, 1, S, K * H]
     v: Any  # [..., 1, 1, S, K * Hv]
     rule: Rule
-    scale: Any  # a float, or like the next three, float32 [..., 1, 1]
-    softcap: Any
-    slopes: Any
-    sinks: Any
-    offset: Any  # int32 [..., 1, 1], for the slopes; the rule has it built in
-    bias: Operand | None  # dense or sparse; a dense one may have a single row or column
-    relative_scores: Any  # float32 [..., T, R]: each query times the tables of all the `distances`, side by side
-    distances: tuple[Distances, ...]
-    seeds: Any  # uint32 [..., 1, 2], for dropout
+    score: Function | None  # of `q . k`, which None stands for. It holds every option that changes a score.
+    dropout: Function | None  # whether a weight is kept
+    sinks: Any  # float32 [..., 1, 1]
+    scale: float = dataclasses.field(metadata={"static": True})  # positive. A score is this times `score`.
     heads: Pair = dataclasses.field(metadata={"static": True})  # (K, G)
     dropout_rate: float = dataclasses.field(metadata={"static": True})
     precision: Precision = dataclasses.field(metadata={"static": True})
@@ -104,35 +90,36 @@ class Problem:
     @property
     def layouts(self) -> list[Layout]:
         """The layouts of the mask and of a sparse bias."""
-        return self.rule.layouts + ([self.bias.pattern] if self.bias is not None and self.bias.is_sparse else [])
+        return self.rule.layouts + self._bias_layouts
 
     @property
-    def is_scale_only(self) -> bool:
-        """Whether a score is only `q . k` times a positive constant, with no other modifier."""
-        others = (self.softcap, self.slopes, self.bias, self.relative_scores)
-        return isinstance(self.scale, float) and self.scale > 0 and all(x is None for x in others)
+    def _bias_layouts(self) -> list[Layout]:
+        return [x.pattern for x in (self.score.arrays if self.score else ()) if isinstance(x, Operand)]
 
     @property
-    def relative_starts(self) -> list[int]:
-        """The column of `relative_scores` at which each of the `distances` starts."""
-        return list(
-            itertools.accumulate((embedding.high - embedding.low + 1 for embedding in self.distances), initial=0)
-        )[:-1]
+    def score_arrays(self) -> dict[str, int]:
+        """A name for each floating array of the score function, and its number there."""
+        return {
+            f"score {node.value}": node.value
+            for node in (self.score.program.reads if self.score else ())
+            if node.is_float
+        }
 
     @property
-    def dropout_threshold(self) -> int:
-        """A weight is kept if its 32 random bits, as an integer, are at least this."""
-        return min(round(self.dropout_rate * 2**32), 2**32 - 1)
-
-    def data(self, name: str) -> Any:
-        """One of the `DIFFERENTIABLE` fields as an array, a float or None."""
-        value = getattr(self, name)
-        return value.data if isinstance(value, Operand) else value
+    def differentiable(self) -> dict[str, Any]:
+        """The arrays that have a gradient, by name."""
+        arrays = {name: self.score.arrays[n] for name, n in self.score_arrays.items()} if self.score else {}
+        arrays |= {"q": self.q, "k": self.k, "v": self.v, "sinks": self.sinks}
+        return {name: x.data if isinstance(x, Operand) else x for name, x in arrays.items() if x is not None}
 
     def overflow(self, batch: Shape) -> jax.Array | None:
         """A flag for each matrix of a result, set if its mask or bias has overflowed. None if neither can."""
-        of_bias = [] if self.bias is None else padding.overflow_flags(self.bias.layout)
-        return padding.any_flag(batch, self.rule.overflow + of_bias)
+        return padding.any_flag(batch, self.rule.overflow + padding.overflow_flags(*self._bias_layouts))
+
+
+def summed_to(values: jax.Array, shape: Shape) -> jax.Array:
+    axes = [axis for axis, size in enumerate(shape) if size != values.shape[axis]]
+    return values.sum(axes, keepdims=True) if axes else values
 
 
 @dataclasses.dataclass(frozen=True)

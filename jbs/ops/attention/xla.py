@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jbs.base.checks import Pair, Shape
+from jbs.expressions import derivatives
+from jbs.expressions.tiles import entries_of
 from jbs.masks import plan as plans
 from jbs.masks.rule import positions
 from jbs.ops.attention import xla_scores
@@ -58,17 +60,16 @@ def forward(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
     def update(step: Step, state: Any) -> Any:
         """Several tiles of a step may share their queries. `sums` is `acc`, with `row_sum` as a last column."""
         sums, row_maxes = state
-        inputs, queries = xla_scores.read_inputs(problem, step), xla_scores.rows_in(batch, step)
-        tile, old_max = xla_scores.masked_scores(problem, step, inputs), xla_scores.read(row_maxes, queries)
+        (q, k, v), queries = _tokens(problem, step), xla_scores.rows_in(batch, step)
+        (tile,) = xla_scores.score_outputs(problem, step, xla_scores.product(problem, q, k.mT))
+        old_max = xla_scores.read(row_maxes, queries)
         row_maxes = row_maxes.at[queries].max(tile.max(-1, keepdims=True), **xla_scores.DROP_OUTSIDE)
         row_max = xla_scores.read(row_maxes, queries)
         sums = sums.at[queries].set(
             xla_scores.read(sums, queries) * _exp_below(old_max, row_max), **xla_scores.DROP_OUTSIDE
         )
         weights = _exp_below(tile, row_max)
-        acc = xla_scores.weighted_sums(
-            problem, xla_scores.apply_dropout(problem, step, weights), inputs["v"], step.visible
-        )
+        acc = xla_scores.weighted_sums(problem, xla_scores.apply_dropout(problem, step, weights), v, tile != -jnp.inf)
         return xla_scores.add(sums, queries, jnp.concatenate([acc, weights.sum(-1, keepdims=True)], axis=-1)), row_maxes
 
     zeros = panels.accumulator((*batch, length, 1), problem.q)
@@ -83,6 +84,10 @@ def forward(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
     return jnp.moveaxis(out, -2, -4).reshape(problem.output.shape).astype(problem.q.dtype), row_max.mT, row_sum.mT
 
 
+def _tokens(problem: Problem, step: Step) -> list[jax.Array]:
+    return [xla_scores.read_tokens(problem, step, name, getattr(problem, name)) for name in "qkv"]
+
+
 def _exp_below(values: jax.Array, row_max: jax.Array) -> jax.Array:
     """`exp(values - row_max)`, and 0 where both are -inf."""
     return jnp.exp(values - jnp.where(row_max == -jnp.inf, 0, row_max))
@@ -92,29 +97,46 @@ def _exp_below(values: jax.Array, row_max: jax.Array) -> jax.Array:
 def backward(
     problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape, wanted: dict[str, jax.ShapeDtypeStruct]
 ) -> dict[str, jax.Array]:
+    numbers = {name: number for name, number in problem.score_arrays.items() if name in wanted}
+    program, factor = derivatives.of_product(problem.score.program) if problem.score else (None, 1.0)
+
     def update(step: Step, sums: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        cotangent = xla_scores.read(
-            xla_scores.as_indexed(problem, "q", dout), xla_scores.index(problem, step, "q", dout.shape)
-        )
-        inputs = xla_scores.read_inputs(problem, step)
-        lse, delta, residue = (xla_scores.read(x, xla_scores.entries_of(x.shape, 0, step.rows)) for x in stats[:3])
-        indices = {name: xla_scores.index(problem, step, name, x.shape) for name, x in wanted.items()}
+        (q, k, v), cotangent = _tokens(problem, step), xla_scores.read_tokens(problem, step, "q", dout)
+        lse, delta, residue = (xla_scores.read(x, entries_of(x.shape, 0, step.rows)) for x in stats[:3])
+        products = xla_scores.product(problem, q, k.mT)
+        tile, *slope = xla_scores.score_outputs(problem, step, products, program)
+        is_seen = tile != -jnp.inf
+        weights = jnp.where(is_seen, jnp.exp(tile - lse - residue), 0)
+        dweights = xla_scores.apply_dropout(problem, step, xla_scores.product(problem, cotangent, v.mT))
 
-        def tile_scores(varied: dict[str, jax.Array]) -> jax.Array:
-            tile = xla_scores.masked_scores(problem, step, inputs | varied)
-            return jnp.broadcast_to(tile, batch + tile.shape[-3:])
+        def times(derivative: Any) -> jax.Array:
+            gradient = jnp.where(is_seen, weights * (dweights - delta) * derivative * problem.scale, 0)
+            return jnp.broadcast_to(gradient, batch + gradient.shape[-3:])
 
-        varied = {
-            name: jnp.broadcast_to(inputs[name], xla_scores.read_shape(sums[name], indices[name])) for name in sums
+        dproducts = times(factor * (slope[0] if slope else 1))
+        kept = jnp.broadcast_to(xla_scores.apply_dropout(problem, step, weights), dproducts.shape)
+        factors = {
+            "q": (dproducts, k, is_seen),
+            "k": (dproducts.mT, q, is_seen.mT),
+            "v": (kept.mT, cotangent, is_seen.mT),
         }
-        tile, pullback = jax.vjp(tile_scores, varied)
-        weights = jnp.where(step.visible, jnp.exp(tile - lse - residue), 0)
-        dweights = xla_scores.product(problem, cotangent, inputs["v"].mT)
-        (gradients,) = pullback(weights * (xla_scores.apply_dropout(problem, step, dweights) - delta))
-        if "v" in wanted:
-            kept_weights = xla_scores.apply_dropout(problem, step, weights).mT
-            gradients["v"] = xla_scores.weighted_sums(problem, kept_weights, cotangent, step.visible.mT)
-        return {name: xla_scores.add(sums[name], indices[name], gradients[name]) for name in sums}
+        parts = {
+            name: (
+                xla_scores.token_index(problem, step, name, wanted[name].shape),
+                xla_scores.weighted_sums(problem, *factors[name]),
+            )
+            for name in factors
+            if name in wanted
+        }
+        if problem.score is not None and numbers:
+            of_arrays = derivatives.of_arrays(problem.score.program, tuple(numbers.values()))
+            _, *pairs = xla_scores.score_outputs(problem, step, products, of_arrays)
+            for (name, number), derivative, place in zip(numbers.items(), pairs[::2], pairs[1::2], strict=True):
+                parts[name] = (
+                    xla_scores.array_index(problem, step, number, wanted[name].shape, place),
+                    times(derivative),
+                )
+        return {name: xla_scores.add(sums[name], *parts[name]) for name in sums}
 
     sums = {name: xla_scores.as_indexed(problem, name, panels.accumulator(x.shape, dout)) for name, x in wanted.items()}
     sums = _main_loop(problem, batch, update, sums)

@@ -44,7 +44,7 @@ def softmax(x: BlockSparse, *, where: MaskLike | None = None) -> BlockSparse:
     mask = None if where is None else as_mask("where", where)
     if mask is None or isinstance(mask, Causal):
         return BlockSparse(apply(Softmax(backends.choice(), mask is not None), Operand(x.blocks, x.layout)), x.layout)
-    rule = lower(mask, x.layout.shape)
+    rule = lower(mask, x.layout.shape, batch=x.shape[:-3], heads=x.shape[-3] if len(x.shape) > 2 else 1)
     checks.adds_no_axis("where", rule.batch_shape, "x", x.shape[:-2])
     checks.broadcast_batches(x=x.shape[:-2], where=rule.batch_shape)
     return BlockSparse(_masked(Softmax(backends.choice(), False), x, rule), x.layout)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from jbs_kernels.attention.main_loop import has_nan, main_loop, tile_row_of
 from jbs_kernels.attention.mask import isolate_non_finite, visible
-from jbs_kernels.attention.scores import apply_dropout, cap_ratio, scale_or_softcap, scores_of, tanh
+from jbs_kernels.attention.scores import apply_dropout, scaled, score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import TileCoords, load_tokens, matrix_of, per_token, store_tokens, tile_coords
 from jbs_kernels.common.access import nan_if_overflowed
@@ -23,9 +23,10 @@ from jbs_kernels.common.tf32 import round_to_tf32
 class Recomputed(NamedTuple):
     """What a backward step recomputes. The first three are `[block_m, block_n]`."""
 
-    products: tl.tensor  # q . k, without the scale
+    is_seen: tl.tensor  # False where the mask or a score of -inf hides the key
     weights: tl.tensor  # before dropout
     dscores: tl.tensor  # the gradient of the scores
+    derivatives: tl.tuple  # those that the score function gives
     streamed: tl.tuple  # the step's tiles of (k, v), or of (q, dout) if kv_major
 
 
@@ -67,7 +68,7 @@ def backward_tile_row(
     accs = main_loop(_step, initial, resident, inputs, tile_row, CALL, CONFIG, SAFE, SAFE)
     if CALL.needs_nan_retry and not SAFE:
         checksum = tl.sum(accs[0], 1)
-        if CALL.schedule.kv_major and CALL.seeds is not None:  # Without dropout, NaN in `dv` is always in `dk` too.
+        if CALL.schedule.kv_major and CALL.dropout is not None:  # Without dropout, NaN in `dv` is always in `dk` too.
             checksum += tl.sum(accs[1], 1)
         if has_nan(checksum):
             accs = main_loop(_step, initial, resident, inputs, tile_row, CALL, CONFIG, True, True)
@@ -88,7 +89,7 @@ def scaled_gradient(
     accs: tl.tuple, INDEX: tl.constexpr, inputs: Inputs, matrix: tl.tensor, CALL: tl.constexpr
 ) -> tl.tensor:
     """Accumulator `INDEX` (0 for dq or dk, 1 for dv), times the constant factor that the steps left out."""
-    values = accs[INDEX] * (CALL.dropout_scale if INDEX == 1 else CALL.fixed_scale if CALL.folds_scale else 1.0)
+    values = accs[INDEX] * (CALL.dropout_scale if INDEX == 1 else CALL.gradient_scale)
     if CALL.may_overflow:
         values = nan_if_overflowed(values, inputs.overflow, matrix)
     return values
@@ -138,33 +139,34 @@ def recompute(
     IS_FAST: tl.constexpr = CALL.folds_scale and not SAFE
     k_or_q, v_or_dout = streamed[0], streamed[1]
     products = tl.dot(resident[0], k_or_q.T, input_precision=CALL.precision)
-    scores = products if IS_FAST else scores_of(products, inputs, coords, CALL)
+    outputs = score_function(products, inputs, coords, CALL)
+    scores = outputs[0] if IS_FAST else scaled(outputs[0], CALL)
     if masked:
         scores = tl.where(visible(inputs, coords, CALL), scores, float("-inf"))
     # queries[2:] holds the lse, delta, the residue and the lse in base 2.
     if IS_FAST:
-        weights = tl.exp2(scores * (CALL.fixed_scale * LOG2_E) - tl.expand_dims(queries[5], KEY_AXIS))
+        weights = tl.exp2(scores * (CALL.scale * LOG2_E) - tl.expand_dims(queries[5], KEY_AXIS))
     else:
         weights = tl.exp2(
             (scores - tl.expand_dims(queries[2], KEY_AXIS) - tl.expand_dims(queries[4], KEY_AXIS)) * LOG2_E
         )
     dweights = apply_dropout(tl.dot(resident[1], v_or_dout.T, input_precision=CALL.precision), inputs, coords, CALL)
     dscores = weights * (dweights * CALL.dropout_scale - tl.expand_dims(queries[3], KEY_AXIS))
+    is_seen = scores != float("-inf")
     if SAFE:
-        is_visible = visible(inputs, coords, CALL)
-        products = tl.where(is_visible, products, 0.0)
-        weights = tl.where(is_visible, weights, 0.0)
-        dscores = tl.where(is_visible, dscores, 0.0)
-    return Recomputed(products, weights, dscores, (k_or_q, v_or_dout))
+        weights = tl.where(is_seen, weights, 0.0)
+    return Recomputed(is_seen, weights, dscores, outputs[1:], (k_or_q, v_or_dout))
 
 
 @triton.jit
-def softcap_backward(tile: Recomputed, inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tensor:
-    """The gradient of the scaled products, which is that of the scores unless there is a soft cap."""
-    gradient = tile.dscores
-    if CALL.capped:
-        capped = tanh(cap_ratio(tile.products, inputs, coords, CALL))
-        gradient *= 1.0 - capped * capped
+def through_score_function(
+    gradient: tl.tensor, derivatives: tl.tuple, is_seen: tl.tensor, GUARDS: tl.constexpr
+) -> tl.tensor:
+    """Turns the gradient of the scores into that of `q . k`, apart from `Call.gradient_scale`. `GUARDS` zeroes hidden entries."""
+    if len(derivatives) > 0:
+        gradient *= derivatives[0]
+    if GUARDS:
+        gradient = tl.where(is_seen, gradient, 0.0)
     return gradient
 
 
@@ -184,30 +186,22 @@ def _step(
         resident = _load_queries(inputs, coords, CALL)
     tile = recompute(resident, inputs, coords, masked, CALL, SAFE)
     k_or_q, v_or_dout = tile.streamed
-    gradient = softcap_backward(tile, inputs, coords, CALL)
-    if not CALL.folds_scale:
-        gradient *= scale_or_softcap(inputs.scale, CALL.scale, CALL.fixed_scale, coords)
+    gradient = through_score_function(tile.dscores, tile.derivatives, tile.is_seen, SAFE or CALL.guards_derivative)
     dv: tl.tuple = ()
     if CALL.schedule.kv_major:
         dv = (
             _accumulate(
-                accs[1], apply_dropout(tile.weights, inputs, coords, CALL), v_or_dout, inputs, coords, CALL, SAFE
+                accs[1], apply_dropout(tile.weights, inputs, coords, CALL), v_or_dout, tile.is_seen, CALL, SAFE
             ),
         )
-    return (_accumulate(accs[0], gradient, k_or_q, inputs, coords, CALL, SAFE),) + dv
+    return (_accumulate(accs[0], gradient, k_or_q, tile.is_seen, CALL, SAFE),) + dv
 
 
 @triton.jit
 def _accumulate(
-    acc: tl.tensor,
-    weights: tl.tensor,
-    tokens: tl.tensor,
-    inputs: Inputs,
-    coords: TileCoords,
-    CALL: tl.constexpr,
-    SAFE: tl.constexpr,
+    acc: tl.tensor, weights: tl.tensor, tokens: tl.tensor, is_seen: tl.tensor, CALL: tl.constexpr, SAFE: tl.constexpr
 ) -> tl.tensor:
     """`acc + weights @ tokens`."""
     if SAFE:
-        weights, tokens = isolate_non_finite(weights, tokens, visible(inputs, coords, CALL))
+        weights, tokens = isolate_non_finite(weights, tokens, is_seen)
     return tl.dot(round_to_tf32(weights, CALL.precision).to(tokens.dtype), tokens, acc, input_precision=CALL.precision)

@@ -12,12 +12,13 @@ import triton.language as tl
 
 from jbs_kernels.attention.main_loop import LARGE_SCORE, has_nan, main_loop, tile_row_of
 from jbs_kernels.attention.mask import isolate_non_finite, visible
-from jbs_kernels.attention.scores import apply_dropout, per_head, scores_of
+from jbs_kernels.attention.scores import apply_dropout, scaled, score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import (
     TileCoords,
     gather_tokens,
     load_tokens,
+    matrix_of,
     store_per_query,
     store_tokens,
     tile_coords,
@@ -87,7 +88,7 @@ def finalize_softmax(
     is_empty = row_sum == 0.0
     out_scale = CALL.dropout_scale
     if CALL.sinks is not None:
-        sinks = tl.where(split == 0, per_head(inputs.sinks, CALL.sinks, coords), float("-inf"))
+        sinks = tl.where(split == 0, tl.load(matrix_of(inputs.sinks, CALL.sinks, coords.batch_heads, 1)), float("-inf"))
         new_max = tl.maximum(row_max, sinks)
         rescale = tl.exp(row_max - _zero_if_empty(new_max))
         out_scale *= rescale
@@ -107,16 +108,26 @@ def _zero_if_empty(row_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def online_softmax(
-    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, SCALE: tl.constexpr, RESCALE_THRESHOLD: tl.constexpr
+    scores: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    CALL: tl.constexpr,
+    FOLDS: tl.constexpr,
+    RESCALE_THRESHOLD: tl.constexpr,
 ) -> tl.tuple:
     """One step of the online softmax. Returns the tile's weights, the factor for `acc`, `row_max` and `row_sum`.
 
-    If `SCALE` is not None, the scores have not been scaled yet. `row_max` is then kept in base 2, so that a weight
+    With `FOLDS`, the scores have not been scaled yet. `row_max` is then kept in base 2, so that a weight
     takes one multiply-add and one exp2, and it changes only when a score exceeds it by more than `RESCALE_THRESHOLD`.
     """
-    if SCALE is not None:
-        SCALE_LOG2: tl.constexpr = SCALE * LOG2_E
-        new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE_LOG2)
+    if FOLDS:
+        SCALE_LOG2: tl.constexpr = CALL.scale * LOG2_E
+        tile_max = tl.max(scores, 1)
+        if CALL.score is not None:  # A function may hide keys behind a huge negative score, which must not overflow.
+            tile_max = tl.where(
+                tile_max == float("-inf"), tile_max, tl.maximum(tile_max, -2 * LARGE_SCORE / CALL.scale)
+            )
+        new_max = tl.maximum(row_max, tile_max * SCALE_LOG2)
         if RESCALE_THRESHOLD > 0:
             new_max = tl.where(new_max > row_max + RESCALE_THRESHOLD, new_max, row_max)
         weights = tl.exp2(scores * SCALE_LOG2 - _zero_if_empty(new_max)[:, None])
@@ -140,17 +151,17 @@ def _step(
 ) -> tl.tuple:
     """Adds one tile of keys and values to the state. `resident` is `(q,)`."""
     acc, row_max, row_sum = state
-    SCALE: tl.constexpr = CALL.fixed_scale if CALL.folds_scale and not SAFE else None
+    FOLDS: tl.constexpr = CALL.folds_scale and not SAFE
     k = load_tokens(inputs.k, CALL.k, coords.batch_head, coords.kv_start, coords.columns.numel)
-    scores = tl.dot(resident[0], k.T, input_precision=CALL.precision)
-    if SCALE is None:
-        scores = scores_of(scores, inputs, coords, CALL)
+    scores = score_function(tl.dot(resident[0], k.T, input_precision=CALL.precision), inputs, coords, CALL)[0]
+    if not FOLDS:
+        scores = scaled(scores, CALL)
     if masked:
         scores = tl.where(visible(inputs, coords, CALL), scores, float("-inf"))
-    weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, SCALE, 0)
+    weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, CALL, FOLDS, 0)
     v = load_tokens(inputs.v, CALL.v, coords.batch_head, coords.kv_start, coords.columns.numel)
     kept = apply_dropout(weights, inputs, coords, CALL)
     if SAFE:
-        kept, v = isolate_non_finite(kept, v, visible(inputs, coords, CALL))
+        kept, v = isolate_non_finite(kept, v, scores != float("-inf"))
     kept = round_to_tf32(kept, CALL.precision).to(v.dtype)
     return tl.dot(kept, v, acc * rescale[:, None], input_precision=CALL.precision), row_max, row_sum

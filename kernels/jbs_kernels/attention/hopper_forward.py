@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from jbs_kernels.attention.forward import finalize_softmax, from_base_2, online_softmax
-from jbs_kernels.attention.hopper_mask import apply_mask, report_nan, warpgroup_coords
+from jbs_kernels.attention.hopper_mask import apply_mask, report_nan, step_coords, warpgroup_coords
 from jbs_kernels.attention.hopper_producer import (
     Pipelines,
     Step,
@@ -24,6 +24,7 @@ from jbs_kernels.attention.hopper_producer import (
     run_warps,
     tma_coords,
 )
+from jbs_kernels.attention.scores import apply_dropout, score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import store_per_query
 from jbs_kernels.hopper import pipeline, wgmma
@@ -132,8 +133,14 @@ def _step(
 
     scores = warpgroup_mma_wait(1, (scores,))
     pipeline.consumer_release(pipes.streamed, k_slot)
+    # A step whose result is discarded has no tile, so its functions are kept from reading outside their arrays.
+    coords = step_coords(
+        work, Step(step.batch_head, gl.where(work.steps > 0, step.n_start, 0), step.is_masked), scores, CALL
+    )
+    scores = score_function(scores, inputs, coords, CALL)[0]
     scores = apply_mask(scores, inputs, work, Step(step.batch_head, step.n_start, step.is_masked & has_keys), CALL)
-    probs, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, CALL.fixed_scale, RESCALE_THRESHOLD)
+    probs, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, CALL, True, RESCALE_THRESHOLD)
+    probs = apply_dropout(probs, inputs, coords, CALL)
     pipeline.scheduling_barrier(pipes.streamed_v, count - 1, has_values)
     acc = warpgroup_mma_wait(0, (acc,))
     pipeline.consumer_release(pipes.streamed_v, v_slot, has_values)

@@ -15,17 +15,33 @@ def warpgroup_coords(
     work: WorkTile, batch_head: gl.tensor, n_start: gl.tensor, COLUMNS: gl.constexpr, CALL: gl.constexpr
 ) -> TileCoords:
     """The coordinates of a warpgroup's `[64, COLUMNS]` tile, in the register layout of a WGMMA accumulator."""
-    m_tokens = work.start + gl.arange(0, WGMMA_M, gl.SliceLayout(1, accumulator_layout(COLUMNS)))[:, None]
+    m_lanes = gl.arange(0, WGMMA_M, gl.SliceLayout(1, accumulator_layout(COLUMNS)))
+    m_tokens = work.start + m_lanes[:, None]
     lanes = gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator_layout(COLUMNS)))
-    # Two bits of a column index come from the thread's lane. The opaque `mov` hides that from LLVM, which would
-    # otherwise keep every column index in a register for the whole kernel.
-    first = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [n_start + (lanes & 6)], gl.int32, True, 1)
+    # Two bits of a column index come from the thread's lane. Hiding that from LLVM stops it from keeping every column
+    # index in a register for the whole kernel.
+    first = _opaque(n_start + (lanes & 6))
     n_tokens = gl.max_contiguous(gl.multiple_of(first & (6 - COLUMNS) | lanes & -7, 2), 2)[None, :]
+    # A thread's two rows are 8 apart, as are its pairs of columns, so it meets most distances twice. Writing each as one
+    # register plus a constant lets the compiler see that, and do a distance's work once.
+    ahead = _opaque((work.start + (m_lanes & -9))[:, None] - first[None, :])
+    steps = (m_lanes & 8)[:, None] - (lanes & -7)[None, :]
     if CALL.schedule.kv_major:
-        coords = TileCoords(batch_head, batch_head, n_start, work.start, n_tokens, m_tokens)
+        coords = TileCoords(batch_head, batch_head, n_start, work.start, n_tokens, m_tokens, _opaque(-ahead) - steps)
     else:
-        coords = TileCoords(batch_head, batch_head, work.start, n_start, m_tokens, n_tokens)
+        coords = TileCoords(batch_head, batch_head, work.start, n_start, m_tokens, n_tokens, ahead + steps)
     return coords
+
+
+@gluon.jit
+def _opaque(values: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], gl.int32, True, 1)
+
+
+@gluon.jit
+def step_coords(work: WorkTile, step: Step, scores: gl.tensor, CALL: gl.constexpr) -> TileCoords:
+    batch_head = step.batch_head if CALL.schedule.num_summed > 1 else work.matrix
+    return warpgroup_coords(work, batch_head, step.n_start, scores.shape[1], CALL)
 
 
 @gluon.jit
@@ -33,8 +49,7 @@ def apply_mask(scores: gl.tensor, inputs: Inputs, work: WorkTile, step: Step, CA
     """Sets the scores that the mask hides to -inf, if the producer warp marked this step as needing it."""
     if CALL.schedule.masked_spans > 0:
         if step.is_masked:
-            batch_head = step.batch_head if CALL.schedule.num_summed > 1 else work.matrix
-            is_visible = visible(inputs, warpgroup_coords(work, batch_head, step.n_start, scores.shape[1], CALL), CALL)
+            is_visible = visible(inputs, step_coords(work, step, scores, CALL), CALL)
             # This is one select in PTX, because `where` would become one for each condition of the mask.
             SELECT: gl.constexpr = "selp.f32 $0, $1, 0fFF800000, $2;"
             scores = gl.inline_asm_elementwise(SELECT, "=f,f,b", [scores, is_visible], gl.float32, True, 1)

@@ -14,9 +14,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from jbs_kernels.attention.hopper_prefetch import prefetch
 from jbs_kernels.attention.main_loop import loop_range_of, tile_at, tile_row_of
-from jbs_kernels.attention.specs import Inputs, TermInputs
-from jbs_kernels.attention.tiles import matrix_of
+from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.common.access import batch_index
 from jbs_kernels.hopper import pipeline
 from jbs_kernels.hopper.wgmma import WGMMA_M, new_tiles
@@ -215,37 +215,16 @@ def _producer_warp(
                 is_masked = i // SCHED.loop_heads < (spans[SCHED.masked_spans - 1][0] if SCHED.masked_spans > 0 else 0)
                 step = Step(first_head + i % SCHED.loop_heads, tile * CONFIG.block_n, is_masked)
                 tile = tile_at(inputs, spans, first_head, (i + 1) // SCHED.loop_heads, SCHED)
-                if is_masked:
-                    _prefetch_ids(inputs, work, step, CALL)
+                if CALL.schedule.kv_major:
+                    prefetch(inputs, step.batch_head, step.n_start, work.start, is_masked, CALL)
+                else:
+                    prefetch(inputs, step.batch_head, work.start, step.n_start, is_masked, CALL)
                 _load_stage(pipes, streamed, count, step, CALL)
                 count += 1
                 steps_left -= 1
                 pipeline.consumer_release(pipes.work_tiles.pipeline, 0, steps_left == LOOKAHEAD_STEPS)
         rows_done += 1
         work = WorkTile(*pipeline.collect(pipes.work_tiles, rows_done))
-
-
-@gluon.jit
-def _prefetch_ids(inputs: Inputs, work: WorkTile, step: Step, CALL: gl.constexpr) -> None:
-    """Prefetches a tile's segment ids into L1, so that the consumers do not wait for them when they mask."""
-    lanes = 4 * gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-    for term in gl.static_range(len(CALL.terms)):
-        ids = TermInputs(*inputs.terms[term]).ids
-        for pair in gl.static_range(len(ids)):
-            for side in gl.static_range(2):
-                _prefetch(
-                    ids[pair][side],
-                    CALL.terms[term].ids[pair][side],
-                    CALL.terms[term].id_sides[side],
-                    step.batch_head,
-                    (work.start if side == CALL.schedule.kv_major else step.n_start) + lanes,
-                )
-
-
-@gluon.jit
-def _prefetch(ids_ptr: gl.tensor, MAP: gl.constexpr, X: gl.constexpr, batch_head: gl.tensor, tokens: gl.tensor) -> None:
-    id_ptr = matrix_of(ids_ptr, MAP, batch_head, X.length) + gl.minimum(tokens, X.length - 1)
-    gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [id_ptr], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from jbs_kernels.attention.scores import evaluate
 from jbs_kernels.attention.specs import Inputs, TermInputs
 from jbs_kernels.attention.tiles import TileCoords, matrix_of, per_token
 from jbs_kernels.common.access import all_true, find_slot
@@ -51,6 +52,10 @@ def _term_holds(raw_term: tl.tuple, coords: TileCoords, TERM: tl.constexpr, CALL
         holds &= find_slot(term.layouts[index], TERM.layouts[index], batch_head, coords.q_start, coords.kv_start) >= 0
     for index in tl.static_range(len(TERM.bitmaps)):
         holds &= _bitmap_bits(term.bitmaps[index], coords, TERM.bitmaps[index], CALL)
+    for index in tl.static_range(len(TERM.functions)):
+        holds &= evaluate(TERM.functions[index], term.functions[index], coords, rows)[0]
+    for index in tl.static_range(len(TERM.excluded)):
+        holds &= ~_term_holds(term.excluded[index], coords, TERM.excluded[index], CALL)
     return holds
 
 

@@ -1,59 +1,56 @@
-"""The gradients of the score modifiers: bias, scale, soft cap, ALiBi slopes and relative scores.
+"""The gradients of the arrays that the score function reads. These kernels run only if such a gradient is wanted.
 
-These kernels run only if one of those gradients is wanted, and they always take the safe path.
+After the score, their `CALL.score` gives two outputs for each array: the score's derivative, and the index if the array is a table.
+Every result has the same bits on every run:
+
+| The array has an entry for each | How its gradient is summed |
+|---|---|
+| Head, row or column | Along the tile row, in registers |
+| Distance | Along each tile's diagonals, and then into an array that only this program writes |
+| Score | By `attention_dbias_kernel`, which has a program for each tile |
+| Index (a table) | By atomic adds of 64-bit integers, whose order does not matter. An earlier pass finds their scale. |
 """
 
 import triton
 import triton.language as tl
 
-from jbs_kernels.attention.backward import load_resident, recompute, softcap_backward
+from jbs_kernels.attention.backward import load_resident, recompute
 from jbs_kernels.attention.main_loop import main_loop, tile_row_of
 from jbs_kernels.attention.mask import visible
-from jbs_kernels.attention.scores import alibi_distance, cap_ratio, relative_columns, tanh
 from jbs_kernels.attention.specs import Inputs
-from jbs_kernels.attention.tiles import TileCoords, tile_coords
+from jbs_kernels.attention.tiles import TileCoords, matrix_of, tile_coords
 from jbs_kernels.common.access import block_origin, in_bounds, offsets
-
-# The partial gradients that `attention_dparams_kernel` writes for each token, in this order.
-SUMS = ("bias", "scale", "softcap", "slopes")
 
 
 @triton.jit
 def attention_dparams_kernel(
-    raw_inputs: tl.tuple,
-    sums_ptr: tl.tensor,
-    relative_ptr: tl.tensor,
-    CALL: tl.constexpr,
-    RELATIVE: tl.constexpr,
-    CONFIG: tl.constexpr,
+    raw_inputs: tl.tuple, scales: tl.tuple, results: tl.tuple, CALL: tl.constexpr, CONFIG: tl.constexpr
 ) -> None:
-    """For each resident token, sums its contributions to the gradients in `SUMS` along its tile row.
+    """Adds to the zeroed `results`, which has (sums for each resident token, a `specs.Gradient`'s array) for each gradient.
 
-    If `RELATIVE` is not None, it also writes the gradient of each query's relative scores to `relative_ptr`.
+    Each matrix has `CALL.schedule.workers` programs, which take its tile rows in turn. `scales` is empty, except in the pass that
+    adds to tables. The caller multiplies the results by `CALL.scale`.
     """
-    LENGTH: tl.constexpr = CALL.k.length if CALL.schedule.kv_major else CALL.q.length
+    SCHED: tl.constexpr = CALL.schedule
+    LENGTH: tl.constexpr = CALL.k.length if SCHED.kv_major else CALL.q.length
     inputs = Inputs(*raw_inputs)
-    tile_row = tile_row_of(tl.program_id(0), inputs, CALL, CONFIG)
-    resident = load_resident(
-        inputs, tile_coords(tile_row.batch_head, tile_row.start, tile_row.start * 0, CALL, CONFIG), CALL
-    )
-    tokens = tile_row.start + tl.arange(0, CONFIG.block_m)
-    relative_rows: tl.tuple = ()
-    if RELATIVE is not None:
-        rows_ptr = relative_ptr + offsets(RELATIVE, tile_row.batch_head, tokens, tokens * 0)
-        for first in range(0, RELATIVE.columns, 32):
-            columns = first + tl.arange(0, 32)[None, :]
-            tl.store(rows_ptr[:, None] + columns, 0.0, mask=(tokens[:, None] < LENGTH) & (columns < RELATIVE.columns))
-        tl.debug_barrier()
-        relative_rows = (rows_ptr, tokens < LENGTH)
-    zeros = tl.zeros((CONFIG.block_m,), tl.float32)
-    sums = main_loop(
-        _step, (zeros, zeros, zeros, zeros), (resident, relative_rows), inputs, tile_row, CALL, CONFIG, True, False
-    )
-    for part in tl.static_range(4):
-        tl.store(
-            sums_ptr + (tile_row.batch_head.to(tl.int64) * 4 + part) * LENGTH + tokens, sums[part], mask=tokens < LENGTH
+    first = tl.program_id(0) // SCHED.workers * SCHED.tile_rows
+    for work_index in range(first + tl.program_id(0) % SCHED.workers, first + SCHED.tile_rows, SCHED.workers):
+        tile_row = tile_row_of(work_index, inputs, CALL, CONFIG)
+        resident = load_resident(
+            inputs, tile_coords(tile_row.batch_head, tile_row.start, tile_row.start * 0, CALL, CONFIG), CALL
         )
+        sums: tl.tuple = ()
+        for _ in tl.static_range(len(CALL.gradients)):
+            sums = sums + (tl.zeros((CONFIG.block_m,), tl.float32),)
+        sums = main_loop(_step, sums, (resident, scales, results), inputs, tile_row, CALL, CONFIG, False, False)
+        tokens = tile_row.start + tl.arange(0, CONFIG.block_m)
+        for index in tl.static_range(len(sums)):
+            tl.store(
+                results[index][0] + tile_row.batch_head.to(tl.int64) * LENGTH + tokens,
+                sums[index],
+                mask=tokens < LENGTH,
+            )
 
 
 @triton.jit
@@ -66,38 +63,77 @@ def _step(
     CALL: tl.constexpr,
     SAFE: tl.constexpr,
 ) -> tl.tuple:
-    """`operands` is the resident tiles, and then either () or what `_add_by_column` takes as `relative_rows`."""
-    bias, scale, softcap, slopes = sums
-    tile = recompute(operands[0], inputs, coords, masked, CALL, SAFE)
-    if CALL.bias is not None:
-        bias += tl.sum(tile.dscores, 1)
-    if CALL.scale is not None:
-        scale += tl.sum(softcap_backward(tile, inputs, coords, CALL) * tile.products, 1)
-    if CALL.softcap is not None:
-        ratio = cap_ratio(tile.products, inputs, coords, CALL)
-        softcap += tl.sum(tile.dscores * tanh(ratio) - softcap_backward(tile, inputs, coords, CALL) * ratio, 1)
-    if CALL.slopes is not None:
-        slopes -= tl.sum(tile.dscores * alibi_distance(inputs, coords, CALL), 1)
-    if len(operands[1]) > 0:
-        for index in tl.static_range(len(CALL.distances)):
-            columns, is_valid = relative_columns(inputs.distances[index], coords, CALL.distances[index], CALL)
-            _add_by_column(operands[1], tile.dscores, columns, is_valid)
-    return bias, scale, softcap, slopes
+    resident, scales, results = operands
+    tile = recompute(resident, inputs, coords, masked, CALL, True)
+    counts = tile.is_seen
+    if CALL.q.partial_tile:
+        counts &= coords.rows < CALL.q.length
+    new_sums: tl.tuple = ()
+    for index in tl.static_range(len(CALL.gradients)):
+        gradient = tl.where(counts, tile.dscores * tile.derivatives[2 * index], 0.0)
+        places, total = tl.broadcast(tile.derivatives[2 * index + 1], gradient)[0], sums[index]
+        if CALL.gradients[index].kind == "distance":
+            _add_diagonals(results[index][1], gradient, coords, CALL.gradients[index])
+        elif CALL.gradients[index].kind != "table":
+            total += tl.sum(gradient, 1)
+        elif len(scales) == 0:
+            total += _measure(results[index][1], gradient, places, coords, CALL.gradients[index])
+        else:
+            _add_to_table(results[index][1], scales[index], gradient, places, coords, CALL.gradients[index])
+        new_sums = new_sums + (total,)
+    return new_sums
 
 
 @triton.jit
-def _add_by_column(relative_rows: tl.tuple, gradient: tl.tensor, columns: tl.tensor, is_valid: tl.tensor) -> None:
-    """Adds each query's score gradients to the relative scores that it read, one column of those at a time.
+def _add_diagonals(sums_ptr: tl.tensor, gradient: tl.tensor, coords: TileCoords, X: tl.constexpr) -> None:
+    """Rotates each row so that a diagonal becomes a column, and sums the columns. `block_m` is a multiple of `block_n`.
 
-    Far from the diagonal all distances are clipped, so a tile touches a single column. One thread makes all the
-    additions to a row, so they land in a fixed order. `relative_rows` is a pointer to each query's row, and whether
-    that query exists.
+    The sums are added `block_n` at a time at multiples of `block_n`, so one thread makes all the additions to an entry.
     """
-    rows_ptr, exists = relative_rows
-    columns = tl.where(is_valid, columns, -1)
-    for column in range(tl.min(tl.where(is_valid, columns, 2**31 - 1)), tl.max(columns) + 1):
-        column_sum = tl.sum(tl.where(columns == column, gradient, 0.0), 1)
-        tl.atomic_add(rows_ptr + column, column_sum, mask=exists & (column_sum != 0.0), sem="relaxed", scope="cta")
+    M: tl.constexpr = gradient.shape[0]
+    N: tl.constexpr = gradient.shape[1]
+    lanes = tl.arange(0, N)
+    differences = tl.arange(0, M)[:, None] - lanes[None, :]
+    rotated = tl.gather(gradient, differences & (N - 1), 1)
+    first_ptr = sums_ptr + tl.program_id(0).to(tl.int64) * X.length + (X.origin + coords.q_start - coords.kv_start)
+    for turn in tl.static_range(-1, M // N):
+        diagonals = tl.sum(tl.where(differences & -N == turn * N, rotated, 0.0), 0)
+        tl.atomic_add(first_ptr + turn * N + lanes, diagonals, sem="relaxed", scope="cta")
+
+
+@triton.jit
+def _measure(
+    flags_ptr: tl.tensor, gradient: tl.tensor, places: tl.tensor, coords: TileCoords, X: tl.constexpr
+) -> tl.tensor:
+    """Sums the sizes of each row's finite gradients. An entry of the table that gets any other is set to NaN in `flags_ptr`."""
+    is_finite = tl.abs(gradient) < float("inf")
+    if tl.min(is_finite.to(tl.int32)) == 0:
+        tl.store(matrix_of(flags_ptr, X.batch_map, coords.batch_head, X.length) + places, float("nan"), mask=~is_finite)
+    return tl.sum(tl.where(is_finite, tl.abs(gradient), 0.0), 1)
+
+
+@triton.jit
+def _add_to_table(
+    sums_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    gradient: tl.tensor,
+    places: tl.tensor,
+    coords: TileCoords,
+    X: tl.constexpr,
+) -> None:
+    """Adds in fixed point to one of `X.copies` tables, which keeps the programs from all waiting for the same entry.
+
+    Far from the diagonal, a row often reads a single entry, and then takes a single addition.
+    """
+    table_ptr = matrix_of(sums_ptr.to(tl.pointer_type(tl.int64)), X.batch_map, coords.batch_head, X.copies * X.length)
+    table_ptr += tl.program_id(0) % X.copies * X.length
+    is_added = (tl.abs(gradient) < float("inf")) & (gradient != 0.0)
+    values = tl.where(is_added, gradient, 0.0) * tl.load(matrix_of(scale_ptr, X.batch_map, coords.batch_head, 1))
+    last = tl.max(tl.where(is_added, places, -1), 1)
+    if tl.max((is_added & (places != last[:, None])).to(tl.int32)) == 0:
+        tl.atomic_add(table_ptr + last, tl.sum(values, 1).to(tl.int64), mask=last >= 0, sem="relaxed")
+    else:
+        tl.atomic_add(table_ptr + places, values.to(tl.int64), mask=is_added, sem="relaxed")
 
 
 @triton.jit
@@ -129,7 +165,8 @@ def attention_dbias_kernel(
             kv_start = tl.where(is_inside, column + n_start, 0)
         coords = tile_coords(first_head + summand, q_start, kv_start, CALL, CONFIG)
         if is_inside & (tl.max(visible(inputs, coords, CALL).to(tl.int32)) > 0):
-            acc += recompute(load_resident(inputs, coords, CALL), inputs, coords, True, CALL, True).dscores
+            tile = recompute(load_resident(inputs, coords, CALL), inputs, coords, True, CALL, True)
+            acc += tl.where(tile.is_seen, tile.dscores * tile.derivatives[0], 0.0) * CALL.scale
 
     rows = m_start + tl.arange(0, CONFIG.block_m)[:, None]
     columns = n_start + tl.arange(0, CONFIG.block_n)[None, :]

@@ -8,6 +8,7 @@ its map is None in the `Call`. jax-triton passes only plain tuples, so each kern
 import dataclasses
 from typing import Any, NamedTuple
 
+from jbs_kernels.common.generated import device_function
 from jbs_kernels.common.specs import BatchMap, Matrix
 
 
@@ -19,6 +20,8 @@ class TermInputs(NamedTuple):
     ids: Any  # (row ids, column ids) for each set of segment ids
     layouts: Any  # the block CSR (starts, columns) of each layout
     bitmaps: Any  # (slots, words) for each bitmap
+    functions: Any  # the arrays of each function
+    excluded: Any  # a `TermInputs` for each term that must not hold
 
 
 class Inputs(NamedTuple):
@@ -33,16 +36,9 @@ class Inputs(NamedTuple):
     tile_list: Any  # int32: the tile at each position of a span, if the plan lists tiles
     row_order: Any  # int32 [tile rows]: their indices, longest first
     terms: Any  # a `TermInputs` for each term of the mask
-    scale: Any
-    softcap: Any
-    slopes: Any
+    score: Any  # the arrays of the score function
+    dropout: Any
     sinks: Any
-    offset: Any
-    bias: Any
-    bias_csr: Any
-    relative_scores: Any
-    distances: Any  # for each relative embedding, two int32 [2, tokens] arrays: positions, and whether they are valid
-    seeds: Any
     overflow: Any  # a flag for each matrix of the result
 
 
@@ -75,6 +71,45 @@ class Side:
 
 
 @dataclasses.dataclass(frozen=True)
+class FunctionArray:
+    """Describes an array that a function reads. One for rows, columns or distances is padded to cover whole tiles."""
+
+    kind: str  # as `jbs.expressions.program.kind_of` gives it
+    varies_in_group: bool  # whether the heads that `pack_gqa` packs have different values
+    batch_map: BatchMap = ()
+    length: int = 0
+    origin: int = 0  # the entry for a distance of 0
+    matrix: Matrix | None = None  # for the kind "entry"
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """A function of one score and its place, as `jbs.launch.emitter` writes it."""
+
+    source: str
+    arrays: tuple[FunctionArray, ...]
+
+    @property
+    def compiled(self) -> Any:
+        return device_function(self.source)
+
+    def __repr__(self) -> str:
+        """Triton puts this into the names of device functions."""
+        return f"Function({self.compiled.__name__}, {self.arrays})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient:
+    """Describes where the gradient of a `FunctionArray` is summed, if that is not one sum for each token."""
+
+    kind: str
+    batch_map: BatchMap = ()
+    length: int = 0
+    origin: int = 0
+    copies: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
 class Term:
     """The compile-time description of a `TermInputs`."""
 
@@ -86,6 +121,8 @@ class Term:
     id_sides: tuple[Side, ...]  # of the rows and of the columns
     layouts: tuple[Matrix, ...]
     bitmaps: tuple[tuple[BatchMap, BatchMap, int], ...]  # the maps of the slots and words, and the number of slots
+    functions: tuple[Function, ...]
+    excluded: tuple["Term", ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,17 +147,6 @@ class PlanSpec:
 
 
 @dataclasses.dataclass(frozen=True)
-class Distances:
-    """The compile-time description of one relative embedding, whose distances are clipped to `low..high`."""
-
-    rows: BatchMap
-    columns: BatchMap
-    low: int
-    high: int
-    first: int  # where its columns start in `relative_scores`
-
-
-@dataclasses.dataclass(frozen=True)
 class Schedule:
     """How a program finds its tile row, and the tiles along it."""
 
@@ -135,6 +161,7 @@ class Schedule:
     tile_list: BatchMap | None
     tile_list_length: int
     longest_first: bool  # whether `Inputs.row_order` is present; it has the same map as the span table
+    workers: int = 0  # the programs for each matrix, in the one kernel that divides the tile rows among them in advance
 
     @property
     def loop_heads(self) -> int:
@@ -156,32 +183,24 @@ class Call:
     statistics: tuple[BatchMap, ...]
     schedule: Schedule
     terms: tuple[Term, ...]
-    # Whether a score is only a product of 16-bit inputs times a positive constant. The scale is then folded into exp2.
-    folds_scale: bool
-    fixed_scale: float | None  # a constant scale; a traced one has a map in `scale` instead
-    scale: BatchMap | None
-    fixed_softcap: float | None
-    softcap: BatchMap | None
-    slopes: BatchMap | None
-    sinks: BatchMap | None
-    offset: BatchMap | None
-    bias: Matrix | None
-    relative_scores: Matrix | None
-    distances: tuple[Distances, ...]
-    seeds: BatchMap | None
-    dropout_threshold: int
+    scale: float  # a positive constant. A score is this times the score function, or times `q . k` if there is none.
+    folds_scale: bool  # whether the fast loop folds the scale into exp2
+    score: Function | None  # In a backward pass it also gives derivatives: see `jbs.expressions.derivatives`.
+    gradient_scale: float  # the constant factor in the derivative of a score with respect to `q . k`
+    guards_derivative: (
+        bool  # whether the rest of that derivative may be NaN at a hidden score, although q and k are finite
+    )
+    dropout: Function | None  # whether a weight is kept
     dropout_scale: float  # 1 / (1 - dropout rate)
+    sinks: BatchMap | None
     may_overflow: bool
     precision: str
+    gradients: tuple[Gradient, ...] = ()
 
     @property
     def needs_nan_retry(self) -> bool:
         """Whether a tile row that gives NaN is recomputed on the safe path. `main_loop` says why."""
-        return self.folds_scale or self.schedule.masked_spans > 0
-
-    @property
-    def capped(self) -> bool:
-        return self.fixed_softcap is not None or self.softcap is not None
+        return self.folds_scale or self.schedule.masked_spans > 0 or self.score is not None
 
     @property
     def resident(self) -> tuple[TokenArray | None, TokenArray | None]:

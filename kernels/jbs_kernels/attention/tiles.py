@@ -18,6 +18,7 @@ class TileCoords(NamedTuple):
     kv_start: tl.tensor
     rows: tl.tensor  # [block_m, 1], or [1, block_n] if kv_major
     columns: tl.tensor  # [1, block_n], or [block_m, 1] if kv_major
+    distances: tl.tensor  # rows - columns
 
 
 @triton.jit
@@ -36,21 +37,15 @@ def tile_coords(
     """
     m_offsets = tl.arange(0, CONFIG.block_m)[:, None]
     n_tokens = n_start + tl.arange(0, CONFIG.block_n // SUBTILES)[None, :]
-    if CALL.schedule.kv_major:
-        coords = TileCoords(batch_head, batch_head, n_start, m_start, n_tokens, m_start + m_offsets)
-    elif CONFIG.pack_gqa > 1:
+    batch_heads, m_tokens = batch_head, m_start + m_offsets
+    if CONFIG.pack_gqa > 1:
         is_head = batch_head % CALL.group + m_offsets % CONFIG.pack_gqa < CALL.group
         batch_heads = tl.where(is_head, batch_head + m_offsets % CONFIG.pack_gqa, batch_head)
-        coords = TileCoords(
-            batch_head,
-            batch_heads,
-            m_start,
-            n_start,
-            tl.where(is_head, m_offsets // CONFIG.pack_gqa, CALL.q.length),
-            n_tokens,
-        )
+        m_tokens = tl.where(is_head, m_offsets // CONFIG.pack_gqa, CALL.q.length)
+    if CALL.schedule.kv_major:
+        coords = TileCoords(batch_head, batch_heads, n_start, m_start, n_tokens, m_tokens, n_tokens - m_tokens)
     else:
-        coords = TileCoords(batch_head, batch_head, m_start, n_start, m_start + m_offsets, n_tokens)
+        coords = TileCoords(batch_head, batch_heads, m_start, n_start, m_tokens, n_tokens, m_tokens - n_tokens)
     return coords
 
 

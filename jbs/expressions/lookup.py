@@ -1,0 +1,48 @@
+"""A table lookup whose gradient has the same bits on every run. XLA's own adds with atomics on a GPU."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jbs.base import sharding
+
+
+def look_up(table: jax.Array, index: jax.Array) -> jax.Array:
+    """The entries of a `[..., size]` table at `[..., n]` indices, which are in range. The batch axes broadcast."""
+    rank = max(table.ndim, index.ndim)
+    table, index = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in sharding.varying_alike(table, index))
+    return _look_up(table.shape, table, index)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _look_up(shape: tuple[int, ...], table: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(table, index, -1, mode="clip")
+
+
+def _forward(shape: tuple[int, ...], table: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return _look_up(shape, table, index), index
+
+
+def _backward(shape: tuple[int, ...], index: jax.Array, cotangent: jax.Array) -> tuple[Any, None]:
+    """Sorts the indices, sums each run of equal ones by doubling, and stores the sum at the run's end."""
+    order = sharding.argsort(index)
+    index, sums = (jnp.take_along_axis(x, order, -1, mode="clip") for x in (index, cotangent))
+    for bit in range((index.shape[-1] - 1).bit_length()):
+        sums += jnp.where(_shifted(index, 1 << bit) == index, _shifted(sums, 1 << bit), 0)
+    places = jnp.where(_shifted(index, -1) != index, index, shape[-1])
+
+    @functools.partial(jnp.vectorize, signature="(n),(n)->(size)")
+    def stored(places: jax.Array, sums: jax.Array) -> jax.Array:
+        return jnp.zeros_like(sums, shape=shape[-1]).at[places].set(sums, mode="drop")
+
+    return stored(places, sums).sum([axis for axis, size in enumerate(shape[:-1]) if size == 1], keepdims=True), None
+
+
+def _shifted(x: jax.Array, by: int) -> jax.Array:
+    """`x` moved along its last axis, with -1 in the places that it leaves."""
+    return jax.lax.pad(x, jnp.asarray(-1, x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [(by, -by, 0)])
+
+
+_look_up.defvjp(_forward, _backward)

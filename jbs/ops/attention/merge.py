@@ -1,0 +1,60 @@
+"""Merges the results of attention over disjoint sets of keys, for users and for split-KV."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jbs.base import checks
+
+
+def merge_attention(outputs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[jax.Array, jax.Array]:
+    """Combines the results of attention over disjoint sets of keys into the result over all of them.
+
+    A part in which a query saw no key has no effect on that query, whatever its output holds. Both arguments have gradients.
+
+    Args:
+        outputs: The `[..., T, N, Hv]` output of each part, in a list or along a first axis.
+        lses: The `[..., T, N]` log-sum-exp of each part, from `return_lse=True`.
+
+    Returns:
+        The output, in the dtype of `outputs`, and the float32 log-sum-exp. A query that saw no key gives 0 and -inf.
+
+    Example:
+        >>> q, v = jnp.zeros((1, 1, 8)), jnp.arange(4.0).reshape(4, 1, 1)
+        >>> parts = [jbs.attention(q, q.repeat(2, 0), half, return_lse=True) for half in (v[:2], v[2:])]
+        >>> jbs.merge_attention(*zip(*parts))[0].ravel()
+        Array([1.5], dtype=float32)
+    """
+    outs, row_maxes = _stacked("outputs", outputs), _stacked("lses", lses)
+    if outs.ndim < 4 or outs.shape[:-1] != row_maxes.shape:
+        raise ValueError(
+            f"each output must be [..., T, N, Hv] and have an lse of [..., T, N], got {len(outs)} outputs of {outs.shape[1:]} "
+            f"and {len(row_maxes)} lses of {row_maxes.shape[1:]}"
+        )
+    out, row_max, row_sum = merge_partials(outs.astype(jnp.float32), row_maxes.astype(jnp.float32)[..., None], 1.0)
+    return out.astype(outs.dtype), (row_max + jnp.log(jnp.where(row_sum == 0, 1, row_sum)))[..., 0]
+
+
+def merge_partials(
+    outs: jax.Array, row_maxes: jax.Array, row_sums: ArrayLike
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Merges normalised outputs along the first axis. The statistics have a last axis of 1. Returns the same three, merged."""
+    row_max = jax.lax.stop_gradient(row_maxes).max(0, keepdims=True)
+    is_empty = row_maxes == -jnp.inf
+    weights = row_sums * jnp.exp(row_maxes - jnp.where(row_max == -jnp.inf, 0, row_max))
+    row_sum = weights.sum(0, keepdims=True)
+    out = (jnp.where(is_empty & (weights == 0), 0, outs) * (weights / jnp.where(row_sum == 0, 1, row_sum))).sum(0)
+    return out, row_max[0], row_sum[0]
+
+
+def _stacked(name: str, parts: Sequence[ArrayLike]) -> jax.Array:
+    arrays = [checks.dense_array(name, part) for part in parts]
+    for x in arrays:
+        checks.floating(name, x.dtype)
+    if len(kinds := sorted({f"{x.dtype}{list(x.shape)}" for x in arrays})) != 1:
+        raise ValueError(
+            f"{name} must be one or more arrays of one shape and dtype, got {' and '.join(kinds) or 'none'}"
+        )
+    return jnp.stack(arrays)

@@ -1,0 +1,38 @@
+"""Turns source code that `jbs.launch.emitter` wrote into a device function, and has the helpers that such code calls."""
+
+import functools
+import hashlib
+import linecache
+import sys
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@functools.cache
+def device_function(source: str) -> Any:
+    """The function that `source` defines under the name `function`. Triton tells functions apart by name, so it is renamed."""
+    name = f"function_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    source, path = source.replace("def function(", f"def {name}("), f"<{name}>"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)  # Triton reads the source back.
+    scope = {"__name__": __name__, "tl": tl, "libdevice": libdevice, "helpers": sys.modules[__name__]}
+    exec(compile(source, path, "exec"), scope)
+    return triton.jit(scope[name])
+
+
+@triton.jit
+def fast_tanh(x: tl.tensor) -> tl.tensor:
+    """The hardware's tanh. Its relative error is at most 2^-11, which is less than a 16-bit weight's rounding."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    """Integer `(lax.div, lax.rem)`, with XLA's results where the hardware's are undefined."""
+    ones = ~(b ^ b)
+    is_negation = (b == ones) & a.dtype.is_int_signed()
+    divisor = tl.where((b == 0) | is_negation, ones * ones, b)
+    quotient = tl.where(b == 0, ones, tl.where(is_negation, -a, a // divisor))
+    return quotient, tl.where(b == 0, a, a % divisor)
