@@ -52,6 +52,7 @@ nav:
   - Topics:
       - layouts.md
       - attention.md
+      - gallery.md
       - operations.md
       - flax.md
       - sharding.md
@@ -61,6 +62,7 @@ nav:
       - mx4.md
       - files.md
       - pictures.md
+      - from-flex-attention.md
       - from-blksprs.md
   - Speed:
       - tuning.md
