@@ -1,1 +1,1 @@
-"""Compiles functions of scalars, written in `jax.numpy`, into programs that every backend can run on a tile of scores."""
+"""Compiles functions of scalars, written in `jax.numpy`, into programs that run on a tile of scores."""

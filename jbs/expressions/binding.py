@@ -1,7 +1,7 @@
 """Binds functions of `(b, h, i, j)` to a batch of score matrices, and hoists what need not be done for each score.
 
-A value that depends only on the head, the row, the column or the distance is computed beforehand in plain JAX, as an array that
-the kernels load. JAX then also carries that array's gradient back to whatever the function closed over.
+A value that depends only on the head, the row, the column or the distance is computed beforehand in plain JAX, as an
+array that the kernels load. JAX then also carries that array's gradient back to whatever the function closed over.
 """
 
 import dataclasses
@@ -57,7 +57,7 @@ class Coordinates:
 
 
 class Binder(Builder):
-    """Builds a function of one entry of a score matrix. Its arrays are `[..., heads, rows, columns]`, or broadcast to that."""
+    """Builds a function of one entry of a score matrix. Its arrays broadcast to `[..., heads, rows, columns]`."""
 
     def __init__(self, at: Coordinates) -> None:
         super().__init__()
@@ -85,7 +85,7 @@ class Binder(Builder):
         return self.inline(function, (*leading, self.b, self.h, self.i, self.j))[0]
 
     def index(self, array: Any, indices: Sequence[int]) -> int:
-        """An axis that `b`, `h`, the row or the column runs along becomes that axis of the matrices. Others form a table."""
+        """An axis that `b`, `h`, the row or the column runs along stays an axis. The others form a table."""
         fixed = [self.value_of(index) for index in indices]
         sizes = math.prod(self.at.batch), self.at.heads, *self.at.shape
         lengths = dict(zip((self.b, self.h, self.row, self.column), sizes, strict=True))

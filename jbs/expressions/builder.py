@@ -1,7 +1,7 @@
 """`Builder`: assembles a `Program`, sharing equal nodes and simplifying each new one.
 
-It tracks the bounds of every integer. They remove the tests for negative and large indices that `jax.numpy` adds to each
-lookup, which reveals that `bias[h, i, j]` reads an ordinary matrix.
+It tracks the bounds of every integer. They remove the tests for negative and large indices that `jax.numpy` adds to
+each lookup, which reveals that `bias[h, i, j]` reads an ordinary matrix.
 """
 
 import operator
@@ -129,7 +129,8 @@ class Builder:
     def finish(self, *outputs: int) -> Function:
         """The function of those outputs. Each node that reads an array gets a number of its own for it."""
         numbers: dict[int, int] = {}
-        nodes, arrays = [], []
+        nodes: list[Node] = []
+        arrays = []
         for index in needed(self.nodes, outputs):
             node = self.nodes[index]
             if node.op in READS:
@@ -140,7 +141,7 @@ class Builder:
         return Function(Program(tuple(nodes), tuple(numbers[output] for output in outputs)), tuple(arrays))
 
     def _simpler_float(self, op: str, args: Sequence[int], values: Sequence[Any]) -> int | None:
-        """Only what depends on `q . k` is rounded differently, since that is never exact. Other values keep their bits."""
+        """It changes the rounding only of what depends on `q . k`, which is never exact anyway."""
         if op == "mul" and values[1] == 1:
             return args[0]
         if not self._of_product.intersection(args):

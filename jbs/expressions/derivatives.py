@@ -1,4 +1,4 @@
-"""Derives the backward pass of a bound score function. JAX differentiates it, and the result is traced like any function."""
+"""Derives the backward pass of a bound score function. JAX differentiates it, and the result is traced."""
 
 import functools
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ def of_product(program: Program) -> Derivatives:
 
 @functools.lru_cache(256)
 def of_arrays(program: Program, numbers: tuple[int, ...]) -> Program:
-    """After the value come two outputs for each of those arrays: the derivative for the entry read, and any index into a table."""
+    """After the value come two outputs for each of those arrays: the derivative, and any index into a table."""
     reads = [program.reads[number] for number in numbers]
     builder, slopes = _differentiated(program, reads)
     places = [node.args[0] if node.args else builder.constant(0, "int32") for node in reads]

@@ -13,7 +13,8 @@ A node's `op` is either a primitive of `jax.lax`, with JAX's meaning, or one of 
 | `by_distance` | Entry `distance + S - 1` of a `[..., 1, T + S - 1]` array |
 | `gather` | The entry of a `[..., 1, size]` array at its argument, which is in range |
 
-A node that reads an array has that array's number as its `value`. Floats narrower than float32 are widened as they are read.
+A node that reads an array has that array's number as its `value`. Floats narrower than float32 are widened as they are
+read.
 """
 
 from __future__ import annotations
@@ -153,6 +154,6 @@ def _with_derivatives(value: jax.Array, inputs: Sequence[jax.Array], derivatives
 
 
 @_with_derivatives.defjvp
-def _with_derivatives_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _with_derivatives_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     value, _, derivatives = primals
     return value, sum((slope * x).astype(value.dtype) for slope, x in zip(derivatives, tangents[1], strict=True))

@@ -1,8 +1,8 @@
 """Writes a `Program` as a Triton function, which both the portable kernels and the Gluon kernels can inline.
 
-The function takes `(products, rows, columns, distances, values)`, where `values` has what the kernel loaded from each array, or a
-pointer for a table. It returns a tuple. Each value keeps the smallest shape that it can have, and the function creates no tile of its
-own, since in Gluon that would need a layout.
+The function takes `(products, rows, columns, distances, values)`, where `values` has what the kernel loaded from each
+array, or a pointer for a table. It returns a tuple. Each value keeps the smallest shape that it can have, and the
+function creates no tile of its own, since in Gluon that would need a layout.
 """
 
 from collections.abc import Mapping
@@ -38,8 +38,12 @@ _TEMPLATES = {
     "rem": "helpers.divide({0}, {1})[1]",
     # A shift by the whole width or more is undefined on a GPU.
     "shift_left": "tl.where({1}.to({unsigned}) < {bits}, {0} << {1}, {zero})",
-    "shift_right_logical": "tl.where({1}.to({unsigned}) < {bits}, ({0}.to({unsigned}) >> {1}.to({unsigned})).to({dtype}), {zero})",
-    "shift_right_arithmetic": "({0}.to({signed}) >> tl.minimum({1}.to({unsigned}), {bits} - 1).to({signed})).to({dtype})",
+    "shift_right_logical": (
+        "tl.where({1}.to({unsigned}) < {bits}, ({0}.to({unsigned}) >> {1}.to({unsigned})).to({dtype}), {zero})"
+    ),
+    "shift_right_arithmetic": (
+        "({0}.to({signed}) >> tl.minimum({1}.to({unsigned}), {bits} - 1).to({signed})).to({dtype})"
+    ),
 }
 # The functions that are CUDA's own. The interpreter has a stand-in for each.
 LIBDEVICE = (
@@ -68,8 +72,8 @@ def source_of(program: Program, last_entries: Mapping[int, int], *, is_approxima
 
     Args:
         program: A bound program.
-        last_entries: For the number of a table, its last index. Give it if a tile can reach outside the matrix, where an index
-            need not be in range.
+        last_entries: For the number of a table, its last index. Give it if a tile can reach outside the matrix, where
+            an index need not be in range.
         is_approximate: Whether what depends on `q . k` may use the hardware's faster and coarser functions.
     """
     lines, nodes = ["def function(products, rows, columns, distances, values):"], program.nodes

@@ -154,7 +154,7 @@ def _build(
 
 
 def _evaluated(fn: Callable[..., Any], i: jax.Array, j: jax.Array, arrays: tuple[Any, ...]) -> jax.Array:
-    """Evaluates `fn` on a chunk of rows. It is given one matrix's positions at a time, so that they always have two axes."""
+    """Evaluates `fn` on a chunk of rows. It gets one matrix's positions at a time, so they have two axes."""
     tile = (i.shape[-2], j.shape[-1])
 
     def at(i: jax.Array, j: jax.Array) -> jax.Array:
@@ -175,5 +175,5 @@ def _evaluated(fn: Callable[..., Any], i: jax.Array, j: jax.Array, arrays: tuple
     batch = checks.broadcast_batches(**sources)
     matrices = np.broadcast_to(np.arange(math.prod(fn_batch)).reshape(fn_batch), batch).ravel()
     picked = jax.vmap(lambda i, j, matrix: at(i, j).reshape((-1, *tile))[matrix])
-    positions = (jnp.broadcast_to(x, batch + x.shape[-2:]).reshape((-1, *x.shape[-2:])) for x in (i, j))
-    return picked(*positions, matrices).reshape(batch + tile)
+    i, j = (jnp.broadcast_to(x, batch + x.shape[-2:]).reshape((-1, *x.shape[-2:])) for x in (i, j))
+    return picked(i, j, matrices).reshape(batch + tile)

@@ -1,7 +1,7 @@
 """`Interval`: a range of positions for each query, and the tiles that it reaches when keys lie in any order.
 
-Each tile of queries and each tile of keys is summed up by the ends of its ranges or positions. Comparing those ends tells whether
-the interval may hold somewhere in a tile of scores, and whether it surely holds everywhere.
+Each tile of queries and each tile of keys is summed up by the ends of its ranges or positions. Comparing those ends
+tells whether the interval may hold somewhere in a tile of scores, and whether it surely holds everywhere.
 """
 
 from __future__ import annotations

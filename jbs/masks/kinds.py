@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs.base import checks
+from jbs.base import checks, staging
 from jbs.base.checks import Pair
 from jbs.expressions.binding import Binder, Coordinates
 from jbs.expressions.program import Function
-from jbs.expressions.tracing import scalar, trace
+from jbs.expressions.tracing import call_checked, trace
 from jbs.masks import bitmaps, constants
 from jbs.masks.intervals import FARTHEST, Interval
 from jbs.masks.mask import Blocks, Mask, Offset, along, as_array, check_fits, integers, saturated, shared_by_heads
@@ -262,7 +262,8 @@ class ArrayFunction(Mask):
     def rule(self, at: Coordinates) -> Rule:
         if 0 in at.shape:
             return Rule(at.shape)
-        bitmap, lost = bitmaps.from_function(self.fn, self.arrays, at, self.capacity)
+        with staging.beside(self.sources(), at):
+            bitmap, lost = bitmaps.from_function(self.fn, self.arrays, at, self.capacity)
         flags = () if lost is None else (_bound(lost.astype(jnp.int32)),)
         return Rule(at.shape, (Term(bitmaps=(jax.tree.map(shared_by_heads, constants.shared(bitmap)),)),), flags)
 
@@ -271,7 +272,7 @@ class ArrayFunction(Mask):
 
 
 def from_fn(fn: Callable[..., Any], *arrays: Any, capacity: int | None = None) -> Mask:
-    """A mask from any function of arrays, stored as bits. Prefer `from_mod`, which is faster, if it can compile the function.
+    """A mask from any function of arrays, stored as bits. Where `from_mod` can compile it, that is faster.
 
     The function is evaluated for every entry, in chunks of rows, so it takes `T x S` time.
 
@@ -310,41 +311,34 @@ class ScalarFunction(Mask):
     def rule(self, at: Coordinates) -> Rule:
         if 0 in (*at.shape, *at.batch, at.heads):
             return Rule(at.shape)
-        with checks.keeping_concrete(self, at):
+        with staging.beside(self, at):
             binder = Binder(at)
-            predicate = Predicate.of(binder.bind(binder.call(self.function)), at.shape)
+            predicate = Predicate.of(binder.bind(binder.call(jax.lax.stop_gradient(self.function))), at.shape)
         return Rule(at.shape, (Term(predicates=(constants.shared(predicate),)),))
 
 
 def from_mod(fn: Callable[..., Any]) -> Mask:
     """Any mask, as a function of scalars, like FlexAttention's `mask_mod`.
 
-    The function is evaluated for all `T x S` entries to find the tiles that are empty or full, and again inside the kernels on
-    the other tiles.
+    The function is evaluated for all `T x S` entries to find the tiles that are empty or full, and again inside the
+    kernels on the other tiles.
 
     Args:
-        fn: `fn(b, h, i, j)` gets the batch entry, the query head and the two positions as int32 scalars, and returns a boolean.
-            It is written in `jax.numpy`, and may index arrays that it closes over. Those become the mask's data, so new values do
-            not recompile.
+        fn: `fn(b, h, i, j)` gets the batch entry, the query head and the two positions as int32 scalars, and returns a
+            boolean. It is written in `jax.numpy`, and may index arrays that it closes over. Those become the mask's
+            data, so new values do not recompile.
 
     Example:
         >>> jbs.masks.from_mod(lambda b, h, i, j: (i - j) % 2 == 0).to_dense((2, 4)).astype(int)
         Array([[1, 0, 1, 0],
                [0, 1, 0, 1]], dtype=int32)
     """
-    name = "the function of from_mod"
+    name = "the argument of from_mod"
 
-    def checked(*coordinates: jax.Array) -> jax.Array:
-        result = scalar(name, fn(*coordinates))
+    def checked(b: jax.Array, h: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        result = call_checked(name, fn, b=b, h=h, i=i, j=j)
         if result.dtype != bool:
             raise TypeError(f"{name} must return a boolean, got {result.dtype}")
         return result
 
-    if not callable(fn):
-        raise TypeError(f"fn must be a function of (b, h, i, j), got {type(fn).__name__}")
-    return ScalarFunction(jax.tree.map(_constant, trace(name, checked, [np.int32] * 4)))
-
-
-def _constant(x: jax.Array) -> jax.Array:
-    """A mask has no gradient."""
-    return jax.lax.stop_gradient(x) if checks.is_traced(x) else x
+    return ScalarFunction(trace(name, checked, [np.int32] * 4))

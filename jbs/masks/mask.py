@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs.base import checks
+from jbs.base import checks, staging
 from jbs.base.checks import Pair, Shape
 from jbs.base.sharding import batched
 from jbs.expressions.binding import MAX_POSITION, Coordinates
@@ -100,7 +100,9 @@ class Mask(abc.ABC):
         batch: Shape = (),
         heads: int = 1,
     ) -> Layout:
-        """The blocks in which a query sees a key, with the options and batch axes of `to_dense`. Traced data needs `capacity`.
+        """The blocks in which a query sees a key, with the options and batch axes of `to_dense`.
+
+        Traced data needs `capacity`.
 
         Example:
             >>> jbs.masks.causal().to_layout((64, 64), 16)
@@ -165,7 +167,7 @@ def coordinates(
         positions = integers(name, value, 1)
         if not checks.is_traced(positions) and np.asarray(positions).max(initial=0) >= MAX_POSITION:
             raise ValueError(f"{name} must be below {MAX_POSITION:,}, but holds {np.asarray(positions).max()}")
-        with checks.keeping_concrete(positions):
+        with staging.beside(positions):
             return along(name, saturated(positions, MAX_POSITION), shape, axis)
 
     sides = checked("q_positions", q_positions, 0), checked("kv_positions", kv_positions, 1)
@@ -188,7 +190,7 @@ def checked_offset(q_offset: Any) -> Offset:
     offset = integers("q_offset", q_offset)
     if not checks.is_traced(offset) and (np.abs(np.asarray(offset, np.int64)) > MAX_POSITION).any():
         raise ValueError(f"q_offset must be within {MAX_POSITION:,} of 0, got {q_offset}")
-    with checks.keeping_concrete(offset):
+    with staging.beside(offset):
         return saturated(offset, MAX_POSITION)
 
 
@@ -198,7 +200,7 @@ def integers(name: str, value: Any, min_ndim: int = 0) -> jax.Array:
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must be integers, got {array.dtype}")
     check_fits(name, array, np.dtype(np.int32))
-    with checks.keeping_concrete(array):
+    with staging.beside(array):
         return jnp.asarray(array)
 
 
@@ -241,6 +243,7 @@ def as_mask(name: str, value: Any) -> Mask:
     if not isinstance(value, jax.Array | np.ndarray | np.bool_ | bool):
         raise TypeError(
             f"{name} must be a mask from jbs.masks, a Layout or a boolean array, got {type(value).__name__}"
+            + "; masks.from_mod makes a mask of a function" * callable(value)
         )
     if jnp.result_type(value) != np.bool_:
         raise TypeError(
@@ -253,7 +256,7 @@ def as_mask(name: str, value: Any) -> Mask:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Combined(Mask):
-    """An AND, an OR or a complement of masks. A chain of one operator is kept flat, so it cannot hit Python's recursion limit."""
+    """An AND, an OR or a complement of masks. A chain of one operator is kept flat, to limit recursion."""
 
     parts: tuple[Mask, ...]
     symbol: str = dataclasses.field(metadata={"static": True})

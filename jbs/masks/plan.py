@@ -1,8 +1,9 @@
 """`Plan`: the block-sparse schedule of a mask, which says which tiles each tile row visits and which need masking.
 
 A tile row's tiles are stored as a few spans, so the plan of a causal or document mask needs no entry for each tile.
-Only the tiles of layouts, bitmaps, functions, complements, positions and flagged columns are listed one by one. A plan may include a tile that turns out
-to be empty, but never includes one twice. It is built in NumPy if the rule holds no JAX array.
+Only the tiles of layouts, bitmaps, functions, complements, positions and flagged columns are listed one by one. A plan
+may include a tile that turns out to be empty, but never includes one twice. It is built in NumPy if the rule holds no
+JAX array.
 """
 
 import dataclasses
@@ -204,8 +205,8 @@ def _from_grid(
 ) -> tuple[IndexArray, IndexArray, IndexArray]:
     """Lists the tiles that only the listed terms reach, by testing every tile.
 
-    Also returns where each tile row's masked tiles and its full ones start in that list, and how many they are. Both are
-    `[..., 2, tile rows]`.
+    Also returns where each tile row's masked tiles and its full ones start in that list, and how many they are. Both
+    are `[..., 2, tile rows]`.
     """
     height, width = grid_of(shape, tile)
     tiles = xp.arange(checks.count("the number of tiles in a mask", height * width), dtype=np.int32)

@@ -19,7 +19,7 @@ HASHES = np.array([[1], [0x9E3779B1], [0x85EBCA6B], [0xC2B2AE35]], np.uint32)
 
 @dataclasses.dataclass
 class Reach:
-    """The tiles that a term allows in each tile row, apart from what a plan tests tile by tile. Ranges are (start, stop)."""
+    """The tiles that a term allows in each tile row, before any test of single tiles. Ranges are (start, stop)."""
 
     touched: tuple[IndexArray, IndexArray]  # outside this range of tiles, the term holds nowhere
     # inside this part of that range, it holds everywhere, so no masking is needed

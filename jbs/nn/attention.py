@@ -16,7 +16,11 @@ type Rope = Callable[[jax.Array, jax.Array | None], jax.Array]
 
 
 def attention_fn(
-    mask: MaskLike | None = None, *, rope: Rope | None = None, decode: bool | None = None
+    mask: MaskLike | None = None,
+    *,
+    score_mod: Callable[..., Any] | None = None,
+    rope: Rope | None = None,
+    decode: bool | None = None,
 ) -> Callable[..., jax.Array]:
     """Returns an `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
@@ -27,6 +31,8 @@ def attention_fn(
     Args:
         mask: The mask that every call shares, such as a sliding window. Pass a mask whose data changes, such as
             document boundaries, to the layer's call instead.
+        score_mod: As in `jbs.attention`. Flax does not see the arrays that it closes over, so to train those, make the
+            function inside the module's call, from its parameters.
         rope: An `nnx.RoPE`, which rotates the queries and keys. It goes by the `input_positions` of the layer's call,
             `[..., length]`, or else by each token's place in the sequence. In decoding it goes by the places in the
             cache, and refuses `input_positions`.
@@ -92,6 +98,7 @@ def attention_fn(
             is_causal=is_causal,
             q_offset=0 if position is None else position,
             bias=bias,
+            score_mod=score_mod,
             dropout_rate=0.0 if deterministic else dropout_rate,
             dropout_key=dropout_rng,
             broadcast_dropout=broadcast_dropout,

@@ -33,6 +33,10 @@ def plot(
     ax: Axes | None = None,
     block: Block | None = None,
     q_offset: ArrayLike = 0,
+    q_positions: ArrayLike | None = None,
+    kv_positions: ArrayLike | None = None,
+    batch: Shape = (),
+    heads: int = 1,
 ) -> Any:
     """Draws which blocks are empty, partial and full, on axes in elements. It needs the `plot` extra.
 
@@ -45,6 +49,10 @@ def plot(
         ax: Where to draw. A batch divides it into panels. By default, a new figure.
         block: For a mask, the size of the blocks. By default from 16 to 128, by the mask's size and its layouts.
         q_offset: For a mask, as in `attention`.
+        q_positions: For a mask, as in `attention`.
+        kv_positions: For a mask, as in `attention`.
+        batch: For a `from_mod` mask that uses `b`, the batch shape.
+        heads: For a `from_mod` mask that uses `h`, the number of heads.
 
     Returns:
         The Matplotlib Axes or, for several matrices, a flat array with the Axes of each one that is drawn.
@@ -60,9 +68,9 @@ def plot(
         raise ModuleNotFoundError("jbs.plot needs Matplotlib: pip install matplotlib", name=error.name) from error
     if ax is not None and not isinstance(ax, axes.Axes):
         raise TypeError(f"ax must be one Matplotlib Axes, got {type(ax).__name__}; a batch divides it into panels")
-    require_concrete("plot", "x", (x.sources() if isinstance(x, Mask) else x, q_offset))
+    require_concrete("plot", "x", (x.sources() if isinstance(x, Mask) else x, q_offset, q_positions, kv_positions))
     with checks.keeping_concrete():
-        count_blocks, batch = _block_counter(x, shape, block, q_offset)
+        count_blocks, batch = _block_counter(x, shape, block, q_offset, q_positions, kv_positions, batch, heads)
         indices, columns = _matrices_to_draw(batch)
         all_counts = [count_blocks(index) for index in indices]
     labels = ("row", "column") if isinstance(x, BlockSparse | Layout) else ("query", "key")
@@ -85,13 +93,22 @@ def plot(
     return panels
 
 
-def _block_counter(x: Any, shape: Any, block: Any, q_offset: Any) -> tuple[counting.BlockCounter, Shape]:
-    """Checks the arguments. Returns a function that counts the blocks of one matrix, and the batch shape."""
+def _block_counter(
+    x: Any, shape: Any, block: Any, q_offset: Any, *placement: Any
+) -> tuple[counting.BlockCounter, Shape]:
+    """Checks the arguments. Returns a function that counts the blocks of one matrix, and the batch shape.
+
+    `placement` holds the arguments of `lower` that follow `q_offset`.
+    """
     if isinstance(x, BlockSparse | Layout):
         layout = checked("x", x).layout if isinstance(x, BlockSparse) else checked_layout("x", x)
         if shape is not None and checks.matrix_shape(shape) != layout.shape:
             raise ValueError(f"shape is {shape}, but x has matrices of {layout.shape}; only a mask needs a shape")
-        if (block is not None and checks.block_shape(block) != layout.block) or np.any(q_offset):
+        if (
+            (block is not None and checks.block_shape(block) != layout.block)
+            or np.any(q_offset)
+            or any(x is not None for x in placement[:2])
+        ):
             raise ValueError("block and q_offset are for masks; to draw a layout as one, pass jbs.masks.blocks(layout)")
         if isinstance(x, BlockSparse):
             return counting.nonzero(x), x.shape[:-2]
@@ -102,7 +119,7 @@ def _block_counter(x: Any, shape: Any, block: Any, q_offset: Any) -> tuple[count
         raise TypeError(f"x must be a BlockSparse, a Layout, a mask or a boolean array, got {got}")
     if shape is None and (isinstance(x, Mask) or x.ndim < 2):
         raise ValueError("a mask has no size of its own: pass shape=(queries, keys)")
-    rule = lower(as_mask("x", x), x.shape[-2:] if shape is None else shape, q_offset)
+    rule = lower(as_mask("x", x), x.shape[-2:] if shape is None else shape, q_offset, *placement)
     return counting.visible(rule, _block_for(rule) if block is None else checks.block_shape(block)), rule.batch_shape
 
 

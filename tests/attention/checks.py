@@ -44,6 +44,13 @@ def probe(length, keys=None, mask=None, **options):
     return np.asarray(jbs.attention(jnp.zeros((length, 1, 1), "f"), jnp.ones_like(v), v, mask, **options)).ravel()
 
 
+def kept_weights(shape, heads, batch, **dropout):
+    """`[..., N, T, S]`: what dropout multiplies each weight by, read off even weights and one-hot values."""
+    q, k = (jnp.zeros((*batch, size, heads, 1)) for size in shape)
+    v = jnp.broadcast_to(jnp.eye(shape[1])[:, None], (*k.shape[:-1], shape[1]))
+    return np.asarray(jbs.attention(q, k, v, **dropout), np.float64).swapaxes(-3, -2) * shape[1]
+
+
 def check_with_nan(qkv, mask, visible, *learned, named=dict, transform=jax.jit, **options):
     """Puts NaN in the keys and values that no query sees, and in the queries that see no key.
 

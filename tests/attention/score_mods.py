@@ -9,7 +9,8 @@ from tests.attention.checks import check_rounded
 from tests.attention.reference import dense_attention
 from tests.support.reference import Input
 
-# For each: the function given its arrays, their shapes given (B, N, T, S), and the kinds of array that a kernel then reads.
+# For each: the function given its arrays, their shapes given (B, N, T, S), and the kinds of array that a kernel then
+# reads.
 SCORE_MODS = {
     "soft cap": (lambda: lambda x, b, h, i, j: 2 * jnp.tanh(x / 2), lambda *_: [], ""),
     "slopes": (
@@ -27,7 +28,7 @@ SCORE_MODS = {
         lambda b, n, t, s: [(b, n, t), (b, s, n)],
         "row column",
     ),
-    "dense": (lambda bias: lambda x, b, h, i, j: x * bias[j, i, h], lambda b, n, t, s: [(s, t, n)], "entry"),
+    "dense": (lambda bias: lambda x, b, h, i, j: x * bias[h, j, i], lambda b, n, t, s: [(n, s, t)], "entry"),
     "graph": (
         lambda table: lambda x, b, h, i, j: x + table[(i * j + b) % 5, h],
         lambda b, n, t, s: [(5, n)],

@@ -26,7 +26,7 @@ def check_queries_are_kept(code):
     """No instruction in a loop over tiles may write to the registers that hold the queries."""
     branches = re.finditer(r"BRA `\((\.L_x_\d+)\)", code)
     bodies = [code[code.index(f"{branch[1]}:") : branch.start()] for branch in branches]
-    loops = [body for body in bodies if "HGMMA" in body and "LDSM" not in body and "EXIT" not in body]
+    loops = [body for body in bodies if "HGMMA" in body and "UTMASTG" not in body and "EXIT" not in body]
     assert loops
     for loop in loops:
         firsts = re.findall(r"HGMMA\S* R\d+, R(\d+), gdesc\[UR\d+\],", loop)
@@ -35,9 +35,9 @@ def check_queries_are_kept(code):
         assert not held & set(map(int, re.findall(r"\*/\s+(?:@\S+ )?[A-Z][\w.]* R(\d+),", loop)))
 
 
-def check_attention_fits(*args):
+def check_attention_fits(*args, holds_queries=True):
     for kernel in check_fit(*args):
-        if kernel.name == FORWARD:
+        if kernel.name == FORWARD and holds_queries:
             check_queries_are_kept(kernel.assemble(disassembles=True)[1])
 
 
@@ -78,6 +78,37 @@ def test_attention_fits(name):
     check_attention_fits(functools.partial(jbs.attention, mask=mask()), tokens(**shapes), expected, spills)
 
 
+def by_distance(score, b, h, i, j):
+    return score + jnp.ones((16, 256))[h, jnp.clip(i - j, 0, 255)]
+
+
+ROWS = np.arange(4096, dtype=np.int32)
+FUNCTIONS = {
+    "soft cap": (lambda: {"softcap": 30.0, "is_causal": True}, {}),
+    "ALiBi and a negative scale": (lambda: {"alibi_slopes": np.ones(16, "f"), "scale": -1.0}, {"sizes": (64, 64)}),
+    "a table by distance": (lambda: {"score_mod": by_distance, "is_causal": True}, {}),
+    "bias": (lambda: {"bias": jnp.ones((4096, 4096), "bfloat16")}, {}),
+    "float32 bias": (lambda: {"bias": jnp.ones((4096, 4096))}, {"sizes": (64, 64)}),
+    "dropout": (lambda: {"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32), "is_causal": True}, {}),
+    "mask function": (lambda: {"mask": masks.from_mod(lambda b, h, i, j: abs(i % 64 - j % 64) <= 6)}, {}),
+    "positions": (lambda: {"mask": masks.window(100), "q_positions": ROWS, "kv_positions": ROWS}, {}),
+    "ranges": (lambda: {"mask": masks.ranges(0, ROWS // 2) | masks.ranges(ROWS - 9, ROWS)}, {}),
+}
+
+
+@pytest.mark.quick(name="soft cap")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_fit(name):
+    options, shapes = FUNCTIONS[name]
+    check_attention_fits(
+        functools.partial(jbs.attention, **options()),
+        tokens(**shapes),
+        {FORWARD, QUERIES, KEYS},
+        256,
+        holds_queries=name not in ("a table by distance", "dropout", "ranges"),
+    )
+
+
 def test_the_fused_backward_pass_fits():
     check_attention_fits(
         functools.partial(jbs.attention, is_causal=True, reproducible=False), tokens(), {FORWARD, FUSED}
@@ -91,11 +122,8 @@ PORTABLE_ATTENTION = {
     "heads that TMA cannot address": ({}, {"sizes": (100, 100)}),
     "short": ({}, {"length": 128, "batch": 64}),
     "too few tile rows": ({}, {"heads": (2, 2)}),
-    "soft cap": ({"softcap": 30.0}, {}),
-    "negative scale": ({"scale": -1.0}, {}),
-    "ALiBi": ({"alibi_slopes": np.ones(16, "f")}, {}),
-    "bias": ({"bias": np.ones((1, 4096), "f")}, {}),
-    "dropout": ({"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32)}, {}),
+    "sparse bias": ({"bias": jbs.BlockSparse(np.ones((blocks(128).capacity, 128, 128), "f"), blocks(128))}, {}),
+    "a score function on blocks of 64": ({"softcap": 30.0, "mask": blocks(64)}, {}),
     "boolean mask": ({"mask": np.ones((1, 4096), bool)}, {}),
     "small blocks": ({"mask": blocks(32)}, {}),
 }

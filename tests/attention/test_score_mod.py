@@ -166,6 +166,8 @@ REFUSED = {
     "belongs in masks.from_mod": (TypeError, lambda x, b, h, i, j: i >= j),
     "jnp.asarray on each array": (TypeError, lambda x, b, h, i, j: x + WIDE[h, j]),
     "must be a function": (TypeError, 3.0),
+    "too many positional": (TypeError, lambda b, h, i, j: i - j),
+    "use jnp.where": (TypeError, lambda x, b, h, i, j: x if i > j else 0),
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import jbs
 from jbs import masks
-from tests.attention.checks import check_attention, check_rounded, tokens
+from tests.attention.checks import check_attention, check_rounded, kept_weights, tokens
 from tests.attention.reference import dense_attention
 from tests.masks.reference import RandomMasks
 from tests.support.reference import Input, Pattern
@@ -116,13 +116,6 @@ def test_log_sum_exp(rng, has_sinks):
         *tokens(rng, SHAPE, batch=(2,)),
         *[Input.random(rng, (2,))] * has_sinks,
     )
-
-
-def kept_weights(shape, heads, batch, **dropout):
-    """`[..., N, T, S]`: what dropout multiplies each weight by, read off even weights and one-hot values."""
-    q, k = (jnp.zeros((*batch, size, heads, 1)) for size in shape)
-    v = jnp.broadcast_to(jnp.eye(shape[1])[:, None], (*k.shape[:-1], shape[1]))
-    return np.asarray(jbs.attention(q, k, v, **dropout), np.float64).swapaxes(-3, -2) * shape[1]
 
 
 def test_dropout_drops_its_share_independently():

@@ -23,6 +23,12 @@ def tokens(heads=4, key_heads=2, batch=4):
     return [normal(batch, LENGTH, count, 8) for count in (heads, key_heads, key_heads)]
 
 
+def score_mod_of(table, gates):
+    return lambda x, b, h, i, j: (
+        x + table[h, jnp.clip(i - j, 0, 7)] + table[h, i * j % 8] - gates[b, h, j] + (b * h).astype(x.dtype) * x / 9
+    )
+
+
 # Each function of the other arrays gives attention's options. Those arrays follow, with their sharding.
 OPTIONS = {
     "causal": (lambda: {"is_causal": True, "return_lse": True},),
@@ -59,6 +65,24 @@ OPTIONS = {
         lambda table, at: {"relative": jbs.Relative(table, at, at, -1, 1)},
         (normal(4, 3, 8), P("model")),
         (IDS, BY_BATCH),
+    ),
+    "a score function": (
+        lambda table, gates: {"score_mod": score_mod_of(table, gates)},
+        (normal(4, 8), P("model")),
+        (normal(4, 4, LENGTH), BY_HEAD),
+    ),
+    "a mask function": (
+        lambda n: {"mask": masks.from_mod(lambda b, h, i, j: (i - j + b) % (n[b, i] + h + 2) == 0)},
+        (IDS, BY_BATCH),
+    ),
+    "ranges and positions": (
+        lambda start, at: {
+            "mask": masks.causal() & ~masks.ranges(start, start + 2),
+            "q_positions": at,
+            "kv_positions": at,
+        },
+        (IDS, BY_BATCH),
+        (integers(9, 4, LENGTH) - 1, BY_BATCH),
     ),
     "dropout": (lambda: {"dropout_rate": 0.3, "dropout_key": jax.random.key(0)},),
 }

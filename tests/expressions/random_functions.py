@@ -51,6 +51,10 @@ BINARY = {
     "logaddexp": jnp.logaddexp,
     "atan2": lambda x, y: jnp.arctan2(x, 1 + y * y),
     "hypot": lambda x, y: jnp.hypot(x, 1 + y * y),
+    "select": lambda x, y: (
+        jnp.select([x > y, x > -y], [x, 2 * y], x - y) + jnp.argmin(jnp.array([x, y + 0.01, 0.3])).astype(x.dtype)
+    ),
+    "cond": lambda x, y: jax.lax.cond(x > 0.1, lambda: jnp.sqrt(x) * y, lambda: jnp.sin(y)),
     "vector": lambda x, y: jnp.stack([x, y, x - y]).mean() + jnp.sin(jnp.array([x, y])) @ jnp.cos(jnp.array([y, x])),
 }
 INTEGER = {
@@ -68,6 +72,9 @@ INTEGER = {
     "extremes": lambda a, b: jnp.maximum(a, b) - jnp.minimum(abs(a), 9) * jnp.sign(-b),
     "narrow": lambda a, b: (
         (a.astype(jnp.int8) * jnp.int8(37)).astype(jnp.int32) + b.astype(jnp.uint8).astype(jnp.int32)
+    ),
+    "search": lambda a, b: (
+        jnp.searchsorted(jnp.int32([-9, -2, 0, 0, 3, 17]), a) - jnp.digitize(b, jnp.int32([-4, 1, 5]))
     ),
     "rounding": lambda a, b: (jnp.round(_float(a) / 4) + jnp.floor(_float(b) / 8) - jnp.ceil(_float(a) / 2) / 2).astype(
         jnp.int32

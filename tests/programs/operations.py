@@ -10,6 +10,7 @@ import numpy as np
 
 import jbs
 from jbs import embedding, masks, mx4
+from jbs.ops.common.random_bits import murmur_mix
 from jbs.ops.matmul.api import linear
 from tests.attention.reference import dense_attention
 from tests.embedding.reference import adagrad
@@ -111,6 +112,37 @@ def causal(length):
 
 def documents(rng):
     return np.cumsum(rng.random(2048) < 1 / 300, dtype=np.int32)
+
+
+def programmable(options, arguments, kernels, visible=lambda *_: True, size=64, **others):
+    """Attention on the fast path. `options` turns the other arguments into options that jbs and the reference share."""
+    shape = (1024, 34, size)
+
+    def ours(*x):
+        given = options(*x[3:]) | {name: make(*x[3:]) for name, make in others.items()}
+        given.pop("kept", None)
+        return jax.lax.collapse(jbs.attention(*(array.reshape(shape) for array in x[:3]), **given), -2)
+
+    def reference(*x):
+        return jax.lax.collapse(
+            dense_attention(*(array.reshape(shape) for array in x[:3]), visible(*x[3:]), **options(*x[3:]))[0], -2
+        )
+
+    return Case(ours, reference, [*[half(1024, 34 * size)] * 3, *arguments], f"{TWO_PASSES} {kernels}", looseness=4)
+
+
+def learned_scores(table, gates):
+    def score_mod(score, b, h, i, j):
+        return score + table[h, jnp.clip(i - j, -8, 7) + 8] + table[h, i * j % 16] / 4 - gates[h, j] / 4
+
+    return {"score_mod": score_mod, "softcap": 5.0}
+
+
+def kept_by_dropout():
+    """What a rate of 1/4 multiplies the weights by, if all heads share the pattern."""
+    seeds = jax.random.bits(jax.random.key(0), (2, 1), jnp.uint32)
+    rows, columns = murmur_mix(seeds ^ jnp.arange(1024, dtype=jnp.uint32)[None]) | 1
+    return jnp.where(rows[:, None] * columns[None] >= 2**30, 4 / 3, 0)
 
 
 def product(rows, w, kernels, backend="triton"):
@@ -279,6 +311,24 @@ CASES = {
         [*[normal(512, 4, 32)] * 3, normal(4, 512, 512), normal(4)],
         f"{PORTABLE} attention_dbias attention_dparams",
         looseness=4,
+    ),
+    "score and mask functions": programmable(
+        learned_scores,
+        [half(34, 16), half(34, 1024)],
+        "attention_dparams",
+        lambda *_: abs(jnp.arange(1024)[:, None] % 32 - jnp.arange(1024) % 32) <= 6,
+        mask=lambda *_: masks.from_mod(lambda b, h, i, j: abs(i % 32 - j % 32) <= 6),
+    ),
+    "positions, ranges, a bias and dropout": programmable(
+        lambda at, bias: {"kv_positions": at, "bias": bias, "kept": kept_by_dropout()},
+        [lambda rng: np.roll(np.arange(1024, dtype=np.int32), rng.integers(1024)), half(1024, 1024)],
+        "attention_dbias",
+        lambda at, _: abs(at - jnp.arange(1024)[:, None]) < 200,
+        size=128,
+        mask=lambda *_: masks.ranges(np.arange(1024) - 199, np.arange(1024) + 200),
+        dropout_rate=lambda *_: 0.25,
+        dropout_key=lambda *_: jax.random.key(0),
+        broadcast_dropout=lambda *_: True,
     ),
     "dense @ sparse": product(4096 + 512, Matrix((4096, 4096), 128, 0.6), "allocate hopper_spmm sddmm"),
     "sparse @ dense": Case(

@@ -66,9 +66,9 @@ def attention(
         softcap: A positive scalar. The scaled product `x` becomes `softcap * tanh(x / softcap)`.
         sinks: `[N]` or `[..., N]` extra scores that join only the softmax's denominator.
         relative: One `Relative` or several.
-        score_mod: `score_mod(score, b, h, i, j)` returns a new score. It gets scalars, as in FlexAttention: the score, the
-            batch entry, the query head and the two positions. It is written in `jax.numpy` and may index arrays that it
-            closes over, which get gradients. A score of -inf hides its key.
+        score_mod: `score_mod(score, b, h, i, j)` returns a new score. It gets scalars, as in FlexAttention: the score,
+            the batch entry, the query head and the two positions. It is written in `jax.numpy` and may index arrays
+            that it closes over, which get gradients. A score of -inf hides its key.
         dropout_rate: The share of the weights to drop, a Python float below 1.
         dropout_key: A PRNG key, needed for dropout. It gives the same pattern on every backend.
         broadcast_dropout: Whether all batch entries and heads drop the same weights.

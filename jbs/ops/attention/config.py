@@ -34,6 +34,7 @@ class AttentionConfig(LaunchConfig):
     num_splits: int = 1  # split-KV: the programs that share one tile row
     pack_gqa: int = 1  # the query heads that share the rows of one tile
     num_resident_stages: int = 1  # on Hopper, the stages of shared memory for the resident tiles
+    staged: int | None = None  # on Hopper, the number of a matrix of the score function that TMA loads, such as a bias
 
 
 def padded_head_dim(problem: Problem) -> int:
@@ -191,8 +192,9 @@ def for_backward(problem: Problem, batches: Batches, kv_major: bool, device: Dev
 def for_score_gradients(
     problem: Problem, kv_major: bool, device: Device, *, is_by_tile: bool = False
 ) -> AttentionConfig:
-    """The config of the kernels for the gradients of the score function's arrays. `block_m` is a multiple of `block_n`."""
+    """The config of the kernels for the gradients of the score function's arrays. The tiles are square."""
     limits = [min(64, x) for x in _tile_limits(problem, kv_major)]
     config = _shrink_to_fit(problem, _preferred(problem, "dk", device), limits, 2, device)
-    config = dataclasses.replace(config, block_n=min(config.block_m, config.block_n))
+    side = min(config.block_m, config.block_n)
+    config = dataclasses.replace(config, block_m=side, block_n=side)
     return dataclasses.replace(config, num_stages=1, use_tma=False) if is_by_tile else config

@@ -10,7 +10,7 @@ from jbs.base.checks import Pair, Shape
 from jbs.core import device, inspection
 from jbs.launch.describe import Batches
 from jbs.launch.persistent import allocate, launch_persistent
-from jbs.launch.tma import descriptor
+from jbs.launch.tma import descriptor, matrix_descriptor
 from jbs.ops.attention import portable
 from jbs.ops.attention.config import AttentionConfig
 from jbs.ops.attention.hopper_config import Result, for_hopper
@@ -140,6 +140,9 @@ class _HopperLaunch:
         streamed = _descriptors(queries if self.work.kv_major else keys, call.streamed, block_n)
         if self.work.kv_major:  # Statistic 3 is the lse in base 2, and statistic 1 is delta.
             streamed += (_statistics_descriptor(inputs.statistics[3], inputs.statistics[1], block_n),)
+        if call.staged is not None:
+            tile = (block_n, WGMMA_M.value) if self.work.kv_major else (WGMMA_M.value, block_n)
+            streamed += (matrix_descriptor(inputs.score[call.staged], tile),)
         results = _descriptors(self.results, call.results, WGMMA_M.value)
         args = tuple(inputs), resident, streamed, self.counters, results, *extras
         return launch_persistent(

@@ -6,8 +6,10 @@ from typing import Literal
 import jax
 
 from jbs.core.device import Device
+from jbs.core.operand import Operand
+from jbs.expressions.program import Function
 from jbs.launch.config import HOPPER_WARPS
-from jbs.launch.describe import Batches
+from jbs.launch.describe import Batches, is_aligned
 from jbs.masks.rule import Rule
 from jbs.ops.attention.config import AttentionConfig, cached_heads, padded_head_dim
 from jbs.ops.attention.problem import Problem
@@ -18,6 +20,7 @@ type Result = Literal["out", "dq", "dkv", "dqkv"]
 # The shortest sequence for the fused backward kernel. It must zero and round a float32 dQ, so it saves only 3% at this
 # length, and 6% at twice this length.
 FUSED_LENGTH = 4096
+_BARRIER_BYTES = 1024
 
 
 def for_hopper(problem: Problem, batches: Batches, result: Result, device: Device) -> AttentionConfig | str:
@@ -37,6 +40,11 @@ def for_hopper(problem: Problem, batches: Batches, result: Result, device: Devic
     config = _preferred(problem, result)
     if isinstance(config, str):
         return config
+    if problem.score or problem.dropout:
+        config = _for_score_function(problem, config, result, device)
+    is_crowded = result == "out" and config.block_n == padded_head_dim(problem) == 128
+    if is_crowded and _loads_much(problem):
+        config = dataclasses.replace(config, num_resident_stages=2)  # The queries give up their registers.
     return dataclasses.replace(config, swizzle=min(cached_heads(problem, kv_major), batches.matrices))
 
 
@@ -83,6 +91,8 @@ def _preferred(problem: Problem, result: Result) -> AttentionConfig | str:
     if result == "dqkv":
         return _fusion_refusal(problem) or AttentionConfig(128, 64, num_warps=HOPPER_WARPS, num_stages=3)
     if any(min(layout.block) == 64 for layout in problem.layouts):
+        if problem.score or problem.dropout:
+            return "with a score function or dropout, a layout's blocks must be at least 128"
         # A tile cannot span two blocks, so a program has one consumer warpgroup, and shares its SM.
         if result == "out":
             stages, registers = (3, 80) if is_narrow else (2, 128)
@@ -93,3 +103,35 @@ def _preferred(problem: Problem, result: Result) -> AttentionConfig | str:
     if result == "out":
         return AttentionConfig(128, 128, num_warps=HOPPER_WARPS, num_stages=2)
     return AttentionConfig(128, 128 if is_narrow else 64, num_resident_stages=2, num_warps=HOPPER_WARPS, num_stages=3)
+
+
+def _for_score_function(problem: Problem, config: AttentionConfig, result: Result, device: Device) -> AttentionConfig:
+    """Frees registers for what the score function and dropout load, and has TMA load a bias if there is room for it."""
+    head_dim = padded_head_dim(problem)
+    if result != "out":
+        config = dataclasses.replace(config, block_n=64)
+    if problem.score and (number := _aligned_matrix(problem.score)) is not None:
+        itemsize, resident_arrays = problem.score.arrays[number].dtype.itemsize, 2 * config.num_resident_stages
+        resident = resident_arrays * config.block_m * head_dim * 2  # In the forward pass, q and the output.
+        for block_n in (config.block_n, 64):
+            stage = block_n * (4 * head_dim + config.block_m * itemsize + 8)
+            if (stages := (device.shared_memory - resident - _BARRIER_BYTES) // stage) >= 2:
+                return dataclasses.replace(config, block_n=block_n, num_stages=min(stages, 3), staged=number)
+    return config
+
+
+def _loads_much(problem: Problem) -> bool:
+    """Whether every step loads a value for each key, or a masked step loads more than an interval's three arrays."""
+    kinds = {kind for function in (problem.score, problem.dropout) if function for kind in function.kinds}
+    of_mask = [
+        x for term in problem.rule.nested_terms for function in term.functions(problem.shape) for x in function.arrays
+    ]
+    return not kinds <= {"head", "row"} or len(of_mask) > 3
+
+
+def _aligned_matrix(score: Function) -> int | None:
+    """The number of the score function's first `T x S` array that TMA can load."""
+    for number, (kind, x) in enumerate(zip(score.kinds, score.arrays, strict=True)):
+        if kind == "entry" and x.dtype.itemsize in (2, 4) and is_aligned(Operand(x)):
+            return number
+    return None

@@ -37,7 +37,8 @@ class Pass:
         cotangent: For a backward pass, `dout` and the softmax statistics.
         for_hopper: Whether to order a static layout's tile rows longest first, and to pad segment ids to whole tiles so
             that loading them takes few registers.
-        differentiated: The numbers of the score function's arrays whose gradients the kernel computes, in place of the tokens'.
+        differentiated: The numbers of the score function's arrays whose gradients the kernel computes, in place of the
+            tokens'.
     """
 
     problem: Problem
@@ -140,13 +141,14 @@ class Pass:
             dropout=dropout_spec,
             sinks=self._optional_map(problem.sinks),
             dropout_scale=1 / (1 - problem.dropout_rate),
+            staged=self.config.staged,
             may_overflow=flags is not None,
             precision=input_precision(problem.q.dtype, problem.precision),
         )
         return tuple(inputs), call
 
     def _score(self) -> tuple[Function | None, float]:
-        """The score function with the derivatives that this kernel needs, and the constant factor left out of that for `q . k`."""
+        """The score function with the derivatives that this kernel needs, and their constant factor."""
         score = self.problem.score
         if score is None or self.cotangent is None:
             return score, 1.0
@@ -171,7 +173,7 @@ class Pass:
             return (x.data, x.csr), specs.FunctionArray(kind, x.data_batch[-1] > 1, matrix=self.matrix(x))
         varies = x.shape[-3] > 1
         if kind == "entry":
-            return x, specs.FunctionArray(kind, varies, matrix=self.matrix(Operand(x)))
+            return x, specs.FunctionArray(kind, varies, self._map(x), matrix=self.matrix(Operand(x)))
         (queries, keys), tile = self.problem.shape, self.tile
         # With `pack_gqa`, a tile's spare rows have the index that follows the last query's.
         extra_rows, extra_columns = tile[0] if self.config.pack_gqa > 1 else -queries % tile[0], -keys % tile[1]

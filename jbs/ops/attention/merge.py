@@ -12,7 +12,8 @@ from jbs.base import checks
 def merge_attention(outputs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[jax.Array, jax.Array]:
     """Combines the results of attention over disjoint sets of keys into the result over all of them.
 
-    A part in which a query saw no key has no effect on that query, whatever its output holds. Both arguments have gradients.
+    A part in which a query saw no key has no effect on that query, whatever its output holds. Both arguments have
+    gradients.
 
     Args:
         outputs: The `[..., T, N, Hv]` output of each part, in a list or along a first axis.
@@ -30,8 +31,8 @@ def merge_attention(outputs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> 
     outs, row_maxes = _stacked("outputs", outputs), _stacked("lses", lses)
     if outs.ndim < 4 or outs.shape[:-1] != row_maxes.shape:
         raise ValueError(
-            f"each output must be [..., T, N, Hv] and have an lse of [..., T, N], got {len(outs)} outputs of {outs.shape[1:]} "
-            f"and {len(row_maxes)} lses of {row_maxes.shape[1:]}"
+            f"each output must be [..., T, N, Hv] and have an lse of [..., T, N], "
+            f"got {len(outs)} outputs of {outs.shape[1:]} and {len(row_maxes)} lses of {row_maxes.shape[1:]}"
         )
     out, row_max, row_sum = merge_partials(outs.astype(jnp.float32), row_maxes.astype(jnp.float32)[..., None], 1.0)
     return out.astype(outs.dtype), (row_max + jnp.log(jnp.where(row_sum == 0, 1, row_sum)))[..., 0]
@@ -40,7 +41,7 @@ def merge_attention(outputs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> 
 def merge_partials(
     outs: jax.Array, row_maxes: jax.Array, row_sums: ArrayLike
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Merges normalised outputs along the first axis. The statistics have a last axis of 1. Returns the same three, merged."""
+    """Merges normalised outputs along the first axis. Their statistics have a last axis of 1."""
     row_max = jax.lax.stop_gradient(row_maxes).max(0, keepdims=True)
     is_empty = row_maxes == -jnp.inf
     weights = row_sums * jnp.exp(row_maxes - jnp.where(row_max == -jnp.inf, 0, row_max))

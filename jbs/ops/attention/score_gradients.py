@@ -28,7 +28,8 @@ _WORKERS = 8
 def score_gradients(problem: Problem, cotangent: Cotangent, batch: Shape, wanted: Shapes) -> dict[str, jax.Array]:
     """The gradient of each wanted array of the score function."""
     assert problem.score is not None
-    kinds, gradients = {name: problem.score.kinds[problem.score_arrays[name]] for name in wanted}, {}
+    kinds = {name: problem.score.kinds[problem.score_arrays[name]] for name in wanted}
+    gradients: dict[str, jax.Array] = {}
     for kv_major, together in ((False, ("head", "row", "distance", "table")), (True, ("column",))):
         if chosen := {name: x for name, x in wanted.items() if kinds[name] in together}:
             gradients |= _along_tile_rows(problem, cotangent, batch, chosen, kv_major)
@@ -98,7 +99,7 @@ def _along_tile_rows(
 
 
 def _fixed_point_scale(total: jax.Array) -> jax.Array:
-    """The power of two that brings a sum of absolute values just below 2^62, so that no part of that sum overflows int64."""
+    """The power of two that brings a sum of absolute values just below 2^62, so that int64 cannot overflow."""
     exponent = jnp.clip(62 - jnp.frexp(jnp.minimum(total, jnp.finfo(jnp.float32).max))[1], max=120)
     return jax.lax.bitcast_convert_type((exponent + 127).astype(jnp.int32) << 23, jnp.float32)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jbs.base import checks
 from jbs.expressions.binding import Binder, Coordinates
 from jbs.expressions.program import Function
-from jbs.expressions.tracing import scalar, trace
+from jbs.expressions.tracing import call_checked, trace
 from jbs.ops.common.random_bits import murmur_mix
 
 
@@ -25,7 +25,7 @@ class Distances(NamedTuple):
 
 
 class ScoreTerms(NamedTuple):
-    """The checked options, in the order in which they apply. Arrays are `[..., heads, rows, columns]`, or broadcast to that."""
+    """The checked options, in the order in which they apply. Arrays broadcast to `[..., heads, T, S]`."""
 
     scale: float | jax.Array
     softcap: float | jax.Array | None
@@ -36,16 +36,14 @@ class ScoreTerms(NamedTuple):
 
 
 def traced_score_mod(score_mod: Callable[..., Any]) -> Function:
-    def checked(*args: jax.Array) -> jax.Array:
-        result = scalar("score_mod", score_mod(*args))
+    def checked(score: jax.Array, b: jax.Array, h: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        result = call_checked("score_mod", score_mod, score=score, b=b, h=h, i=i, j=j)
         if not any(jnp.issubdtype(result.dtype, kind) for kind in (jnp.floating, jnp.integer)):
             raise TypeError(
                 f"score_mod must return a real score, got {result.dtype}; a condition belongs in masks.from_mod"
             )
         return result.astype(jnp.float32)
 
-    if not callable(score_mod):
-        raise TypeError(f"score_mod must be a function of (score, b, h, i, j), got {type(score_mod).__name__}")
     return trace("score_mod", checked, [np.float32, *[np.int32] * 4], is_differentiated=True)
 
 
@@ -81,7 +79,7 @@ def _relative_score(binder: Binder, embedding: Distances) -> int:
     def place(row: jax.Array, q_position: jax.Array, kv_position: jax.Array) -> jax.Array:
         distance, is_later = q_position - kv_position, q_position > kv_position
         distance = jnp.where(
-            (distance > 0) == is_later, distance, jnp.where(is_later, *np.int32([high, low]))
+            (distance > 0) == is_later, distance, jnp.where(is_later, np.int32(high), np.int32(low))
         )  # It may wrap.
         return row * width + (jnp.clip(distance, low, high) - low)
 
@@ -98,8 +96,8 @@ def _relative_score(binder: Binder, embedding: Distances) -> int:
 def dropout_function(seeds: jax.Array, rate: float, at: Coordinates) -> Function:
     """Whether a weight is kept, given uint32 `[..., 1, 2]` seeds.
 
-    Each row and each column hashes to an odd number, and a weight's random bits are the product of the two. That is multiply-shift
-    hashing: the weights of a row, or of a column, are independent, and a score costs one multiplication.
+    Each row and each column hashes to an odd number, and a weight's random bits are the product of the two. That is
+    multiply-shift hashing: the weights of a row, or of a column, are independent, and a score costs one multiplication.
     """
     binder = Binder(at)
     with jax.numpy_rank_promotion("allow"):

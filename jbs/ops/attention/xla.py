@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from jbs.base.checks import Pair, Shape
 from jbs.expressions import derivatives
-from jbs.expressions.tiles import entries_of
 from jbs.masks import plan as plans
 from jbs.masks.rule import positions
 from jbs.ops.attention import xla_scores
@@ -102,7 +101,7 @@ def backward(
 
     def update(step: Step, sums: dict[str, jax.Array]) -> dict[str, jax.Array]:
         (q, k, v), cotangent = _tokens(problem, step), xla_scores.read_tokens(problem, step, "q", dout)
-        lse, delta, residue = (xla_scores.read(x, entries_of(x.shape, 0, step.rows)) for x in stats[:3])
+        lse, delta, residue = (xla_scores.read(x, xla_scores.entries_of(x.shape, 0, step.rows)) for x in stats[:3])
         products = xla_scores.product(problem, q, k.mT)
         tile, *slope = xla_scores.score_outputs(problem, step, products, program)
         is_seen = tile != -jnp.inf

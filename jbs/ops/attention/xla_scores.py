@@ -12,9 +12,11 @@ import numpy as np
 from jbs.base.checks import Pair, Shape
 from jbs.core.operand import Operand
 from jbs.expressions.program import Function, Program
-from jbs.expressions.tiles import Index, batch_grid, entries_of, index_of, on_tiles
+from jbs.expressions.tiles import index_of, on_tiles
 from jbs.masks.rule import block_slots
 from jbs.ops.attention.problem import Problem, summed_to
+
+type Index = tuple[Any, ...]
 
 # Makes a scatter drop the updates whose index lies outside the array.
 DROP_OUTSIDE: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
@@ -45,15 +47,27 @@ def read_tokens(problem: Problem, step: Step, name: str, x: jax.Array) -> jax.Ar
     return read(as_indexed(problem, name, x), token_index(problem, step, name, x.shape))
 
 
+def _grid(batch: Shape, trailing: int) -> list[Any]:
+    """An index for each batch axis, with `trailing` more axes to broadcast along."""
+    return [
+        0 if axis.size == 1 else axis.reshape(axis.shape + (1,) * trailing) for axis in np.ogrid[*map(slice, batch)]
+    ]
+
+
 def rows_of(shape: Shape, heads: Pair, tokens: jax.Array) -> Index:
     """The index of `[..., tiles, n]` tokens in `split_heads(x, heads)`, where `x` has that shape."""
-    *batch, key_head, group_head = batch_grid(shape[:-4] + heads, 2)
+    *batch, key_head, group_head = _grid(shape[:-4] + heads, 2)
     return *batch, tokens, key_head, group_head
 
 
 def rows_in(batch: Shape, step: Step) -> Index:
     """The index of a step's queries in a `[*batch, T, size]` array."""
-    return *batch_grid(batch, 2), step.rows[..., 0]
+    return *_grid(batch, 2), step.rows[..., 0]
+
+
+def entries_of(shape: Shape, *indices: Any) -> Index:
+    """The index of `[..., tiles, height, width]` entries, given broadcastable indices into the last axes."""
+    return *_grid(shape[: -len(indices)], 3), *indices
 
 
 def token_index(problem: Problem, step: Step, name: str, shape: Shape) -> Index:
@@ -69,7 +83,7 @@ def array_index(problem: Problem, step: Step, number: int, shape: Shape, place: 
     node, array = problem.score.program.reads[number], problem.score.arrays[number]
     if isinstance(array, Operand):
         return _block_index(array, step, shape)
-    return index_of(node, shape, step.rows, step.columns, problem.shape[1], place)
+    return entries_of(shape, *index_of(node, shape, step.rows, step.columns, problem.shape[1], place))
 
 
 def _block_index(x: Operand, step: Step, shape: Shape) -> Index:

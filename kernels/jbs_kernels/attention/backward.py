@@ -12,7 +12,7 @@ import triton.language as tl
 
 from jbs_kernels.attention.main_loop import has_nan, main_loop, tile_row_of
 from jbs_kernels.attention.mask import isolate_non_finite, visible
-from jbs_kernels.attention.scores import apply_dropout, scaled, score_function
+from jbs_kernels.attention.scores import apply_dropout, read_arrays, scaled, score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import TileCoords, load_tokens, matrix_of, per_token, store_tokens, tile_coords
 from jbs_kernels.common.access import nan_if_overflowed
@@ -139,7 +139,7 @@ def recompute(
     IS_FAST: tl.constexpr = CALL.folds_scale and not SAFE
     k_or_q, v_or_dout = streamed[0], streamed[1]
     products = tl.dot(resident[0], k_or_q.T, input_precision=CALL.precision)
-    outputs = score_function(products, inputs, coords, CALL)
+    outputs = score_function(products, read_arrays(CALL.score, inputs.score, coords), coords, CALL)
     scores = outputs[0] if IS_FAST else scaled(outputs[0], CALL)
     if masked:
         scores = tl.where(visible(inputs, coords, CALL), scores, float("-inf"))
@@ -162,7 +162,10 @@ def recompute(
 def through_score_function(
     gradient: tl.tensor, derivatives: tl.tuple, is_seen: tl.tensor, GUARDS: tl.constexpr
 ) -> tl.tensor:
-    """Turns the gradient of the scores into that of `q . k`, apart from `Call.gradient_scale`. `GUARDS` zeroes hidden entries."""
+    """Turns the gradient of the scores into that of `q . k`, apart from `Call.gradient_scale`.
+
+    `GUARDS` zeroes the hidden entries, whose derivative may be NaN.
+    """
     if len(derivatives) > 0:
         gradient *= derivatives[0]
     if GUARDS:

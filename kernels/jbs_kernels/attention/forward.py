@@ -12,7 +12,7 @@ import triton.language as tl
 
 from jbs_kernels.attention.main_loop import LARGE_SCORE, has_nan, main_loop, tile_row_of
 from jbs_kernels.attention.mask import isolate_non_finite, visible
-from jbs_kernels.attention.scores import apply_dropout, scaled, score_function
+from jbs_kernels.attention.scores import apply_dropout, read_arrays, scaled, score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import (
     TileCoords,
@@ -109,6 +109,7 @@ def _zero_if_empty(row_max: tl.tensor) -> tl.tensor:
 @triton.jit
 def online_softmax(
     scores: tl.tensor,
+    tile_max: tl.tensor,
     row_max: tl.tensor,
     row_sum: tl.tensor,
     CALL: tl.constexpr,
@@ -122,7 +123,6 @@ def online_softmax(
     """
     if FOLDS:
         SCALE_LOG2: tl.constexpr = CALL.scale * LOG2_E
-        tile_max = tl.max(scores, 1)
         if CALL.score is not None:  # A function may hide keys behind a huge negative score, which must not overflow.
             tile_max = tl.where(
                 tile_max == float("-inf"), tile_max, tl.maximum(tile_max, -2 * LARGE_SCORE / CALL.scale)
@@ -133,7 +133,7 @@ def online_softmax(
         weights = tl.exp2(scores * SCALE_LOG2 - _zero_if_empty(new_max)[:, None])
         rescale = tl.exp2(row_max - _zero_if_empty(new_max))
     else:
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        new_max = tl.maximum(row_max, tile_max)
         weights = tl.exp2((scores - _zero_if_empty(new_max)[:, None]) * LOG2_E)
         rescale = tl.exp2((row_max - _zero_if_empty(new_max)) * LOG2_E)
     return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, 1)
@@ -153,12 +153,13 @@ def _step(
     acc, row_max, row_sum = state
     FOLDS: tl.constexpr = CALL.folds_scale and not SAFE
     k = load_tokens(inputs.k, CALL.k, coords.batch_head, coords.kv_start, coords.columns.numel)
-    scores = score_function(tl.dot(resident[0], k.T, input_precision=CALL.precision), inputs, coords, CALL)[0]
+    products = tl.dot(resident[0], k.T, input_precision=CALL.precision)
+    scores = score_function(products, read_arrays(CALL.score, inputs.score, coords), coords, CALL)[0]
     if not FOLDS:
         scores = scaled(scores, CALL)
     if masked:
         scores = tl.where(visible(inputs, coords, CALL), scores, float("-inf"))
-    weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, CALL, FOLDS, 0)
+    weights, rescale, row_max, row_sum = online_softmax(scores, tl.max(scores, 1), row_max, row_sum, CALL, FOLDS, 0)
     v = load_tokens(inputs.v, CALL.v, coords.batch_head, coords.kv_start, coords.columns.numel)
     kept = apply_dropout(weights, inputs, coords, CALL)
     if SAFE:

@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from jbs_kernels.attention.backward import scaled_gradient, through_score_function
-from jbs_kernels.attention.hopper_mask import apply_mask, report_nan, step_coords
+from jbs_kernels.attention.hopper_mask import apply_mask, function_values, report_nan, select, step_coords
 from jbs_kernels.attention.hopper_producer import (
     Pipelines,
     WorkTile,
@@ -23,7 +23,7 @@ from jbs_kernels.attention.hopper_producer import (
     run_warps,
     tma_coords,
 )
-from jbs_kernels.attention.scores import apply_dropout, score_function
+from jbs_kernels.attention.scores import run, score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import matrix_of, per_token, store_per_query, tile_offsets
 from jbs_kernels.common.constants import LOG2_E
@@ -172,7 +172,7 @@ def _statistics(
 def recompute(
     resident: gl.tuple, pipes: Pipelines, inputs: Inputs, work: WorkTile, count: gl.tensor, CALL: gl.constexpr
 ) -> gl.tuple:
-    """Waits for a step's streamed tiles. Returns their slot, the weights that dropout keeps, and the gradient of `q . k`.
+    """Waits for a step's streamed tiles. Returns their slot, the kept weights, and the gradient of `q . k`.
 
     `resident` is (q, dout, lse, delta) or, if kv_major, (k, v).
     """
@@ -181,21 +181,30 @@ def recompute(
     scores = wgmma.issue_a_bt(resident[0], pipes.streamed_tiles[0].index(slot))
     dweights = wgmma.issue_a_bt(resident[1], pipes.streamed_tiles[1].index(slot))
     step = read_step(pipes, slot)
-    scores = warpgroup_mma_wait(1, (scores,))
-    coords = step_coords(work, step, scores, CALL)
-    outputs = score_function(scores, inputs, coords, CALL)
+    coords = step_coords(work, step, pipes.streamed_tiles[0].shape[1], CALL)
+    of_score, of_dropout = function_values(pipes, slot, inputs, work, coords, CALL)
+    outputs = score_function(warpgroup_mma_wait(1, (scores,)), of_score, coords, CALL)
     scores = apply_mask(outputs[0], inputs, work, step, CALL)
     BY_COLUMN: gl.constexpr = gl.SliceLayout(0, scores.type.layout)
     lse = pipes.streamed_tiles[2].index(2 * slot).load(BY_COLUMN)[None, :] if KV_MAJOR else resident[2]
     weights = gl.exp2(scores * (CALL.scale * LOG2_E) - lse)
     delta = pipes.streamed_tiles[2].index(2 * slot + 1).load(BY_COLUMN)[None, :] if KV_MAJOR else resident[3]
-    factors = through_score_function(weights, outputs[1:], scores != float("-inf"), CALL.guards_derivative)
-    kept = apply_dropout(weights, inputs, coords, CALL)
-    pipeline.scheduling_barrier(pipes.streamed, count)
-    dweights = warpgroup_mma_wait(0, (dweights,))
-    if CALL.dropout is not None:
-        dweights = apply_dropout(dweights, inputs, coords, CALL) * CALL.dropout_scale
-    return slot, kept, factors * (dweights - delta)
+    # While `dweights` is awaited, there are registers for little more than one float32 tile.
+    is_seen, dout = scores != float("-inf"), pipes.streamed_tiles[1].index(slot)
+    if CALL.dropout is None:
+        factors = through_score_function(weights, outputs[1:], is_seen, CALL.guards_derivative)
+        packed = wgmma.pack_operand(wgmma.as_operand(weights, dout))
+        pipeline.scheduling_barrier(pipes.streamed, count)
+        gradient = factors * (warpgroup_mma_wait(0, (dweights,)) - delta)
+        if len(outputs) > 1:
+            weights = wgmma.unpack_operand(packed, dout)
+    else:
+        signed = select(run(CALL.dropout, of_dropout, coords, weights)[0], weights, -weights)
+        pipeline.scheduling_barrier(pipes.streamed, count)
+        weights = gl.maximum(signed, 0.0)
+        dscores = weights * CALL.dropout_scale * warpgroup_mma_wait(0, (dweights,)) - gl.abs(signed) * delta
+        gradient = through_score_function(dscores, outputs[1:], is_seen, CALL.guards_derivative)
+    return slot, weights, gradient
 
 
 @gluon.jit

@@ -5,7 +5,8 @@ issues two WGMMAs, `q @ k.T` for its own tile and `weights @ v` for the previous
 second runs. The overlap continues across tile rows: the first step of one finishes the one before it.
 
 The queries stay in registers. The ptxas bug that `hopper_backward` describes cannot reuse those registers for the
-weights here, because both WGMMAs are in flight together. A test reads the machine code to be sure.
+weights here, because both WGMMAs are in flight together. A test reads the machine code to be sure. If a function needs
+those registers, the config has two resident stages, and the queries stay in shared memory.
 """
 
 from triton.experimental import gluon
@@ -13,7 +14,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from jbs_kernels.attention.forward import finalize_softmax, from_base_2, online_softmax
-from jbs_kernels.attention.hopper_mask import apply_mask, report_nan, step_coords, warpgroup_coords
+from jbs_kernels.attention.hopper_mask import (
+    apply_mask,
+    function_values,
+    report_nan,
+    select,
+    step_coords,
+    warpgroup_coords,
+)
 from jbs_kernels.attention.hopper_producer import (
     Pipelines,
     Step,
@@ -24,7 +32,7 @@ from jbs_kernels.attention.hopper_producer import (
     run_warps,
     tma_coords,
 )
-from jbs_kernels.attention.scores import apply_dropout, score_function
+from jbs_kernels.attention.scores import run, score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import store_per_query
 from jbs_kernels.hopper import pipeline, wgmma
@@ -81,8 +89,10 @@ def _consumer(
     while previous.work_index >= 0:
         work = next_work_tile(pipes, rows_done, WARPGROUP)
         slot = pipeline.consumer_wait(pipes.resident, rows_done, work.work_index >= 0)
-        q = resident_tile(pipes, 0, slot, WARPGROUP, CONFIG).load(wgmma.operand_layout(CONFIG.block_n))
-        pipeline.consumer_release(pipes.resident, slot)
+        q = resident_tile(pipes, 0, slot, WARPGROUP, CONFIG)
+        if CONFIG.num_resident_stages == 1:
+            q = q.load(wgmma.operand_layout(CONFIG.block_n))
+            pipeline.consumer_release(pipes.resident, slot)
         operands = q, pipes, inputs, work
         state = acc, weights, zeros - float("inf"), zeros
         acc, weights, _, first_max, first_sum = _step(
@@ -96,6 +106,8 @@ def _consumer(
                 (acc, weights, row_max, row_sum), operands, step, True, True, WARPGROUP, CALL, CONFIG
             )
             acc = wgmma.rescale_rows(acc, rescale)
+        if CONFIG.num_resident_stages > 1:
+            pipeline.consumer_release(pipes.resident, slot)
         count += gl.maximum(work.steps, 1)
         rows_done += 1
         previous = work
@@ -131,16 +143,24 @@ def _step(
     if CONFIG.block_m > WGMMA_M:
         pipeline.ping_pong_arrive(WARPGROUP)
 
-    scores = warpgroup_mma_wait(1, (scores,))
-    pipeline.consumer_release(pipes.streamed, k_slot)
     # A step whose result is discarded has no tile, so its functions are kept from reading outside their arrays.
     coords = step_coords(
-        work, Step(step.batch_head, gl.where(work.steps > 0, step.n_start, 0), step.is_masked), scores, CALL
+        work, Step(step.batch_head, gl.where(work.steps > 0, step.n_start, 0), step.is_masked), CONFIG.block_n, CALL
     )
-    scores = score_function(scores, inputs, coords, CALL)[0]
-    scores = apply_mask(scores, inputs, work, Step(step.batch_head, step.n_start, step.is_masked & has_keys), CALL)
-    probs, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, CALL, True, RESCALE_THRESHOLD)
-    probs = apply_dropout(probs, inputs, coords, CALL)
+    of_score, of_dropout = function_values(pipes, k_slot, inputs, work, coords, CALL)
+    scores = warpgroup_mma_wait(1, (scores,))
+    pipeline.consumer_release(pipes.streamed, k_slot)
+    step = Step(step.batch_head, step.n_start, step.is_masked & has_keys)
+    # Where the step needs no mask, a branch of its own lets the maxima be taken while the score function still runs.
+    if CALL.score is not None and CALL.schedule.masked_spans > 0 and not step.is_masked:
+        scores = score_function(scores, of_score, coords, CALL)[0]
+        tile_max = gl.max(scores, 1)
+    else:
+        scores = apply_mask(score_function(scores, of_score, coords, CALL)[0], inputs, work, step, CALL)
+        tile_max = gl.max(scores, 1)
+    probs, rescale, row_max, row_sum = online_softmax(scores, tile_max, row_max, row_sum, CALL, True, RESCALE_THRESHOLD)
+    if CALL.dropout is not None:
+        probs = select(run(CALL.dropout, of_dropout, coords, probs)[0], probs, 0.0)
     pipeline.scheduling_barrier(pipes.streamed_v, count - 1, has_values)
     acc = warpgroup_mma_wait(0, (acc,))
     pipeline.consumer_release(pipes.streamed_v, v_slot, has_values)

@@ -1,10 +1,11 @@
-"""Masking and NaN reporting for the consumer warpgroups of Hopper's attention kernels."""
+"""Coordinates, masking, function arrays and NaN reporting for the consumer warpgroups of Hopper's attention kernels."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jbs_kernels.attention.hopper_producer import Step, WorkTile
+from jbs_kernels.attention.hopper_producer import Pipelines, Step, WorkTile
 from jbs_kernels.attention.mask import visible
+from jbs_kernels.attention.scores import read_arrays
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import TileCoords
 from jbs_kernels.hopper.wgmma import WGMMA_M, accumulator_layout
@@ -22,14 +23,14 @@ def warpgroup_coords(
     # index in a register for the whole kernel.
     first = _opaque(n_start + (lanes & 6))
     n_tokens = gl.max_contiguous(gl.multiple_of(first & (6 - COLUMNS) | lanes & -7, 2), 2)[None, :]
-    # A thread's two rows are 8 apart, as are its pairs of columns, so it meets most distances twice. Writing each as one
-    # register plus a constant lets the compiler see that, and do a distance's work once.
+    # A thread's two rows are 8 apart, as are its pairs of columns, so it meets most distances twice. Writing each as
+    # one register plus a constant lets the compiler see that, and do a distance's work once.
     ahead = _opaque((work.start + (m_lanes & -9))[:, None] - first[None, :])
     steps = (m_lanes & 8)[:, None] - (lanes & -7)[None, :]
     if CALL.schedule.kv_major:
-        coords = TileCoords(batch_head, batch_head, n_start, work.start, n_tokens, m_tokens, _opaque(-ahead) - steps)
+        coords = TileCoords(batch_head, batch_head, n_start, work.start, n_tokens, m_tokens, (_opaque(-ahead), -steps))
     else:
-        coords = TileCoords(batch_head, batch_head, work.start, n_start, m_tokens, n_tokens, ahead + steps)
+        coords = TileCoords(batch_head, batch_head, work.start, n_start, m_tokens, n_tokens, (ahead, steps))
     return coords
 
 
@@ -39,9 +40,25 @@ def _opaque(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def step_coords(work: WorkTile, step: Step, scores: gl.tensor, CALL: gl.constexpr) -> TileCoords:
+def step_coords(work: WorkTile, step: Step, COLUMNS: gl.constexpr, CALL: gl.constexpr) -> TileCoords:
     batch_head = step.batch_head if CALL.schedule.num_summed > 1 else work.matrix
-    return warpgroup_coords(work, batch_head, step.n_start, scores.shape[1], CALL)
+    return warpgroup_coords(work, batch_head, step.n_start, COLUMNS, CALL)
+
+
+@gluon.jit
+def function_values(
+    pipes: Pipelines, slot: gl.tensor, inputs: Inputs, work: WorkTile, coords: TileCoords, CALL: gl.constexpr
+) -> gl.tuple:
+    """What the score function and dropout read for a tile. A step calls this while `q @ k.T` runs."""
+    values = read_arrays(CALL.score, inputs.score, coords)
+    if CALL.staged is not None:  # It replaces the load from global memory, which the compiler then drops.
+        tiles = pipes.streamed_tiles[len(pipes.streamed_tiles) - 1]
+        CONSUMERS: gl.constexpr = tiles.shape[0] // pipes.streamed_tiles[0].shape[0]
+        tile = tiles.index(slot * CONSUMERS + (work.start // WGMMA_M & CONSUMERS - 1))
+        if CALL.schedule.kv_major:
+            tile = tile.permute((1, 0))
+        values = values[: CALL.staged] + (tile.load(accumulator_layout(tile.shape[1])),) + values[CALL.staged + 1 :]
+    return values, read_arrays(CALL.dropout, inputs.dropout, coords)
 
 
 @gluon.jit
@@ -49,11 +66,15 @@ def apply_mask(scores: gl.tensor, inputs: Inputs, work: WorkTile, step: Step, CA
     """Sets the scores that the mask hides to -inf, if the producer warp marked this step as needing it."""
     if CALL.schedule.masked_spans > 0:
         if step.is_masked:
-            is_visible = visible(inputs, step_coords(work, step, scores, CALL), CALL)
-            # This is one select in PTX, because `where` would become one for each condition of the mask.
-            SELECT: gl.constexpr = "selp.f32 $0, $1, 0fFF800000, $2;"
-            scores = gl.inline_asm_elementwise(SELECT, "=f,f,b", [scores, is_visible], gl.float32, True, 1)
+            is_visible = visible(inputs, step_coords(work, step, scores.shape[1], CALL), CALL)
+            scores = select(is_visible, scores, float("-inf"))
     return scores
+
+
+@gluon.jit
+def select(condition: gl.tensor, a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """`where` on float32, as one instruction. LLVM would split it by condition, or move it past a rounding."""
+    return gl.inline_asm_elementwise("selp.f32 $0, $1, $2, $3;", "=f,f,f,b", [a, b, condition], gl.float32, True, 1)
 
 
 @gluon.jit

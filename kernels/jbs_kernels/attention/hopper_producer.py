@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from jbs_kernels.attention.hopper_prefetch import prefetch
+from jbs_kernels.attention.hopper_prefetch import prefetch_mask
 from jbs_kernels.attention.main_loop import loop_range_of, tile_at, tile_row_of
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.common.access import batch_index
@@ -50,23 +50,25 @@ class Pipelines(NamedTuple):
     resident_tiles: gl.tuple  # for each resident array, one tile for each slot and warpgroup
     streamed: pipeline.Pipeline
     streamed_v: pipeline.Pipeline  # used only by the forward pass, which holds v one step longer than k
-    streamed_tiles: gl.tuple  # (k, v) or, if kv_major, (q, dout, rows of lse and delta)
+    streamed_tiles: gl.tuple  # (k, v) or, if kv_major, (q, dout, rows of lse and delta); then any staged bias
     step_info: gl.shared_memory_descriptor  # the `Step` of each slot of `streamed`, as two integers
 
 
 @gluon.jit
-def new_pipelines(resident: gl.tuple, streamed: gl.tuple, CONFIG: gl.constexpr) -> Pipelines:
+def new_pipelines(resident: gl.tuple, streamed: gl.tuple, CALL: gl.constexpr, CONFIG: gl.constexpr) -> Pipelines:
     """Allocates the pipelines, given the TMA descriptors of the resident and the streamed arrays."""
     CONSUMERS: gl.constexpr = CONFIG.block_m // WGMMA_M
     resident_tiles: gl.tuple = ()
     for index in gl.static_range(len(resident)):
         resident_tiles = resident_tiles + (new_tiles(CONFIG.num_resident_stages * CONSUMERS, resident[index]),)
     streamed_tiles: gl.tuple = (new_tiles(CONFIG.num_stages, streamed[0]), new_tiles(CONFIG.num_stages, streamed[1]))
-    if len(streamed) > 2:
+    if CALL.schedule.kv_major:
         ROWS: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)
         streamed_tiles = streamed_tiles + (
             gl.allocate_shared_memory(gl.float32, [2 * CONFIG.num_stages, CONFIG.block_n], ROWS),
         )
+    if CALL.staged is not None:
+        streamed_tiles = streamed_tiles + (new_tiles(CONFIG.num_stages * CONSUMERS, streamed[len(streamed) - 1]),)
     return Pipelines(
         pipeline.new_mailbox(4, CONSUMERS + 1),
         pipeline.new_pipeline(CONFIG.num_resident_stages, CONSUMERS),
@@ -94,7 +96,7 @@ def run_warps(
     Each warpgroup runs `CONSUMER(pipes, inputs, outputs, WARPGROUP, CALL, CONFIG)`. The last two lists that
     `warp_specialize` takes are the warps, and the registers per thread, of each partition after the first.
     """
-    inputs, pipes = Inputs(*raw_inputs), new_pipelines(resident, streamed, CONFIG)
+    inputs, pipes = Inputs(*raw_inputs), new_pipelines(resident, streamed, CALL, CONFIG)
     if CONFIG.block_m > WGMMA_M:
         gl.warp_specialize(
             [
@@ -215,11 +217,10 @@ def _producer_warp(
                 is_masked = i // SCHED.loop_heads < (spans[SCHED.masked_spans - 1][0] if SCHED.masked_spans > 0 else 0)
                 step = Step(first_head + i % SCHED.loop_heads, tile * CONFIG.block_n, is_masked)
                 tile = tile_at(inputs, spans, first_head, (i + 1) // SCHED.loop_heads, SCHED)
-                if CALL.schedule.kv_major:
-                    prefetch(inputs, step.batch_head, step.n_start, work.start, is_masked, CALL)
-                else:
-                    prefetch(inputs, step.batch_head, work.start, step.n_start, is_masked, CALL)
-                _load_stage(pipes, streamed, count, step, CALL)
+                if is_masked:
+                    corner = (step.n_start, work.start) if SCHED.kv_major else (work.start, step.n_start)
+                    prefetch_mask(inputs, step.batch_head, corner, CALL)
+                _load_stage(pipes, streamed, count, step, work.start, CALL, CONFIG)
                 count += 1
                 steps_left -= 1
                 pipeline.consumer_release(pipes.work_tiles.pipeline, 0, steps_left == LOOKAHEAD_STEPS)
@@ -228,19 +229,31 @@ def _producer_warp(
 
 
 @gluon.jit
-def _load_stage(pipes: Pipelines, streamed: gl.tuple, count: gl.tensor, step: Step, CALL: gl.constexpr) -> None:
+def _load_stage(
+    pipes: Pipelines,
+    streamed: gl.tuple,
+    count: gl.tensor,
+    step: Step,
+    m_start: gl.tensor,
+    CALL: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
     """Fills the next slot of the streamed pipeline with a step's tiles and its `Step`.
 
-    `streamed` holds the descriptors of (k, v) or, if kv_major, of (q, dout, statistics).
+    `streamed` holds the descriptors of (k, v) or, if kv_major, of (q, dout, statistics), and then that of any staged
+    bias.
     """
     FIRST_BYTES: gl.constexpr = streamed[0].block_type.nbytes
     SECOND_BYTES: gl.constexpr = streamed[1].block_type.nbytes
-    STATISTICS_BYTES: gl.constexpr = 2 * streamed[2].block_type.nbytes if len(streamed) > 2 else 0
+    STATISTICS_BYTES: gl.constexpr = 2 * streamed[2].block_type.nbytes if CALL.schedule.kv_major else 0
+    CONSUMERS: gl.constexpr = CONFIG.block_m // WGMMA_M
+    LAST: gl.constexpr = len(streamed) - 1
+    BIAS_BYTES: gl.constexpr = 0 if CALL.staged is None else CONSUMERS * streamed[LAST].block_type.nbytes
     slot = pipeline.producer_acquire(pipes.streamed, count)
     pipeline.write_scalar(pipes.step_info, 2 * slot, step.n_start + step.is_masked)
     pipeline.write_scalar(pipes.step_info, 2 * slot + 1, step.batch_head)
     barrier = pipeline.producer_expect(
-        pipes.streamed, slot, FIRST_BYTES if CALL.dout is None else FIRST_BYTES + SECOND_BYTES + STATISTICS_BYTES
+        pipes.streamed, slot, FIRST_BYTES + BIAS_BYTES + (0 if CALL.dout is None else SECOND_BYTES + STATISTICS_BYTES)
     )
     tma.async_load(
         streamed[0],
@@ -248,6 +261,14 @@ def _load_stage(pipes: Pipelines, streamed: gl.tuple, count: gl.tensor, step: St
         barrier,
         pipes.streamed_tiles[0].index(slot),
     )
+    if CALL.staged is not None:
+        matrix = batch_index(step.batch_head, CALL.score.arrays[CALL.staged].batch_map)
+        for warpgroup in gl.static_range(CONSUMERS):
+            first = m_start + warpgroup * WGMMA_M
+            corner = (matrix, step.n_start, first) if CALL.schedule.kv_major else (matrix, first, step.n_start)
+            tma.async_load(
+                streamed[LAST], corner, barrier, pipes.streamed_tiles[LAST].index(slot * CONSUMERS + warpgroup)
+            )
     if CALL.dout is None:
         barrier = pipeline.producer_expect(
             pipes.streamed_v, pipeline.producer_acquire(pipes.streamed_v, count), SECOND_BYTES
@@ -258,7 +279,7 @@ def _load_stage(pipes: Pipelines, streamed: gl.tuple, count: gl.tensor, step: St
         barrier,
         pipes.streamed_tiles[1].index(slot),
     )
-    if len(streamed) > 2:
+    if CALL.schedule.kv_major:
         for row in gl.static_range(2):
             tma_at = 2 * batch_index(step.batch_head, CALL.statistics[1]) + row, step.n_start
             tma.async_load(streamed[2], tma_at, barrier, pipes.streamed_tiles[2].index(2 * slot + row))

@@ -53,7 +53,7 @@ def _term_holds(raw_term: tl.tuple, coords: TileCoords, TERM: tl.constexpr, CALL
     for index in tl.static_range(len(TERM.bitmaps)):
         holds &= _bitmap_bits(term.bitmaps[index], coords, TERM.bitmaps[index], CALL)
     for index in tl.static_range(len(TERM.functions)):
-        holds &= evaluate(TERM.functions[index], term.functions[index], coords, rows)[0]
+        holds &= evaluate(TERM.functions[index], term.functions[index], coords)
     for index in tl.static_range(len(TERM.excluded)):
         holds &= ~_term_holds(term.excluded[index], coords, TERM.excluded[index], CALL)
     return holds

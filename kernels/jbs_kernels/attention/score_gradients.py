@@ -1,7 +1,7 @@
 """The gradients of the arrays that the score function reads. These kernels run only if such a gradient is wanted.
 
-After the score, their `CALL.score` gives two outputs for each array: the score's derivative, and the index if the array is a table.
-Every result has the same bits on every run:
+After the score, their `CALL.score` gives two outputs for each array: the score's derivative, and the index if the array
+is a table. Every result has the same bits on every run:
 
 | The array has an entry for each | How its gradient is summed |
 |---|---|
@@ -26,10 +26,10 @@ from jbs_kernels.common.access import block_origin, in_bounds, offsets
 def attention_dparams_kernel(
     raw_inputs: tl.tuple, scales: tl.tuple, results: tl.tuple, CALL: tl.constexpr, CONFIG: tl.constexpr
 ) -> None:
-    """Adds to the zeroed `results`, which has (sums for each resident token, a `specs.Gradient`'s array) for each gradient.
+    """Adds to the zeroed `results`, which has (sums for each resident token, another array) for each gradient.
 
-    Each matrix has `CALL.schedule.workers` programs, which take its tile rows in turn. `scales` is empty, except in the pass that
-    adds to tables. The caller multiplies the results by `CALL.scale`.
+    Each matrix has `CALL.schedule.workers` programs, which take its tile rows in turn. `scales` is empty, except in the
+    pass that adds to tables. The caller multiplies the results by `CALL.scale`.
     """
     SCHED: tl.constexpr = CALL.schedule
     LENGTH: tl.constexpr = CALL.k.length if SCHED.kv_major else CALL.q.length
@@ -86,26 +86,26 @@ def _step(
 
 @triton.jit
 def _add_diagonals(sums_ptr: tl.tensor, gradient: tl.tensor, coords: TileCoords, X: tl.constexpr) -> None:
-    """Rotates each row so that a diagonal becomes a column, and sums the columns. `block_m` is a multiple of `block_n`.
+    """Rotates each row so that a diagonal becomes a column, and sums the columns. The tile is square.
 
     The sums are added `block_n` at a time at multiples of `block_n`, so one thread makes all the additions to an entry.
     """
-    M: tl.constexpr = gradient.shape[0]
     N: tl.constexpr = gradient.shape[1]
     lanes = tl.arange(0, N)
-    differences = tl.arange(0, M)[:, None] - lanes[None, :]
+    differences = lanes[:, None] - lanes[None, :]
     rotated = tl.gather(gradient, differences & (N - 1), 1)
     first_ptr = sums_ptr + tl.program_id(0).to(tl.int64) * X.length + (X.origin + coords.q_start - coords.kv_start)
-    for turn in tl.static_range(-1, M // N):
-        diagonals = tl.sum(tl.where(differences & -N == turn * N, rotated, 0.0), 0)
-        tl.atomic_add(first_ptr + turn * N + lanes, diagonals, sem="relaxed", scope="cta")
+    is_below = differences >= 0
+    above, below = tl.sum(tl.join(tl.where(is_below, 0.0, rotated), tl.where(is_below, rotated, 0.0)), 0).split()
+    tl.atomic_add(first_ptr - N + lanes, above, sem="relaxed", scope="cta")
+    tl.atomic_add(first_ptr + lanes, below, sem="relaxed", scope="cta")
 
 
 @triton.jit
 def _measure(
     flags_ptr: tl.tensor, gradient: tl.tensor, places: tl.tensor, coords: TileCoords, X: tl.constexpr
 ) -> tl.tensor:
-    """Sums the sizes of each row's finite gradients. An entry of the table that gets any other is set to NaN in `flags_ptr`."""
+    """Sums the sizes of each row's finite gradients. Any other gradient sets its entry of `flags_ptr` to NaN."""
     is_finite = tl.abs(gradient) < float("inf")
     if tl.min(is_finite.to(tl.int32)) == 0:
         tl.store(matrix_of(flags_ptr, X.batch_map, coords.batch_head, X.length) + places, float("nan"), mask=~is_finite)

@@ -12,12 +12,24 @@ from jbs_kernels.common.access import find_slot, in_bounds, offsets, panel_index
 
 
 @triton.jit
-def evaluate(FUNCTION: tl.constexpr, arrays: tl.tuple, coords: TileCoords, products: tl.tensor) -> tl.tuple:
-    """The outputs of a `specs.Function`. Each broadcasts to the tile."""
+def evaluate(FUNCTION: tl.constexpr, arrays: tl.tuple, coords: TileCoords) -> tl.tensor:
+    """The boolean result of a `specs.Function` that does not use `q . k`. It broadcasts to the tile."""
+    return run(FUNCTION, read_arrays(FUNCTION, arrays, coords), coords, coords.rows)[0]
+
+
+@triton.jit
+def read_arrays(FUNCTION: tl.constexpr, arrays: tl.tuple, coords: TileCoords) -> tl.tuple:
+    """What `run` needs of each array. A kernel may call this early, to hide the latency."""
     values: tl.tuple = ()
-    for index in tl.static_range(len(FUNCTION.arrays)):
+    for index in tl.static_range(len(arrays)):
         values = values + (_read(arrays[index], FUNCTION.arrays[index], coords),)
-    return FUNCTION.compiled(products, coords.rows, coords.columns, coords.distances, values)
+    return values
+
+
+@triton.jit
+def run(FUNCTION: tl.constexpr, values: tl.tuple, coords: TileCoords, products: tl.tensor) -> tl.tuple:
+    distances = coords.distances[0] + coords.distances[1]
+    return FUNCTION.compiled(products, coords.rows, coords.columns, distances, values)
 
 
 @triton.jit
@@ -35,13 +47,13 @@ def _read(array: tl.tensor, X: tl.constexpr, coords: TileCoords) -> tl.tensor:
         elif X.kind == "column":
             value = tl.load(value + coords.columns)
         elif X.kind == "distance":
-            value = tl.load(value + X.origin + coords.distances)
+            value = tl.load(value + X.origin + coords.distances[0] + coords.distances[1])
     return value
 
 
 @triton.jit
 def _entries(array: tl.tensor, X: tl.constexpr, batch_heads: tl.tensor, coords: TileCoords) -> tl.tensor:
-    """Loads a tile of a matrix, such as a bias. A sparse one comes with its block CSR indices, and an absent block gives 0."""
+    """Loads a tile of a matrix, such as a bias. A sparse one is (blocks, CSR), and an absent block gives 0."""
     rows, columns = coords.rows, coords.columns
     exists = in_bounds(X, rows, columns)
     if X.sparse:
@@ -52,16 +64,18 @@ def _entries(array: tl.tensor, X: tl.constexpr, batch_heads: tl.tensor, coords: 
         columns -= coords.kv_start // X.block_columns * X.block_columns
     else:
         data_ptr, slot = array, 0
-    return tl.load(data_ptr + offsets(X, panel_index(X, batch_heads, slot), rows, columns), mask=exists, other=0)
+    return tl.load(
+        data_ptr + offsets(X, panel_index(X, batch_heads, slot), rows, 0 * rows) + columns, mask=exists, other=0
+    )
 
 
 @triton.jit
-def score_function(products: tl.tensor, inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tuple:
-    """Turns a tile of `q . k` into the scores divided by `CALL.scale`. Any derivatives that the kernel needs follow them."""
+def score_function(products: tl.tensor, values: tl.tuple, coords: TileCoords, CALL: tl.constexpr) -> tl.tuple:
+    """Turns a tile of `q . k` into the scores divided by `CALL.scale`. Any derivatives follow them."""
     if CALL.score is None:
         outputs: tl.tuple = (products,)
     else:
-        outputs = evaluate(CALL.score, inputs.score, coords, products)
+        outputs = run(CALL.score, values, coords, products)
         outputs = (tl.broadcast(outputs[0], products)[0],) + outputs[1:]
     return outputs
 
@@ -79,5 +93,5 @@ def scaled(unscaled: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
 def apply_dropout(values: tl.tensor, inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tensor:
     """Zeroes the entries that dropout drops."""
     if CALL.dropout is not None:
-        values = tl.where(evaluate(CALL.dropout, inputs.dropout, coords, values)[0], values, 0.0)
+        values = tl.where(evaluate(CALL.dropout, inputs.dropout, coords), values, 0.0)
     return values

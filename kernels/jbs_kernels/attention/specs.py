@@ -195,6 +195,7 @@ class Call:
     sinks: BatchMap | None
     may_overflow: bool
     precision: str
+    staged: int | None  # the number of the score function's matrix that Hopper's producer warp loads, if there is one
     gradients: tuple[Gradient, ...] = ()
 
     @property

@@ -18,7 +18,7 @@ class TileCoords(NamedTuple):
     kv_start: tl.tensor
     rows: tl.tensor  # [block_m, 1], or [1, block_n] if kv_major
     columns: tl.tensor  # [1, block_n], or [block_m, 1] if kv_major
-    distances: tl.tensor  # rows - columns
+    distances: tl.tuple  # two terms whose sum is `rows - columns`
 
 
 @triton.jit
@@ -43,9 +43,9 @@ def tile_coords(
         batch_heads = tl.where(is_head, batch_head + m_offsets % CONFIG.pack_gqa, batch_head)
         m_tokens = tl.where(is_head, m_offsets // CONFIG.pack_gqa, CALL.q.length)
     if CALL.schedule.kv_major:
-        coords = TileCoords(batch_head, batch_heads, n_start, m_start, n_tokens, m_tokens, n_tokens - m_tokens)
+        coords = TileCoords(batch_head, batch_heads, n_start, m_start, n_tokens, m_tokens, (n_tokens, -m_tokens))
     else:
-        coords = TileCoords(batch_head, batch_heads, m_start, n_start, m_tokens, n_tokens, m_tokens - n_tokens)
+        coords = TileCoords(batch_head, batch_heads, m_start, n_start, m_tokens, n_tokens, (m_tokens, -n_tokens))
     return coords
 
 

@@ -1,4 +1,4 @@
-"""Turns source code that `jbs.launch.emitter` wrote into a device function, and has the helpers that such code calls."""
+"""Turns source code that `jbs.launch.emitter` wrote into a device function, and has the helpers that it calls."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ from triton.language.extra import libdevice
 
 @functools.cache
 def device_function(source: str) -> Any:
-    """The function that `source` defines under the name `function`. Triton tells functions apart by name, so it is renamed."""
+    """What `source` defines as `function`. It is renamed, because Triton tells functions apart by name."""
     name = f"function_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     source, path = source.replace("def function(", f"def {name}("), f"<{name}>"
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)  # Triton reads the source back.
