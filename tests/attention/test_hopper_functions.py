@@ -58,6 +58,24 @@ def test_the_built_in_terms(rng, tiles):
     check_fast(qkv, *RandomMasks(rng, shape, (2,), q_offset=options["q_offset"])("causal"), **options)
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("softcap", [20.0, 60.0, 200.0])
+def test_scores_that_span_the_whole_cap(rng, softcap, is_causal):
+    """Some queries meet the highest scores only after the lowest, some before, and some never."""
+    _, (q, k, v) = inputs(rng, "whole")
+    q.values[..., 0], k.values[..., 0] = rng.choice([-64, 64], q.values.shape[:-1]), -softcap
+    k.values[0, 130:250, :, 0] = softcap
+    visible = np.tri(384, 512, dtype=bool) | (not is_causal)
+
+    def ours(v):
+        return jbs.attention(q.values, k.values, v, is_causal=is_causal, softcap=softcap)
+
+    def reference(v):
+        return dense_attention(q.values.astype(v.dtype), k.values.astype(v.dtype), v, visible, softcap=softcap)[0]
+
+    check_rounded(ours, reference, v, transform=on(ATTENTION - {"attention_dq"}))
+
+
 @pytest.mark.parametrize("tiles", SHAPES)
 @pytest.mark.parametrize(("batch", "dtype"), [((4,), "bfloat16"), ((2, 1), "float32")], ids=str)
 def test_a_dense_bias(rng, tiles, batch, dtype):

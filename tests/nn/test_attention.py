@@ -79,6 +79,18 @@ def test_masks(build, own, given, visible):
     assert_same(actual, jax.jit(with_gradients(lambda x: theirs(x, mask=dense)))(X))
 
 
+@pytest.mark.slow
+def test_a_score_function(rng):
+    def score_mod(score, b, h, i, j):
+        return jnp.where(i - j > h, score, 2 * score)
+
+    check_rounded(
+        attention_fn(score_mod=score_mod),
+        lambda *qkv: dense_attention(*qkv, score_mod=score_mod)[0],
+        *tokens(rng, (20, 20)),
+    )
+
+
 def test_is_causal_and_grouped_heads():
     ours, theirs = in_nnx(attention_fn=attention_fn(), num_kv_heads=1), in_nnx(num_kv_heads=1)
     assert_same(ours(X, is_causal=True), theirs(X, mask=(DISTANCE >= 0)[None, None]))

@@ -136,6 +136,14 @@ def test_a_large_batch_shows_its_first_matrices(rng, batch, count, last):
     assert f"{count} of {np.prod(batch)} matrices" in ax.get_legend().get_title().get_text()
 
 
+@pytest.mark.slow
+def test_a_mask_function_for_each_head_at_given_positions():
+    mask = masks.from_mod(lambda b, h, i, j: j < 16 * (h + 1))
+    panels = jbs.plot(mask, shape=(16, 64), block=16, heads=2, kv_positions=np.arange(64) % 32)
+    legend = panels[0].figure.axes[0].get_legend()
+    assert [label.get_text() for label in legend.get_texts()] == ["6 full", "2 empty"]
+
+
 @pytest.mark.quick(shape=(1, 1))
 @pytest.mark.parametrize("shape", [(0, 40), (40, 0), (1, 1)])
 def test_degenerate_shapes(shape):

@@ -116,6 +116,13 @@ def test_random_softmax(shape, block, causal, dynamic, seed):
     check_softmax(rng, Pattern.random(rng, shape, block, dynamic=dynamic), causal=causal)
 
 
+@pytest.mark.slow
+def test_a_mask_function_counts_the_batch_and_heads():
+    x = jbs.to_sparse(jnp.zeros((2, 3, 16, 16)), jbs.Layout.full((16, 16), 16))
+    weights = jbs.to_dense(jbs.softmax(x, where=jbs.masks.from_mod(lambda b, h, i, j: j == 3 * b + h)))
+    assert_close(weights, np.broadcast_to(np.eye(6, 16).reshape(2, 3, 1, 16), weights.shape))
+
+
 def test_the_maximum_of_negative_rows_over_two_blocks():
     scores = np.full((16, 32), -4, np.float32)
     scores[0], scores[0, 20], scores[1, 20] = np.finfo(np.float32).min, -0.0, -1

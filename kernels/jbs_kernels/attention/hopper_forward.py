@@ -35,12 +35,15 @@ from jbs_kernels.attention.hopper_producer import (
 from jbs_kernels.attention.scores import run, score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import store_per_query
+from jbs_kernels.common.constants import LOG2_E
 from jbs_kernels.hopper import pipeline, wgmma
 from jbs_kernels.hopper.wgmma import WGMMA_M
 
 # `row_max` changes only when a score exceeds it by this many powers of 2, so that most steps do not rescale `acc`.
 # A weight that dwarfs the others is still exactly 1.
 RESCALE_THRESHOLD = gl.constexpr(2)
+# Under a soft cap, `row_max` lags the cap by at most this many powers of 2, which bfloat16 weights have the range for.
+CAP_HEADROOM = gl.constexpr(80)
 
 
 @gluon.jit
@@ -96,14 +99,14 @@ def _consumer(
         operands = q, pipes, inputs, work
         state = acc, weights, zeros - float("inf"), zeros
         acc, weights, _, first_max, first_sum = _step(
-            state, operands, count, work.work_index >= 0, rows_done > 0, WARPGROUP, CALL, CONFIG
+            state, operands, count, work.work_index >= 0, rows_done > 0, True, WARPGROUP, CALL, CONFIG
         )
         if rows_done > 0:
             _store((acc, row_max, row_sum), inputs, previous, outputs, WARPGROUP, CALL)
         acc, row_max, row_sum = wgmma.new_accumulator(CALL.v.padded_dim), first_max, first_sum
         for step in range(count + 1, count + work.steps):
             acc, weights, rescale, row_max, row_sum = _step(
-                (acc, weights, row_max, row_sum), operands, step, True, True, WARPGROUP, CALL, CONFIG
+                (acc, weights, row_max, row_sum), operands, step, True, True, False, WARPGROUP, CALL, CONFIG
             )
             acc = wgmma.rescale_rows(acc, rescale)
         if CONFIG.num_resident_stages > 1:
@@ -121,6 +124,7 @@ def _step(
     count: gl.tensor,
     has_keys: gl.tensor,
     has_values: gl.tensor,
+    IS_FIRST: gl.constexpr,
     WARPGROUP: gl.constexpr,
     CALL: gl.constexpr,
     CONFIG: gl.constexpr,
@@ -152,12 +156,13 @@ def _step(
     pipeline.consumer_release(pipes.streamed, k_slot)
     step = Step(step.batch_head, step.n_start, step.is_masked & has_keys)
     # Where the step needs no mask, a branch of its own lets the maxima be taken while the score function still runs.
+    # Under a soft cap no weight can overflow, so only the first step and the masked ones take the maxima at all.
     if CALL.score is not None and CALL.schedule.masked_spans > 0 and not step.is_masked:
         scores = score_function(scores, of_score, coords, CALL)[0]
-        tile_max = gl.max(scores, 1)
+        tile_max = _tile_max(scores, row_max, CALL, IS_FIRST)
     else:
         scores = apply_mask(score_function(scores, of_score, coords, CALL)[0], inputs, work, step, CALL)
-        tile_max = gl.max(scores, 1)
+        tile_max = _tile_max(scores, row_max, CALL, IS_FIRST or CALL.schedule.masked_spans > 0)
     probs, rescale, row_max, row_sum = online_softmax(scores, tile_max, row_max, row_sum, CALL, True, RESCALE_THRESHOLD)
     if CALL.dropout is not None:
         probs = select(run(CALL.dropout, of_dropout, coords, probs)[0], probs, 0.0)
@@ -165,6 +170,16 @@ def _step(
     acc = warpgroup_mma_wait(0, (acc,))
     pipeline.consumer_release(pipes.streamed_v, v_slot, has_values)
     return acc, wgmma.pack_operand(wgmma.as_operand(probs, v)), rescale, row_max, row_sum
+
+
+@gluon.jit
+def _tile_max(scores: gl.tensor, row_max: gl.tensor, CALL: gl.constexpr, IS_EXACT: gl.constexpr) -> gl.tensor:
+    """Each row's largest score or, under a soft cap, the least value from which no score's weight is too large."""
+    if CALL.is_capped and not IS_EXACT:
+        largest = gl.full_like(row_max, max(1 - CAP_HEADROOM / (CALL.scale * LOG2_E), -1))
+    else:
+        largest = gl.max(scores, 1)
+    return largest
 
 
 @gluon.jit
