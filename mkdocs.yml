@@ -84,6 +84,7 @@ nav:
   - Internals:
       - internals/index.md
       - internals/attention.md
+      - internals/functions.md
       - internals/kernels.md
       - internals/hopper.md
       - internals/development.md
