@@ -17,8 +17,19 @@ import numpy as np
 from jbs.base import checks, sharding
 from jbs.base.checks import Pair, Shape
 from jbs.expressions.builder import Builder
-from jbs.expressions.lookup import look_up
-from jbs.expressions.program import ARITHMETIC, LEAVES, Function, Node, evaluate, kind_of, needed, widened
+from jbs.expressions.gather import gather
+from jbs.expressions.program import (
+    ARITHMETIC,
+    ELEMENTARY,
+    LEAVES,
+    Function,
+    Node,
+    apply,
+    evaluate,
+    kind_of,
+    needed,
+    widened,
+)
 
 # Lengths, offsets and positions stay below this, so that a position plus a window's reach fits int32.
 MAX_POSITION = 2**29
@@ -96,6 +107,9 @@ class Binder(Builder):
         rest = [axis for axis in range(array.ndim) if fixed[axis] is None and axis not in along.values()]
         if rest:
             rest = sorted(rest + [along.pop(index) for index in (self.row, self.column) if index in along])
+        sharded = {axis for axis, mesh_axes in enumerate(sharding.spec_of(array)) if mesh_axes}
+        if not sharded <= {along.get(self.b), along.get(self.h)}:
+            array = sharding.gathered(array)
         starts = [int(x or 0) for x in fixed]
         limits = [size if x is None else int(x) + 1 for x, size in zip(fixed, array.shape, strict=True)]
         for index, axis in along.items():
@@ -176,10 +190,28 @@ def _computed(function: Function, shape: Pair) -> list[jax.Array]:
         return jax.lax.broadcasted_iota(jnp.int32, *(((queries, 1), 0) if node.op == "row" else ((1, keys), 1)))
 
     with jax.numpy_rank_promotion("allow"):
-        return evaluate(function.program, leaf)
+        return evaluate(function.program, leaf, _apply_guarded)
+
+
+def _apply_guarded(node: Node, *args: jax.Array) -> jax.Array:
+    """Applies a node, whose gradient is 0 wherever its cotangent is.
+
+    Hoisted values include those of hidden rows and distances. The derivative there may be NaN, as that of
+    `w * log(i - j)` is.
+    """
+    if not node.is_float or node.op not in ("mul", "custom", *ELEMENTARY):
+        return apply(node, *args)
+
+    def backward(args: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
+        gradients = jax.vjp(functools.partial(apply, node), *args)[1](cotangent)
+        return tuple(jnp.where(cotangent == 0, 0, x) for x in gradients)
+
+    guarded = jax.custom_vjp(lambda *args: apply(node, *args))
+    guarded.defvjp(lambda *args: (apply(node, *args), args), backward)
+    return guarded(*sharding.varying_alike(*args))
 
 
 @sharding.batched(2, 2, gives=2)
 def _gathered(table: jax.Array, index: jax.Array) -> jax.Array:
-    found = look_up(table[..., 0, :], jax.lax.collapse(index, -2))
+    found = gather(table[..., 0, :], jax.lax.collapse(index, -2))
     return found.reshape(found.shape[:-1] + index.shape[-2:])

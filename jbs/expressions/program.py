@@ -122,21 +122,8 @@ def needed(
     return sorted(found)
 
 
-def evaluate(program: Program, leaf: Callable[..., Any]) -> list[jax.Array]:
-    """Runs a program on arrays that broadcast together. `leaf(node, *args)` gives the value of each of the `LEAVES`."""
-    values: list[Any] = []
-    for node in program.nodes:
-        args = [values[arg] for arg in node.args]
-        if node.op == "constant":
-            values.append(node.constant)
-        elif node.op in LEAVES:
-            values.append(jnp.asarray(leaf(node, *args), node.dtype))
-        else:
-            values.append(_apply(node, jnp.broadcast_arrays(*args)))
-    return [jnp.asarray(values[output]) for output in program.outputs]
-
-
-def _apply(node: Node, args: Sequence[jax.Array]) -> jax.Array:
+def apply(node: Node, *args: jax.Array) -> jax.Array:
+    """The value of a node that is not a leaf, given arguments of one shape."""
     if node.op == "convert":
         return args[0].astype(node.dtype)
     if node.op == "bitcast":
@@ -146,6 +133,20 @@ def _apply(node: Node, args: Sequence[jax.Array]) -> jax.Array:
     if node.op == "round":
         return jax.lax.round(args[0], jax.lax.RoundingMethod(node.value))
     return getattr(jax.lax, f"bitwise_{node.op}" if node.op in ("and", "or", "xor", "not") else node.op)(*args)
+
+
+def evaluate(program: Program, leaf: Callable[..., Any], inner: Callable[..., jax.Array] = apply) -> list[jax.Array]:
+    """Runs a program on arrays that broadcast together. `leaf(node, *args)` gives the value of each of the `LEAVES`."""
+    values: list[Any] = []
+    for node in program.nodes:
+        args = [values[arg] for arg in node.args]
+        if node.op == "constant":
+            values.append(node.constant)
+        elif node.op in LEAVES:
+            values.append(jnp.asarray(leaf(node, *args), node.dtype))
+        else:
+            values.append(inner(node, *jnp.broadcast_arrays(*args)))
+    return [jnp.asarray(values[output]) for output in program.outputs]
 
 
 @jax.custom_jvp

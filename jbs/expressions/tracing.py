@@ -46,12 +46,15 @@ def trace(name: str, fn: Callable[..., Any], dtypes: Sequence[Any], *, is_differ
         ) from error
     except jax.errors.TracerBoolConversionError as error:
         raise TypeError(f"{name} tests a traced value with `if`, `and` or `or`: use jnp.where, & and |") from error
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
+        raise TypeError(
+            f"{name} uses a traced value as a Python number: use astype, and index JAX arrays, not lists"
+        ) from error
     builder = Builder()
     arguments = [builder.add(Node("argument", np.dtype(x).name, value=n)) for n, x in enumerate(dtypes)]
     try:
-        with contextlib.nullcontext() if is_differentiated else staging.beside(closed.consts):
-            outputs = _Translator(builder, is_differentiated).call(closed, [Nodes(np.array(x)) for x in arguments])
-            return builder.finish(*(int(nodes_of(builder, output)) for output in outputs))
+        outputs = _Translator(builder, is_differentiated).call(closed, [Nodes(np.array(x)) for x in arguments])
+        return builder.finish(*(int(nodes_of(builder, output)) for output in outputs))
     except (NotImplementedError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
 
@@ -97,13 +100,15 @@ class _Translator:
 
     def _equation(self, eqn: Any, inputs: list[Any]) -> Sequence[Any]:
         op = type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
-        if op in _IDENTITIES:
+        is_symbolic = any(isinstance(x, Nodes | View) for x in inputs)
+        is_literal = all(isinstance(x, np.ndarray) for x in inputs)
+        if op in _IDENTITIES and (is_symbolic or is_literal):
             return inputs
-        if not any(isinstance(x, Nodes | View) for x in inputs):
-            with checks.keeping_concrete(inputs):
+        if not is_symbolic:
+            with self._context(eqn, inputs):
                 results = _run(eqn, *inputs)
-            is_literal = all(isinstance(x, np.ndarray) for x in inputs)
-            return [np.asarray(x) if is_literal and not x.shape else x for x in results]
+            is_literal &= not checks.is_traced(results)
+            return [np.asarray(x) if is_literal and not x.shape and str(x.dtype) in _DTYPES else x for x in results]
         for atom in (*eqn.invars, *eqn.outvars):
             if str(atom.aval.dtype) not in _DTYPES:
                 raise primitives.refusal(f"`{op}` on {atom.aval.dtype}")
@@ -131,6 +136,12 @@ class _Translator:
             raise primitives.refusal(f"`{op}`")
         results = translate(self.builder, eqn, *map(self._nodes, inputs))
         return [Nodes(np.asarray(x)) for x in (results if eqn.primitive.multiple_results else [results])]
+
+    def _context(self, eqn: Any, inputs: list[Any]) -> contextlib.AbstractContextManager[Any]:
+        """Where to run an equation that does not depend on the arguments. One with a named axis has no choice."""
+        if eqn.effects or any(x.aval.manual_axis_type.varying for x in eqn.outvars):
+            return contextlib.nullcontext()
+        return checks.keeping_concrete(inputs) if self.is_differentiated else staging.beside(inputs)
 
     def _nodes(self, value: Any) -> np.ndarray:
         return value.indices if isinstance(value, Nodes) else self._guarded(nodes_of(self.builder, value))
@@ -199,7 +210,7 @@ class _Translator:
 
     def _with_custom_derivatives(self, eqn: Any, inputs: list[Any], outputs: list[Any]) -> list[Any]:
         """Wraps each floating output in a `custom` node, whose derivatives JAX finds from the function's own rule."""
-        builder, types = self.builder, [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
+        builder, types = self.builder, [jax.ShapeDtypeStruct.like(x.aval) for x in eqn.invars]
         varied = [n for n, x in enumerate(inputs) if not isinstance(x, np.ndarray) and _is_float(types[n])]
         varied = [n for n in varied if n >= eqn.params.get("num_consts", 0)]
 
@@ -235,8 +246,13 @@ def _is_float(x: Any) -> bool:
 
 
 def _run(eqn: Any, *inputs: Any) -> list[Any]:
-    """Runs one equation in JAX."""
+    """Runs one equation in JAX. Under `shard_map`, its literals get back the casts that translation dropped."""
     variables = [Var(atom.aval) for atom in eqn.invars]
     info = jax.api_util.debug_info("jbs", lambda *_: None, (), {}).with_unknown_names()
     jaxpr = Jaxpr((), variables, eqn.outvars, [eqn.replace(invars=variables)], eqn.effects, info)
-    return jax.core.eval_jaxpr(jaxpr, (), *inputs)
+    lacking = [
+        x.aval.manual_axis_type.varying - jax.typeof(y).manual_axis_type.varying
+        for x, y in zip(eqn.invars, inputs, strict=True)
+    ]
+    cast = [jax.lax.pcast(x, tuple(axes), to="varying") if axes else x for x, axes in zip(inputs, lacking, strict=True)]
+    return jax.core.eval_jaxpr(jaxpr, (), *cast)

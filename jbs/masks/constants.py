@@ -5,6 +5,7 @@
 
 import hashlib
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,11 +18,21 @@ _arrays: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictiona
 
 def shared[T](tree: T) -> T:
     """`tree`, with each array replaced by an equal one that is already in use, if there is one."""
+    return jax.tree.map(lambda x: x if (key := _key(x)) is None else _arrays.setdefault(key, x), tree)
 
-    def first_of_its_kind(x: jax.Array) -> jax.Array:
-        if checks.is_traced(x) or not x.is_fully_addressable:
-            return x
-        digest = hashlib.sha256(np.ascontiguousarray(x).view(np.uint8)).digest()
-        return _arrays.setdefault((digest, x.shape, x.dtype, x.sharding, x.committed), x)
 
-    return jax.tree.map(first_of_its_kind, tree)
+def computed_once(fn: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    """`fn(*args)`, unless its result for equal arguments is still in use. They are hashable values and arrays."""
+    leaves, structure = jax.tree.flatten(args)
+    keys = [_key(x) if isinstance(x, jax.Array) else x for x in leaves]
+    if None in keys:
+        return fn(*args)
+    key = fn, structure, *keys
+    return found if (found := _arrays.get(key)) is not None else _arrays.setdefault(key, fn(*args))
+
+
+def _key(x: jax.Array) -> Any:
+    """What tells a concrete array from all others, or None if its values cannot be read."""
+    if checks.is_traced(x) or not x.is_fully_addressable:
+        return None
+    return hashlib.sha256(np.ascontiguousarray(x).view(np.uint8)).digest(), x.shape, x.dtype, x.sharding, x.committed

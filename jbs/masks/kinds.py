@@ -314,7 +314,7 @@ class ScalarFunction(Mask):
         with staging.beside(self, at):
             binder = Binder(at)
             predicate = Predicate.of(binder.bind(binder.call(jax.lax.stop_gradient(self.function))), at.shape)
-        return Rule(at.shape, (Term(predicates=(constants.shared(predicate),)),))
+        return Rule(at.shape, (Term(predicates=(predicate,)),))
 
 
 def from_mod(fn: Callable[..., Any]) -> Mask:

@@ -158,7 +158,7 @@ def coordinates(
     for name, size in zip(("queries", "keys"), shape, strict=True):
         checks.count(f"the number of {name}", size, MAX_POSITION)
     offset = checked_offset(q_offset)
-    if q_positions is not None and not isinstance(offset, int):
+    if q_positions is not None and (checks.is_traced(offset) or np.any(np.asarray(offset))):
         raise ValueError("q_offset and q_positions both place the queries: add the offset to the positions")
 
     def checked(name: str, value: Any, axis: int) -> jax.Array | None:
@@ -172,6 +172,10 @@ def coordinates(
 
     sides = checked("q_positions", q_positions, 0), checked("kv_positions", kv_positions, 1)
     batch = tuple(checks.count("batch", size) for size in (batch if isinstance(batch, tuple | list) else (batch,)))
+    placed = {
+        name: x.shape[:-3] for name, x in zip(("q_positions", "kv_positions"), sides, strict=True) if x is not None
+    }
+    checks.broadcast_batches(batch=batch, q_offset=jnp.shape(offset), **placed)
     return Coordinates(shape, offset, *sides, batch, checks.count("heads", heads))
 
 

@@ -13,6 +13,7 @@ from jbs.base.checks import Pair
 from jbs.base.sharding import batched
 from jbs.expressions.program import Function
 from jbs.expressions.tiles import on_tiles
+from jbs.masks import constants
 from jbs.masks.bitmaps import CELL, EMPTY, FULL
 from jbs.sparse.layout import grid_of
 
@@ -35,7 +36,7 @@ class Predicate:
         """Evaluates a bound function at every entry of a matrix, which must not be empty."""
         cell = _LARGE_CELL if math.prod(shape) > _LARGE_MATRIX else CELL
         checks.count(f"the number of {cell} x {cell} tiles in a from_mod mask", math.prod(grid_of(shape, (cell, cell))))
-        return cls(function, _classified(function, shape, cell), cell)
+        return cls(constants.shared(function), constants.computed_once(_classified, function, shape, cell), cell)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

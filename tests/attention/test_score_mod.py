@@ -101,6 +101,43 @@ def test_a_score_of_minus_infinity_hides_its_key(rng):
     check_rounded(ours, reference, q, k, v, looseness=4)
 
 
+@pytest.mark.quick(name="decay")
+@pytest.mark.parametrize("name", ["decay", "log", "unused row"])
+def test_hidden_entries_add_nothing_to_a_hoisted_gradient(rng, name):
+    """Each function is infinite or NaN at some distances or rows that the mask hides. The reference avoids those."""
+    functions = {
+        "decay": lambda w, x, h, i, j: x * w[h] ** (i - j),
+        "log": lambda w, x, h, i, j: x - w[h] * jnp.log(1 + i - j),
+        "unused row": lambda w, x, h, i, j: x * (w[h] * jnp.log(i + 1) / 4),
+    }
+    fn, options = functions[name], {"q_positions": np.arange(-1, 149)} if name == "unused row" else {}
+
+    def ours(q, k, v, w):
+        return jbs.attention(q, k, v, is_causal=True, score_mod=lambda x, b, *place: fn(w, x, *place), **options)
+
+    def reference(q, k, v, w):
+        visible = np.tri(150, k=-len(options), dtype=bool)
+        return dense_attention(
+            q, k, v, visible, score_mod=lambda x, b, h, i, j: fn(w, x, h, jnp.maximum(i, j), j), **options
+        )[0]
+
+    check_rounded(ours, reference, *tokens(rng, (150, 150)), Input(np.float32([0.5, 0.9])), looseness=8)
+
+
+@pytest.mark.slow
+def test_what_does_not_depend_on_the_arguments_may_be_anything(rng):
+    def score_mod(x, b, h, i, j):
+        return x + jnp.sort(jax.random.normal(jax.random.key(1), (90,), "f"))[j]
+
+    check_attention(tokens(rng, SHAPE), score_mod=score_mod)
+
+
+@pytest.mark.slow
+def test_no_queries():
+    k, bias = jnp.ones((3, 1, 8)), jnp.ones((0, 3))
+    assert jbs.attention(k[:0], k, k, score_mod=lambda x, b, h, i, j: x + bias[i, j]).shape == (0, 1, 8)
+
+
 @pytest.mark.slow
 def test_custom_derivatives_are_kept(rng):
     @jax.custom_vjp
@@ -167,6 +204,7 @@ REFUSED = {
     "jnp.asarray on each array": (TypeError, lambda x, b, h, i, j: x + WIDE[h, j]),
     "must be a function": (TypeError, 3.0),
     "too many positional": (TypeError, lambda b, h, i, j: i - j),
+    "not lists": (TypeError, lambda x, b, h, i, j: x + [1, 2][h]),
     "use jnp.where": (TypeError, lambda x, b, h, i, j: x if i > j else 0),
 }
 

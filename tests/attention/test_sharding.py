@@ -112,6 +112,35 @@ def test_batch_and_heads_under_shard_map():
     check_sharded(mesh_of("explicit"), mapped, [*tokens(), IDS], specs, HEADS, whole=attend)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("default_promotion")
+def test_functions_of_values_that_vary_under_shard_map():
+    def attend(q, k, v, slopes, head):
+        mask = masks.from_mod(lambda b, h, i, j: i + 2 * head(h) >= j)
+        return jbs.attention(
+            q, k, v, mask, score_mod=lambda x, b, h, i, j: x * jax.nn.softplus((2 * slopes)[h] + x) - head(h) * j / 9
+        )
+
+    specs = (HEADS, HEADS, HEADS, P("model"))
+    mapped = jax.shard_map(
+        lambda q, *x: attend(q, *x, lambda h: jax.lax.axis_index("model") * q.shape[-2] + h),
+        in_specs=specs,
+        out_specs=HEADS,
+    )
+    check_sharded(
+        mesh_of("explicit"), mapped, [*tokens(), normal(4)], specs, HEADS, whole=lambda *x: attend(*x, lambda h: h)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_a_table_that_is_sharded_along_its_entries_is_gathered(kind):
+    def attend(q, k, v, table):
+        return jbs.attention(q, k, v, score_mod=lambda x, b, h, i, j: x + table[i * j % 8])
+
+    check_sharded(mesh_of(kind), attend, [*tokens(), normal(8)], [HEADS] * 3 + [P("model")], HEADS, allowed=MOVES)
+
+
 @pytest.mark.quick(heads=(4, 1), kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize(

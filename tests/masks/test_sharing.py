@@ -1,5 +1,7 @@
 """A mask that many layers use is evaluated once, and is in the program once."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import jbs
 from jbs import masks
+from jbs.masks import predicate
 from tests.attention.reference import dense_attention
 from tests.support.jaxprs import equations
 from tests.support.reference import assert_close
@@ -32,6 +35,19 @@ def test_layers_share_a_concrete_mask(maker):
         return sum({id(x): x.nbytes for x in (*closed.consts, *literals) if np.ndim(x)}.values())
 
     assert constants(3) == constants(1) > 63 * 63
+
+
+def test_layers_classify_a_concrete_mask_once(monkeypatch):
+    classify = mock.Mock(wraps=predicate._classified)
+    monkeypatch.setattr(predicate, "_classified", classify)
+
+    def layers(x):
+        for reach in (3, 3, 4, 3):
+            x = jbs.attention(x, x, x, masks.from_mod(lambda b, h, i, j, reach=reach: i - j < reach))
+        return x
+
+    jax.eval_shape(layers, jnp.ones((40, 1, 8)))
+    assert classify.call_count == 2
 
 
 @pytest.mark.quick(maker="from_mod", transform=jax.grad)

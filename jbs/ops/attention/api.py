@@ -92,7 +92,8 @@ def attention(
         checked.bias(bias),
         checked.per_head("alibi_slopes", alibi_slopes),
         checked.relative(relative),
-        None if score_mod is None else traced_score_mod(score_mod),
+        # With no scores, the arrays that it indexes may be empty too.
+        None if score_mod is None or 0 in (*checked.batch, *checked.shape) else traced_score_mod(score_mod),
     )
     sinks, rule = checked.sinks(sinks), checked.rule(mask, is_causal, at)
     # The batch shape is now known.

@@ -51,6 +51,10 @@ def merge_partials(
 
 
 def _stacked(name: str, parts: Sequence[ArrayLike]) -> jax.Array:
+    if not isinstance(parts, Sequence) and not getattr(parts, "ndim", 0):
+        raise TypeError(
+            f"{name} must be a list of arrays, or an array with an axis for the parts, got {type(parts).__name__}"
+        )
     arrays = [checks.dense_array(name, part) for part in parts]
     for x in arrays:
         checks.floating(name, x.dtype)

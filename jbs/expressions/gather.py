@@ -1,4 +1,4 @@
-"""A table lookup whose gradient has the same bits on every run. XLA's own adds with atomics on a GPU."""
+"""A gather whose gradient has the same bits on every run. XLA's own adds with atomics on a GPU."""
 
 import functools
 from typing import Any
@@ -9,20 +9,20 @@ import jax.numpy as jnp
 from jbs.base import sharding
 
 
-def look_up(table: jax.Array, index: jax.Array) -> jax.Array:
+def gather(table: jax.Array, index: jax.Array) -> jax.Array:
     """The entries of a `[..., size]` table at `[..., n]` indices, which are in range. The batch axes broadcast."""
     rank = max(table.ndim, index.ndim)
     table, index = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in sharding.varying_alike(table, index))
-    return _look_up(table.shape, table, index)
+    return _gather(table.shape, table, index)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _look_up(shape: tuple[int, ...], table: jax.Array, index: jax.Array) -> jax.Array:
+def _gather(shape: tuple[int, ...], table: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take_along_axis(table, index, -1, mode="clip")
 
 
 def _forward(shape: tuple[int, ...], table: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return _look_up(shape, table, index), index
+    return _gather(shape, table, index), index
 
 
 def _backward(shape: tuple[int, ...], index: jax.Array, cotangent: jax.Array) -> tuple[Any, None]:
@@ -45,4 +45,4 @@ def _shifted(x: jax.Array, by: int) -> jax.Array:
     return jax.lax.pad(x, jnp.asarray(-1, x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [(by, -by, 0)])
 
 
-_look_up.defvjp(_forward, _backward)
+_gather.defvjp(_forward, _backward)
