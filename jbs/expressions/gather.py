@@ -8,6 +8,9 @@ import jax.numpy as jnp
 
 from jbs.base import sharding
 
+# Up to this size, comparing every index with every entry takes one launch, and is faster than sorting.
+_SMALL_TABLE = 256
+
 
 def gather(table: jax.Array, index: jax.Array) -> jax.Array:
     """The entries of a `[..., size]` table at `[..., n]` indices, which are in range. The batch axes broadcast."""
@@ -26,18 +29,29 @@ def _forward(shape: tuple[int, ...], table: jax.Array, index: jax.Array) -> tupl
 
 
 def _backward(shape: tuple[int, ...], index: jax.Array, cotangent: jax.Array) -> tuple[Any, None]:
+    if shape[-1] <= _SMALL_TABLE:
+        is_hit = index[..., None, :] == jax.lax.broadcasted_iota(
+            index.dtype, (*(1,) * (index.ndim - 1), shape[-1], 1), index.ndim - 1
+        )
+        sums = jnp.where(is_hit, cotangent[..., None, :], 0).sum(-1)
+    else:
+        sums = _sums_by_sorting(shape[-1], index, cotangent)
+    return sums.sum([axis for axis, size in enumerate(shape[:-1]) if size == 1], keepdims=True), None
+
+
+def _sums_by_sorting(size: int, index: jax.Array, cotangent: jax.Array) -> jax.Array:
     """Sorts the indices, sums each run of equal ones by doubling, and stores the sum at the run's end."""
     order = sharding.argsort(index)
     index, sums = (jnp.take_along_axis(x, order, -1, mode="clip") for x in (index, cotangent))
     for bit in range((index.shape[-1] - 1).bit_length()):
         sums += jnp.where(_shifted(index, 1 << bit) == index, _shifted(sums, 1 << bit), 0)
-    places = jnp.where(_shifted(index, -1) != index, index, shape[-1])
+    places = jnp.where(_shifted(index, -1) != index, index, size)
 
     @functools.partial(jnp.vectorize, signature="(n),(n)->(size)")
     def stored(places: jax.Array, sums: jax.Array) -> jax.Array:
-        return jnp.zeros_like(sums, shape=shape[-1]).at[places].set(sums, mode="drop")
+        return jnp.zeros_like(sums, shape=size).at[places].set(sums, mode="drop")
 
-    return stored(places, sums).sum([axis for axis, size in enumerate(shape[:-1]) if size == 1], keepdims=True), None
+    return stored(places, sums)
 
 
 def _shifted(x: jax.Array, by: int) -> jax.Array:

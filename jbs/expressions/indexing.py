@@ -135,19 +135,6 @@ def gather(builder: Builder, eqn: Any, operand: Any, indices: np.ndarray) -> Vie
     return Nodes(np.moveaxis(slices, range(indices.ndim - 1, slices.ndim), numbers.offset_dims))
 
 
-def search_sorted(builder: Builder, ascending: Any, size: int, side: str, value: int) -> int:
-    """`jnp.searchsorted`, as a binary search that is unrolled."""
-    count = builder.constant(0, "int32")
-    for bit in reversed(range(size.bit_length())):
-        more = builder.apply("add", count, builder.constant(1 << bit, "int32"))
-        last = builder.apply("sub", more, builder.like(1, more))
-        entry = int(nodes_of(builder, dynamic_slice(builder, ascending, [last], (1,)))[0])
-        is_past_end = builder.apply("gt", more, builder.like(size, more))
-        stops = builder.apply("or", is_past_end, builder.apply("le" if side == "left" else "lt", value, entry))
-        count = builder.apply("select_n", stops, more, count)
-    return count
-
-
 def _last(builder: Builder, index: int, last: int) -> int:
     return builder.like(min(last, np.iinfo(builder.nodes[index].dtype).max), index)
 

@@ -66,6 +66,17 @@ def _bitcast(builder: Builder, eqn: Any, x: int) -> int:
     return builder.add(Node("bitcast", result.name, (x,)))
 
 
+def _sorts_before(op: str, builder: Builder, eqn: Any, a: int, b: int) -> int:
+    """A comparison in which NaN is the greatest value."""
+    holds = _apply(builder, op, a, b)
+    if not builder.nodes[a].is_float:
+        return holds
+    is_last = builder.apply("ne", b, b)
+    return builder.apply(
+        "or", holds, is_last if op == "le" else builder.apply("and", is_last, builder.apply("eq", a, a))
+    )
+
+
 def _polynomial(builder: Builder, eqn: Any, x: int, *terms: int) -> int:
     return functools.reduce(lambda total, term: builder.apply("add", builder.apply("mul", total, x), term), terms[::-1])
 
@@ -150,4 +161,6 @@ _ON_ENTRIES: dict[str, Any] = {
     "integer_pow": lambda builder, eqn, x: _power(builder, x, eqn.params["y"]),
     "one_minus_square": lambda builder, eqn, x: builder.apply("sub", builder.like(1, x), _power(builder, x, 2)),
     "polynomial": _polynomial,
+    "lt_to": functools.partial(_sorts_before, "lt"),
+    "le_to": functools.partial(_sorts_before, "le"),
 }

@@ -5,7 +5,6 @@ anything. The others become nodes. A small array becomes one node for each entry
 """
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from jax.extend.core import Jaxpr, Literal, Var
 
 from jbs.base import checks, staging
 from jbs.expressions import indexing, primitives
-from jbs.expressions.builder import Builder
+from jbs.expressions.builder import MAX_NODES, Builder
 from jbs.expressions.indexing import Nodes, View, each, nodes_of
 from jbs.expressions.program import Function, Node
 
@@ -25,7 +24,7 @@ _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64"} | {
     f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)
 }
 _IDENTITIES = ("copy", "name", "pvary", "reshard", "sharding_constraint", "mesh_cast", "device_put")
-_CALLS = ("jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call", "call_hi_primitive")
 
 
 def trace(name: str, fn: Callable[..., Any], dtypes: Sequence[Any], *, is_differentiated: bool = False) -> Function:
@@ -99,7 +98,7 @@ class _Translator:
         return [*map(value_of, jaxpr.outvars)]
 
     def _equation(self, eqn: Any, inputs: list[Any]) -> Sequence[Any]:
-        op = type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+        op = eqn.primitive.name
         is_symbolic = any(isinstance(x, Nodes | View) for x in inputs)
         is_literal = all(isinstance(x, np.ndarray) for x in inputs)
         if op in _IDENTITIES and (is_symbolic or is_literal):
@@ -116,15 +115,8 @@ class _Translator:
             return self._inlined(eqn, inputs)
         if op == "cond" and eqn.params.get("branches_platforms") is None:
             return self._branches(eqn, self._nodes(inputs[0]), inputs[1:])
-        if op == "SearchSorted" and eqn.invars[0].aval.ndim == 1:
-            search = functools.partial(
-                indexing.search_sorted, self.builder, inputs[0], eqn.invars[0].aval.size, eqn.params["_prim"].side
-            )
-            return [
-                Nodes(
-                    each(lambda x: self.builder.convert(search(x), eqn.outvars[0].aval.dtype), self._nodes(inputs[1]))
-                )
-            ]
+        if op == "scan":
+            return self._unrolled(eqn, inputs)
         if op == "dynamic_slice":
             starts = [int(self._nodes(x)) for x in inputs[1:]]
             return [indexing.dynamic_slice(self.builder, inputs[0], starts, eqn.params["slice_sizes"])]
@@ -172,6 +164,16 @@ class _Translator:
             )
         return [Nodes(indexing.chosen(builder, which, choices)) for choices in zip(*results, strict=True)]
 
+    def _unrolled(self, eqn: Any, inputs: list[Any]) -> list[Any]:
+        """A `scan` that has only a carry, as `lax.fori_loop` and `jnp.searchsorted` make."""
+        body, first = eqn.params["jaxpr"], len(inputs) - len(eqn.outvars)
+        if [x.aval.shape for x in (*eqn.invars, *eqn.outvars)] != [x.shape for x in (*body.in_avals, *body.out_avals)]:
+            raise primitives.refusal("`scan` over an array")
+        carry = inputs[first:]
+        for _ in range(checks.count("the length of a loop", eqn.params["length"], MAX_NODES)):
+            carry = self.call(body, inputs[:first] + carry)
+        return carry
+
     def _guarded(self, nodes: np.ndarray) -> np.ndarray:
         builder, is_taken = self.builder, self.is_taken
 
@@ -188,10 +190,10 @@ class _Translator:
         return each(guard, nodes)
 
     def _inlined(self, eqn: Any, inputs: list[Any]) -> list[Any]:
-        inner = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
+        inner = eqn.params.get("call_jaxpr") or eqn.params.get("jaxpr") or _expanded(eqn)
         if (shortcut := self._by_power_of_2(inner, inputs)) is not None:
             return [shortcut]
-        if not (self.is_differentiated and eqn.primitive.name.startswith("custom_")):
+        if not (self.is_differentiated and eqn.primitive.name.startswith(("custom_", "call_hi"))):
             return self.call(inner, inputs)
         return self._with_custom_derivatives(eqn, inputs, _Translator(self.builder, False).call(inner, inputs))
 
@@ -234,6 +236,12 @@ class _Translator:
             return Nodes(nodes)
 
         return [wrapped(*pair) for pair in enumerate(outputs)]
+
+
+def _expanded(eqn: Any) -> Any:
+    """The jaxpr that one of JAX's high-level primitives stands for."""
+    primitive, types = eqn.params["_prim"], [jax.ShapeDtypeStruct.like(x.aval) for x in eqn.invars]
+    return jax.make_jaxpr(primitive.expand)(*primitive.in_tree.unflatten(types))
 
 
 def _on_device(array: Any) -> jax.Array:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jbs.base import checks
 
-_arrays: weakref.WeakValueDictionary[Any, jax.Array] = weakref.WeakValueDictionary()
+_arrays: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 def shared[T](tree: T) -> T:
@@ -21,7 +21,7 @@ def shared[T](tree: T) -> T:
     return jax.tree.map(lambda x: x if (key := _key(x)) is None else _arrays.setdefault(key, x), tree)
 
 
-def computed_once(fn: Callable[..., jax.Array], *args: Any) -> jax.Array:
+def computed_once(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, unless its result for equal arguments is still in use. They are hashable values and arrays."""
     leaves, structure = jax.tree.flatten(args)
     keys = [_key(x) if isinstance(x, jax.Array) else x for x in leaves]

@@ -313,7 +313,9 @@ class ScalarFunction(Mask):
             return Rule(at.shape)
         with staging.beside(self, at):
             binder = Binder(at)
-            predicate = Predicate.of(binder.bind(binder.call(jax.lax.stop_gradient(self.function))), at.shape)
+            function = binder.bind(binder.call(jax.lax.stop_gradient(self.function)))
+            has_data = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((self, at)))
+            predicate = Predicate.of(function, at.shape, has_data=has_data)
         return Rule(at.shape, (Term(predicates=(predicate,)),))
 
 

@@ -2,7 +2,7 @@
 
 A tile row's tiles are stored as a few spans, so the plan of a causal or document mask needs no entry for each tile.
 Only the tiles of layouts, bitmaps, functions, complements, positions and flagged columns are listed one by one. A plan
-may include a tile that turns out to be empty, but never includes one twice. It is built in NumPy if the rule holds no
+may include a tile that turns out to be empty, but never includes one twice. It is built in NumPy if it depends on no
 JAX array.
 """
 
@@ -21,6 +21,7 @@ from jbs.base import checks
 from jbs.base.checks import Pair
 from jbs.masks.bitmaps import CELL, EMPTY, FULL, Bitmap
 from jbs.masks.intervals import in_groups
+from jbs.masks.predicate import Predicate
 from jbs.masks.reach import Reach, reach_of
 from jbs.masks.rule import Rule, Term
 from jbs.sparse import block_csr
@@ -78,7 +79,8 @@ def build(rule: Rule, tile: Pair, transposed: bool = False) -> Plan:
     """Builds the plan of a rule, or of its transpose. The rule must not be empty, and tiles are 16 x 16 or more."""
     shape = rule.shape[::-1] if transposed else rule.shape
     terms = [transposed_term(term) if transposed else term for term in rule.terms]
-    xp = jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(rule.terms)) else np
+    parts = jax.tree.leaves(rule.terms, is_leaf=lambda part: isinstance(part, Predicate))
+    xp = jnp if any(isinstance(x.cells if isinstance(x, Predicate) else x, jax.Array) for x in parts) else np
     grid = grid_of(shape, tile)
     with jax.numpy_rank_promotion("allow"):
         reaches = [reach_of(xp, term, shape, tile) for term in terms]
@@ -132,7 +134,7 @@ def _within(tiles: IndexArray, limits: Iterable[IndexArray]) -> IndexArray:
 
 def _is_whole_blocks(terms: list[Term], shape: Pair, tile: Pair) -> bool:
     """Whether the terms are layouts alone, with no tile across the edge of a block or of the matrix."""
-    if shape[1] % tile[1] or any(term.excluded for term in terms):
+    if shape[1] % tile[1] or any(term.excluded or term.predicates for term in terms):
         return False
     if any(jax.tree.leaves(dataclasses.replace(term, layouts=())) for term in terms):
         return False
@@ -308,15 +310,15 @@ def _coverage(
     return touched, xp.asarray(touched & covered)
 
 
-def _of_cells(cells: jax.Array, cell: int, rows: IndexArray, columns: IndexArray, tile: Pair) -> list[jax.Array]:
+def _of_cells(cells: Any, cell: int, rows: IndexArray, columns: IndexArray, tile: Pair) -> list[jax.Array]:
     """The coverage of some tiles, from square cells that are each `EMPTY`, `FULL` or greater."""
     (tall, wide), (tiles_m, tiles_n) = grid_of(tile, (cell, cell)), grid_of((cell, cell), tile)
-    groups = in_groups(in_groups(cells, wide), tall, -3)
+    groups = in_groups(in_groups(cells if isinstance(cells, jax.Array) else np.asarray(cells), wide), tall, -3)
     least, most = (
         take(
-            jax.lax.collapse(reduce(groups, axis=(-3, -1)), -2).astype(np.int32),
+            reduce(axis=(-3, -1)).reshape((*groups.shape[:-4], groups.shape[-4] * groups.shape[-2])).astype(np.int32),
             rows // tiles_m * groups.shape[-2] + columns // tiles_n,
         )
-        for reduce in (jnp.min, jnp.max)
+        for reduce in (groups.min, groups.max)
     )
     return [most > EMPTY, (least == FULL) & (most == FULL)]

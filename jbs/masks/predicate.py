@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,21 +23,53 @@ PARTIAL = 2
 _LARGE_CELL, _LARGE_MATRIX = 64, 2**22
 # About how many entries are evaluated at once. A GPU never stores them, and needs many to be kept busy.
 _CPU_ENTRIES, _GPU_ENTRIES = 2**22, 2**30
+_STATIC_CELLS = 2**20
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class StaticCells:
+    """One matrix's cells as part of the program, so that a plan can be built from them while compiling."""
+
+    shape: Pair
+    data: bytes
+
+    @classmethod
+    def of(cls, cells: Any) -> "StaticCells":
+        return cls(cells.shape, np.asarray(cells).tobytes())
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return np.frombuffer(self.data, np.int8).reshape(self.shape)
+
+    @property
+    def mT(self) -> "StaticCells":
+        return self.of(np.asarray(self).T)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Predicate:
     function: Function
-    cells: jax.Array  # int8 [..., cell rows, cell columns]: EMPTY, FULL or PARTIAL
+    cells: jax.Array | StaticCells  # int8 [..., cell rows, cell columns]: EMPTY, FULL or PARTIAL
     cell: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, function: Function, shape: Pair) -> "Predicate":
-        """Evaluates a bound function at every entry of a matrix, which must not be empty."""
+    def of(cls, function: Function, shape: Pair, *, has_data: bool) -> "Predicate":
+        """Evaluates a bound function at every entry of a matrix, which must not be empty.
+
+        `has_data` says that its arrays come from the user, so that other values of them must not recompile.
+        """
         cell = _LARGE_CELL if math.prod(shape) > _LARGE_MATRIX else CELL
-        checks.count(f"the number of {cell} x {cell} tiles in a from_mod mask", math.prod(grid_of(shape, (cell, cell))))
-        return cls(constants.shared(function), constants.computed_once(_classified, function, shape, cell), cell)
+        count = checks.count(
+            f"the number of {cell} x {cell} tiles in a from_mod mask", math.prod(grid_of(shape, (cell, cell)))
+        )
+        is_static = not has_data and count <= _STATIC_CELLS and all(x.ndim == 2 for x in function.arrays)
+        cells = constants.computed_once(_static_cells if is_static else _classified, function, shape, cell)
+        return cls(constants.shared(function), cells, cell)
+
+
+def _static_cells(function: Function, shape: Pair, cell: int) -> StaticCells:
+    return StaticCells.of(_classified(function, shape, cell))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

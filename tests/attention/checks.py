@@ -24,7 +24,7 @@ def check_rounded(fn, reference, q, *others, looseness=2, **options):
     check(fn, reference, q, *others, tolerance=tolerance, floor=0.25, neighbours=3, **options)
 
 
-def check_attention(qkv, mask=None, visible=True, *, learned=None, **options):
+def check_attention(qkv, mask=None, visible=True, *, learned=None, looseness=2, **options):
     """Checks the output and the gradients of q, k, v and of the `Input`s in the dict `learned`."""
     learned = learned or {}
 
@@ -34,7 +34,7 @@ def check_attention(qkv, mask=None, visible=True, *, learned=None, **options):
     def reference(q, k, v, *values):
         return dense_attention(q, k, v, visible, **dict(zip(learned, values, strict=True)), **options)[0]
 
-    check_rounded(ours, reference, *qkv, *learned.values())
+    check_rounded(ours, reference, *qkv, *learned.values(), looseness=looseness)
 
 
 def probe(length, keys=None, mask=None, **options):

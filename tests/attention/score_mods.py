@@ -23,6 +23,11 @@ SCORE_MODS = {
         lambda b, n, t, s: [(n, 32)],
         "distance",
     ),
+    "large table": (
+        lambda table: lambda x, b, h, i, j: x + table[(i - j) // 3 * 7 % 300] * table[j // 2],
+        lambda b, n, t, s: [(300,)],
+        "distance column",
+    ),
     "forgetting": (
         lambda of_q, of_k: lambda x, b, h, i, j: x * jnp.cos(of_q[b, h, i]) - of_k[b, j, h],
         lambda b, n, t, s: [(b, n, t), (b, s, n)],

@@ -26,6 +26,14 @@ def test_mask(rng, recipe):
     check_attention(tokens(rng, shape, batch=(2,)), mask, visible, q_offset=offset)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "recipe", ["static_mod", ("blocks", "&", "static_mod"), ("window", "|", ("~", "static_mod"))], ids=name_of
+)
+def test_a_mask_function_that_is_planned_while_compiling(rng, recipe):
+    check_attention(tokens(rng, (128, 192)), *RandomMasks(rng, (128, 192))(recipe))
+
+
 @pytest.mark.quick(architecture=90, recipe="window")
 @pytest.mark.parametrize(
     "recipe", ["causal", "window", ("causal", "&", "documents"), ("window", "|", "tokens")], ids=name_of

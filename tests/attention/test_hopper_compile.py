@@ -135,7 +135,11 @@ def test_attention_that_takes_the_portable_kernels(name):
     assert not chosen(functools.partial(jbs.attention, **options), tokens(**shapes))
 
 
-@pytest.mark.parametrize("mask", [masks.window(1000), masks.lengths(kv=np.array([7])), blocks(128)], ids=range(3))
+@pytest.mark.parametrize(
+    "mask",
+    [masks.window(1000), masks.lengths(kv=np.array([7])), blocks(128), masks.from_mod(lambda b, h, i, j: i < j)],
+    ids=range(4),
+)
 def test_short_tile_rows_and_unused_tokens_are_summed_in_order(mask):
     assert chosen(functools.partial(jbs.attention, mask=mask, reproducible=False), tokens()) == {FORWARD, QUERIES, KEYS}
 

@@ -112,6 +112,7 @@ def test_dropout(rng, tiles):
     ("recipe", "order"),
     [
         ("mod", None),
+        ("static_mod", None),
         (("ranges", "|", "ranges"), None),
         (("causal", "&", ("~", "window")), None),
         (("window", "|", "prefix"), "ring"),

@@ -23,10 +23,11 @@ SHAPE = (70, 150)
 @pytest.mark.parametrize("order", ["ring", "shuffled"])
 @pytest.mark.parametrize("recipe", [*KINDS, ("window", "|", "prefix"), ("~", "ranges")], ids=name_of)
 def test_masks_and_alibi_go_by_position(rng, recipe, order):
+    """A query that sees only a few far keys gives one nearly all its weight, and that key's gradient cancels."""
     positions = random_positions(rng, SHAPE, (2,), order)
     mask, visible = RandomMasks(rng, SHAPE, (2,), 2, **positions)(recipe)
     learned = {"alibi_slopes": Input(np.float32([0.04, 0.02]))}
-    check_attention(tokens(rng, SHAPE, batch=(2,)), mask, visible, learned=learned, **positions)
+    check_attention(tokens(rng, SHAPE, batch=(2,)), mask, visible, learned=learned, looseness=8, **positions)
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ def test_arrays_get_gradients(rng, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SCORE_MODS)
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((1, 300), "float32"), ((3, 150), "bfloat16"), ((200, 1), "float32")], ids=str
+    ("shape", "dtype"), [((1, 300), "float32"), ((5, 150), "float16"), ((35, 1), "float32")], ids=str
 )
 def test_few_queries_or_keys(rng, name, shape, dtype):
     check_score_mod(rng, name, tokens(rng, shape, (6, 2), batch=(2,), dtype=dtype))

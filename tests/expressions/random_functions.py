@@ -54,6 +54,10 @@ BINARY = {
     "select": lambda x, y: (
         jnp.select([x > y, x > -y], [x, 2 * y], x - y) + jnp.argmin(jnp.array([x, y + 0.01, 0.3])).astype(x.dtype)
     ),
+    "loop": lambda x, y: (
+        jax.lax.fori_loop(0, 3, lambda n, z: jnp.sin(z) + y * n, x)
+        * jnp.searchsorted(jnp.float32([-1, 0.3]), x.astype("f"))
+    ),
     "cond": lambda x, y: jax.lax.cond(x > 0.1, lambda: jnp.sqrt(x) * y, lambda: jnp.sin(y)),
     "vector": lambda x, y: jnp.stack([x, y, x - y]).mean() + jnp.sin(jnp.array([x, y])) @ jnp.cos(jnp.array([y, x])),
 }

@@ -115,6 +115,10 @@ class RandomMasks:
 
         return masks.from_mod(lambda b, h, i, j: holds(i, j, jnp.asarray(shifts))), holds(self.i, self.j, shifts)
 
+    def static_mod(self):
+        width = int(self.rng.integers(20, 90))
+        return masks.from_mod(lambda b, h, i, j: i // width >= j // width), self.i // width >= self.j // width
+
     def array(self):
         dense = Pattern.random(self.rng, (*self.batch, self.heads, *self.shape)).entries
         dense = dense & (self.rng.random(dense.shape) < 0.7)

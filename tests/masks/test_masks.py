@@ -113,7 +113,11 @@ def test_arbitrary_ids_skip_as_much_as_consecutive_ones(rng):
 
 
 @pytest.mark.quick(recipe="blocks")
-@pytest.mark.parametrize("recipe", ["causal", "window", "lengths", "blocks", ("causal", "&", "documents")], ids=name_of)
+@pytest.mark.parametrize(
+    "recipe",
+    ["causal", "window", "lengths", "blocks", "mod", "static_mod", ("~", "window"), ("causal", "&", "documents")],
+    ids=name_of,
+)
 def test_empty_tiles_are_skipped_and_full_ones_are_not_masked(rng, recipe):
     mask, dense = RandomMasks(rng, (256, 256))(recipe)
     visits, is_full = visited_tiles(mask, (256, 256), (16, 16))

@@ -24,10 +24,12 @@ MAKERS = {
 
 @pytest.mark.parametrize("maker", MAKERS)
 def test_layers_share_a_concrete_mask(maker):
+    columns = jnp.arange(1000) % 50
+
     def constants(count):
         def layers(x):
             for _ in range(count):
-                x = jbs.attention(x, x, x, MAKERS[maker](lambda i, j: abs(i % 50 - j % 50) < 7))
+                x = jbs.attention(x, x, x, MAKERS[maker](lambda i, j: abs(i % 50 - columns[j]) < 7))
             return x
 
         closed = jax.make_jaxpr(layers)(jnp.ones((1000, 1, 8)))

@@ -76,7 +76,8 @@ def _is_tf32(problem: Problem) -> bool:
 
 def is_local(term: Term) -> bool:
     """Whether a query is likely to see few keys, and those near each other, as in a window or a document."""
-    return bool(term.ids) or term.low is not None
+    has_ranges = term.interval is not None and term.interval.positions is None
+    return bool(term.ids) or term.low is not None or has_ranges
 
 
 def _suits_large_tiles(problem: Problem) -> bool:

@@ -79,7 +79,7 @@ def _fusion_refusal(problem: Problem) -> str | None:
         return "the scores must only be scaled, by a constant, and there must be no dropout"
     is_causal = isinstance(term.high, int) and queries == keys
     rest = dataclasses.replace(term, high=None) if is_causal else term
-    if others or jax.tree.leaves(rest) or term.layouts or term.excluded or problem.rule.overflow:
+    if others or jax.tree.leaves(rest) or term.layouts or term.excluded or term.predicates or problem.rule.overflow:
         return "there must be no mask, or only a causal one with as many queries as keys"
     if min(queries, keys) < FUSED_LENGTH or keys % 128:
         return f"there must be at least {FUSED_LENGTH:,} queries and keys, and the keys must be a multiple of 128"

@@ -21,8 +21,9 @@ from jbs_kernels.attention.specs import Gradient
 
 # A small table is copied up to this many times, and up to this many entries in all.
 _COPIES, _COPIED_ENTRIES = 64, 2**20
-# The programs for each multiprocessor, where each needs an array of its own.
-_WORKERS = 8
+# Where each program needs an array of its own, there are this many for each matrix, or for each multiprocessor if that
+# is more.
+_WORKERS_PER_MATRIX, _WORKERS_PER_SM = 64, 4
 
 
 def score_gradients(problem: Problem, cotangent: Cotangent, batch: Shape, wanted: Shapes) -> dict[str, jax.Array]:
@@ -53,7 +54,7 @@ def _along_tile_rows(
     )
     workers = -(-problem.shape[kv_major] // config.block_m)
     if "distance" in kinds.values():
-        workers = min(workers, -(-_WORKERS * target.multiprocessors // batches.matrices))
+        workers = min(workers, max(_WORKERS_PER_MATRIX, _WORKERS_PER_SM * target.multiprocessors // batches.matrices))
 
     def spec(name: str) -> Gradient:
         x = wanted[name]

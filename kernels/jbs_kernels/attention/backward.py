@@ -147,9 +147,8 @@ def recompute(
     if IS_FAST:
         weights = tl.exp2(scores * (CALL.scale * LOG2_E) - tl.expand_dims(queries[5], KEY_AXIS))
     else:
-        weights = tl.exp2(
-            (scores - tl.expand_dims(queries[2], KEY_AXIS) - tl.expand_dims(queries[4], KEY_AXIS)) * LOG2_E
-        )
+        below = scores - tl.expand_dims(queries[2], KEY_AXIS)
+        weights = tl.exp2(tl.fma(below, LOG2_E, tl.expand_dims(queries[4] * -LOG2_E, KEY_AXIS)))
     dweights = apply_dropout(tl.dot(resident[1], v_or_dout.T, input_precision=CALL.precision), inputs, coords, CALL)
     dscores = weights * (dweights * CALL.dropout_scale - tl.expand_dims(queries[3], KEY_AXIS))
     is_seen = scores != float("-inf")
