@@ -175,15 +175,13 @@ class _Translator:
         return carry
 
     def _guarded(self, nodes: np.ndarray) -> np.ndarray:
+        """The same values, which inside a branch get a gradient only where it is taken."""
         builder, is_taken = self.builder, self.is_taken
+        if is_taken is None or not self.is_differentiated:
+            return nodes
 
         def guard(node: int) -> int:
-            if (
-                is_taken is None
-                or not self.is_differentiated
-                or not builder.nodes[node].is_float
-                or builder.value_of(node) is not None
-            ):
+            if not builder.nodes[node].is_float or builder.value_of(node) is not None:
                 return node
             return builder.apply("select_n", is_taken, builder.apply("stop_gradient", node), node)
 

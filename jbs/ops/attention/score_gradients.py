@@ -34,9 +34,8 @@ def score_gradients(problem: Problem, cotangent: Cotangent, batch: Shape, wanted
     for kv_major, together in ((False, ("head", "row", "distance", "table")), (True, ("column",))):
         if chosen := {name: x for name, x in wanted.items() if kinds[name] in together}:
             gradients |= _along_tile_rows(problem, cotangent, batch, chosen, kv_major)
-    for name in wanted.keys() - gradients.keys():
-        gradients[name] = _of_each_entry(problem, cotangent, batch, name, wanted[name])
-    return gradients
+    matrices = {name: x for name, x in wanted.items() if kinds[name] == "entry"}
+    return gradients | {name: _of_each_entry(problem, cotangent, batch, name, x) for name, x in matrices.items()}
 
 
 def _along_tile_rows(
@@ -46,12 +45,7 @@ def _along_tile_rows(
     target, batches = device.target(), Batches(batch, batch)
     config = configs.for_score_gradients(problem, kv_major, target)
     kinds = {name: problem.score.kinds[problem.score_arrays[name]] for name in wanted}
-    queries, keys = (
-        n * size
-        for n, size in zip(
-            grid_of(problem.shape, (config.block_m, config.block_n)), (config.block_m, config.block_n), strict=True
-        )
-    )
+    queries, keys = (length + -length % config.block_m for length in problem.shape)  # in whole tiles
     workers = -(-problem.shape[kv_major] // config.block_m)
     if "distance" in kinds.values():
         workers = min(workers, max(_WORKERS_PER_MATRIX, _WORKERS_PER_SM * target.multiprocessors // batches.matrices))
@@ -83,10 +77,8 @@ def _along_tile_rows(
         if kinds[name] == "distance":
             gradients[name] = array[..., keys + 1 - problem.shape[1] : keys + problem.shape[0]].sum(-2, keepdims=True)
         elif kinds[name] == "table":
-            gradients[name], scales[name] = (
-                array,
-                _fixed_point_scale(summed_to(sums[..., None, :], (*array.shape[:-1], 1))),
-            )
+            gradients[name] = array  # So far it has only zeros and NaN.
+            scales[name] = _fixed_point_scale(summed_to(sums[..., None, :], (*array.shape[:-1], 1)))
         else:
             gradients[name] = jnp.expand_dims(sums, -1 - kv_major)
     if scales:
