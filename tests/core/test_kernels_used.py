@@ -55,8 +55,10 @@ REFUSED = {
     "from 40 to 128, and one is 256": lambda: attention(size=256),
     "256 keys, and one side has 128": lambda: attention(tokens=128),
     "264 tiles of 128 queries, and have 64": lambda: attention(heads=2),
-    "does not support softcap": lambda: attention(softcap=30.0),
-    "scale must be a positive number": lambda: attention(scale=-1.0),
+    "with a score function or dropout": lambda: attention(jbs.Layout.full((4096, 4096), 64), softcap=30.0),
+    "a bias must not be a BlockSparse": lambda: attention(
+        bias=jbs.BlockSparse(np.ones((32, 128, 128), "f"), jbs.layouts.banded((4096, 4096), 128, 0, 0))
+    ),
     "must not use a boolean array": lambda: attention(np.ones((1, 4096), bool)),
     "only two alternatives": lambda: attention(masks.causal() | masks.segments(np.arange(4096) // 9)),
     "layout's blocks must be at least 64, and one is 32": lambda: attention(jbs.Layout.full((4096, 4096), 32)),
