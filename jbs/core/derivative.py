@@ -66,11 +66,11 @@ class Derivative(LinearMap):
 
 def gradients_of(operation: Any, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
     """Runs the operation's `backward`, and sums each wanted gradient down to its operand's batch shape."""
+    pairs = zip(operation.backward(residuals, cotangent, wanted), wanted, strict=True)
+    return [None if gradient is None or batch is None else summed_to(gradient, batch) for gradient, batch in pairs]
 
-    def sum_to_batch(gradient: jax.Array | None, batch: Shape | None) -> jax.Array | None:
-        if gradient is None or batch is None:
-            return None
-        axes = [axis for axis, size in enumerate(batch) if size != gradient.shape[axis]]
-        return gradient.sum(axes, keepdims=True) if axes else gradient
 
-    return [sum_to_batch(*pair) for pair in zip(operation.backward(residuals, cotangent, wanted), wanted, strict=True)]
+def summed_to(values: jax.Array, shape: Shape) -> jax.Array:
+    """Undoes broadcasting: sums the leading axes of `values` along which `shape` has another size, which is 1."""
+    axes = [axis for axis, size in enumerate(shape) if size != values.shape[axis]]
+    return values.sum(axes, keepdims=True) if axes else values

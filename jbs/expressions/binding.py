@@ -54,6 +54,14 @@ class Coordinates:
         return self.q_positions is not None or self.kv_positions is not None
 
     @property
+    def batches(self) -> dict[str, Shape]:
+        """The batch shape of each argument that places the tokens, by name."""
+        positions = {"q_positions": self.q_positions, "kv_positions": self.kv_positions}
+        return {"q_offset": jnp.shape(self.offset)} | {
+            name: x.shape[:-3] for name, x in positions.items() if x is not None
+        }
+
+    @property
     def offsets(self) -> jax.Array:
         """The offset, with a head axis if it is batched, and two more axes."""
         offset = jnp.asarray(self.offset, jnp.int32)

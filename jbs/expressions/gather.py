@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jbs.base import sharding
+from jbs.core.derivative import summed_to
 
 # Up to this size, comparing every index with every entry takes one launch, and is faster than sorting.
 _SMALL_TABLE = 256
@@ -36,7 +37,7 @@ def _backward(shape: tuple[int, ...], index: jax.Array, cotangent: jax.Array) ->
         sums = jnp.where(is_hit, cotangent[..., None, :], 0).sum(-1)
     else:
         sums = _sums_by_sorting(shape[-1], index, cotangent)
-    return sums.sum([axis for axis, size in enumerate(shape[:-1]) if size == 1], keepdims=True), None
+    return summed_to(sums, shape), None
 
 
 def _sums_by_sorting(size: int, index: jax.Array, cotangent: jax.Array) -> jax.Array:

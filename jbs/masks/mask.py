@@ -172,11 +172,9 @@ def coordinates(
 
     sides = checked("q_positions", q_positions, 0), checked("kv_positions", kv_positions, 1)
     batch = tuple(checks.count("batch", size) for size in (batch if isinstance(batch, tuple | list) else (batch,)))
-    placed = {
-        name: x.shape[:-3] for name, x in zip(("q_positions", "kv_positions"), sides, strict=True) if x is not None
-    }
-    checks.broadcast_batches(batch=batch, q_offset=jnp.shape(offset), **placed)
-    return Coordinates(shape, offset, *sides, batch, checks.count("heads", heads))
+    at = Coordinates(shape, offset, *sides, batch, checks.count("heads", heads))
+    checks.broadcast_batches(batch=batch, **at.batches)
+    return at
 
 
 def along(name: str, data: jax.Array, shape: Pair, axis: int) -> jax.Array:

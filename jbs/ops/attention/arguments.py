@@ -109,13 +109,9 @@ class Arguments:
 
     def coordinates(self, q_offset: Any, q_positions: Any, kv_positions: Any) -> Coordinates:
         at = coordinates(self.shape, q_offset, q_positions, kv_positions, (), self.query_heads)
-        batches = {"q_offset": jnp.shape(at.offset)}
-        batches |= {
-            name: x.shape[:-3] for name in ("q_positions", "kv_positions") if (x := getattr(at, name)) is not None
-        }
-        for name, batch in batches.items():
+        for name, batch in at.batches.items():
             self._adds_no_axis(name, batch)
-        self.batch = checks.broadcast_batches(**{"q, k and v": self.batch}, **batches)
+        self.batch = checks.broadcast_batches(**{"q, k and v": self.batch}, **at.batches)
         return at
 
     def placed(self, at: Coordinates) -> Coordinates:

@@ -9,12 +9,13 @@ import numpy as np
 
 from jbs.base.checks import Shape
 from jbs.core import device
+from jbs.core.derivative import summed_to
 from jbs.launch.describe import Batches
 from jbs.launch.kernel import launch
 from jbs.ops.attention import config as configs
 from jbs.ops.attention.kernel_arguments import Pass
 from jbs.ops.attention.merge import merge_partials
-from jbs.ops.attention.problem import Cotangent, Problem, Shapes, Statistics, summed_to
+from jbs.ops.attention.problem import Cotangent, Problem, Shapes, Statistics
 from jbs.ops.attention.score_gradients import score_gradients
 from jbs_kernels.attention.backward import attention_dkv_kernel, attention_dq_kernel
 from jbs_kernels.attention.forward import attention_kernel

@@ -117,11 +117,6 @@ class Problem:
         return padding.any_flag(batch, self.rule.overflow + padding.overflow_flags(*self._bias_layouts))
 
 
-def summed_to(values: jax.Array, shape: Shape) -> jax.Array:
-    axes = [axis for axis, size in enumerate(shape) if size != values.shape[axis]]
-    return values.sum(axes, keepdims=True) if axes else values
-
-
 @dataclasses.dataclass(frozen=True)
 class Structure:
     """The static part of a pytree whose arrays are passed to an `Operation` as `Operand`s.

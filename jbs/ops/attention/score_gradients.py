@@ -9,12 +9,13 @@ import jax.numpy as jnp
 
 from jbs.base.checks import Shape
 from jbs.core import device
+from jbs.core.derivative import summed_to
 from jbs.core.operand import Operand
 from jbs.launch.describe import Batches
 from jbs.launch.kernel import launch
 from jbs.ops.attention import config as configs
 from jbs.ops.attention.kernel_arguments import Pass
-from jbs.ops.attention.problem import Cotangent, Problem, Shapes, summed_to
+from jbs.ops.attention.problem import Cotangent, Problem, Shapes
 from jbs.sparse.layout import grid_of
 from jbs_kernels.attention.score_gradients import attention_dbias_kernel, attention_dparams_kernel
 from jbs_kernels.attention.specs import Gradient

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbs.base.checks import Pair, Shape
+from jbs.core.derivative import summed_to
 from jbs.core.operand import Operand
 from jbs.expressions.program import Function, Program
 from jbs.expressions.tiles import index_of, on_tiles
 from jbs.masks.rule import block_slots
-from jbs.ops.attention.problem import Problem, summed_to
+from jbs.ops.attention.problem import Problem
 
 type Index = tuple[Any, ...]
 
