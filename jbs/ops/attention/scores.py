@@ -9,6 +9,7 @@ import numpy as np
 
 from jbs.base import checks
 from jbs.expressions.binding import Binder, Coordinates
+from jbs.expressions.builder import is_ordinary
 from jbs.expressions.program import Function
 from jbs.expressions.tracing import call_checked, trace
 from jbs.ops.common.random_bits import murmur_mix
@@ -49,6 +50,9 @@ def traced_score_mod(score_mod: Callable[..., Any]) -> Function:
 
 def score_function(terms: ScoreTerms, at: Coordinates) -> tuple[float, Function | None]:
     """A positive constant and a function of `q . k`, whose product is the score. None stands for `q . k` itself."""
+    is_plain = not terms.relative and all(x is None for x in (terms.softcap, terms.bias, terms.slopes, terms.score_mod))
+    if is_plain and isinstance(terms.scale, float) and terms.scale > 0 and is_ordinary(terms.scale):
+        return float(np.float32(terms.scale)), None  # Building a program would slow every eager call.
     binder = Binder(at)
     apply = binder.apply
 
