@@ -1,1 +1,1 @@
-"""Attention, beside cuDNN, FlexAttention and blksprs."""
+"""Attention, beside FlashAttention-4, cuDNN, Tokamax, FlexAttention and blksprs."""

@@ -2,12 +2,12 @@
 
 from html import escape
 
-from benchmarks.attention.workloads import PASSES, WORKLOADS
+from benchmarks.attention.workloads import BLKSPRS, CUDNN, FLASH, FLEX, PASSES, TOKAMAX, WORKLOADS
 from benchmarks.harness.results import JBS, Results
 
-COLOURS = {JBS: "#0072b2", "cuDNN": "#e69f00", "FlexAttention": "#999999", "blksprs": "#444444"}
+COLOURS = {JBS: "#0072b2", FLASH: "#cc79a7", CUDNN: "#e69f00", TOKAMAX: "#009e73", FLEX: "#999999", BLKSPRS: "#444444"}
 # In pixels: the margins, a panel's width with the room for its figures, and the heights of a bar and of a workload.
-LEFT, TOP, BOTTOM, PANEL, FIGURES, BAR, ROW = 170, 66, 44, 350, 50, 12, 58
+LEFT, TOP, BOTTOM, PANEL, FIGURES, BAR, ROW = 170, 66, 44, 350, 50, 10, 70
 
 
 def _text(x: float, y: float, words: str, size: int = 13, anchor: str = "start") -> str:
@@ -20,7 +20,11 @@ def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
 
 def _rates(results: Results, work: str) -> dict[str, float]:
     """The TFLOP/s of each library that has done the work."""
-    found = {library: record for library in COLOURS if (record := results.get(work, library))}
+    found = {
+        library: record
+        for library in COLOURS
+        if (record := results.fastest(work, library) if library != JBS else results.get(work))
+    }
     return {library: found[JBS].amount / r.seconds / 1e12 for library, r in found.items()} if JBS in found else {}
 
 
@@ -39,9 +43,9 @@ def svg(results: Results) -> str:
             for position, (library, rate) in enumerate(own.items()):
                 y = TOP + row * ROW + (position + (len(COLOURS) - len(own)) / 2) * BAR
                 shapes.append(_box(x, y, rate * scale, BAR - 1, COLOURS[library]))
-                shapes.append(_text(x + rate * scale + 4, y + BAR - 2, f"{rate:.0f}", 10))
+                shapes.append(_text(x + rate * scale + 4, y + BAR - 1, f"{rate:.0f}", 10))
     for position, library in enumerate(x for x in COLOURS if any(x in own for own in rates.values())):
-        x, y = LEFT + position * 140, height - BOTTOM / 2
+        x, y = 20 + position * 142, height - BOTTOM / 2
         shapes += [_box(x, y - BAR + 1, 20, BAR, COLOURS[library]), _text(x + 26, y, library)]
     size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">', *shapes, "</svg>\n"])

@@ -3,19 +3,32 @@
 import itertools
 from collections.abc import Iterator
 
-from benchmarks.attention.workloads import ANY_ORDER, DECODING, ERRORS, LONG, PASSES, WORKLOADS
+from benchmarks.attention.workloads import (
+    ANY_ORDER,
+    BLKSPRS,
+    CUDNN,
+    DECODING,
+    ERRORS,
+    FLASH,
+    FLEX,
+    LONG,
+    PASSES,
+    SHORT_DECODING,
+    TOKAMAX,
+    WORKLOADS,
+)
 from benchmarks.ceilings.workloads import COPY
-from benchmarks.harness.markdown import DASH, Report, against, ms, percent, table, teraflops, times
+from benchmarks.harness.markdown import DASH, Report, ms, percent, span, table, teraflops, times
 from benchmarks.harness.results import JBS, PORTABLE, Results, ratio
 
-PEERS = ("cuDNN", "FlexAttention", "blksprs")
+PEERS = (FLASH, CUDNN, TOKAMAX, FLEX, BLKSPRS)
 
 
 def workloads(results: Results) -> str:
     rows = []
     for name, step, form in itertools.product(WORKLOADS, PASSES, ("", ANY_ORDER)):
         if ours := results.get(f"{name}, {step}", JBS, form):
-            others = [*(results.get(ours.work, peer) for peer in PEERS), results.get(ours.work, JBS, PORTABLE)]
+            others = [*(results.fastest(ours.work, peer) for peer in PEERS), results.get(ours.work, JBS, PORTABLE)]
             title = f"{ours.work}, `{form}`" if form else ours.work
             rows.append([title, ms(ours), teraflops(ours), *(times(ratio(other, ours)) for other in others)])
     return table(["Work", "ms", "TFLOP/s", *(f"Against {peer}" for peer in (*PEERS, PORTABLE))], rows)
@@ -31,8 +44,12 @@ def long_context(results: Results) -> str:
 
 
 def decoding(results: Results) -> str:
-    rows = [["Decoding", ms(r), percent(results.share(DECODING, COPY))] for r in results.forms(DECODING, JBS)]
-    return table(["Work", "ms", "Of a copy"], rows)
+    rows = [
+        [title, ms(r), percent(results.share(work, COPY) if r.amount else None), times(results.speedup(work, CUDNN))]
+        for title, work in (("Long", DECODING), ("Short, 16 calls", SHORT_DECODING))
+        if (r := results.get(work))
+    ]
+    return table(["Work", "ms", "Of a copy", "Against cuDNN"], rows)
 
 
 def new_ids(results: Results) -> str:
@@ -46,19 +63,27 @@ def new_ids(results: Results) -> str:
 
 
 def errors(results: Results) -> str:
-    found = {name: [results.get(f"error of {name}", library) for library in (JBS, "cuDNN")] for name in ERRORS}
+    found = {name: [results.get(f"error of {name}", library) for library in (JBS, CUDNN)] for name in ERRORS}
     rows = [[name, *(f"{r.error:.2e}" if r else DASH for r in pair)] for name, pair in found.items() if pair[0]]
     return table(["Result", "Error of jbs", "Error of cuDNN"], rows)
 
 
 def headlines(results: Results) -> Iterator[tuple[str, str]]:
+    """Each pass of each workload counts against the peer that is fastest at it."""
     groups = {
-        "Causal and sliding-window attention": ("causal", "window"),
-        "Attention on packed documents and random blocks": ("documents", "random blocks"),
+        "Causal attention": ("causal", "causal 8 x 2,048", "causal 32 over 8 heads"),
+        "Sliding-window attention": ("window",),
+        "Attention on packed documents": ("documents",),
+        "Attention on random blocks": ("random blocks of 128", "random blocks of 64"),
+        "Attention with heads of 96 to 256": ("heads of 96", "heads of 192 and 128", "heads of 256"),
+        "Attention with heads of 512": ("heads of 512",),
+        "Attention on many short sequences": ("256 x 197 tokens",),
     }
-    for title, kinds in groups.items():
-        works = [f"{name}, {step}" for name, work in WORKLOADS.items() if work.kind in kinds for step in PASSES]
-        yield title, against(results, works, {peer: peer for peer in PEERS[:2]})
+    for title, names in groups.items():
+        works = [f"{name}, {step}" for name in names for step in PASSES]
+        best = [min(x) for work in works if (x := [(s, peer) for peer in PEERS if (s := results.speedup(work, peer))])]
+        peers = " or ".join(peer for peer in PEERS if any(peer == found for _, found in best))
+        yield title, peers and f"{span(speedup for speedup, _ in best)} the fastest peer, {peers}"
 
 
 REPORT = Report(

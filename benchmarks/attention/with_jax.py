@@ -1,4 +1,4 @@
-"""Times jbs's attention and cuDNN's, in bfloat16. Results are checked on the last head."""
+"""Times jbs's attention in turns with its closest peers, in bfloat16. Results are checked on the last head."""
 
 import functools
 import itertools
@@ -12,24 +12,29 @@ import numpy as np
 import jbs
 from benchmarks.attention.workloads import (
     ANY_ORDER,
+    CUDNN,
     DECODING,
     ERRORS,
+    FLASH,
     HEADS,
     LONG,
     PASSES,
     REFERENCE_ROWS,
+    SHORT_DECODING,
+    TOKAMAX,
     WINDOW,
     WORKLOADS,
     Workload,
     document_ids,
 )
 from benchmarks.harness import channel, timing
+from benchmarks.harness.guest import Guest
 from benchmarks.harness.jobs import sized
 from benchmarks.harness.results import JBS, PORTABLE, Record
-from benchmarks.harness.with_jax import cudnn_attention, normal, portable, record, relative_error
+from benchmarks.harness.with_jax import contender, cudnn_attention, normal, portable, record, relative_error
 from jbs import masks
 
-CUDNN_OPTIONS = {"causal": {}, "window": {"local_window_size": (WINDOW - 1, 0)}}
+CUDNN_OPTIONS = {"causal": {}, "full": {"is_causal": False}, "window": {"local_window_size": (WINDOW - 1, 0)}}
 
 cudnn = functools.partial(cudnn_attention, is_causal=True)
 
@@ -74,41 +79,60 @@ def last_group(arrays: Sequence[jax.Array], visible: jax.Array, group: int) -> l
     return [each[-1][0], (dq[-1], sum(dk), sum(dv))]
 
 
-def inputs(batch: int, length: int, size: int, heads: Sequence[int] = (HEADS,) * 4) -> list[jax.Array]:
-    return [normal(seed, (batch, length, count, size)) for seed, count in enumerate(heads)]
+def inputs(batch: int, length: int, size: int) -> list[jax.Array]:
+    return [normal(seed, (batch, length, HEADS, size)) for seed in range(4)]
 
 
-def mask_of(work: Workload) -> masks.Mask:
+def operands(work: Workload) -> list[jax.Array]:
+    return [normal(seed, (work.batch, work.length, *shape)) for seed, shape in enumerate(work.head_shapes)]
+
+
+def mask_of(work: Workload) -> masks.Mask | None:
     if work.block:
         return masks.blocks(jbs.Layout.from_mask(work.blocks, work.block))
     if work.kind == "documents":
         return masks.causal() & masks.segments(document_ids(work.length))
-    return masks.causal() if work.kind == "causal" else masks.window(WINDOW - 1)
+    return {"causal": masks.causal(), "window": masks.window(WINDOW - 1), "full": None}[work.kind]
 
 
 def workload(name: str) -> None:
-    work = WORKLOADS[name]
-    arrays = inputs(work.batch, work.length, work.size, work.head_counts)
+    work, contenders = WORKLOADS[name], []
+    flash = Guest("attention.with_torch.flash", name) if channel.torch_python() and work.size <= 256 else None
+    arrays = operands(work)
     visible = jax.jit(lambda index: work.sees(jnp.asarray)(index[:, None], index))(jnp.arange(work.length))
     expected = last_group(arrays, visible, work.group)
-    operations = 4 * work.batch * work.heads * work.size * int(jax.jit(jnp.sum)(visible))
+    operations = 2 * work.batch * work.heads * (work.size + arrays[2].shape[-1]) * int(jax.jit(jnp.sum)(visible))
     del visible
 
-    def time(attend: Callable[..., jax.Array], library: str, form: str = "", steps: Sequence[str] = PASSES) -> None:
+    def add(attend: Callable[..., jax.Array], library: str, form: str = "", steps: Sequence[str] = PASSES) -> None:
         for step, fn, wanted, factor in zip(PASSES, passes(attend), expected, (1, 3.5), strict=True):
+            label = Record(f"{name}, {step}", library, form, amount=round(factor * operations))
             if step in steps:
-                label = Record(f"{name}, {step}", library, form, amount=round(factor * operations))
-                record(label, fn, arrays, wanted, part=last_head)
+                with channel.reporting(label.key, optional=library != JBS and work.size != 128):
+                    contenders.append(contender(label, fn, arrays, wanted, part=last_head))
 
     ours = functools.partial(jbs.attention, mask=mask_of(work))
-    time(ours, JBS)
+    add(ours, JBS)
+    if work.kind in ("causal", "window") and work.size <= 128:
+        add(functools.partial(ours, reproducible=False), JBS, ANY_ORDER, PASSES[1:])
+    with portable():
+        add(ours, JBS, PORTABLE)
     if work.kind in CUDNN_OPTIONS:
-        time(functools.partial(cudnn, **CUDNN_OPTIONS[work.kind]), "cuDNN")
-        time(functools.partial(ours, reproducible=False), JBS, ANY_ORDER, PASSES[1:])
+        add(functools.partial(cudnn, **CUDNN_OPTIONS[work.kind]), CUDNN)
+    if not work.block:
+        with channel.reporting(f"{name} | {TOKAMAX}"):
+            from benchmarks.attention import tokamax_forms
+
+            ids = document_ids(work.length)
+            mask = tokamax_forms.mask_of(work.kind, jnp.asarray(np.searchsorted(ids, ids)))
+            for form, (kernel, steps) in tokamax_forms.forms(work.size).items():
+                add(functools.partial(kernel, mask=mask), TOKAMAX, form, steps)
+    with channel.reporting(f"{name} | {FLASH}"):
+        contenders += flash.contenders() if flash else ()
+    for step in PASSES:
+        timing.record_in_turns([x for x in contenders if x.label.work == f"{name}, {step}"])
     if work.kind == "documents":
         new_ids(arrays, work.length, expected)
-    with portable():
-        time(ours, JBS, PORTABLE)
 
 
 def new_ids(arrays: Sequence[jax.Array], length: int, expected: Sequence[Any]) -> None:
@@ -152,13 +176,37 @@ def decoding() -> None:
     record(label, step, (q, k, v, jnp.full(batch, keys - 1)), expected, part=last_head)
 
 
+def short_decoding() -> None:
+    """Sixteen calls in one program, so that the host's time to start it does not count. Each gives the next query."""
+    keys = sized(8192, 256)
+    q, k, v = (normal(seed, (1, *shape, 128)) for seed, shape in enumerate([(1, 32), (keys, 8), (keys, 8)]))
+    expected = last_head(q)
+    for _ in range(16):
+        expected = dense([expected, *last_head([k, v, q])], np.ones((1, keys), bool))[0]
+
+    def chain(attend: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        return lambda q, *rest: jax.lax.fori_loop(0, 16, lambda _, q: attend(q, *rest), q, unroll=True)
+
+    steps = {
+        JBS: chain(lambda q, k, v, length: jbs.attention(q, k, v, is_causal=True, q_offset=length - 1)),
+        CUDNN: chain(lambda q, k, v, length: cudnn_attention(q, k, v, key_value_seq_lengths=length)),
+    }
+    args = q, k, v, jnp.full(1, keys)
+    timing.record_in_turns(
+        [
+            contender(Record(SHORT_DECODING, library), fn, args, expected, part=last_head)
+            for library, fn in steps.items()
+        ]
+    )
+
+
 def errors() -> None:
     """Causal attention against float64."""
     length = sized(4096, 128)
     arrays = inputs(1, length, 128)
     with jax.enable_x64():
         expected = jax.tree.leaves(jax.device_get(dense(last_head(arrays), np.tri(length, dtype=bool), jnp.float64)))
-    for library, attend in {JBS: functools.partial(jbs.attention, is_causal=True), "cuDNN": cudnn}.items():
+    for library, attend in {JBS: functools.partial(jbs.attention, is_causal=True), CUDNN: cudnn}.items():
         results = jax.tree.leaves([last_head(jax.jit(fn)(*arrays)) for fn in passes(attend)])
         for name, result, wanted in zip(ERRORS, results, expected, strict=True):
             error = np.linalg.norm(np.asarray(result, np.float64) - wanted) / np.linalg.norm(wanted)

@@ -22,6 +22,7 @@ class _State:
     pipe: IO[str] | None = None
     skipped: frozenset[str] = frozenset()
     scratch: Path = Path()
+    torch_python: tuple[str, ...] = ()
     depth: int = 0  # of nested `alone` blocks
 
 
@@ -35,6 +36,7 @@ def connect() -> dict[str, Any]:
     os.dup2(2, 1)
     assignment = json.loads(sys.stdin.readline())
     _state.skipped, _state.scratch = frozenset(assignment["skipped"]), Path(assignment["scratch"])
+    _state.torch_python = tuple(assignment["torch_python"])
     return assignment
 
 
@@ -53,6 +55,11 @@ def scratch() -> Path:
     """A folder in which a job can leave files for a later one."""
     _state.scratch.mkdir(parents=True, exist_ok=True)
     return _state.scratch
+
+
+def torch_python() -> tuple[str, ...]:
+    """The command that starts a Python with PyTorch. It is empty if the run has none."""
+    return _state.torch_python
 
 
 @contextlib.contextmanager

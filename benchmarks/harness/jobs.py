@@ -28,6 +28,7 @@ class Job:
         after: The name of a job that must end first.
         environment: Variables to set for the process.
         cores: If not 0, the process may use only that many CPU cores.
+        guest_gib: The GPU memory that the job's `guest.Guest` needs, if it starts one.
     """
 
     target: str
@@ -37,6 +38,7 @@ class Job:
     after: str = ""
     environment: tuple[tuple[str, str], ...] = ()
     cores: int = 0
+    guest_gib: float = 0
 
     @property
     def name(self) -> str:

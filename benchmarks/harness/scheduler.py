@@ -57,7 +57,7 @@ class _Task:
 
     @property
     def footprint(self) -> float:
-        return self.gib + _CONTEXT_GIB if self.gib else 0
+        return sum(gib + _CONTEXT_GIB for gib in (self.gib, self.job.guest_gib) if gib)
 
     def tell(self, line: str = "go") -> None:
         with contextlib.suppress(OSError):  # Its end is about to be reported.
@@ -164,7 +164,7 @@ class Scheduler:
             running = [other for other in self.live if other.started]
             if len(running) >= self.processes or any(other.overtaken >= _MOST_OVERTAKEN for other in passed):
                 return
-            if task.gib and sum(other.footprint for other in (task, *running)) > self.gpu_gib - _SPARE_GIB:
+            if task.gib and running and sum(other.footprint for other in (task, *running)) > self.gpu_gib - _SPARE_GIB:
                 passed.append(task)
                 continue
             for other in passed:
@@ -190,7 +190,7 @@ class Scheduler:
         known = set.intersection(*(set(self.results[family].records) for family in task.families))
         scratch = str(self.out.resolve() / "scratch")
         assignment = {"job": dataclasses.asdict(task.job), "skipped": sorted(known | task.hopeless), "scratch": scratch}
-        task.tell(json.dumps(assignment))
+        task.tell(json.dumps(assignment | {"torch_python": self.pythons.get("torch", ())}))
         threading.Thread(target=self._listen, args=(task,), daemon=True).start()
 
     def _listen(self, task: _Task) -> None:

@@ -64,7 +64,7 @@ def compiling(autotuned: bool) -> contextlib.AbstractContextManager[None]:
     return channel.alone() if autotuned else contextlib.nullcontext()
 
 
-def record(
+def checked(
     label: Record,
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -73,18 +73,28 @@ def record(
     part: Callable[[Any], Any] = lambda x: x,
     autotuned: bool = False,
     compiler_options: dict[str, Any] | None = None,
-    optional: bool = False,
-) -> None:
-    """Times `jax.jit(fn)`, and compares that `part` of its result with `expected`."""
+) -> tuple[Record, timing.Call]:
+    """Compiles `jax.jit(fn)`, and compares that `part` of its result with `expected`."""
+    jitted = jax.jit(fn, compiler_options=compiler_options)
+    jax.block_until_ready((args, expected))
+    with compiling(autotuned):
+        result = jax.block_until_ready(jitted(*args))
+    error, result = relative_error(part(result), expected), None
+    return label._replace(error=error, **memory_of(jitted.lower(*args).compile())), lambda: jitted(*args)
+
+
+def contender(*args: Any, **options: Any) -> timing.Contender:
+    """Takes the arguments of `checked`."""
+    label, call = checked(*args, **options)
+    return timing.Contender(label, functools.partial(timing.batch, call, jax.block_until_ready))
+
+
+def record(label: Record, *args: Any, optional: bool = False, **options: Any) -> None:
+    """Times a function that has been `checked`."""
 
     def measure() -> dict[str, Any]:
-        jitted = jax.jit(fn, compiler_options=compiler_options)
-        jax.block_until_ready((args, expected))
-        with compiling(autotuned):
-            result = jax.block_until_ready(jitted(*args))
-        error, result = relative_error(part(result), expected), None
-        memory = memory_of(jitted.lower(*args).compile())
-        return {"seconds": timing.median_seconds(lambda: jitted(*args), jax.block_until_ready), "error": error} | memory
+        measured, call = checked(label, *args, **options)
+        return measured._asdict() | {"seconds": timing.median_seconds(call, jax.block_until_ready)}
 
     channel.attempt(label, measure, optional=optional)
 

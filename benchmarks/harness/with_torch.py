@@ -85,13 +85,22 @@ def with_gradients(fn: Callable[..., torch.Tensor], cotangent: torch.Tensor, *ar
     return [result.detach(), *torch.autograd.grad(result, args, cotangent)]
 
 
+def relative_error(results: Tensors, expected: Tensors, part: Callable[[Any], Any]) -> float:
+    """The largest, over that `part` of each result."""
+    errors = [(part(x).float() - y).norm() / y.float().norm() for x, y in zip(results, expected, strict=True)]
+    return float(torch.stack(errors).max())
+
+
 def record(
-    label: Record, call: Callable[[], Tensors], expected: Tensors, part: Callable[[Any], Any] = lambda x: x
+    label: Record,
+    call: Callable[[], Tensors],
+    expected: Tensors,
+    part: Callable[[Any], Any] = lambda x: x,
+    optional: bool = False,
 ) -> None:
     """Times `call`, and compares that `part` of each result with `expected`."""
 
     def measure() -> dict[str, Any]:
-        errors = [(part(x).float() - y).norm() / y.float().norm() for x, y in zip(call(), expected, strict=True)]
-        return {"error": float(torch.stack(errors).max()), "seconds": timing.median_seconds(call, wait)}
+        return {"error": relative_error(call(), expected, part), "seconds": timing.median_seconds(call, wait)}
 
-    channel.attempt(label, measure)
+    channel.attempt(label, measure, optional=optional)

@@ -4,23 +4,19 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks.attention.workloads import PASSES
+from benchmarks.attention.workloads import CUDNN, FLASH, FLEX, PASSES, TOKAMAX
 from benchmarks.harness.markdown import Report, ms, span, table, times
 from benchmarks.harness.results import JBS, PORTABLE, Comparison, Record, Results, ratio
 from benchmarks.programmable.workloads import (
     ALIBI,
     BIAS,
     CAUSAL,
-    CUDNN,
     DOCUMENTS,
     DROPOUT,
-    FLASH,
-    FLEX,
     FORGETTING,
     NEIGHBOURS,
     SOFT_CAP,
     TABLE,
-    TOKAMAX,
     WORKLOADS,
 )
 

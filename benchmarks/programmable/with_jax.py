@@ -1,8 +1,6 @@
 """Times jbs, Tokamax and cuDNN, in bfloat16. Results are checked on the last head of every batch entry."""
 
 import contextlib
-import functools
-import importlib.metadata
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +10,7 @@ import numpy as np
 
 import jbs
 from benchmarks.attention.with_jax import inputs, passes
-from benchmarks.attention.workloads import HEADS, PASSES, REFERENCE_ROWS, document_ids
+from benchmarks.attention.workloads import CUDNN, HEADS, PASSES, REFERENCE_ROWS, TOKAMAX, document_ids
 from benchmarks.harness import channel
 from benchmarks.harness.results import JBS, PORTABLE, Record
 from benchmarks.harness.with_jax import cudnn_attention, normal, portable, record
@@ -21,7 +19,6 @@ from benchmarks.programmable.workloads import (
     BIAS,
     CAP,
     CAUSAL,
-    CUDNN,
     DOCUMENTS,
     DROPOUT,
     DROPOUT_RATE,
@@ -31,7 +28,6 @@ from benchmarks.programmable.workloads import (
     RANGES,
     SCORE_MOD,
     SOFT_CAP,
-    TOKAMAX,
     WORKLOADS,
     captured,
     is_near,
@@ -160,24 +156,14 @@ def cudnn() -> None:
 
 
 def tokamax(tiles: str) -> None:
-    """The soft cap, with Tokamax's default tiles or with the winners in its own autotuning cache for an H100."""
-    # Its public function takes no tiles.
-    from tokamax._src.ops.attention import base, pallas_mosaic_gpu, pallas_mosaic_gpu_vjp
+    """The soft cap, with those of Tokamax's forms that have these tiles."""
+    from benchmarks.attention import tokamax_forms
 
-    channel.send("versions", versions={TOKAMAX: importlib.metadata.version("tokamax")})
-    problem, attention = Problem(SOFT_CAP), pallas_mosaic_gpu.PallasMosaicGpuFlashAttention
+    problem = Problem(SOFT_CAP)
 
-    def time(kernel: Attend, form: str, steps: Sequence[str] = PASSES) -> None:
-        capped = functools.partial(kernel, mask=base.Mask(is_causal=True), logits_soft_cap=CAP)
-        problem.time(lambda q, k, v, _: capped(q, k, v), TOKAMAX, form, steps)
+    def capped(kernel: Attend) -> Attend:
+        return lambda q, k, v, _: kernel(q, k, v, mask=tokamax_forms.mask_of("causal"), logits_soft_cap=CAP)
 
-    if tiles == "default":
-        time(attention(), tiles)
-        return
-    forward = functools.partial(pallas_mosaic_gpu.ConfigSM90, block_q=64, block_kv=128)
-    backward = pallas_mosaic_gpu_vjp.Config(
-        block_q_dkv=128, block_kv_dkv=64, block_q_dq=128, block_kv_dq=64, num_stages=2, compute_wgs=2
-    )
-    vjp = pallas_mosaic_gpu_vjp.PallasMosaicGpuFlashAttentionVjp(config=backward)
-    time(attention(config=forward(num_stages=3, persistent=False), vjp=vjp), tiles)
-    time(attention(config=forward(num_stages=2, persistent=True)), f"{tiles}, persistent", PASSES[:1])
+    for form, (kernel, steps) in tokamax_forms.forms(problem.work.size).items():
+        if form.startswith(tiles):
+            problem.time(capped(kernel), TOKAMAX, form, steps)

@@ -9,10 +9,10 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.attention.with_torch import block_mask, both_passes, problem
-from benchmarks.attention.workloads import HEADS, PASSES
+from benchmarks.attention.workloads import FLASH, FLEX, HEADS, PASSES
 from benchmarks.harness import channel
 from benchmarks.harness.with_torch import Tensors, compiled, on_device, shrink
-from benchmarks.programmable.workloads import CAP, FLASH, FLEX, SOFT_CAP, WORKLOADS, captured, score_mod
+from benchmarks.programmable.workloads import CAP, SOFT_CAP, WORKLOADS, captured, score_mod
 
 
 def scored_problem(name: str) -> tuple[Tensors, Tensors, Callable[..., Any]]:

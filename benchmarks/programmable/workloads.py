@@ -16,7 +16,6 @@ CAUSAL, DOCUMENTS, NEIGHBOURS = "causal", "documents", "13 x 13 window"
 SOFT_CAP, ALIBI, TABLE, FORGETTING = "soft cap", "ALiBi", "learned table", "forgetting"
 DROPOUT, BIAS = "dropout", "dense bias"
 SCORE_MOD, FROM_MOD, POSITIONS, RANGES = "score_mod", "from_mod", "positions", "ranges"
-FLEX, TOKAMAX, FLASH, CUDNN = "FlexAttention", "Tokamax", "FlashAttention-4", "cuDNN"
 
 CAP = 50.0
 DROPOUT_RATE = 0.1

@@ -20,7 +20,7 @@ def calls_of(program: str) -> list[tuple[Callable[..., Any], Sequence[Any]]]:
     if program.startswith("product"):
         return [(step.fn, step.args) for step in steps("sparse @ dense", int(program.split()[-1]), 0.1)]
     work = WORKLOADS["causal" if "causal" in program else "documents"]
-    arrays = attention.inputs(work.batch, work.length, work.size, work.head_counts)
+    arrays = attention.operands(work)
     return [(fn, arrays) for fn in attention.passes(functools.partial(jbs.attention, mask=attention.mask_of(work)))]
 
 

@@ -56,10 +56,10 @@ def kernels_used(fn: Callable[..., Any], *args: Any, gpu: str | None = None, **k
         missed the fast path. Printing the result shows both.
 
     Example:
-        >>> q = jax.ShapeDtypeStruct((4096, 16, 256), jnp.bfloat16)
+        >>> q = jax.ShapeDtypeStruct((4096, 16, 32), jnp.bfloat16)
         >>> jbs.kernels_used(jbs.attention, q, q, q, gpu="H100")
         ['attention_kernel']
-        No fast path for attention's forward pass: head sizes must be multiples of 8 from 40 to 128, and one is 256.
+        No fast path for attention's forward pass: head sizes must be multiples of 8 from 40 up, and one is 32.
     """
     if gpu is not None and not (isinstance(gpu, str) and gpu in device.BY_NAME):
         raise ValueError(f"gpu must be one of {', '.join(map(repr, device.BY_NAME))}, or None, got {gpu!r}")

@@ -18,10 +18,10 @@ _COUNTERS_PER_PROGRAM = 1024  # the counters that one program of `allocate_kerne
 def allocate(anchors: Sequence[jax.Array], counters: int, *shapes: jax.ShapeDtypeStruct) -> list[jax.Ref]:
     """Returns Refs to `counters` int32 zeros, for the work counter and any flags, and to the uninitialised `shapes`.
 
-    There may be one or two `shapes`. `anchors` are the inputs of the kernel that will use the buffers. Depending on
+    There may be up to three `shapes`. `anchors` are the inputs of the kernel that will use the buffers. Depending on
     them keeps XLA from allocating early, or from merging the allocations of two layers.
     """
-    spare = [jax.ShapeDtypeStruct((1,), jnp.int32)] * (2 - len(shapes))  # The kernel takes two.
+    spare = [jax.ShapeDtypeStruct((1,), jnp.int32)] * (3 - len(shapes))  # The kernel takes three.
     out = jax.ShapeDtypeStruct((counters,), jnp.int32), *shapes, *spare
     programs, sizes = -(-counters // _COUNTERS_PER_PROGRAM), {"LENGTH": counters, "BLOCK": _COUNTERS_PER_PROGRAM}
     buffers = launch(allocate_kernel, tuple(anchors), out=out, programs=programs, config=LaunchConfig(), **sizes)

@@ -10,7 +10,7 @@ from jbs.base.checks import Pair, Shape
 
 def descriptor(x: Any, shape: Shape, strides: Shape, tile: Pair, swizzle: int = 128) -> Any:
     """Describes `x`, an array or a Ref, as an array of `shape` that is moved in tiles of its last two axes."""
-    layout = gl.NVMMASharedLayout(swizzle, 8 * x.dtype.itemsize, len(shape))
+    layout = gl.NVMMASharedLayout(min(swizzle, tile[1] * x.dtype.itemsize), 8 * x.dtype.itemsize, len(shape))
     return jax_triton.TensorDescriptor(x, shape, strides, (*(1,) * (len(shape) - 2), *tile), layout)
 
 

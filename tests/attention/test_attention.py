@@ -67,7 +67,7 @@ def test_a_boolean_array_broadcasts(rng, shape):
     check_attention(tokens(rng, (24, 40), batch=(2,)), visible, visible)
 
 
-@pytest.mark.quick(architecture=90, sizes=(256, 255))
+@pytest.mark.quick(architecture=90, sizes=(576, 512))
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
     [
@@ -77,6 +77,10 @@ def test_a_boolean_array_broadcasts(rng, shape):
         ((192, 128), "float16"),
         ((256, 256), "bfloat16"),
         ((256, 255), "float32"),
+        ((257, 40), "float16"),
+        ((96, 300), "float32"),
+        ((512, 512), "float32"),
+        ((576, 512), "bfloat16"),
     ],
     ids=str,
 )

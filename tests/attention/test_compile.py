@@ -1,19 +1,22 @@
 """Compiles the portable kernels of attention for Ampere and Hopper, without a GPU."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jbs
-from jbs.core.device import AMPERE, HOPPER
+from jbs.core.device import AMPERE, BY_NAME, HOPPER
 from tests.masks.reference import RandomMasks
-from tests.support.compiling import EACH_GPU, operands
+from tests.support.compiling import EACH_GPU, compile_kernels, operands
 
 pytestmark = [pytest.mark.compile, EACH_GPU]
 
 
 ATTENTION_KERNELS = {"attention_kernel", "attention_dq_kernel", "attention_dkv_kernel"}
+MERGE = {"attention_merge_kernel"}  # for split-KV
 PLAN_KERNELS = {
     ("causal", "&", "documents"): {"attention_id_runs_kernel", "attention_plan_kernel"},
     "lengths": {"attention_plan_kernel"},
@@ -25,6 +28,8 @@ ATTENTION = [
     ("causal", 2048, 256, "bfloat16", "default"),
     ("dynamic_blocks", 2048, 100, "float32", "default"),
     ("window", 2048, 256, "float32", "highest"),
+    ("causal", 2048, 192, "bfloat16", "default"),
+    ("causal", 1, 512, "bfloat16", "default"),
 ]
 
 
@@ -35,7 +40,14 @@ def test_attention(compile_all, rng, recipe, queries, size, dtype, precision):
     mask, _ = RandomMasks(rng, shape)(recipe)
     q, k = (jax.ShapeDtypeStruct((length, heads, size), dtype) for length, heads in zip(shape, (8, 2), strict=True))
     kernels = compile_all(lambda *qkv: jbs.attention(*qkv, mask, precision=precision), q, k, k)
-    assert kernels == ATTENTION_KERNELS | PLAN_KERNELS.get(recipe, set())
+    assert kernels - MERGE == ATTENTION_KERNELS | PLAN_KERNELS.get(recipe, set())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_widest_heads_fit_in_the_least_shared_memory(device, dtype):
+    q, v = (jax.ShapeDtypeStruct((1024, 2, size), dtype) for size in (576, 512))
+    for gpu in (device, BY_NAME["L40S"]):
+        assert compile_kernels(functools.partial(jbs.attention, is_causal=True), (q, q, v), gpu, "portable")
 
 
 @pytest.mark.quick(device=HOPPER)
@@ -49,7 +61,7 @@ def test_attention_with_every_feature(compile_all, rng):
         options |= {"relative": jbs.Relative(table, positions, positions, -4, 4), "dropout_key": jax.random.key(0)}
         return jbs.attention(q, q, q, bias > 0, bias=bias, dropout_rate=0.1, **options)
 
-    assert compile_all(attend, q, bias, table) == ATTENTION_KERNELS | {
+    assert compile_all(attend, q, bias, table) - MERGE == ATTENTION_KERNELS | {
         "attention_dparams_kernel",
         "attention_dbias_kernel",
     }
@@ -64,4 +76,4 @@ def test_attention_that_searches_layouts(compile_all, rng):
     def attend(q, blocks):
         return jbs.attention(q, q, q, mask, bias=jbs.BlockSparse(blocks, layout))
 
-    assert compile_all(attend, q, blocks) == ATTENTION_KERNELS | {"attention_dbias_kernel"}
+    assert compile_all(attend, q, blocks) - MERGE == ATTENTION_KERNELS | {"attention_dbias_kernel"}

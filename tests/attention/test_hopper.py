@@ -19,7 +19,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_hopper")]
 
 
 ATTENTION = {"attention", "attention_dq", "attention_dkv"}
-FUSED = {"attention", "attention_dqkv"}
 
 
 def check_fast(qkv, mask=None, visible=True, expected=ATTENTION, reproducible=True, looseness=2, **options):
@@ -126,46 +125,31 @@ def test_nan_in_unused_tokens(rng, recipe, size):
 
 
 @pytest.mark.parametrize("spoiled", ["q", "k", "v", "cotangent"])
-@pytest.mark.parametrize("kind", ["documents", "causal", "fused"])
+@pytest.mark.parametrize("kind", ["documents", "causal"])
 def test_nan_in_one_token_reaches_only_what_it_touches(rng, spoiled, kind):
     ids = np.arange(384) // 75
     mask, visible = (
         (masks.segments(ids), ids[:, None] == ids) if kind == "documents" else (masks.causal(), np.tri(384) > 0)
     )
-    transform = requiring(FUSED if kind == "fused" else ATTENTION)
-    check_isolated(rng, mask, visible, (384, 2, 128), spoiled, "bfloat16", 160, transform, reproducible=kind != "fused")
+    check_isolated(rng, mask, visible, (384, 2, 128), spoiled, "bfloat16", 160, requiring(ATTENTION))
 
 
 @pytest.mark.usefixtures("default_promotion")
 @pytest.mark.parametrize("size", [64, 20_480])
-@pytest.mark.parametrize(("dtype", "reproducible"), [("float16", True), ("bfloat16", False)])
-def test_scores_up_to_1e8(rng, size, dtype, reproducible):
-    transform = requiring(ATTENTION if reproducible else FUSED)
-    check_large_scores(rng, (256, 2, 128), size, dtype, transform=transform, reproducible=reproducible)
+def test_scores_up_to_1e8(rng, size):
+    check_large_scores(rng, (256, 2, 128), size, "float16", transform=requiring(ATTENTION))
 
 
-@pytest.mark.parametrize(
-    ("shape", "heads", "size", "is_causal"),
-    [((640, 640), (2, 2), 128, True), ((384, 384), (3, 3), 96, True), ((300, 256), (2, 2), 128, False)],
-    ids=str,
-)
-def test_the_fused_backward_pass(rng, shape, heads, size, is_causal):
-    qkv, visible = (
-        tokens(rng, shape, heads, (size, size), (2,), "bfloat16"),
-        np.tri(*shape, dtype=bool) | (not is_causal),
-    )
-    check_fast(qkv, masks.causal() if is_causal else None, visible, FUSED, False)
+@pytest.mark.parametrize(("shape", "size"), [((197, 197), 64), ((130, 128), 128), ((700, 250), 48)], ids=str)
+def test_short_sequences(rng, shape, size):
+    check_fast(tokens(rng, shape, (4, 2), (size, size), (3,), "bfloat16"), *RandomMasks(rng, shape, (3,))("lengths"))
 
 
-@pytest.mark.parametrize(
-    ("shared", "reproducible", "expected"),
-    [(0, True, ATTENTION - {"attention_dq"}), (1, True, ATTENTION), (0, False, FUSED)],
-    ids=["q", "k", "q, fused"],
-)
-def test_tokens_that_the_batch_shares(rng, shared, reproducible, expected):
+@pytest.mark.parametrize(("shared", "expected"), [(0, ATTENTION - {"attention_dq"}), (1, ATTENTION)], ids=["q", "k"])
+def test_tokens_that_the_batch_shares(rng, shared, expected):
     qkv = tokens(rng, (256, 256), (2, 2), (128, 128), (3,), "bfloat16")
     qkv[shared] = Input(qkv[shared].values[0])
-    check_fast(qkv, expected=expected, reproducible=reproducible)
+    check_fast(qkv, expected=expected)
 
 
 def test_attention_under_transformations(rng):
@@ -203,12 +187,6 @@ def bounded_attention(qkv, left, right, queries, keys, offset):
 def test_any_window_and_lengths(bounds):
     qkv = jax.random.normal(jax.random.key(0), (3, 650, 2, 64), jnp.bfloat16)
     on(ATTENTION)(bounded_attention)(qkv, *bounds)
-
-
-@pytest.fixture(autouse=True)
-def short_fused_length(monkeypatch):
-    """Lets short sequences take the fused backward pass."""
-    monkeypatch.setattr("jbs.ops.attention.hopper_config.FUSED_LENGTH", 256)
 
 
 @pytest.mark.parametrize(

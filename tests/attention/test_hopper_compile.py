@@ -26,7 +26,7 @@ def check_queries_are_kept(code):
     """No instruction in a loop over tiles may write to the registers that hold the queries."""
     branches = re.finditer(r"BRA `\((\.L_x_\d+)\)", code)
     bodies = [code[code.index(f"{branch[1]}:") : branch.start()] for branch in branches]
-    loops = [body for body in bodies if "HGMMA" in body and "UTMASTG" not in body and "EXIT" not in body]
+    loops = [body for body in bodies if "HGMMA" in body and not re.search("STG|EXIT", body)]
     assert loops
     for loop in loops:
         firsts = re.findall(r"HGMMA\S* R\d+, R(\d+), gdesc\[UR\d+\],", loop)
@@ -56,7 +56,9 @@ def documents(length):
 
 # Masks with ids or several bounds spill a few values.
 ATTENTION = {
-    "causal": (masks.causal, {}, {FORWARD, QUERIES, KEYS}, 0),
+    "causal": (masks.causal, {}, {FORWARD, FUSED}, 0),
+    "window, heads of 80": (lambda: masks.window(2000), {"sizes": (80, 80), "heads": (32, 16)}, {FORWARD, FUSED}, 256),
+    "short": (lambda: None, {"length": 197, "batch": 64, "sizes": (64, 64)}, {FORWARD, QUERIES, KEYS}, 256),
     "documents": (lambda: documents(4001), {"length": 4001}, {FORWARD, QUERIES, KEYS}, 256),
     "partial tiles, grouped": (
         lambda: masks.window(100) & masks.lengths(jnp.arange(4), jnp.arange(4)),
@@ -94,6 +96,7 @@ FUNCTIONS = {
     "positions": (lambda: {"mask": masks.window(100), "q_positions": ROWS, "kv_positions": ROWS}, {}),
     "ranges": (lambda: {"mask": masks.ranges(0, ROWS // 2) | masks.ranges(ROWS - 9, ROWS)}, {}),
 }
+LOAD_MUCH = ("a table by distance", "bias", "float32 bias", "dropout", "ranges")
 
 
 @pytest.mark.quick(name="soft cap")
@@ -105,22 +108,31 @@ def test_functions_fit(name):
         tokens(**shapes),
         {FORWARD, QUERIES, KEYS},
         256,
-        holds_queries=name not in ("a table by distance", "dropout", "ranges"),
+        holds_queries=name not in LOAD_MUCH,
     )
 
 
-def test_the_fused_backward_pass_fits():
+@pytest.mark.quick(sizes=(192, 128), name="causal")
+@pytest.mark.parametrize("name", ["causal", *FUNCTIONS])
+@pytest.mark.parametrize("sizes", [(192, 128), (256, 256)], ids=str)
+def test_wide_heads_fit(sizes, name):
+    options = FUNCTIONS[name][0]() if name in FUNCTIONS else {"is_causal": True}
+    attend, holds_queries = functools.partial(jbs.attention, **options), name not in LOAD_MUCH
+    check_attention_fits(attend, tokens(sizes=sizes), {FORWARD, QUERIES, KEYS}, 256, holds_queries=holds_queries)
+
+
+@pytest.mark.parametrize("sizes", [(512, 512), (160, 160), (64, 256), (248, 72), (320, 64), (40, 400)], ids=str)
+def test_other_wide_heads_fit(sizes):
     check_attention_fits(
-        functools.partial(jbs.attention, is_causal=True, reproducible=False), tokens(), {FORWARD, FUSED}
+        functools.partial(jbs.attention, is_causal=True), tokens(sizes=sizes), {FORWARD, QUERIES, KEYS}, 256
     )
 
 
 PORTABLE_ATTENTION = {
     "float32": ({}, {"dtype": "float32"}),
     "heads of 32": ({}, {"sizes": (32, 32)}),
-    "heads of 256": ({}, {"sizes": (128, 256)}),
     "heads that TMA cannot address": ({}, {"sizes": (100, 100)}),
-    "short": ({}, {"length": 128, "batch": 64}),
+    "short": ({}, {"length": 127, "batch": 64}),
     "too few tile rows": ({}, {"heads": (2, 2)}),
     "sparse bias": ({"bias": jbs.BlockSparse(np.ones((blocks(128).capacity, 128, 128), "f"), blocks(128))}, {}),
     "a score function on blocks of 64": ({"softcap": 30.0, "mask": blocks(64)}, {}),
@@ -136,19 +148,19 @@ def test_attention_that_takes_the_portable_kernels(name):
 
 
 @pytest.mark.parametrize(
-    "mask",
-    [masks.window(1000), masks.lengths(kv=np.array([7])), blocks(128), masks.from_mod(lambda b, h, i, j: i < j)],
-    ids=range(4),
+    "options",
+    [
+        {"mask": masks.window(100)},
+        {"mask": masks.lengths(kv=np.array([7]))},
+        {"mask": blocks(128)},
+        {"mask": masks.from_mod(lambda b, h, i, j: i < j)},
+        {"is_causal": True, "q_offset": -1},
+        {"is_causal": True, "q_offset": np.array([0])},
+    ],
+    ids=range(6),
 )
-def test_short_tile_rows_and_unused_tokens_are_summed_in_order(mask):
-    assert chosen(functools.partial(jbs.attention, mask=mask, reproducible=False), tokens()) == {FORWARD, QUERIES, KEYS}
-
-
-def test_keys_that_heads_or_batch_entries_share_are_summed_in_order():
-    attend = functools.partial(jbs.attention, is_causal=True, reproducible=False)
-    assert chosen(attend, tokens(heads=(32, 16), batch=2)) == {FORWARD, QUERIES, KEYS}
-    assert chosen(attend, [tokens(batch=2)[0], *tokens()[1:]]) == {FORWARD, QUERIES, KEYS}
-    assert chosen(attend, tokens(batch=2)) == {FORWARD, FUSED}
+def test_short_tile_rows_and_unused_tokens_take_two_backward_kernels(options):
+    assert chosen(functools.partial(jbs.attention, **options), tokens()) == {FORWARD, QUERIES, KEYS}
 
 
 @pytest.mark.parametrize("where", [{"gpu": "A100"}, {"backend": "portable"}], ids=["ampere", "forced"])

@@ -52,8 +52,8 @@ FAST = {
 }
 REFUSED = {
     "must be bfloat16 or float16, and are float32": lambda: attention(dtype="float32"),
-    "from 40 to 128, and one is 256": lambda: attention(size=256),
-    "256 keys, and one side has 128": lambda: attention(tokens=128),
+    "from 40 up, and one is 100": lambda: attention(size=100),
+    "128 keys, and one side has 127": lambda: attention(tokens=127),
     "264 tiles of 128 queries, and have 64": lambda: attention(heads=2),
     "with a score function or dropout": lambda: attention(jbs.Layout.full((4096, 4096), 64), softcap=30.0),
     "a bias must not be a BlockSparse": lambda: attention(

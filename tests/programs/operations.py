@@ -84,11 +84,14 @@ class Matrix:
         return self.dense(jnp.ones(self.shape, bool))
 
 
-def attention(q, kv, kernels, visible, mask=lambda: None, data=(), backend="triton", dtype="bfloat16", **options):
+def attention(
+    q, kv, kernels, visible, mask=lambda: None, data=(), backend="triton", dtype="bfloat16", values=None, **options
+):
     """A token's heads make one row. The gradient of a single head can cancel to less than its rounding error."""
+    shapes = q, kv, (*kv[:-1], values or kv[-1])
 
     def by_head(*arrays):
-        return [x.reshape(shape) for x, shape in zip(arrays, (q, kv, kv), strict=True)]
+        return [x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)]
 
     def reference(*x):
         """One key head at a time, since all the workers share one GPU's memory."""
@@ -99,7 +102,7 @@ def attention(q, kv, kernels, visible, mask=lambda: None, data=(), backend="trit
     return Case(
         lambda *x: jax.lax.collapse(jbs.attention(*by_head(*x[:3]), mask(*x[3:]), **options), -2),
         reference,
-        [*(normal(*shape[:-2], shape[-2] * shape[-1], dtype=dtype) for shape in (q, kv, kv)), *data],
+        [*(normal(*shape[:-2], shape[-2] * shape[-1], dtype=dtype) for shape in shapes), *data],
         kernels,
         backend,
         looseness=3 if dtype == "bfloat16" else 300,  # TF32 is four times as fine, and float32's tolerance 500 times.
@@ -261,13 +264,12 @@ def through_mx4(x):
 
 FAST = "allocate attention_nan_retry hopper_attention"
 TWO_PASSES = f"{FAST} hopper_attention_dq hopper_attention_dkv"
+FUSED = f"{FAST} hopper_attention_dqkv attention_round_dq"
 PORTABLE = "attention attention_dq attention_dkv"
 SUMS = "partial_sums row_sums"
 
 CASES = {
-    "causal attention": attention(
-        (2, 1024, 18, 128), (2, 1024, 18, 128), TWO_PASSES, lambda: causal(1024), masks.causal
-    ),
+    "causal attention": attention((3, 768, 16, 128), (3, 768, 16, 128), TWO_PASSES, lambda: causal(768), masks.causal),
     "documents, grouped heads": attention(
         (2048, 36, 64),
         (2048, 18, 64),
@@ -277,17 +279,27 @@ CASES = {
         [documents],
         is_causal=True,
     ),
-    "fused attention": attention(
-        (4096, 9, 128),
-        (4096, 9, 128),
-        f"{FAST} hopper_attention_dqkv",
-        lambda: causal(4096),
-        masks.causal,
+    "fused attention": attention((2048, 18, 128), (2048, 18, 128), FUSED, lambda: causal(2048), masks.causal),
+    "fused attention in a window, in any order": attention(
+        (2100, 18, 96),
+        (2100, 18, 96),
+        FUSED,
+        lambda: jnp.triu(causal(2100), -2047),
+        lambda: masks.window(2047),
         reproducible=False,
     ),
+    "heads of 192 and 128": attention(
+        (1024, 17, 192), (1024, 17, 192), TWO_PASSES, lambda: causal(1024), masks.causal, values=128
+    ),
+    "heads of 256": attention((4, 600, 14, 256), (4, 600, 7, 256), TWO_PASSES, lambda: causal(600), masks.causal),
+    "heads of 512": attention((1024, 5, 512), (1024, 5, 512), TWO_PASSES, lambda: causal(1024), masks.causal),
+    "heads of 576 and 512, few queries": attention(
+        (2, 4, 16, 576), (2, 2048, 1, 576), f"{PORTABLE} attention_merge", lambda: True, values=512
+    ),
+    "short sequences": attention((12, 197, 12, 64), (12, 197, 12, 64), TWO_PASSES, lambda: True),
     "portable attention": attention(
-        (2, 1024, 8, 128),
-        (2, 1024, 8, 128),
+        (2, 1024, 9, 128),
+        (2, 1024, 9, 128),
         PORTABLE,
         lambda: jnp.triu(causal(1024), -200),
         lambda: masks.window(200),
@@ -301,7 +313,7 @@ CASES = {
         lambda q, k, v, length: jbs.attention(q, k, v, masks.lengths(kv=length + 1000)),
         lambda q, k, v, length: dense_attention(q, k, v, jnp.arange(4096) < length[:, None, None, None] + 1000)[0],
         [half(4, 1, 16, 128), half(4, 4096, 4, 128), half(4, 4096, 4, 128), integers(3000, 4)],
-        "attention attention_plan",
+        "attention attention_merge attention_plan",
         has_gradient=False,
         looseness=2,
     ),
@@ -309,7 +321,7 @@ CASES = {
         lambda q, k, v, bias, slopes: jbs.attention(q, k, v, bias=bias, alibi_slopes=slopes / 512),
         lambda q, k, v, bias, slopes: dense_attention(q, k, v, bias=bias, alibi_slopes=slopes / 512)[0],
         [*[normal(512, 4, 32)] * 3, normal(4, 512, 512), normal(4)],
-        f"{PORTABLE} attention_dbias attention_dparams",
+        f"{PORTABLE} attention_merge attention_dbias attention_dparams",
         looseness=4,
     ),
     "score and mask functions": programmable(

@@ -10,6 +10,7 @@ Delete "evict_first" when Gluon's TMA store takes an eviction policy. Delete the
 load, and arrive at another program's barrier, in a kernel whose tensors each stay within one program.
 """
 
+import itertools
 import re
 
 # For each name: the plain instruction, and what it becomes.
@@ -25,23 +26,43 @@ _REWRITES = {
         r"{ .reg .b32 far; mapa.shared::cluster.u32 far, \2, 0; \1 mbarrier.arrive.shared::cluster.b64 _, [far];"
         r" mapa.shared::cluster.u32 far, \2, 1; \1 mbarrier.arrive.shared::cluster.b64 _, [far]; }",
     ),
+    # An arrival by one thread of each warp, if the wait's phase is not 0.
+    "arrive_per_warp": (
+        r"mbarrier\.try_wait\S+ (\w+), (\[.*\]), (\S+);\s+@!\1 bra\S* \w+;",
+        r"elect.sync _|\1, -1; setp.ne.and.b32 \1, \3, 0, \1; @\1 mbarrier.arrive.shared::cta.b64 _, \2;",
+    ),
     # A TMA store whose cache lines are the first to be evicted from L2.
     "evict_first": (
         r"(@\S+) (cp\.async\.bulk\.tensor\.\dd\.global\S+) (.*);",
         r"{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; \1 \2.L2::cache_hint \3, policy; }",
     ),
 }
-_REQUEST = re.compile(r"/\* rewrite (\w+) \*/")
+_REQUEST = re.compile(r"/\* rewrite (\w+) ?(\d*) \*/")
+# A WGMMA: what comes before its number of columns, what lies between that and its accumulator's registers, and those.
+_WGMMA = re.compile(r"(wgmma\.mma_async\S*m64n)\d+(k16\S* \{)([^}]*)(\}[^;]*;)")
 
 
 def rewrite(ptx: str) -> str:
     """Applies every requested rewrite, or raises. No branch or label may lie between a request and its instruction."""
     parts = _REQUEST.split(ptx)
-    for index in range(1, len(parts), 2):
-        name, code = parts[index : index + 2]
-        plain, rewritten = _REWRITES[name]
+    for index in range(1, len(parts), 3):
+        name, size, code = parts[index : index + 3]
+        plain, rewritten = (r"(?s)wgmma\.mma_async.*?wgmma\.commit_group", "") if size else _REWRITES[name]
         found = re.search(plain, code)
-        if found is None or "$L__BB" in code[: found.start()]:
+        if found is None or "$L__BB" in code[: found.end()]:
             raise RuntimeError(f"Triton emitted no instruction for jbs to rewrite as {name}: set JBS_BACKEND=portable")
-        parts[index : index + 2] = "", re.sub(plain, rewritten, code, count=1)
+        new = _trimmed(found[0], name, int(size)) if size else found.expand(rewritten)
+        parts[index : index + 3] = "", "", code[: found.start()] + new + code[found.end() :]
     return "".join(parts)
+
+
+def _trimmed(product: str, side: str, size: int) -> str:
+    """Cuts the "depth" or the "columns" of one 16-bit product, which has a WGMMA for every 16 of its depth."""
+    depths = itertools.count(0, 16)
+
+    def trim(wgmma: re.Match[str]) -> str:
+        if side == "depth":
+            return wgmma[0] if next(depths) < size else ""
+        return f"{wgmma[1]}{size}{wgmma[2]}{','.join(wgmma[3].split(',')[: size // 2])}{wgmma[4]}"
+
+    return _WGMMA.sub(trim, product)

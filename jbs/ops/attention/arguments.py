@@ -26,7 +26,7 @@ from jbs.sparse import padding
 from jbs.sparse.array import BlockSparse, checked
 from jbs.sparse.layout import Layout
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM, MAX_HEAD_DIM_V = 576, 512
 
 
 class Arguments:
@@ -51,8 +51,9 @@ class Arguments:
             raise ValueError(f"k and v must have the same numbers of tokens and heads, got {shapes}")
         if q.shape[-1] != k.shape[-1]:
             raise ValueError(f"q and k must have the same head size, got {shapes}")
-        if not all(1 <= x.shape[-1] <= MAX_HEAD_DIM for x in (q, v)):
-            raise ValueError(f"head sizes must be from 1 to {MAX_HEAD_DIM}, got {shapes}")
+        for names, x, most in (("q and k", q, MAX_HEAD_DIM), ("v", v, MAX_HEAD_DIM_V)):
+            if not 1 <= x.shape[-1] <= most:
+                raise ValueError(f"the head size of {names} must be from 1 to {most}, got {shapes}")
         self.query_heads, key_heads = q.shape[-2], k.shape[-2]
         if key_heads == 0 or self.query_heads % key_heads:
             raise ValueError(

@@ -7,6 +7,7 @@ hardware limits. A tile never spans two blocks of a layout, so that an absent bl
 import dataclasses
 from collections.abc import Sequence
 
+from jbs.base.checks import Pair
 from jbs.core.device import Device
 from jbs.core.operand import Operand
 from jbs.expressions.program import ELEMENTARY
@@ -17,7 +18,9 @@ from jbs.ops.attention.problem import Problem
 
 _RESERVED_BYTES = 2048
 # How many bytes of streamed tokens can be expected to stay in L2.
-_CACHED_BYTES = 2**24
+_CACHED_BYTES = 2**25
+_LAST_ROUNDS = 4
+_MERGED_ENTRIES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,15 +34,56 @@ class AttentionConfig(LaunchConfig):
     block_n: int
     use_tma: bool = False
     swizzle: int = 1  # the heads in an L2 swizzle group, whose programs run together
+    last_group: int = 1  # the least heads in the last such group
     num_splits: int = 1  # split-KV: the programs that share one tile row
     pack_gqa: int = 1  # the query heads that share the rows of one tile
     num_resident_stages: int = 1  # on Hopper, the stages of shared memory for the resident tiles
     staged: int | None = None  # on Hopper, the number of a matrix of the score function that TMA loads, such as a bias
+    held_chunks: int = 0  # on Hopper, how many chunks of each resident tile stay in registers
+    loads_directly: bool = False  # on Hopper, whether those chunks bypass shared memory
+    stores_directly: bool = False  # on Hopper, whether the results do
+    num_slices: int = (
+        1  # on Hopper, the work tiles that share a tile row, each summing one part of the results' columns
+    )
+    widest_chunk: int = 256
+    x: int = 0
+    reproducible: bool = True  # whether Hopper's fused backward kernel adds to dQ in a fixed order
+    diagonals: Pair | None = None  # in Hopper's fused backward kernel, the least and greatest visible `key - query`
+
+    @property
+    def num_consumers(self) -> int:
+        """On Hopper, the consumer warpgroups. One more warpgroup holds the scheduler and producer warps."""
+        return self.num_warps // 4 - 1
+
+    @property
+    def num_writers(self) -> int:
+        """On Hopper, the warps that add to dQ."""
+        return 0 if self.diagonals is None else 2
+
+    @property
+    def is_paired(self) -> bool:
+        """On Hopper, whether two consumers divide the products of the same 64 rows."""
+        return self.block_m < 64 * self.num_consumers
 
 
-def padded_head_dim(problem: Problem) -> int:
-    """The larger of the two head dimensions, padded to a power of two."""
-    return power_of_2(max(problem.head_dim, problem.head_dim_v), 16, 256)
+def num_parts(problem: Problem) -> int:
+    """The parts of equal width that every head is cut into, so that a warpgroup can sum one part in its registers."""
+    return 1 if max(problem.head_dim, problem.head_dim_v) <= 256 else 2
+
+
+def chunk_widths(problem: Problem, head_dim: int, widest: int = 256, for_hopper: bool = False) -> tuple[int, ...]:
+    """`TokenArray.widths`. A part over 64 has up to two chunks, such as 64 and 16, or 128 and 64."""
+    part = -(-head_dim // num_parts(problem))
+    whole = power_of_2(part, 16, 512)
+    rest = power_of_2(part - whole // 2, 16, 512)
+    widths = (whole,) if part <= (128 if for_hopper else 64) or 2 * rest == whole else (whole // 2, rest)
+    return tuple(min(width, widest) for width in widths for _ in range(0, width, widest)) * num_parts(problem)
+
+
+def padded_dims(problem: Problem, for_hopper: bool = False) -> Pair:
+    """The widths of a tile of keys and of a tile of values."""
+    keys, values = (chunk_widths(problem, x, for_hopper=for_hopper) for x in (problem.head_dim, problem.head_dim_v))
+    return sum(keys), sum(values)
 
 
 def _tile_limits(problem: Problem, kv_major: bool) -> list[int]:
@@ -89,7 +133,11 @@ def _suits_large_tiles(problem: Problem) -> bool:
 
 def _preferred(problem: Problem, result: str, device: Device) -> AttentionConfig:
     """The best config for computing "out", "dq" or "dk", before any limit is applied."""
-    head_dim = padded_head_dim(problem)
+    head_dim = power_of_2(max(padded_dims(problem)), 16, 512)
+    if head_dim == 512:  # The warps divide the columns of the results among them.
+        return AttentionConfig(
+            32 if result == "out" and problem.q.dtype.itemsize == 2 else 16, 32, num_warps=8, num_stages=3
+        )
     if _is_tf32(problem) and device.is_hopper and head_dim <= 128 and _has_cheap_scores(problem):
         if head_dim < 128:
             return AttentionConfig(64, 32 if result == "dk" else 64, num_stages=2)
@@ -116,7 +164,7 @@ def _shrink_to_fit(
     problem: Problem, config: AttentionConfig, limits: Sequence[int], resident_tiles: int, device: Device
 ) -> AttentionConfig:
     """Shrinks the tiles to `limits`, and then until shared memory holds two stages and the resident tiles."""
-    itemsize, head_dim = problem.q.dtype.itemsize, padded_head_dim(problem)
+    itemsize, head_dim = problem.q.dtype.itemsize, max(padded_dims(problem))
     block_m, block_n = min(config.block_m, limits[0]), min(config.block_n, limits[1])
 
     arrays = _function_arrays(problem)
@@ -132,7 +180,13 @@ def _shrink_to_fit(
 
     while stages() < 2 and max(block_m, block_n) > 16:
         block_m, block_n = (block_m // 2, block_n) if block_m > block_n else (block_m, block_n // 2)
-    warps = 2 if block_m * max(head_dim, block_n) <= 1024 else config.num_warps if block_m == config.block_m else 4
+    warps = (
+        2
+        if block_m * max(head_dim, block_n) <= 1024
+        else config.num_warps
+        if block_m == config.block_m or head_dim > 256
+        else 4
+    )
     num_stages = 1 if any(kind == "table" for kind, _ in arrays) else min(max(stages(), 1), config.num_stages)
     tma = device.is_hopper and (itemsize == 2 or _is_tf32(problem))  # TMA rounds to TF32 as it loads.
     return dataclasses.replace(
@@ -148,16 +202,28 @@ def _with_split_and_swizzle(
     num_splits = 1
     if matrices * tile_rows < 2 * device.multiprocessors:
         num_splits = max(min(4 * device.multiprocessors // (matrices * tile_rows), steps // 4), 1)
-    swizzle = matrices if tile_rows == 1 else min(cached_heads(problem, kv_major), matrices)
-    return dataclasses.replace(config, num_splits=num_splits, swizzle=swizzle)
+    config = dataclasses.replace(config, num_splits=num_splits)
+    if tile_rows == 1:
+        return dataclasses.replace(config, swizzle=matrices)
+    return with_swizzle(config, problem, matrices, kv_major, device)
 
 
-def cached_heads(problem: Problem, kv_major: bool) -> int:
-    """The number of heads whose streamed tokens fit in L2 together, which is the size of a swizzle group."""
+def with_swizzle(
+    config: AttentionConfig, problem: Problem, matrices: int, kv_major: bool, device: Device
+) -> AttentionConfig:
+    """Groups as many heads as have room in L2 for their streamed tokens.
+
+    Each group starts with its longest tile rows. The last group therefore needs several rounds of work for the whole
+    GPU, or those rows would still be running after all the others.
+    """
     reach = problem.shape[not kv_major]
     if all(map(is_local, problem.rule.terms)):
         reach = min(reach, 2048)
-    return max(_CACHED_BYTES // (2 * reach * padded_head_dim(problem) * problem.q.dtype.itemsize), 1)
+    cached = max(_CACHED_BYTES // (reach * sum(padded_dims(problem)) * problem.q.dtype.itemsize), 1)
+    swizzle = max(cached // problem.heads[1], 1) if kv_major else cached * problem.heads[1]
+    per_matrix = -(-problem.shape[kv_major] // config.block_m) * config.num_slices
+    last_group = max(_LAST_ROUNDS * device.multiprocessors // per_matrix, 1)
+    return dataclasses.replace(config, swizzle=min(swizzle, matrices), last_group=min(last_group, matrices))
 
 
 def _packed_heads(problem: Problem, max_rows: int) -> int:
@@ -174,11 +240,23 @@ def for_forward(problem: Problem, batches: Batches, device: Device) -> Attention
     if heads > 1:
         limits[0] = power_of_2(problem.shape[0] * heads, 16, 64)
     # Decoding is bound by memory bandwidth.
-    if limits[0] == 16 and problem.q.dtype.itemsize == 2 and padded_head_dim(problem) <= 128:
+    if limits[0] == 16 and problem.q.dtype.itemsize == 2 and max(padded_dims(problem)) <= 128:
         config = AttentionConfig(16, 128, num_stages=3)
     config = dataclasses.replace(_shrink_to_fit(problem, config, limits, 1, device), pack_gqa=heads)
     matrices = batches.matrices // problem.heads[1] * -(-problem.heads[1] // heads)
     return _with_split_and_swizzle(config, problem, matrices, -(-problem.shape[1] // config.block_n), False, device)
+
+
+def for_merge(problem: Problem, num_splits: int) -> AttentionConfig:
+    """The config of the kernel that merges split-KV's results: `block_m` rows, and `block_n` splits at a time."""
+    rows = _MERGED_ENTRIES // power_of_2(problem.head_dim_v, 16, 512)
+    block_n = power_of_2(num_splits, 1, rows)
+    return AttentionConfig(rows // block_n, block_n, num_splits=num_splits)
+
+
+def backward_fits(problem: Problem, device: Device) -> bool:
+    """Whether shared memory holds the least that a backward kernel needs: 16 tokens each of q, k, v and dout."""
+    return 32 * sum(padded_dims(problem)) * problem.q.dtype.itemsize + 4 * _RESERVED_BYTES <= device.shared_memory
 
 
 def for_backward(problem: Problem, batches: Batches, kv_major: bool, device: Device) -> AttentionConfig:

@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from jbs.base.checks import Pair, Shape
 from jbs.core import device, inspection
 from jbs.launch.describe import Batches
+from jbs.launch.kernel import launch
 from jbs.launch.persistent import allocate, launch_persistent
 from jbs.launch.tma import descriptor, matrix_descriptor
 from jbs.ops.attention import portable
 from jbs.ops.attention.config import AttentionConfig
-from jbs.ops.attention.hopper_config import Result, for_hopper
+from jbs.ops.attention.hopper_config import Result, for_hopper, for_nan_retry
 from jbs.ops.attention.kernel_arguments import Pass
 from jbs.ops.attention.problem import Cotangent, Problem, Shapes, Statistics
+from jbs_kernels.attention.combine import attention_round_dq_kernel
 from jbs_kernels.attention.hopper_backward import hopper_attention_dkv_kernel, hopper_attention_dq_kernel
 from jbs_kernels.attention.hopper_backward_fused import hopper_attention_dqkv_kernel
 from jbs_kernels.attention.hopper_forward import hopper_attention_kernel
@@ -66,7 +68,8 @@ def _config(problem: Problem, batches: Batches, result: Result) -> AttentionConf
     """The config of Hopper's kernel for that result, or None after telling `kernels_used` why there is none."""
     config = for_hopper(problem, batches, result, device.target())
     if isinstance(config, str):
-        inspection.refuse(_NAMES[result], config)
+        if result != "dqkv" or not problem.reproducible:  # The two separate kernels are a fast path too.
+            inspection.refuse(_NAMES[result], config)
         return None
     return config
 
@@ -90,28 +93,29 @@ def _query_gradient(
 def _fused_gradients(
     problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape, wanted: Shapes
 ) -> dict[str, jax.Array]:
-    """dQ, dK and dV from the fused kernel with atomic adds, or {} if that is not allowed or not faster."""
-    if problem.reproducible or not wanted.keys() >= set("qkv") or wanted["q"].shape != problem.q.shape:
+    """dQ, dK and dV from the fused kernel, or {} if that is not faster."""
+    if not wanted.keys() >= set("qkv"):
         return {}
-    side = {name: wanted[name] for name in "kv"}
-    batches = portable.kernel_batches(problem, batch, side)
+    queries, keys = portable.split_by_kernel(wanted)
+    batches, q_batches = (portable.kernel_batches(problem, batch, side) for side in (keys, queries))
     config = _config(problem, batches, "dqkv")
     if config is None:
         return {}
-    run, dq = (
-        _HopperLaunch(problem, batches, config, True, (dout, stats)),
-        jax.new_ref(jnp.zeros(problem.q.shape, jnp.float32)),
+    q_batches = Batches(batch, batch)
+    turns = 2 * q_batches.matrices * -(-problem.shape[0] // config.block_n)
+    sums_shape = (turns, 16, 256)
+    run = _HopperLaunch(
+        problem, batches, config, True, (dout, stats), turns, jax.ShapeDtypeStruct(sums_shape, jnp.float32)
     )
-    run.launch(hopper_attention_dqkv_kernel, _token_descriptor(dq, run.call.q, (config.block_n, WGMMA_M.value)))
-    # This kernel has no register to spare for reporting NaN. NaN from any token shows in `dq`, and then every tile row
-    # is retried.
-    q_batches = portable.kernel_batches(problem, batch, {"q": wanted["q"]})
-    dq_pass = Pass(problem, q_batches, config, False, (dout, stats), for_hopper=True)
-    result = jax.new_ref((dq[...] * problem.scale).astype(dout.dtype))
-    flags = jnp.full(2 + max(dq_pass.programs, run.work.programs), jnp.isnan(dq[...]).any(), jnp.int32)
-    _launch_nan_retry(dq_pass, *dq_pass.arguments(), flags, (result,))
-    _launch_nan_retry(run.work, run.inputs, run.call, flags, tuple(run.results))
-    return portable.sum_partials(list(map(jax.freeze, run.results)), batches, side) | {"q": jax.freeze(result)}
+    sums = run.results.pop()
+    run.launch(hopper_attention_dqkv_kernel, descriptor(sums, sums_shape, (4096, 256, 1), sums_shape[1:], swizzle=0))
+    gradients = portable.sum_partials(run.retry_nans(), batches, keys)
+
+    rounding = _HopperLaunch(problem, q_batches, AttentionConfig(64, 64), False, (dout, stats))
+    args = tuple(rounding.inputs), jax.freeze(sums), rounding.counters, *rounding.results
+    work = rounding.work
+    launch(attention_round_dq_kernel, *args, out=(), programs=work.programs, config=work.config, CALL=rounding.call)
+    return gradients | portable.sum_partials(rounding.retry_nans(), q_batches, queries)
 
 
 class _HopperLaunch:
@@ -124,30 +128,37 @@ class _HopperLaunch:
         config: AttentionConfig,
         kv_major: bool = False,
         cotangent: Cotangent | None = None,
+        more_counters: int = 0,
+        *more_results: jax.ShapeDtypeStruct,
     ) -> None:
         self.work = Pass(problem, batches, config, kv_major, cotangent, for_hopper=True)
         raw_inputs, self.call = self.work.arguments()
         self.inputs = Inputs(*raw_inputs)
         # The counters are the work counter and the NaN flags: see `jbs_kernels.attention.nan_retry`.
         self.counters, *self.results = allocate(
-            jax.tree.leaves(raw_inputs[:4]), 2 + self.work.programs, *self.work.results
+            jax.tree.leaves(raw_inputs[:4]), 2 + self.work.programs + more_counters, *self.work.results, *more_results
         )
 
     def launch(self, kernel: Any, *extras: Any, out: Any = ()) -> Any:
-        inputs, call, block_n = self.inputs, self.call, self.work.config.block_n
-        queries, keys = (inputs.q, inputs.dout), (inputs.k, inputs.v)
+        inputs, call, config = self.inputs, self.call, self.work.config
+        queries, keys, block_n = (inputs.q, inputs.dout), (inputs.k, inputs.v), config.block_n
         resident = _descriptors(keys if self.work.kv_major else queries, call.resident, WGMMA_M.value)
+        if config.loads_directly:
+            resident = tuple(chunks[config.held_chunks :] for chunks in resident)
         streamed = _descriptors(queries if self.work.kv_major else keys, call.streamed, block_n)
+        if call.dout is None:  # A work tile needs only its own part of the values.
+            streamed = streamed[0], streamed[1][: len(call.v.widths) // config.num_slices]
         if self.work.kv_major:  # Statistic 3 is the lse in base 2, and statistic 1 is delta.
             streamed += (_statistics_descriptor(inputs.statistics[3], inputs.statistics[1], block_n),)
         if call.staged is not None:
             tile = (block_n, WGMMA_M.value) if self.work.kv_major else (WGMMA_M.value, block_n)
             streamed += (matrix_descriptor(inputs.score[call.staged], tile),)
-        results = _descriptors(self.results, call.results, WGMMA_M.value)
-        args = tuple(inputs), resident, streamed, self.counters, results, *extras
-        return launch_persistent(
-            kernel, *args, out=out, work_tiles=self.work.programs, config=self.work.config, CALL=call
-        )
+        results = self.results
+        if not config.stores_directly:  # A second descriptor of the same Ref would write to a copy.
+            results = [chunks[0] for chunks in _descriptors(results, call.results, WGMMA_M.value)]
+        args = tuple(inputs), resident, streamed, self.counters, tuple(results), *extras
+        work_tiles = self.work.programs * config.num_slices
+        return launch_persistent(kernel, *args, out=out, work_tiles=work_tiles, config=config, CALL=call)
 
     def retry_nans(self, *per_query: jax.Array) -> list[jax.Array]:
         """Runs the NaN retry. Returns the results, followed by the forward pass's `per_query` arrays."""
@@ -159,15 +170,18 @@ class _HopperLaunch:
 def _launch_nan_retry(
     work: Pass, inputs: Sequence[Any], call: Call, counters: Any, results: tuple[jax.Ref, ...]
 ) -> None:
-    config = AttentionConfig(work.config.block_m, work.config.block_n, num_warps=8, swizzle=work.config.swizzle)
+    args, config = (tuple(inputs), counters, results), for_nan_retry(work.problem, work.config)
     launch_persistent(
-        attention_nan_retry_kernel, tuple(inputs), counters, results, work_tiles=work.programs, config=config, CALL=call
+        attention_nan_retry_kernel, *args, work_tiles=work.programs, config=config, CALL=call, FLAGGED=work.config
     )
 
 
 def _descriptors(arrays: Sequence[Any], specs: Sequence[TokenArray | None], rows: int) -> tuple[Any, ...]:
+    """A descriptor for each chunk of each array."""
     return tuple(
-        _token_descriptor(x, spec, (rows, spec.padded_dim)) for x, spec in zip(arrays, specs, strict=True) if spec
+        tuple(_token_descriptor(x, spec, (rows, width)) for width in spec.widths)
+        for x, spec in zip(arrays, specs, strict=True)
+        if spec
     )
 
 

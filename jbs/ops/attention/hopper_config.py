@@ -1,6 +1,7 @@
 """Decides which attention problems take Hopper's kernels, and chooses their tile sizes, which were measured."""
 
 import dataclasses
+import functools
 from typing import Literal
 
 import jax
@@ -11,15 +12,14 @@ from jbs.expressions.program import Function
 from jbs.launch.config import HOPPER_WARPS
 from jbs.launch.describe import Batches, is_aligned
 from jbs.masks.rule import Rule
-from jbs.ops.attention.config import AttentionConfig, cached_heads, padded_head_dim
+from jbs.ops.attention.config import AttentionConfig, chunk_widths, num_parts, padded_dims, with_swizzle
 from jbs.ops.attention.problem import Problem
 
 # What a kernel computes. "dqkv" is the fused backward pass.
 type Result = Literal["out", "dq", "dkv", "dqkv"]
 
-# The shortest sequence for the fused backward kernel. It must zero and round a float32 dQ, so it saves only 3% at this
-# length, and 6% at twice this length.
-FUSED_LENGTH = 4096
+# The fused backward kernel must round a float32 dQ afterwards, which pays only if a query sees this many keys.
+FUSED_LENGTH = 1024
 _BARRIER_BYTES = 1024
 
 
@@ -27,35 +27,38 @@ def for_hopper(problem: Problem, batches: Batches, result: Result, device: Devic
     """The config of Hopper's kernel for that result, or the reason to use another kernel."""
     if refusal := device.hopper_refusal or _input_refusal(problem) or _mask_refusal(problem.rule):
         return refusal
-    # Only "dkv" sums over batch-heads. The fused kernel could, but is 14% slower with a GQA group of four.
     if batches.summed > 1 and result == "dq":
         return "the queries must not be broadcast over the batch"
-    if batches.summed > 1 and result == "dqkv":
-        return "the keys must not be shared by grouped heads or over the batch"
     # With few tile rows the portable kernels fill the GPU better, because they have split-KV.
-    kv_major, needed = result in ("dkv", "dqkv"), 2 * device.multiprocessors
+    kv_major, width = result in ("dkv", "dqkv"), _width(problem)
+    needed = device.multiprocessors * (8 if width <= 128 else 4 if width <= 256 else 1) // 4
     if (tile_rows := batches.matrices * -(-problem.shape[kv_major] // 128)) < needed:
         tokens = "keys" if kv_major else "queries"
         return f"all batch entries and heads together must have {needed} tiles of 128 {tokens}, and have {tile_rows}"
     config = _preferred(problem, result)
     if isinstance(config, str):
         return config
-    if problem.score or problem.dropout:
-        config = _for_score_function(problem, config, result, device)
-    is_crowded = result == "out" and config.block_n == padded_head_dim(problem) == 128
-    if is_crowded and _loads_much(problem):
-        config = dataclasses.replace(config, num_resident_stages=2)  # The queries give up their registers.
-    return dataclasses.replace(config, swizzle=min(cached_heads(problem, kv_major), batches.matrices))
+    return with_swizzle(_fitted(problem, config, result, device), problem, batches.matrices, kv_major, device)
+
+
+def for_nan_retry(problem: Problem, config: AttentionConfig) -> AttentionConfig:
+    """The config of the portable kernel that redoes the tile rows of a kernel with that `config`."""
+    block_m = config.block_m if _width(problem) <= 128 else 32 if _width(problem) <= 256 else 16
+    return AttentionConfig(block_m, config.block_n, num_warps=8)
+
+
+def _width(problem: Problem) -> int:
+    return max(padded_dims(problem, for_hopper=True))
 
 
 def _input_refusal(problem: Problem) -> str | None:
     if problem.q.dtype.itemsize != 2:
         return f"q, k and v must be bfloat16 or float16, and are {problem.q.dtype}"
     for head_dim in (problem.head_dim, problem.head_dim_v):
-        if not (40 <= head_dim <= 128 and head_dim % 8 == 0):
-            return f"head sizes must be multiples of 8 from 40 to 128, and one is {head_dim}"
-    if min(problem.shape) < 256:
-        return f"there must be at least 256 queries and 256 keys, and one side has {min(problem.shape)}"
+        if head_dim < 40 or head_dim % 8:
+            return f"head sizes must be multiples of 8 from 40 up, and one is {head_dim}"
+    if min(problem.shape) < 128:
+        return f"there must be at least 128 queries and 128 keys, and one side has {min(problem.shape)}"
     return "a bias must not be a BlockSparse" if len(problem.layouts) > len(problem.rule.layouts) else None
 
 
@@ -72,52 +75,106 @@ def _mask_refusal(rule: Rule) -> str | None:
     return None
 
 
-def _fusion_refusal(problem: Problem) -> str | None:
-    """Tile rows must be long, and every token in use, since NaN in one token makes the retry redo all of dQ."""
+def _fused(problem: Problem) -> AttentionConfig | str:
+    """Every token must be in use, and each tile of queries must be visited by consecutive tile rows."""
     (term, *others), (queries, keys) = problem.rule.terms, problem.shape
     if problem.score or problem.dropout:
         return "the scores must only be scaled, by a constant, and there must be no dropout"
-    is_causal = isinstance(term.high, int) and queries == keys
-    rest = dataclasses.replace(term, high=None) if is_causal else term
-    if others or jax.tree.leaves(rest) or term.layouts or term.excluded or term.predicates or problem.rule.overflow:
-        return "there must be no mask, or only a causal one with as many queries as keys"
-    if min(queries, keys) < FUSED_LENGTH or keys % 128:
-        return f"there must be at least {FUSED_LENGTH:,} queries and keys, and the keys must be a multiple of 128"
-    return None if min(problem.head_dim, problem.head_dim_v) > 64 else "head sizes must be over 64"
+    low, high = -queries if term.low is None else term.low, keys if term.high is None else term.high
+    rest = dataclasses.replace(term, low=None, high=None)
+    has_more = others or jax.tree.leaves(rest) or rest.layouts or rest.excluded or rest.predicates
+    if has_more or problem.rule.overflow or not (isinstance(low, int) and isinstance(high, int)):
+        return "there must be no mask, or only a causal one or a window, with bounds that are not traced"
+    if low > min(keys - queries, 0) or high < max(keys - queries, 0):
+        return "every query must see a key, and every key must be seen"
+    if min(queries, keys, high - low + 1) < FUSED_LENGTH:
+        return f"there must be at least {FUSED_LENGTH:,} queries and keys, and as many keys in a window"
+    if padded_dims(problem, for_hopper=True) != (128, 128):
+        return "head sizes must be from 72 to 128"
+    return AttentionConfig(
+        128, 64, num_warps=HOPPER_WARPS, num_stages=3, diagonals=(low, high), reproducible=problem.reproducible
+    )
 
 
 def _preferred(problem: Problem, result: Result) -> AttentionConfig | str:
-    is_narrow = padded_head_dim(problem) == 64
+    """The best config if shared memory were no limit."""
     if result == "dqkv":
-        return _fusion_refusal(problem) or AttentionConfig(128, 64, num_warps=HOPPER_WARPS, num_stages=3)
+        return _fused(problem)
     if any(min(layout.block) == 64 for layout in problem.layouts):
-        if problem.score or problem.dropout:
-            return "with a score function or dropout, a layout's blocks must be at least 128"
-        # A tile cannot span two blocks, so a program has one consumer warpgroup, and shares its SM.
-        if result == "out":
-            stages, registers = (3, 80) if is_narrow else (2, 128)
-            return AttentionConfig(64, 64, num_warps=8, num_stages=stages, maxnreg=registers)
-        if result == "dq" and is_narrow:
-            return AttentionConfig(64, 64, num_resident_stages=2, num_warps=8, num_stages=2, maxnreg=80)
-        return "a layout's blocks must be at least 128" + (", or the head sizes at most 64" if result == "dq" else "")
-    if result == "out":
-        return AttentionConfig(128, 128, num_warps=HOPPER_WARPS, num_stages=2)
-    return AttentionConfig(128, 128 if is_narrow else 64, num_resident_stages=2, num_warps=HOPPER_WARPS, num_stages=3)
-
-
-def _for_score_function(problem: Problem, config: AttentionConfig, result: Result, device: Device) -> AttentionConfig:
-    """Frees registers for what the score function and dropout load, and has TMA load a bias if there is room for it."""
-    head_dim = padded_head_dim(problem)
+        return _for_blocks_of_64(problem, result)
+    if _width(problem) > 128:
+        return _for_wide_heads(problem, result)
+    is_narrow, is_plain = _width(problem) == 64, not (problem.score or problem.dropout)
     if result != "out":
-        config = dataclasses.replace(config, block_n=64)
+        block_n = 128 if is_narrow and is_plain else 64
+        return AttentionConfig(128, block_n, num_resident_stages=2, num_warps=HOPPER_WARPS, num_stages=3)
+    if is_narrow and is_plain and problem.shape[1] <= 256:  # Two programs on an SM hide each other's epilogues.
+        return AttentionConfig(64, 128, num_warps=8, num_stages=2, maxnreg=128, held_chunks=1)
+    if not is_narrow and _loads_much(problem):  # The queries give up their registers.
+        return AttentionConfig(128, 128, num_warps=HOPPER_WARPS, num_stages=2, num_resident_stages=2)
+    return AttentionConfig(128, 128, num_warps=HOPPER_WARPS, num_stages=2, held_chunks=1)
+
+
+def _for_blocks_of_64(problem: Problem, result: Result) -> AttentionConfig | str:
+    """A tile cannot span two blocks. So a program has one consumer and shares its SM, or its consumers are paired."""
+    width = _width(problem)
+    if width > 128 and (config := _for_wide_heads(problem, result)).is_paired:
+        return config
+    if problem.score or problem.dropout:
+        return "with a score function or dropout, a layout's blocks must be at least 128"
+    if result == "out" and width <= 128:
+        stages, registers = (3, 80) if width == 64 else (2, 128)
+        return AttentionConfig(64, 64, num_warps=8, num_stages=stages, maxnreg=registers, held_chunks=1)
+    if result == "dq" and width == 64:
+        return AttentionConfig(64, 64, num_resident_stages=2, num_warps=8, num_stages=2, maxnreg=80)
+    widest = {"out": ", or the head sizes at most 128", "dq": ", or the head sizes at most 64"}
+    return f"a layout's blocks must be at least 128{widest.get(result, '')}"
+
+
+def _for_wide_heads(problem: Problem, result: Result) -> AttentionConfig:
+    """Registers hold what is left of the resident tiles beside the sums, which leaves shared memory to the stages."""
+    keys, values = padded_dims(problem, for_hopper=True)
+    wide = functools.partial(AttentionConfig, num_warps=HOPPER_WARPS, num_stages=3, stores_directly=True)
+    holding = functools.partial(wide, widest_chunk=128, loads_directly=True)
+    if num_parts(problem) == 2:
+        if result == "out":
+            return holding(128, 32, held_chunks=1, num_slices=2)
+        return holding(64, 32, held_chunks=2, num_slices=1 if result == "dq" else 2)
+    if result == "dq":
+        return wide(128, 64 if keys <= 192 else 32)
+    if result == "dkv":
+        return holding(64, 64, held_chunks=0 if _loads_much(problem) else 2 if max(keys, values) <= 192 else 1)
+    if values > 128 and _loads_much(problem):
+        return wide(128, 64)
+    block_n = 128 if values <= 128 and not _loads_much(problem) else 64
+    return holding(128, block_n, held_chunks=1, num_resident_stages=1 + (values <= 128), stores_directly=False)
+
+
+def _fitted(problem: Problem, config: AttentionConfig, result: Result, device: Device) -> AttentionConfig:
+    """Shrinks a config until shared memory has room for two stages. If it can, TMA loads a bias along with them."""
+    variants = [config]
+    if _width(problem) > 128:
+        variants.append(dataclasses.replace(config, stores_directly=True, num_resident_stages=1))
+    if config.block_n > (32 if _width(problem) > 128 else 64):
+        variants.append(dataclasses.replace(config, block_n=config.block_n // 2, num_stages=3))
     if problem.score and (number := _aligned_matrix(problem.score)) is not None:
-        itemsize, resident_arrays = problem.score.arrays[number].dtype.itemsize, 2 * config.num_resident_stages
-        resident = resident_arrays * config.block_m * head_dim * 2  # In the forward pass, q and the output.
-        for block_n in (config.block_n, 64):
-            stage = block_n * (4 * head_dim + config.block_m * itemsize + 8)
-            if (stages := (device.shared_memory - resident - _BARRIER_BYTES) // stage) >= 2:
-                return dataclasses.replace(config, block_n=block_n, num_stages=min(stages, 3), staged=number)
-    return config
+        variants[:0] = [dataclasses.replace(x, staged=number, num_stages=3) for x in variants]
+    config, stages = next((x, n) for x in variants if (n := _stages_that_fit(problem, x, result, device)) >= 2)
+    return dataclasses.replace(config, num_stages=min(stages, config.num_stages))
+
+
+def _stages_that_fit(problem: Problem, config: AttentionConfig, result: Result, device: Device) -> int:
+    keys, values = (chunk_widths(problem, x, config.widest_chunk, True) for x in (problem.head_dim, problem.head_dim_v))
+    skipped = config.held_chunks if config.loads_directly else 0
+    resident = sum(keys[skipped:]) + (0 if result == "out" else sum(values[skipped:]))
+    per_row = 2 * resident * config.num_resident_stages + (8 * config.block_n if config.is_paired else 0)
+    if result == "out":
+        values = values[: len(values) // config.num_slices]
+        per_row += 0 if config.stores_directly else 2 * values[0] * len(values)
+    per_token = 2 * sum(keys + values) + (8 if result == "dkv" else 0)
+    if problem.score and config.staged is not None:
+        per_token += config.block_m * problem.score.arrays[config.staged].dtype.itemsize
+    return (device.shared_memory - _BARRIER_BYTES - config.block_m * per_row) // (config.block_n * per_token)
 
 
 def _loads_much(problem: Problem) -> bool:

@@ -19,15 +19,12 @@ from jbs.launch.emitter import source_of
 from jbs.masks import plan as plans
 from jbs.masks.rule import Rule, Term
 from jbs.ops.attention import plan_kernels
-from jbs.ops.attention.config import AttentionConfig
+from jbs.ops.attention.config import AttentionConfig, chunk_widths, num_parts
 from jbs.ops.attention.problem import Cotangent, Problem
 from jbs.sparse.layout import Layout, grid_of
 from jbs_kernels.attention import specs
 from jbs_kernels.attention.main_loop import LARGE_SCORE
 from jbs_kernels.common.specs import BatchMap, Matrix
-
-# The weights under this cap span 2^173, of which `hopper_forward.CAP_HEADROOM` lies above 1.
-_LARGEST_CAP = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +127,7 @@ class Pass:
             k_spec,
             v_spec,
             dout_spec,
-            results=tuple(self._result(x.shape) for x in self.results),
+            results=tuple(self.describe_result(x.shape) for x in self.results),
             group=problem.heads[1],
             num_batch_heads=math.prod(self.batches.joint),
             statistics=tuple(map(self._map, statistics)),
@@ -139,7 +136,6 @@ class Pass:
             terms=tuple(spec for _, spec in terms),
             scale=problem.scale,
             score=score_spec,
-            is_capped=_is_capped(problem),
             gradient_scale=problem.scale * gradient_scale,
             guards_derivative=score is not None and derivatives.may_be_nan(score.program),
             dropout=dropout_spec,
@@ -192,12 +188,19 @@ class Pass:
         rows, columns = self.partial_tile
         return dataclasses.replace(self.batches.describe(x, self.tile), partial_rows=rows, partial_columns=columns)
 
-    def _result(self, shape: Shape) -> specs.TokenArray:
+    def describe_result(self, shape: Shape) -> specs.TokenArray:
         """Describes one of the `results`, whose matrices are indexed by split and then by batch-head."""
         *batch, length, key_heads, group, head_dim = shape
         numbering = Batches((*batch, key_heads, group), (*batch, key_heads, group))
-        return _token_array(
-            numbering, tuple(batch), length, (key_heads, group), head_dim, self.partial_tile[self.kv_major]
+        return self._token_array(numbering, (*batch, length), (key_heads, group), head_dim, self.kv_major)
+
+    def _token_array(self, batches: Batches, shape: Shape, heads: Pair, head_dim: int, side: int) -> specs.TokenArray:
+        """`shape` is the batch's and the length."""
+        wide = math.prod((*shape, *heads, head_dim)) > checks.MAX_EXTENT
+        maps = batches.map_to((*shape[:-1], 1, 1)), batches.map_to(heads)
+        widths = chunk_widths(self.problem, head_dim, self.config.widest_chunk, self.for_hopper)
+        return specs.TokenArray(
+            shape[-1], math.prod(heads), head_dim, widths, num_parts(self.problem), *maps, wide, self.partial_tile[side]
         )
 
     def _map(self, x: Any) -> BatchMap:
@@ -210,16 +213,18 @@ class Pass:
         """The kernel argument for an array of queries (side 0) or of keys (side 1), and its description."""
         heads = (self.problem.heads[0], 1) if side else self.problem.heads
         head_dim, length = x.shape[-1] // math.prod(heads), x.shape[-2]
-        spec = _token_array(self.batches, x.shape[:-4], length, heads, head_dim, self.partial_tile[side])
+        spec = self._token_array(self.batches, (*x.shape[:-4], length), heads, head_dim, side)
         spec = dataclasses.replace(spec, tf32=input_precision(x.dtype, self.problem.precision) == "tf32")
         # Resident tiles are loaded only once, and arrive sooner without TMA's barriers.
         if not self.config.use_tma or head_dim * x.dtype.itemsize % 16 or side == self.kv_major:
             return x, spec
         shape = (math.prod(x.shape[:-2]), spec.heads, length, head_dim)
         strides = (length * x.shape[-1], head_dim, x.shape[-1], 1)
-        box = (1, 1, self.tile[side], spec.padded_dim)
-        descriptor = jax_triton.TensorDescriptor(x, shape, strides, box, round_f32_to_tf32=spec.tf32)
-        return (x, descriptor), dataclasses.replace(spec, tma=self.tile[side])
+        descriptors = tuple(
+            jax_triton.TensorDescriptor(x, shape, strides, (1, 1, self.tile[side], width), round_f32_to_tf32=spec.tf32)
+            for width in spec.widths
+        )
+        return (x, descriptors), dataclasses.replace(spec, tma=self.tile[side])
 
     def _term(self, term: Term, searches_layouts: bool) -> tuple[specs.TermInputs, specs.Term]:
         stacked = plan_kernels.stacked_bounds(term)
@@ -299,14 +304,6 @@ def _planned(rule: Rule, tile: Pair, transposed: bool) -> tuple[Any, int, Any]:
     return xp.concatenate([plan.ends, plan.shifts], axis=-2).mT, plan.masked, plan.tile_list
 
 
-def _is_capped(problem: Problem) -> bool:
-    """Whether the last thing done to a score is a soft cap whose whole range bfloat16 weights can span."""
-    if problem.score is None or problem.q.dtype != jnp.bfloat16:
-        return False
-    program = problem.score.program
-    return program.nodes[program.outputs[0]].op == "tanh" and problem.scale <= _LARGEST_CAP
-
-
 def _in_base_2(lse: jax.Array) -> jax.Array:
     """The lse in base 2. It is NaN where it is too large to fold the scale into exp2, which forces a NaN retry."""
     return jnp.where((jnp.abs(lse) > LARGE_SCORE.value) & (lse != jnp.inf), jnp.nan, lse * math.log2(math.e))
@@ -323,11 +320,3 @@ def _with_a_slot(layout: Layout) -> Layout:
 
 def _or_absent(x: Any) -> Any:
     return () if x is None else x
-
-
-def _token_array(
-    batches: Batches, batch: Shape, length: int, heads: Pair, head_dim: int, partial_tile: bool
-) -> specs.TokenArray:
-    wide = math.prod((*batch, length, *heads, head_dim)) > checks.MAX_EXTENT
-    maps = batches.map_to((*batch, 1, 1)), batches.map_to(heads)
-    return specs.TokenArray(length, math.prod(heads), head_dim, *maps, wide, partial_tile)

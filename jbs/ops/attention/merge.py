@@ -1,4 +1,4 @@
-"""Merges the results of attention over disjoint sets of keys, for users and for split-KV."""
+"""Merges the results of attention over disjoint sets of keys."""
 
 from collections.abc import Sequence
 
@@ -34,20 +34,13 @@ def merge_attention(outputs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> 
             f"each output must be [..., T, N, Hv] and have an lse of [..., T, N], "
             f"got {len(outs)} outputs of {outs.shape[1:]} and {len(row_maxes)} lses of {row_maxes.shape[1:]}"
         )
-    out, row_max, row_sum = merge_partials(outs.astype(jnp.float32), row_maxes.astype(jnp.float32)[..., None], 1.0)
-    return out.astype(outs.dtype), (row_max + jnp.log(jnp.where(row_sum == 0, 1, row_sum)))[..., 0]
-
-
-def merge_partials(
-    outs: jax.Array, row_maxes: jax.Array, row_sums: ArrayLike
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Merges normalised outputs along the first axis. Their statistics have a last axis of 1."""
-    row_max = jax.lax.stop_gradient(row_maxes).max(0, keepdims=True)
-    is_empty = row_maxes == -jnp.inf
-    weights = row_sums * jnp.exp(row_maxes - jnp.where(row_max == -jnp.inf, 0, row_max))
+    lse = row_maxes.astype(jnp.float32)[..., None]
+    row_max = jax.lax.stop_gradient(lse).max(0, keepdims=True)
+    weights = jnp.exp(lse - jnp.where(row_max == -jnp.inf, 0, row_max))
     row_sum = weights.sum(0, keepdims=True)
-    out = (jnp.where(is_empty & (weights == 0), 0, outs) * (weights / jnp.where(row_sum == 0, 1, row_sum))).sum(0)
-    return out, row_max[0], row_sum[0]
+    row_sum = jnp.where(row_sum == 0, 1, row_sum)
+    out = (jnp.where(lse == -jnp.inf, 0, outs.astype(jnp.float32)) * (weights / row_sum)).sum(0)
+    return out.astype(outs.dtype), (row_max + jnp.log(row_sum))[0, ..., 0]
 
 
 def _stacked(name: str, parts: Sequence[ArrayLike]) -> jax.Array:

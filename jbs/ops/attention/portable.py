@@ -1,5 +1,6 @@
 """The portable backend: launches the Triton FlashAttention kernels, and combines their split-KV results."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +14,12 @@ from jbs.core.derivative import summed_to
 from jbs.launch.describe import Batches
 from jbs.launch.kernel import launch
 from jbs.ops.attention import config as configs
+from jbs.ops.attention import xla
 from jbs.ops.attention.kernel_arguments import Pass
-from jbs.ops.attention.merge import merge_partials
 from jbs.ops.attention.problem import Cotangent, Problem, Shapes, Statistics
 from jbs.ops.attention.score_gradients import score_gradients
 from jbs_kernels.attention.backward import attention_dkv_kernel, attention_dq_kernel
+from jbs_kernels.attention.combine import attention_merge_kernel
 from jbs_kernels.attention.forward import attention_kernel
 
 
@@ -34,14 +36,26 @@ def forward(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
     outs, row_maxes, row_sums = _launch_pass(attention_kernel, work, (*work.results, per_query, per_query))
     if work.config.num_splits == 1:
         return outs.reshape(problem.output.shape), row_maxes[0], row_sums[0]
-    out, *statistics = merge_partials(outs, *(jnp.moveaxis(x, -1, -4) for x in (row_maxes, row_sums)))
-    row_max, row_sum = (jnp.moveaxis(x, -4, -1) for x in statistics)
-    return out.reshape(problem.output.shape).astype(problem.q.dtype), row_max, row_sum
+    rows, config = math.prod(problem.per_query.shape), configs.for_merge(problem, work.config.num_splits)
+    merged: tuple[jax.Array, jax.Array, jax.Array] = launch(
+        attention_merge_kernel,
+        outs,
+        row_maxes,
+        row_sums,
+        out=(problem.output, problem.per_query, problem.per_query),
+        programs=-(-rows // config.block_m),
+        config=config,
+        X=work.describe_result(outs.shape),
+        ROWS=rows,
+    )
+    return merged
 
 
 def backward(
     problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape, wanted: Shapes
 ) -> dict[str, jax.Array]:
+    if wanted and not configs.backward_fits(problem, device.target()):
+        return xla.backward(problem, dout, stats, batch, wanted)
     cotangent = dout, stats
     gradients: dict[str, jax.Array] = {}
     for side in split_by_kernel(wanted):

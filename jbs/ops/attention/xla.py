@@ -40,7 +40,7 @@ def _main_loop(problem: Problem, batch: Shape, update: Callable[[Step, Any], Any
     tile = _tile(problem, batch)
     extent = min(tile[0], problem.shape[0]), min(tile[1], problem.shape[1])
     visits = plans.build(problem.rule, tile).visits()
-    per_tile = math.prod(batch) * max(extent[0], problem.head_dim) * extent[1]
+    per_tile = math.prod(batch) * max(extent[0], problem.head_dim, problem.head_dim_v) * extent[1]
     size = min(max(_SCORES_PER_STEP // per_tile, 1), math.prod(grid_of(problem.shape, tile)))
 
     def step(chunk: jax.Array, state: Any) -> Any:

@@ -10,14 +10,23 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jbs_kernels.attention.main_loop import has_nan, main_loop, tile_row_of
-from jbs_kernels.attention.mask import isolate_non_finite, visible
+from jbs_kernels.attention.main_loop import TileRow, has_nan, main_loop, tile_row_of
+from jbs_kernels.attention.mask import visible
 from jbs_kernels.attention.scores import apply_dropout, read_arrays, scaled, score_function
 from jbs_kernels.attention.specs import Inputs
-from jbs_kernels.attention.tiles import TileCoords, load_tokens, matrix_of, per_token, store_tokens, tile_coords
+from jbs_kernels.attention.tiles import (
+    TileCoords,
+    accumulate,
+    dot_tokens,
+    load_tokens,
+    matrix_of,
+    per_token,
+    store_chunk,
+    tile_coords,
+    zero_chunks,
+)
 from jbs_kernels.common.access import nan_if_overflowed
 from jbs_kernels.common.constants import LOG2_E
-from jbs_kernels.common.tf32 import round_to_tf32
 
 
 class Recomputed(NamedTuple):
@@ -33,7 +42,8 @@ class Recomputed(NamedTuple):
 @triton.jit
 def attention_dq_kernel(raw_inputs: tl.tuple, dq_ptr: tl.tensor, CALL: tl.constexpr, CONFIG: tl.constexpr) -> None:
     """Each program sums dQ for one tile of queries, over the keys that they see."""
-    backward_tile_row(tl.program_id(0), Inputs(*raw_inputs), (dq_ptr,), CALL, CONFIG, False)
+    inputs = Inputs(*raw_inputs)
+    backward_tile_row(tile_row_of(tl.program_id(0), inputs, CALL, CONFIG), inputs, (dq_ptr,), CALL, CONFIG, False)
 
 
 @triton.jit
@@ -45,12 +55,15 @@ def attention_dkv_kernel(
     CONFIG: tl.constexpr,
 ) -> None:
     """Each program sums dK and dV for one tile of keys, over the queries and query heads that see them."""
-    backward_tile_row(tl.program_id(0), Inputs(*raw_inputs), (dk_ptr, dv_ptr), CALL, CONFIG, False)
+    inputs = Inputs(*raw_inputs)
+    backward_tile_row(
+        tile_row_of(tl.program_id(0), inputs, CALL, CONFIG), inputs, (dk_ptr, dv_ptr), CALL, CONFIG, False
+    )
 
 
 @triton.jit
 def backward_tile_row(
-    program: tl.tensor,
+    tile_row: TileRow,
     inputs: Inputs,
     results: tl.tuple,
     CALL: tl.constexpr,
@@ -58,38 +71,31 @@ def backward_tile_row(
     SAFE: tl.constexpr,
 ) -> None:
     """Computes one tile row into `results`, which points to (dq,) or (dk, dv). `SAFE` skips the fast loop."""
-    tile_row = tile_row_of(program, inputs, CALL, CONFIG)
     resident = load_resident(
         inputs, tile_coords(tile_row.batch_head, tile_row.start, tile_row.start * 0, CALL, CONFIG), CALL
     )
-    initial: tl.tuple = (tl.zeros((CONFIG.block_m, CALL.k.padded_dim), tl.float32),)
+    initial: tl.tuple = (zero_chunks(CONFIG.block_m, CALL.k),)
     if CALL.schedule.kv_major:
-        initial = initial + (tl.zeros((CONFIG.block_m, CALL.v.padded_dim), tl.float32),)
+        initial = initial + (zero_chunks(CONFIG.block_m, CALL.v),)
     accs = main_loop(_step, initial, resident, inputs, tile_row, CALL, CONFIG, SAFE, SAFE)
     if CALL.needs_nan_retry and not SAFE:
-        checksum = tl.sum(accs[0], 1)
-        if CALL.schedule.kv_major and CALL.dropout is not None:  # Without dropout, NaN in `dv` is always in `dk` too.
-            checksum += tl.sum(accs[1], 1)
-        if has_nan(checksum):
+        # Without dropout, NaN in `dv` is always in `dk` too.
+        if has_nan(accs[0] + accs[1] if CALL.schedule.kv_major and CALL.dropout is not None else accs[0]):
             accs = main_loop(_step, initial, resident, inputs, tile_row, CALL, CONFIG, True, True)
     matrix = tile_row.split * CALL.schedule.matrices + tile_row.matrix
     tokens = tile_row.start + tl.arange(0, CONFIG.block_m)[:, None]
     for index in tl.static_range(len(accs)):
-        store_tokens(
-            results[index],
-            CALL.results[index],
-            matrix,
-            tokens,
-            scaled_gradient(accs, index, inputs, tile_row.matrix, CALL),
-        )
+        for chunk in tl.static_range(len(accs[index])):
+            gradient = scaled_gradient(accs[index][chunk], index, inputs, tile_row.matrix, CALL)
+            store_chunk(results[index], CALL.results[index], chunk, matrix, tokens, gradient)
 
 
 @triton.jit
 def scaled_gradient(
-    accs: tl.tuple, INDEX: tl.constexpr, inputs: Inputs, matrix: tl.tensor, CALL: tl.constexpr
+    acc: tl.tensor, INDEX: tl.constexpr, inputs: Inputs, matrix: tl.tensor, CALL: tl.constexpr
 ) -> tl.tensor:
-    """Accumulator `INDEX` (0 for dq or dk, 1 for dv), times the constant factor that the steps left out."""
-    values = accs[INDEX] * (CALL.dropout_scale if INDEX == 1 else CALL.gradient_scale)
+    """A chunk of result `INDEX` (0 for dq or dk, 1 for dv), times the constant factor that the steps left out."""
+    values = acc * (CALL.dropout_scale if INDEX == 1 else CALL.gradient_scale)
     if CALL.may_overflow:
         values = nan_if_overflowed(values, inputs.overflow, matrix)
     return values
@@ -138,7 +144,7 @@ def recompute(
     KEY_AXIS: tl.constexpr = 0 if CALL.schedule.kv_major else 1
     IS_FAST: tl.constexpr = CALL.folds_scale and not SAFE
     k_or_q, v_or_dout = streamed[0], streamed[1]
-    products = tl.dot(resident[0], k_or_q.T, input_precision=CALL.precision)
+    products = dot_tokens(resident[0], k_or_q, CALL)
     outputs = score_function(products, read_arrays(CALL.score, inputs.score, coords), coords, CALL)
     scores = outputs[0] if IS_FAST else scaled(outputs[0], CALL)
     if masked:
@@ -149,7 +155,7 @@ def recompute(
     else:
         below = scores - tl.expand_dims(queries[2], KEY_AXIS)
         weights = tl.exp2(tl.fma(below, LOG2_E, tl.expand_dims(queries[4] * -LOG2_E, KEY_AXIS)))
-    dweights = apply_dropout(tl.dot(resident[1], v_or_dout.T, input_precision=CALL.precision), inputs, coords, CALL)
+    dweights = apply_dropout(dot_tokens(resident[1], v_or_dout, CALL), inputs, coords, CALL)
     dscores = weights * (dweights * CALL.dropout_scale - tl.expand_dims(queries[3], KEY_AXIS))
     is_seen = scores != float("-inf")
     if SAFE:
@@ -191,19 +197,6 @@ def _step(
     gradient = through_score_function(tile.dscores, tile.derivatives, tile.is_seen, SAFE or CALL.guards_derivative)
     dv: tl.tuple = ()
     if CALL.schedule.kv_major:
-        dv = (
-            _accumulate(
-                accs[1], apply_dropout(tile.weights, inputs, coords, CALL), v_or_dout, tile.is_seen, CALL, SAFE
-            ),
-        )
-    return (_accumulate(accs[0], gradient, k_or_q, tile.is_seen, CALL, SAFE),) + dv
-
-
-@triton.jit
-def _accumulate(
-    acc: tl.tensor, weights: tl.tensor, tokens: tl.tensor, is_seen: tl.tensor, CALL: tl.constexpr, SAFE: tl.constexpr
-) -> tl.tensor:
-    """`acc + weights @ tokens`."""
-    if SAFE:
-        weights, tokens = isolate_non_finite(weights, tokens, is_seen)
-    return tl.dot(round_to_tf32(weights, CALL.precision).to(tokens.dtype), tokens, acc, input_precision=CALL.precision)
+        kept = apply_dropout(tile.weights, inputs, coords, CALL)
+        dv = (accumulate(accs[1], kept, v_or_dout, tile.is_seen, CALL, SAFE),)
+    return (accumulate(accs[0], gradient, k_or_q, tile.is_seen, CALL, SAFE),) + dv

@@ -1,6 +1,6 @@
 """FlashAttention's forward pass: an online softmax for `block_m` queries, over tiles of `block_n` keys.
 
-The loop's state is `(acc, row_max, row_sum)`, where `acc` is `[block_m, padded_dim]` and the others are `[block_m]`.
+The loop's state is `(acc, row_max, row_sum)`, where `acc` has the chunks of `block_m` tokens of the output.
 
 With few queries, as in decoding, `pack_gqa` query heads that share their keys fill the rows of one tile, and
 `num_splits` programs share a tile row (split-KV). Each split writes its own output, and the caller combines them using
@@ -10,22 +10,24 @@ their `row_max` and `row_sum`.
 import triton
 import triton.language as tl
 
-from jbs_kernels.attention.main_loop import LARGE_SCORE, has_nan, main_loop, tile_row_of
-from jbs_kernels.attention.mask import isolate_non_finite, visible
+from jbs_kernels.attention.main_loop import LARGE_SCORE, TileRow, has_nan, main_loop, tile_row_of
+from jbs_kernels.attention.mask import visible
 from jbs_kernels.attention.scores import apply_dropout, read_arrays, scaled, score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import (
     TileCoords,
+    accumulate,
+    dot_tokens,
     gather_tokens,
     load_tokens,
     matrix_of,
+    store_chunk,
     store_per_query,
-    store_tokens,
     tile_coords,
+    zero_chunks,
 )
 from jbs_kernels.common.access import nan_if_overflowed
 from jbs_kernels.common.constants import LOG2_E
-from jbs_kernels.common.tf32 import round_to_tf32
 
 
 @triton.jit
@@ -38,12 +40,14 @@ def attention_kernel(
     CONFIG: tl.constexpr,
 ) -> None:
     """Each program computes the output, `row_max` and `row_sum` of one tile row, or of one split of it."""
-    forward_tile_row(tl.program_id(0), Inputs(*raw_inputs), (out_ptr, row_max_ptr, row_sum_ptr), CALL, CONFIG, False)
+    inputs = Inputs(*raw_inputs)
+    tile_row = tile_row_of(tl.program_id(0), inputs, CALL, CONFIG)
+    forward_tile_row(tile_row, inputs, (out_ptr, row_max_ptr, row_sum_ptr), CALL, CONFIG, False)
 
 
 @triton.jit
 def forward_tile_row(
-    program: tl.tensor,
+    tile_row: TileRow,
     inputs: Inputs,
     results: tl.tuple,
     CALL: tl.constexpr,
@@ -51,20 +55,20 @@ def forward_tile_row(
     SAFE: tl.constexpr,
 ) -> None:
     """Computes one tile row into `results`, which points to (out, row_max, row_sum). `SAFE` skips the fast loop."""
-    tile_row = tile_row_of(program, inputs, CALL, CONFIG)
     coords = tile_coords(tile_row.batch_head, tile_row.start, tile_row.start * 0, CALL, CONFIG)
     q = gather_tokens(inputs.q, CALL.q, coords.batch_heads, coords.rows)
     zeros = tl.zeros((CONFIG.block_m,), tl.float32)
-    initial = (tl.zeros((CONFIG.block_m, CALL.v.padded_dim), tl.float32), zeros - float("inf"), zeros)
+    initial = (zero_chunks(CONFIG.block_m, CALL.v), zeros - float("inf"), zeros)
     state = main_loop(_step, initial, (q,), inputs, tile_row, CALL, CONFIG, SAFE, SAFE)
     if CALL.folds_scale and not SAFE:
         state = from_base_2(state)
     if CALL.needs_nan_retry and not SAFE:
-        if has_nan(tl.sum(state[0], 1) + state[2]):
+        if has_nan(state[0] + (state[2][:, None],)):
             state = main_loop(_step, initial, (q,), inputs, tile_row, CALL, CONFIG, True, True)
-    out, row_max, row_sum = finalize_softmax(state, inputs, coords, tile_row.split, CALL)
     batch_heads = tile_row.split * CALL.num_batch_heads + coords.batch_heads
-    store_tokens(results[0], CALL.results[0], batch_heads, coords.rows, out)
+    for chunk in tl.static_range(len(state[0])):
+        out, row_max, row_sum = finalize_softmax((state[0][chunk],) + state[1:], inputs, coords, tile_row.split, CALL)
+        store_chunk(results[0], CALL.results[0], chunk, batch_heads, coords.rows, out)
     store_per_query(results[1], batch_heads, coords.rows, row_max, CALL)
     store_per_query(results[2], batch_heads, coords.rows, row_sum, CALL)
 
@@ -80,7 +84,7 @@ def from_base_2(state: tl.tuple) -> tl.tuple:
 def finalize_softmax(
     state: tl.tuple, inputs: Inputs, coords: TileCoords, split: tl.tensor, CALL: tl.constexpr
 ) -> tl.tuple:
-    """The epilogue: adds the sinks to the denominator and normalises. Returns (out, row_max, row_sum).
+    """The epilogue: adds the sinks to the denominator and normalises one chunk. Returns (out, row_max, row_sum).
 
     Only the first split counts the sinks. A query that saw no key gives 0.
     """
@@ -107,35 +111,30 @@ def _zero_if_empty(row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def online_softmax(
-    scores: tl.tensor,
-    tile_max: tl.tensor,
-    row_max: tl.tensor,
-    CALL: tl.constexpr,
-    FOLDS: tl.constexpr,
-    RESCALE_THRESHOLD: tl.constexpr,
-) -> tl.tuple:
-    """One step of the online softmax. Returns the tile's weights, the factor for `acc` and `row_sum`, and `row_max`.
+def raise_max(tile_max: tl.tensor, row_max: tl.tensor, CALL: tl.constexpr, FOLDS: tl.constexpr) -> tl.tuple:
+    """The online softmax's update. Returns the new `row_max`, and the factor for `acc` and `row_sum`.
 
-    With `FOLDS`, the scores have not been scaled yet. `row_max` is then kept in base 2, so that a weight
-    takes one multiply-add and one exp2, and it changes only when a score exceeds it by more than `RESCALE_THRESHOLD`.
+    With `FOLDS`, the scores have not been scaled yet. `row_max` is then kept in base 2, so that a weight takes one
+    multiply-add and one exp2.
     """
     if FOLDS:
-        SCALE_LOG2: tl.constexpr = CALL.scale * LOG2_E
         if CALL.score is not None:  # A function may hide keys behind a huge negative score, which must not overflow.
             tile_max = tl.where(
                 tile_max == float("-inf"), tile_max, tl.maximum(tile_max, -2 * LARGE_SCORE / CALL.scale)
             )
-        new_max = tl.maximum(row_max, tile_max * SCALE_LOG2)
-        if RESCALE_THRESHOLD > 0:
-            new_max = tl.where(new_max > row_max + RESCALE_THRESHOLD, new_max, row_max)
-        weights = tl.exp2(scores * SCALE_LOG2 - _zero_if_empty(new_max)[:, None])
+        new_max = tl.maximum(row_max, tile_max * (CALL.scale * LOG2_E))
         rescale = tl.exp2(row_max - _zero_if_empty(new_max))
     else:
         new_max = tl.maximum(row_max, tile_max)
-        weights = tl.exp2((scores - _zero_if_empty(new_max)[:, None]) * LOG2_E)
         rescale = tl.exp2((row_max - _zero_if_empty(new_max)) * LOG2_E)
-    return weights, rescale, new_max
+    return new_max, rescale
+
+
+@triton.jit
+def weights_below(row_max: tl.tensor, scores: tl.tensor, CALL: tl.constexpr, FOLDS: tl.constexpr) -> tl.tensor:
+    """A tile's weights, relative to the `row_max` that `raise_max` gave."""
+    base = _zero_if_empty(row_max)[:, None]
+    return tl.exp2(scores * (CALL.scale * LOG2_E) - base if FOLDS else (scores - base) * LOG2_E)
 
 
 @triton.jit
@@ -152,17 +151,16 @@ def _step(
     acc, row_max, row_sum = state
     FOLDS: tl.constexpr = CALL.folds_scale and not SAFE
     k = load_tokens(inputs.k, CALL.k, coords.batch_head, coords.kv_start, coords.columns.numel)
-    products = tl.dot(resident[0], k.T, input_precision=CALL.precision)
+    products = dot_tokens(resident[0], k, CALL)
     scores = score_function(products, read_arrays(CALL.score, inputs.score, coords), coords, CALL)[0]
     if not FOLDS:
         scores = scaled(scores, CALL)
     if masked:
         scores = tl.where(visible(inputs, coords, CALL), scores, float("-inf"))
-    weights, rescale, row_max = online_softmax(scores, tl.max(scores, 1), row_max, CALL, FOLDS, 0)
+    row_max, rescale = raise_max(tl.max(scores, 1), row_max, CALL, FOLDS)
+    weights = weights_below(row_max, scores, CALL, FOLDS)
     row_sum = row_sum * rescale + tl.sum(weights, 1)
     v = load_tokens(inputs.v, CALL.v, coords.batch_head, coords.kv_start, coords.columns.numel)
     kept = apply_dropout(weights, inputs, coords, CALL)
-    if SAFE:
-        kept, v = isolate_non_finite(kept, v, scores != float("-inf"))
-    kept = round_to_tf32(kept, CALL.precision).to(v.dtype)
-    return tl.dot(kept, v, acc * rescale[:, None], input_precision=CALL.precision), row_max, row_sum
+    acc = [chunk * rescale[:, None] for chunk in acc]
+    return accumulate(acc, kept, v, scores != float("-inf"), CALL, SAFE), row_max, row_sum

@@ -11,9 +11,10 @@ those registers, the config has two resident stages, and the queries stay in sha
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from jbs_kernels.attention.forward import finalize_softmax, from_base_2, online_softmax
+from jbs_kernels.attention import hopper_chunks as chunks
+from jbs_kernels.attention.forward import finalize_softmax, from_base_2, raise_max, weights_below
 from jbs_kernels.attention.hopper_mask import (
     apply_mask,
     function_values,
@@ -26,14 +27,15 @@ from jbs_kernels.attention.hopper_producer import (
     Pipelines,
     Step,
     WorkTile,
+    for_one_step,
     next_work_tile,
+    part_of,
     read_step,
     resident_tile,
     run_warps,
-    tma_coords,
 )
 from jbs_kernels.attention.scores import run, score_function
-from jbs_kernels.attention.specs import Call, Inputs
+from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import store_per_query
 from jbs_kernels.common.constants import LOG2_E
 from jbs_kernels.hopper import pipeline, wgmma
@@ -41,9 +43,7 @@ from jbs_kernels.hopper.wgmma import WGMMA_M
 
 # `row_max` changes only when a score exceeds it by this many powers of 2, so that most steps do not rescale `acc`.
 # A weight that dwarfs the others is still exactly 1.
-RESCALE_THRESHOLD = gl.constexpr(2)
-# Under a soft cap, `row_max` lags the cap by at most this many powers of 2, which bfloat16 weights have the range for.
-CAP_HEADROOM = gl.constexpr(80)
+RESCALE_THRESHOLD = gl.constexpr(4)
 
 
 @gluon.jit
@@ -62,7 +62,10 @@ def hopper_attention_kernel(
 
     `resident`, `streamed` and `results` are the TMA descriptors of (q,), (k, v) and (out,).
     """
-    outputs = counters_ptr, results[0], wgmma.new_tiles(CONFIG.block_m // WGMMA_M, results[0]), row_max_ptr, row_sum_ptr
+    staging = (
+        () if CONFIG.stores_directly else chunks.new_chunks(CONFIG.num_consumers, [results[0] for _ in streamed[1]])
+    )
+    outputs = counters_ptr, results[0], staging, row_max_ptr, row_sum_ptr
     run_warps(_consumer, raw_inputs, resident, streamed, counters_ptr, outputs, CALL, CONFIG)
 
 
@@ -82,35 +85,37 @@ def _consumer(
     """
     zeros = gl.zeros([WGMMA_M], gl.float32, gl.SliceLayout(1, wgmma.accumulator_layout(CONFIG.block_n)))
     weights = wgmma.pack_operand(
-        wgmma.as_operand(wgmma.new_accumulator(CONFIG.block_n), pipes.streamed_tiles[1].index(0))
+        wgmma.as_operand(wgmma.new_accumulator(CONFIG.block_n), pipes.streamed_tiles[1][0].index(0))
     )
-    no_sums = _row_sums(wgmma.new_accumulator(CONFIG.block_n), CALL)
-    acc, row_max, row_sum = wgmma.new_accumulator(CALL.v.padded_dim), zeros, no_sums
+    no_sums = _thread_sums(wgmma.new_accumulator(CONFIG.block_n))
+    acc, row_max, row_sum = chunks.zero_sums(pipes.streamed_tiles[1]), zeros, no_sums
     count, rows_done = 0, 0
     previous = WorkTile(rows_done, rows_done, rows_done, rows_done)
     if WARPGROUP == 1:
         pipeline.ping_pong_arrive(WARPGROUP)
     while previous.work_index >= 0:
-        work = next_work_tile(pipes, rows_done, WARPGROUP)
+        work = next_work_tile(pipes, rows_done, WARPGROUP, CONFIG)
         slot = pipeline.consumer_wait(pipes.resident, rows_done, work.work_index >= 0)
-        q = resident_tile(pipes, 0, slot, WARPGROUP, CONFIG)
-        if CONFIG.num_resident_stages == 1:
-            q = q.load(wgmma.operand_layout(CONFIG.block_n))
+        tile = resident_tile(pipes, 0, slot, WARPGROUP, CONFIG)
+        held = chunks.hold_chunks(
+            tile, inputs.q, CALL.q, (work.matrix, work.start, part_of(work.work_index, CONFIG)), CONFIG
+        )
+        if len(held) == len(CALL.q.widths):
             pipeline.consumer_release(pipes.resident, slot)
-        operands = q, pipes, inputs, work
+        operands = held, slot, pipes, inputs, work
         state = acc, weights, zeros - float("inf"), no_sums
         acc, weights, _, first_max, first_sum = _step(
             state, operands, count, work.work_index >= 0, rows_done > 0, True, WARPGROUP, CALL, CONFIG
         )
         if rows_done > 0:
-            _store((acc, row_max, row_sum), inputs, previous, outputs, WARPGROUP, CALL)
-        acc, row_max, row_sum = wgmma.new_accumulator(CALL.v.padded_dim), first_max, first_sum
+            _store((acc, row_max, row_sum), inputs, previous, outputs, WARPGROUP, CALL, CONFIG)
+        acc, row_max, row_sum = chunks.zero_sums(pipes.streamed_tiles[1]), first_max, first_sum
         for step in range(count + 1, count + work.steps):
             acc, weights, rescale, row_max, row_sum = _step(
                 (acc, weights, row_max, row_sum), operands, step, True, True, False, WARPGROUP, CALL, CONFIG
             )
-            acc = wgmma.rescale_rows(acc, rescale)
-        if CONFIG.num_resident_stages > 1:
+            acc = [wgmma.rescale_rows(chunk, rescale) for chunk in acc]
+        if len(held) < len(CALL.q.widths):
             pipeline.consumer_release(pipes.resident, slot)
         count += gl.maximum(work.steps, 1)
         rows_done += 1
@@ -136,15 +141,16 @@ def _step(
     them issue their WGMMAs in turn.
     """
     acc, weights, row_max, row_sum = state
-    q, pipes, inputs, work = operands
+    held, slot, pipes, inputs, work = operands
+    q = chunks.with_held(held, resident_tile(pipes, 0, for_one_step(slot), WARPGROUP, CONFIG), CONFIG)
     k_slot = pipeline.consumer_wait(pipes.streamed, count, has_keys)
-    step = read_step(pipes, k_slot)
+    step = read_step(pipes, k_slot, CONFIG)
     if CONFIG.block_m > WGMMA_M:
         pipeline.ping_pong_wait(WARPGROUP)
-    scores = wgmma.issue_a_bt(q, pipes.streamed_tiles[0].index(k_slot))
+    scores = chunks.issue_products(q, chunks.slot_of(pipes.streamed_tiles[0], k_slot), CALL.k)
     v_slot = pipeline.consumer_wait(pipes.streamed_v, count - 1, has_values)
-    v = pipes.streamed_tiles[1].index(v_slot)
-    acc = warpgroup_mma(wgmma.unpack_operand(weights, v), v, acc, is_async=True)
+    v = chunks.slot_of(pipes.streamed_tiles[1], v_slot)
+    acc = chunks.issue_accumulate(acc, wgmma.unpack(weights, v[0].dtype), v, CALL.v)
     if CONFIG.block_m > WGMMA_M:
         pipeline.ping_pong_arrive(WARPGROUP)
 
@@ -153,76 +159,88 @@ def _step(
         work, Step(step.batch_head, gl.where(work.steps > 0, step.n_start, 0), step.is_masked), CONFIG.block_n, CALL
     )
     of_score, of_dropout = function_values(pipes, k_slot, inputs, work, coords, CALL)
-    scores = warpgroup_mma_wait(1, (scores,))
-    pipeline.consumer_release(pipes.streamed, k_slot)
+    scores = warpgroup_mma_wait(len(v), (scores,))
+    pipeline.release(pipes.streamed, k_slot, CONFIG)
     step = Step(step.batch_head, step.n_start, step.is_masked & has_keys)
-    # Under a soft cap no weight can overflow, so only the first step and the masked ones take the maxima.
-    if _branches(CALL) and not IS_FIRST and not step.is_masked:
-        scores = score_function(scores, of_score, coords, CALL)[0]
-        probs, rescale, row_max, row_sum = _softmax(scores, row_max, row_sum, CALL, False)
+    scores = score_function(scores, of_score, coords, CALL)[0]
+    rescale = gl.full_like(row_max, 1.0)
+    if IS_FIRST:
+        scores = apply_mask(scores, inputs, work, step, CALL)
+        row_max = raise_max(gl.max(scores, 1), row_max, CALL, True)[0]
     else:
-        scores = apply_mask(score_function(scores, of_score, coords, CALL)[0], inputs, work, step, CALL)
-        probs, rescale, row_max, row_sum = _softmax(scores, row_max, row_sum, CALL, IS_FIRST or _branches(CALL))
-    if CALL.dropout is not None:
-        probs = select(run(CALL.dropout, of_dropout, coords, probs)[0], probs, 0.0)
-    if IS_FIRST or not _branches(CALL):
-        pipeline.scheduling_barrier(pipes.streamed_v, count - 1, has_values)
-    acc = warpgroup_mma_wait(0, (acc,))
-    pipeline.consumer_release(pipes.streamed_v, v_slot, has_values)
-    return acc, wgmma.pack_operand(wgmma.as_operand(probs, v)), rescale, row_max, row_sum
-
-
-@gluon.constexpr_function
-def _branches(call: Call) -> bool:
-    """Whether the steps that need no mask have their own copy of the score function and the softmax.
-
-    ptxas interleaves instructions only within a basic block, and the mask would split those two apart. The end of the
-    branch also keeps them ahead of the wait for `weights @ v`, as a scheduling barrier would.
-    """
-    return call.score is not None and call.schedule.masked_spans > 0
+        if CONFIG.x & 256:
+            raises = step.is_masked | _outgrows(scores, row_max, CALL, CONFIG)
+        else:
+            scores = apply_mask(scores, inputs, work, step, CALL)
+            raises = _outgrows(scores, row_max, CALL, CONFIG)
+        if raises:
+            if CONFIG.x & 256:
+                scores = apply_mask(scores, inputs, work, step, CALL)
+            row_max, rescale = raise_max(gl.max(scores, 1), row_max, CALL, True)
+            row_sum *= wgmma.per_row_like(rescale, row_sum)[:, None]
+    probs = scores
+    if CONFIG.x & 128 or pipeline.own_block():
+        probs = weights_below(row_max, scores, CALL, True)
+        row_sum += _thread_sums(probs)
+        if CALL.dropout is not None:
+            probs = select(run(CALL.dropout, of_dropout, coords, probs)[0], probs, 0.0)
+    acc = chunks.wait_for(acc)
+    pipeline.release(pipes.streamed_v, v_slot, CONFIG, has_values)
+    return acc, wgmma.pack_operand(wgmma.as_operand(probs, v[0])), rescale, row_max, row_sum
 
 
 @gluon.jit
-def _softmax(
-    scores: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, CALL: gl.constexpr, IS_EXACT: gl.constexpr
-) -> gl.tuple:
-    """Returns the tile's weights, the factor for `acc`, `row_max` and `row_sum`."""
-    if CALL.is_capped and not IS_EXACT:  # the least maximum from which no score's weight is too large
-        tile_max = gl.full_like(row_max, max(1 - CAP_HEADROOM / (CALL.scale * LOG2_E), -1))
-    else:
-        tile_max = gl.max(scores, 1)
-    probs, rescale, row_max = online_softmax(scores, tile_max, row_max, CALL, True, RESCALE_THRESHOLD)
-    return probs, rescale, row_max, row_sum * wgmma.per_row_like(rescale, row_sum)[:, None] + _row_sums(probs, CALL)
+def _by_thread(tile: gl.tensor) -> gl.tensor:
+    """Axis 2 tells the four threads of a row apart, so reducing axes 1 and 3 takes no shuffles."""
+    return tile.reshape(WGMMA_M, tile.shape[1] // 8, 4, 2)
 
 
 @gluon.jit
-def _row_sums(probs: gl.tensor, CALL: gl.constexpr) -> gl.tensor:
-    """Each row's sum, as `[64, 1]`, or as `[64, 4]` with a part for each of the threads that hold the row.
+def _thread_sums(probs: gl.tensor) -> gl.tensor:
+    return gl.sum(gl.sum(_by_thread(probs), 3), 1)
 
-    The parts need no shuffles. Without a branch they are slower, because ptxas then moves the additions past the wait.
+
+@gluon.jit
+def _outgrows(scores: gl.tensor, row_max: gl.tensor, CALL: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    """Whether any of this warp's scores may be more than `RESCALE_THRESHOLD` above its `row_max`.
+
+    Floats compare with a positive limit as their bits do, and one instruction takes the maximum of three integers.
     """
-    if _branches(CALL):
-        sums = gl.sum(gl.sum(probs.reshape(WGMMA_M, probs.shape[1] // 8, 4, 2), 3), 1)
-    else:
-        sums = gl.sum(probs, 1)[:, None]
-    return sums
+    return wgmma.may_reach(scores, (row_max + RESCALE_THRESHOLD) * (1 / (CALL.scale * LOG2_E)))
 
 
 @gluon.jit
 def _store(
-    state: gl.tuple, inputs: Inputs, work: WorkTile, outputs: gl.tuple, WARPGROUP: gl.constexpr, CALL: gl.constexpr
+    state: gl.tuple,
+    inputs: Inputs,
+    work: WorkTile,
+    outputs: gl.tuple,
+    WARPGROUP: gl.constexpr,
+    CALL: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    """The epilogue of a tile row: normalises `acc`, stores it through TMA, and reports any NaN."""
+    """The epilogue of a tile row: normalises `acc`, stores it, and reports any NaN."""
     counters_ptr, out, staging, row_max_ptr, row_sum_ptr = outputs
-    acc, row_max, row_sum = state
-    row_max = wgmma.per_row_like(gl.where(work.steps > 0, row_max, float("-inf")), acc)
-    row_sum = wgmma.per_row_like(gl.where(work.steps > 0, gl.sum(row_sum, 1), 0.0), acc)
-    coords = warpgroup_coords(work, work.matrix, 0, CALL.v.padded_dim, CALL)
-    values, row_max, row_sum = finalize_softmax(from_base_2((acc, row_max, row_sum)), inputs, coords, 0, CALL)
-    tma.store_wait(0)
-    wgmma.tma_store(out, tma_coords(CALL.results[0], work.matrix, work.start), staging.index(WARPGROUP), values)
-    # `gl.max` drops the axis of size 1. With it, a thread would store each value once for every column it holds.
-    rows = gl.max(coords.rows, 1)
-    store_per_query(row_max_ptr, work.matrix, rows, gl.max(row_max, 1), CALL)
-    store_per_query(row_sum_ptr, work.matrix, rows, gl.max(row_sum, 1), CALL)
-    report_nan(values, counters_ptr, work)
+    acc, part = state[0], part_of(work.work_index, CONFIG)
+    statistics = gl.where(work.steps > 0, state[1], float("-inf")), gl.where(work.steps > 0, gl.sum(state[2], 1), 0.0)
+    values: gl.tuple = ()
+    for chunk in gl.static_range(len(acc)):
+        coords = warpgroup_coords(work, work.matrix, 0, acc[chunk].shape[1], CALL)
+        in_base_2 = (
+            acc[chunk],
+            wgmma.per_row_like(statistics[0], acc[chunk]),
+            wgmma.per_row_like(statistics[1], acc[chunk]),
+        )
+        normalised, row_max, row_sum = finalize_softmax(from_base_2(in_base_2), inputs, coords, 0, CALL)
+        values = values + (normalised,)
+    if not CONFIG.stores_directly:
+        tma.store_wait(0)
+    chunks.store_chunks(
+        values, out, chunks.slot_of(staging, WARPGROUP), CALL.results[0], (work.matrix, work.start, part), CONFIG
+    )
+    if part == 0:
+        # `gl.max` drops the axis of size 1. With it, a thread would store each value once for every column it holds.
+        rows = gl.max(coords.rows, 1)
+        store_per_query(row_max_ptr, work.matrix, rows, gl.max(row_max, 1), CALL)
+        store_per_query(row_sum_ptr, work.matrix, rows, gl.max(row_sum, 1), CALL)
+    report_nan(values, counters_ptr, work, CONFIG)

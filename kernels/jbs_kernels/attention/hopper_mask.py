@@ -8,7 +8,7 @@ from jbs_kernels.attention.mask import visible
 from jbs_kernels.attention.scores import read_arrays
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import TileCoords
-from jbs_kernels.hopper.wgmma import WGMMA_M, accumulator_layout
+from jbs_kernels.hopper.wgmma import WGMMA_M, accumulator_layout, per_row_like
 
 
 @gluon.jit
@@ -53,8 +53,8 @@ def function_values(
     values = read_arrays(CALL.score, inputs.score, coords)
     if CALL.staged is not None:  # It replaces the load from global memory, which the compiler then drops.
         tiles = pipes.streamed_tiles[len(pipes.streamed_tiles) - 1]
-        CONSUMERS: gl.constexpr = tiles.shape[0] // pipes.streamed_tiles[0].shape[0]
-        tile = tiles.index(slot * CONSUMERS + (work.start // WGMMA_M & CONSUMERS - 1))
+        ROW_GROUPS: gl.constexpr = tiles.shape[0] // pipes.streamed.full.shape[0]
+        tile = tiles.index(slot * ROW_GROUPS + (work.start // WGMMA_M & ROW_GROUPS - 1))
         if CALL.schedule.kv_major:
             tile = tile.permute((1, 0))
         values = values[: CALL.staged] + (tile.load(accumulator_layout(tile.shape[1])),) + values[CALL.staged + 1 :]
@@ -78,9 +78,11 @@ def select(condition: gl.tensor, a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def report_nan(acc: gl.tensor, counters_ptr: gl.tensor, work: WorkTile) -> None:
-    """Flags the tile row for `jbs_kernels.attention.nan_retry` if `acc` has NaN."""
-    checksum = gl.sum(acc, 1)
+def report_nan(acc: gl.tuple, counters_ptr: gl.tensor, work: WorkTile, CONFIG: gl.constexpr) -> None:
+    """Flags the tile row for `jbs_kernels.attention.nan_retry` if a chunk of `acc` has NaN."""
+    checksum = gl.sum(acc[0], 1)
+    for chunk in gl.static_range(1, len(acc)):
+        checksum += per_row_like(gl.sum(acc[chunk], 1), acc[0])
     flags_ptr = counters_ptr + gl.zeros(checksum.shape, gl.int32, checksum.type.layout)
     gl.store(flags_ptr + 1, 1, mask=checksum != checksum)
-    gl.store(flags_ptr + 2 + work.work_index, 1, mask=checksum != checksum)
+    gl.store(flags_ptr + 2 + work.work_index // CONFIG.num_slices, 1, mask=checksum != checksum)

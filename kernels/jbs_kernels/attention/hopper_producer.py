@@ -5,7 +5,8 @@ loads the streamed tiles. It lets the scheduler go on shortly before a tile row 
 scheduler's memory latency, and late enough that a busy program does not claim a long tile row while others are idle.
 
 Each consumer warpgroup takes 64 of the `CONFIG.block_m` rows. Shared memory has `num_resident_stages` slots for the
-resident tiles, and `num_stages` for the streamed ones.
+resident tiles, and `num_stages` for the streamed ones. An array of tokens comes as a TMA descriptor for each chunk that
+is to be loaded.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from jbs_kernels.attention.hopper_chunks import chunk_bytes, load_chunks, new_chunks, slot_of
 from jbs_kernels.attention.hopper_prefetch import prefetch_mask
 from jbs_kernels.attention.main_loop import loop_range_of, tile_at, tile_row_of
 from jbs_kernels.attention.specs import Inputs
@@ -23,12 +25,14 @@ from jbs_kernels.hopper.wgmma import WGMMA_M, new_tiles
 
 # The scheduler warp takes the next work index when this many steps of a tile row remain to be loaded.
 LOOKAHEAD_STEPS = gl.constexpr(2)
+# It does so at once after a tile row of at most this many steps, which is too short to hide the latency.
+SHORT_STEPS = gl.constexpr(4)
 
 
 class WorkTile(NamedTuple):
     """One tile row, as the scheduler warp announces it."""
 
-    work_index: gl.tensor  # -1 when the work has run out
+    work_index: gl.tensor  # -1 when the work has run out. Modulo `num_slices`, it is the part of the columns to sum.
     matrix: gl.tensor  # of the result
     start: gl.tensor  # the first resident token
     steps: gl.tensor
@@ -47,34 +51,33 @@ class Pipelines(NamedTuple):
 
     work_tiles: pipeline.Mailbox
     resident: pipeline.Pipeline
-    resident_tiles: gl.tuple  # for each resident array, one tile for each slot and warpgroup
+    resident_tiles: gl.tuple  # for each chunk of each resident array, a tile for each slot and each 64 rows
     streamed: pipeline.Pipeline
-    streamed_v: pipeline.Pipeline  # used only by the forward pass, which holds v one step longer than k
-    streamed_tiles: gl.tuple  # (k, v) or, if kv_major, (q, dout, rows of lse and delta); then any staged bias
+    streamed_v: gl.tuple  # a pipeline only in the forward pass, which holds v one step longer than k
+    streamed_tiles: gl.tuple  # the chunks of (k, v), or of (q, dout) and then rows of lse and delta; any staged bias
     step_info: gl.shared_memory_descriptor  # the `Step` of each slot of `streamed`, as two integers
 
 
 @gluon.jit
 def new_pipelines(resident: gl.tuple, streamed: gl.tuple, CALL: gl.constexpr, CONFIG: gl.constexpr) -> Pipelines:
     """Allocates the pipelines, given the TMA descriptors of the resident and the streamed arrays."""
-    CONSUMERS: gl.constexpr = CONFIG.block_m // WGMMA_M
-    resident_tiles: gl.tuple = ()
-    for index in gl.static_range(len(resident)):
-        resident_tiles = resident_tiles + (new_tiles(CONFIG.num_resident_stages * CONSUMERS, resident[index]),)
-    streamed_tiles: gl.tuple = (new_tiles(CONFIG.num_stages, streamed[0]), new_tiles(CONFIG.num_stages, streamed[1]))
+    CONSUMERS: gl.constexpr = CONFIG.num_consumers
+    ROW_GROUPS: gl.constexpr = CONFIG.block_m // WGMMA_M
+    resident_tiles = [new_chunks(CONFIG.num_resident_stages * ROW_GROUPS, array) for array in resident]
+    streamed_tiles: gl.tuple = new_chunks(CONFIG.num_stages, streamed[0]), new_chunks(CONFIG.num_stages, streamed[1])
     if CALL.schedule.kv_major:
         ROWS: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)
         streamed_tiles = streamed_tiles + (
             gl.allocate_shared_memory(gl.float32, [2 * CONFIG.num_stages, CONFIG.block_n], ROWS),
         )
     if CALL.staged is not None:
-        streamed_tiles = streamed_tiles + (new_tiles(CONFIG.num_stages * CONSUMERS, streamed[len(streamed) - 1]),)
+        streamed_tiles = streamed_tiles + (new_tiles(CONFIG.num_stages * ROW_GROUPS, streamed[len(streamed) - 1]),)
     return Pipelines(
-        pipeline.new_mailbox(4, CONSUMERS + 1),
+        pipeline.new_mailbox(4, CONSUMERS + 1 + CONFIG.num_writers),
         pipeline.new_pipeline(CONFIG.num_resident_stages, CONSUMERS),
         resident_tiles,
-        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS),
-        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS),
+        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS * (4 if CONFIG.x & 2 else 1) + CONFIG.num_writers),
+        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS * (4 if CONFIG.x & 2 else 1)) if CALL.dout is None else (),
         streamed_tiles,
         pipeline.new_scalars(2 * CONFIG.num_stages),
     )
@@ -97,7 +100,20 @@ def run_warps(
     `warp_specialize` takes are the warps, and the registers per thread, of each partition after the first.
     """
     inputs, pipes = Inputs(*raw_inputs), new_pipelines(resident, streamed, CALL, CONFIG)
-    if CONFIG.block_m > WGMMA_M:
+    if CONFIG.num_writers:
+        gl.warp_specialize(
+            [
+                (_call_consumer, (CONSUMER, pipes, inputs, outputs, 0, CALL, CONFIG)),
+                (_call_consumer, (CONSUMER, pipes, inputs, outputs, 1, CALL, CONFIG)),
+                (_producer_warp, (pipes, inputs, streamed, CALL, CONFIG)),
+                (_scheduler_warp, (pipes, inputs, resident, counters_ptr, CALL, CONFIG)),
+                (_call_consumer, (CONSUMER, pipes, inputs, outputs, 2, CALL, CONFIG)),
+                (_call_consumer, (CONSUMER, pipes, inputs, outputs, 3, CALL, CONFIG)),
+            ],
+            [4, 1, 1, 1, 1],
+            [240, 24, 24, 24, 24],
+        )
+    elif CONFIG.num_consumers > 1:
         gl.warp_specialize(
             [
                 (_call_consumer, (CONSUMER, pipes, inputs, outputs, 0, CALL, CONFIG)),
@@ -135,31 +151,39 @@ def _call_consumer(
 
 
 @gluon.jit
-def tma_coords(X: gl.constexpr, batch_head: gl.tensor, start: gl.tensor) -> gl.tuple:
-    """The (batch, head, token, dim) at which a tile starts in the TMA descriptor of `X`."""
-    return batch_index(batch_head, X.batch_map), batch_index(batch_head, X.head_map), start, 0
-
-
-@gluon.jit
-def next_work_tile(pipes: Pipelines, rows_done: gl.tensor, WARPGROUP: gl.constexpr) -> WorkTile:
+def next_work_tile(pipes: Pipelines, rows_done: gl.tensor, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr) -> WorkTile:
     """Waits for a consumer's next work tile. Its `start` is the first token of this warpgroup's 64 rows."""
     work_index, matrix, start, steps = pipeline.collect(pipes.work_tiles, rows_done)
     pipeline.consumer_release(pipes.work_tiles.pipeline, 0)
-    return WorkTile(work_index, matrix, gl.multiple_of(start, WGMMA_M) + WARPGROUP * WGMMA_M, steps)
+    return WorkTile(work_index, matrix, gl.multiple_of(start, WGMMA_M) + WARPGROUP * WGMMA_M % CONFIG.block_m, steps)
+
+
+@gluon.jit
+def part_of(work_index: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    """The part of the results' columns that a work tile sums."""
+    return work_index & CONFIG.num_slices - 1
 
 
 @gluon.jit
 def resident_tile(
     pipes: Pipelines, INDEX: gl.constexpr, slot: gl.tensor, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    return pipes.resident_tiles[INDEX].index(slot * (CONFIG.block_m // WGMMA_M) + WARPGROUP)
+) -> gl.tuple:
+    """Those chunks of a warpgroup's resident tile that are in shared memory."""
+    ROW_GROUPS: gl.constexpr = CONFIG.block_m // WGMMA_M
+    return slot_of(pipes.resident_tiles[INDEX], slot * ROW_GROUPS + WARPGROUP % ROW_GROUPS)
 
 
 @gluon.jit
-def read_step(pipes: Pipelines, slot: gl.tensor) -> Step:
-    """Reads a slot's `Step`. `n_start` is a multiple of 64, so `is_masked` travels in its lowest bit."""
+def for_one_step(slot: gl.tensor) -> gl.tensor:
+    """Hides the resident slot from LLVM, which would otherwise keep 16 addresses in registers for a whole tile row."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [slot], gl.int32, False, 1)
+
+
+@gluon.jit
+def read_step(pipes: Pipelines, slot: gl.tensor, CONFIG: gl.constexpr) -> Step:
+    """Reads a slot's `Step`. `n_start` is a multiple of `block_n`, so `is_masked` travels in its lowest bit."""
     packed = pipeline.read_scalar(pipes.step_info, 2 * slot)
-    return Step(pipeline.read_scalar(pipes.step_info, 2 * slot + 1), packed & -WGMMA_M, packed & 1 == 1)
+    return Step(pipeline.read_scalar(pipes.step_info, 2 * slot + 1), packed & -CONFIG.block_n, packed & 1 == 1)
 
 
 @gluon.jit
@@ -173,28 +197,36 @@ def _scheduler_warp(
 ) -> None:
     """Claims tile rows from the work counter, announces each, and loads its resident tiles through TMA."""
     SCHED: gl.constexpr = CALL.schedule
-    CONSUMERS: gl.constexpr = CONFIG.block_m // WGMMA_M
-    BYTES: gl.constexpr = CONSUMERS * (
-        resident[0].block_type.nbytes + (resident[1].block_type.nbytes if len(resident) > 1 else 0)
+    ROW_GROUPS: gl.constexpr = CONFIG.block_m // WGMMA_M
+    BYTES: gl.constexpr = ROW_GROUPS * (
+        chunk_bytes(resident[0]) + (chunk_bytes(resident[1]) if len(resident) > 1 else 0)
     )
-    work_index, count = gl.program_id(0), 0
-    while work_index < SCHED.matrices * SCHED.tile_rows:
-        tile_row = tile_row_of(work_index, inputs, CALL, CONFIG)
+    SKIPPED: gl.constexpr = CONFIG.held_chunks if CONFIG.loads_directly else 0
+    work_index, count, UNCLAIMED = gl.program_id(0), 0, 0
+    if CONFIG.num_writers:  # A work tile waits for earlier ones, so none may belong to a program that has not started.
+        UNCLAIMED = gl.num_programs(0)
+        work_index = pipeline.next_work_index(counters_ptr) - UNCLAIMED
+    while work_index < SCHED.matrices * SCHED.tile_rows * CONFIG.num_slices:
+        tile_row = tile_row_of(work_index // CONFIG.num_slices, inputs, CALL, CONFIG)
         steps = 0
         for summand in range(SCHED.num_summed // SCHED.loop_heads):
             steps += gl.maximum(
                 loop_range_of(inputs, tile_row.batch_head + summand, tile_row.index, 0, SCHED, CONFIG)[2], 0
             )
+        pipeline.producer_acquire(pipes.work_tiles.pipeline, count)
         pipeline.post(pipes.work_tiles, (work_index, tile_row.matrix, tile_row.start, steps))
         slot = pipeline.producer_acquire(pipes.resident, count)
         barrier = pipeline.producer_expect(pipes.resident, slot, BYTES)
-        for warpgroup in gl.static_range(CONSUMERS):
+        for group in gl.static_range(ROW_GROUPS):
+            place = tile_row.batch_head, tile_row.start + group * WGMMA_M, part_of(work_index, CONFIG)
             for index in gl.static_range(len(resident)):
-                tma_at = tma_coords(CALL.resident[index], tile_row.batch_head, tile_row.start + warpgroup * WGMMA_M)
-                tma.async_load(resident[index], tma_at, barrier, resident_tile(pipes, index, slot, warpgroup, CONFIG))
+                tile = resident_tile(pipes, index, slot, group, CONFIG)
+                load_chunks(resident[index], CALL.resident[index], place, barrier, tile, SKIPPED)
         count += 1
-        pipeline.producer_acquire(pipes.work_tiles.pipeline, count)
-        work_index = pipeline.next_work_index(counters_ptr)
+        if steps > (0 if CONFIG.x & 16 else SHORT_STEPS):
+            pipeline.producer_acquire(pipes.work_tiles.pipeline, count)
+        work_index = pipeline.next_work_index(counters_ptr) - UNCLAIMED
+    pipeline.producer_acquire(pipes.work_tiles.pipeline, count)
     pipeline.post(pipes.work_tiles, (-1, 0, 0, 0))
 
 
@@ -213,14 +245,17 @@ def _producer_warp(
         for summand in range(SCHED.num_summed // SCHED.loop_heads):
             first_head = work.matrix * SCHED.num_summed + summand
             spans, _, end, tile = loop_range_of(inputs, first_head, work.start // CONFIG.block_m, 0, SCHED, CONFIG)
+            masked_end = spans[SCHED.masked_spans - 1][0] if SCHED.masked_spans > 0 else 0
             for i in range(gl.maximum(end, MIN_STEPS)):
-                is_masked = i // SCHED.loop_heads < (spans[SCHED.masked_spans - 1][0] if SCHED.masked_spans > 0 else 0)
+                is_masked = i // SCHED.loop_heads < masked_end
+                if CONFIG.num_writers:
+                    tile, is_masked = _descending(work, spans, masked_end, i // SCHED.loop_heads, CONFIG)
                 step = Step(first_head + i % SCHED.loop_heads, tile * CONFIG.block_n, is_masked)
                 tile = tile_at(inputs, spans, first_head, (i + 1) // SCHED.loop_heads, SCHED)
                 if is_masked:
                     corner = (step.n_start, work.start) if SCHED.kv_major else (work.start, step.n_start)
                     prefetch_mask(inputs, step.batch_head, corner, CALL)
-                _load_stage(pipes, streamed, count, step, work.start, CALL, CONFIG)
+                _load_stage(pipes, streamed, count, step, work, CALL, CONFIG)
                 count += 1
                 steps_left -= 1
                 pipeline.consumer_release(pipes.work_tiles.pipeline, 0, steps_left == LOOKAHEAD_STEPS)
@@ -229,12 +264,22 @@ def _producer_warp(
 
 
 @gluon.jit
+def _descending(
+    work: WorkTile, spans: gl.tuple, masked_end: gl.tensor, done: gl.tensor, CONFIG: gl.constexpr
+) -> gl.tuple:
+    """The fused backward kernel's next tile of queries, counting down from the last, and whether it needs masking."""
+    end, shift = spans[len(spans) - 1]
+    tile = gl.maximum(work.start - CONFIG.diagonals[1], 0) // CONFIG.block_n + end - 1 - done
+    return tile, (tile - shift < masked_end) | (tile - shift >= end)
+
+
+@gluon.jit
 def _load_stage(
     pipes: Pipelines,
     streamed: gl.tuple,
     count: gl.tensor,
     step: Step,
-    m_start: gl.tensor,
+    work: WorkTile,
     CALL: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
@@ -243,42 +288,31 @@ def _load_stage(
     `streamed` holds the descriptors of (k, v) or, if kv_major, of (q, dout, statistics), and then that of any staged
     bias.
     """
-    FIRST_BYTES: gl.constexpr = streamed[0].block_type.nbytes
-    SECOND_BYTES: gl.constexpr = streamed[1].block_type.nbytes
+    FIRST_BYTES: gl.constexpr = chunk_bytes(streamed[0])
+    SECOND_BYTES: gl.constexpr = chunk_bytes(streamed[1])
     STATISTICS_BYTES: gl.constexpr = 2 * streamed[2].block_type.nbytes if CALL.schedule.kv_major else 0
-    CONSUMERS: gl.constexpr = CONFIG.block_m // WGMMA_M
+    ROW_GROUPS: gl.constexpr = CONFIG.block_m // WGMMA_M
     LAST: gl.constexpr = len(streamed) - 1
-    BIAS_BYTES: gl.constexpr = 0 if CALL.staged is None else CONSUMERS * streamed[LAST].block_type.nbytes
+    BIAS_BYTES: gl.constexpr = 0 if CALL.staged is None else ROW_GROUPS * streamed[LAST].block_type.nbytes
     slot = pipeline.producer_acquire(pipes.streamed, count)
     pipeline.write_scalar(pipes.step_info, 2 * slot, step.n_start + step.is_masked)
     pipeline.write_scalar(pipes.step_info, 2 * slot + 1, step.batch_head)
     barrier = pipeline.producer_expect(
         pipes.streamed, slot, FIRST_BYTES + BIAS_BYTES + (0 if CALL.dout is None else SECOND_BYTES + STATISTICS_BYTES)
     )
-    tma.async_load(
-        streamed[0],
-        tma_coords(CALL.streamed[0], step.batch_head, step.n_start),
-        barrier,
-        pipes.streamed_tiles[0].index(slot),
-    )
+    place = step.batch_head, step.n_start, part_of(work.work_index, CONFIG)
+    load_chunks(streamed[0], CALL.streamed[0], place, barrier, slot_of(pipes.streamed_tiles[0], slot))
     if CALL.staged is not None:
         matrix = batch_index(step.batch_head, CALL.score.arrays[CALL.staged].batch_map)
-        for warpgroup in gl.static_range(CONSUMERS):
-            first = m_start + warpgroup * WGMMA_M
+        for group in gl.static_range(ROW_GROUPS):
+            first = work.start + group * WGMMA_M
             corner = (matrix, step.n_start, first) if CALL.schedule.kv_major else (matrix, first, step.n_start)
-            tma.async_load(
-                streamed[LAST], corner, barrier, pipes.streamed_tiles[LAST].index(slot * CONSUMERS + warpgroup)
-            )
+            tma.async_load(streamed[LAST], corner, barrier, pipes.streamed_tiles[LAST].index(slot * ROW_GROUPS + group))
     if CALL.dout is None:
         barrier = pipeline.producer_expect(
             pipes.streamed_v, pipeline.producer_acquire(pipes.streamed_v, count), SECOND_BYTES
         )
-    tma.async_load(
-        streamed[1],
-        tma_coords(CALL.streamed[1], step.batch_head, step.n_start),
-        barrier,
-        pipes.streamed_tiles[1].index(slot),
-    )
+    load_chunks(streamed[1], CALL.streamed[1], place, barrier, slot_of(pipes.streamed_tiles[1], slot))
     if CALL.schedule.kv_major:
         for row in gl.static_range(2):
             tma_at = 2 * batch_index(step.batch_head, CALL.statistics[1]) + row, step.n_start

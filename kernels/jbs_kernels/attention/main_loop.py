@@ -42,10 +42,11 @@ def tile_row_of(program: tl.tensor, inputs: Inputs, CALL: tl.constexpr, CONFIG: 
     Consecutive programs work on one swizzle group of matrices, so that the group's streamed tokens stay in L2. The
     longest tile rows go first: by `row_order` if there is one, and otherwise as if the mask were causal.
     """
-    PER_SWIZZLE_GROUP: tl.constexpr = CONFIG.swizzle * CALL.schedule.tile_rows * CONFIG.num_splits
-    first_matrix = program // PER_SWIZZLE_GROUP * CONFIG.swizzle
-    within = program % PER_SWIZZLE_GROUP
-    group_size = tl.minimum(CALL.schedule.matrices - first_matrix, CONFIG.swizzle)
+    PER_MATRIX: tl.constexpr = CALL.schedule.tile_rows * CONFIG.num_splits
+    LAST: tl.constexpr = max(CALL.schedule.matrices - CONFIG.last_group, 0) // CONFIG.swizzle * CONFIG.swizzle
+    first_matrix = tl.minimum(program // (CONFIG.swizzle * PER_MATRIX) * CONFIG.swizzle, LAST)
+    within = program - first_matrix * PER_MATRIX
+    group_size = tl.where(first_matrix == LAST, CALL.schedule.matrices - LAST, CONFIG.swizzle)
     matrix = first_matrix + within % group_size
     index = within // group_size // CONFIG.num_splits
     PACKS: tl.constexpr = (CALL.group + CONFIG.pack_gqa - 1) // CONFIG.pack_gqa
@@ -140,7 +141,10 @@ def main_loop(
 
 
 @triton.jit
-def has_nan(checksum: tl.tensor) -> tl.tensor:
+def has_nan(chunks: tl.tuple) -> tl.tensor:
+    checksum = tl.sum(chunks[0], 1)
+    for chunk in tl.static_range(1, len(chunks)):
+        checksum += tl.sum(chunks[chunk], 1)
     return tl.max((checksum != checksum).to(tl.int32)) > 0
 
 

@@ -17,7 +17,7 @@ def visible(inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tensor
     is_visible = _term_holds(inputs.terms[0], coords, CALL.terms[0], CALL)
     for index in tl.static_range(1, len(CALL.terms)):
         is_visible |= _term_holds(inputs.terms[index], coords, CALL.terms[index], CALL)
-    if CALL.q.partial_tile:
+    if CALL.q.partial_tile and CALL.dout is not None:  # The forward pass never stores such a row, nor sums over it.
         is_visible &= coords.rows < CALL.q.length
     if CALL.k.partial_tile:
         is_visible &= coords.columns < CALL.k.length
@@ -88,18 +88,3 @@ def _bitmap_bits(bitmap: tl.tuple, coords: TileCoords, MAPS: tl.constexpr, CALL:
     else:
         unpacked = (words.to(tl.int32)[:, :, None] & bits[None, None, :]).reshape(rows.numel, coords.columns.numel)
     return unpacked != 0
-
-
-@triton.jit
-def isolate_non_finite(weights: tl.tensor, tokens: tl.tensor, is_visible: tl.tensor) -> tl.tuple:
-    """Prepares `weights @ tokens` so that a token with NaN or an infinity reaches only the rows that see it.
-
-    That token becomes zeros, and its weight becomes NaN in those rows. It is zeroed by clearing its bits, because
-    Triton cannot compile every `where` that feeds a `tl.dot`.
-    """
-    BITS: tl.constexpr = tl.int32 if tokens.dtype == tl.float32 else tl.int16
-    is_finite = tl.min((tl.abs(tokens.to(tl.float32)) < float("inf")).to(tl.int32), 1)
-    cleared = tokens.to(BITS, bitcast=True) & (-is_finite).to(BITS)[:, None]
-    return tl.where(is_visible & (is_finite[None, :] == 0), float("nan"), weights), cleared.to(
-        tokens.dtype, bitcast=True
-    )

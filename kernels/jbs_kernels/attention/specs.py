@@ -6,6 +6,7 @@ its map is None in the `Call`. jax-triton passes only plain tuples, so each kern
 """
 
 import dataclasses
+import itertools
 from typing import Any, NamedTuple
 
 from jbs_kernels.common.generated import device_function
@@ -27,7 +28,7 @@ class TermInputs(NamedTuple):
 class Inputs(NamedTuple):
     """The arrays of a launch. Shapes are those of one matrix, and `jbs.ops.attention.problem` describes the rest."""
 
-    q: Any  # like k, v and dout, either a pointer or a pair of a pointer and a TMA descriptor
+    q: Any  # like k, v and dout, either a pointer or a pair of a pointer and a TMA descriptor for each chunk
     k: Any
     v: Any
     dout: Any  # the output's cotangent
@@ -44,11 +45,16 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TokenArray:
-    """Describes q, k, v, the output or one of their gradients: an array of `[batch, length, heads, head_dim]`."""
+    """Describes q, k, v, the output or one of their gradients: an array of `[batch, length, heads, head_dim]`.
+
+    A tensor's sides must be powers of two, so a tile of tokens is a tuple of chunks that lie side by side.
+    """
 
     length: int
     heads: int
     head_dim: int
+    widths: tuple[int, ...]  # of the chunks, which may reach past `head_dim`
+    parts: int  # 2 if the second half of the chunks repeats the first, so that the halves can be summed apart
     batch_map: BatchMap
     head_map: BatchMap
     wide: bool  # whether offsets need 64 bits
@@ -57,9 +63,13 @@ class TokenArray:
     tma: int = 0  # the tokens in a tile of its TMA descriptor, if it has one
 
     @property
+    def starts(self) -> tuple[int, ...]:
+        """The first column of each chunk."""
+        return tuple(itertools.accumulate(self.widths[:-1], initial=0))
+
+    @property
     def padded_dim(self) -> int:
-        """The width of a tile: `head_dim` rounded up to a power of two that `tl.dot` accepts."""
-        return max(1 << (self.head_dim - 1).bit_length(), 16)
+        return sum(self.widths)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,7 +196,6 @@ class Call:
     scale: float  # a positive constant. A score is this times the score function, or times `q . k` if there is none.
     folds_scale: bool  # whether the fast loop folds the scale into exp2
     score: Function | None  # In a backward pass it also gives derivatives: see `jbs.expressions.derivatives`.
-    is_capped: bool  # whether `score` is within ±1, and the weights have the range for any score up to `scale`
     gradient_scale: float  # the constant factor in the derivative of a score with respect to `q . k`
     guards_derivative: (
         bool  # whether the rest of that derivative may be NaN at a hidden score, although q and k are finite

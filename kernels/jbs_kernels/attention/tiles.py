@@ -1,4 +1,4 @@
-"""Tile coordinates, and the loads and stores of tiles of tokens and of per-token values."""
+"""Tile coordinates, the loads, products and stores of tiles of tokens, and per-token values."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from jbs_kernels.common.access import all_true, batch_index, widen
-from jbs_kernels.common.tf32 import round_to_tf32_even
+from jbs_kernels.common.tf32 import round_to_tf32, round_to_tf32_even
 
 
 class TileCoords(NamedTuple):
@@ -51,7 +51,7 @@ def tile_coords(
 
 @triton.jit
 def tile_offsets(X: tl.constexpr, batch_heads: tl.tensor, tokens: tl.tensor, dims: tl.tensor) -> tl.tuple:
-    """The `[n, padded_dim]` offsets of `[n, 1]` tokens and `[1, padded_dim]` dims, and which are in bounds."""
+    """The `[n, width]` offsets of `[n, 1]` tokens and `[1, width]` dims, and which are in bounds."""
     first = widen(batch_index(batch_heads, X.batch_map), X) * X.length * X.heads + batch_index(batch_heads, X.head_map)
     exists = all_true(tokens, dims)
     if X.partial_tile:
@@ -62,34 +62,92 @@ def tile_offsets(X: tl.constexpr, batch_heads: tl.tensor, tokens: tl.tensor, dim
 
 
 @triton.jit
+def _dims(X: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    return X.starts[CHUNK] + tl.arange(0, X.widths[CHUNK])[None, :]
+
+
+@triton.jit
 def load_tokens(
     source: tl.tensor, X: tl.constexpr, batch_head: tl.tensor, start: tl.tensor, N: tl.constexpr
-) -> tl.tensor:
-    """Loads `[N, padded_dim]`: one head of the tokens from `start`, with zeros beyond the array's edges."""
+) -> tl.tuple:
+    """Loads the chunks of one head of `N` tokens from `start`, with zeros beyond the array's edges."""
     if X.tma == N:
-        tma_coords = [batch_index(batch_head, X.batch_map), batch_index(batch_head, X.head_map), start, 0]
-        tile = source[1].load(tma_coords).reshape(N, X.padded_dim)
+        batch, head = batch_index(batch_head, X.batch_map), batch_index(batch_head, X.head_map)
+        chunks: tl.tuple = ()
+        for chunk in tl.static_range(len(X.widths)):
+            tile = source[1][chunk].load([batch, head, start, X.starts[chunk]])
+            chunks = chunks + (tile.reshape(N, X.widths[chunk]),)
     else:
-        tile = gather_tokens(source[0] if X.tma else source, X, batch_head, start + tl.arange(0, N)[:, None])
-    return tile
+        chunks = gather_tokens(source[0] if X.tma else source, X, batch_head, start + tl.arange(0, N)[:, None])
+    return chunks
 
 
 @triton.jit
-def gather_tokens(source_ptr: tl.tensor, X: tl.constexpr, batch_heads: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def gather_tokens(source_ptr: tl.tensor, X: tl.constexpr, batch_heads: tl.tensor, tokens: tl.tensor) -> tl.tuple:
     """Loads `[n, 1]` tokens through pointers, without TMA, so each row may have a head of its own."""
-    offsets, exists = tile_offsets(X, batch_heads, tokens, tl.arange(0, X.padded_dim)[None, :])
-    tile = tl.load(source_ptr + offsets, mask=exists, other=0.0)
-    if X.tf32:
-        tile = round_to_tf32_even(tile)
-    return tile
+    chunks: tl.tuple = ()
+    for chunk in tl.static_range(len(X.widths)):
+        offsets, exists = tile_offsets(X, batch_heads, tokens, _dims(X, chunk))
+        tile = tl.load(source_ptr + offsets, mask=exists, other=0.0)
+        chunks = chunks + (round_to_tf32_even(tile) if X.tf32 else tile,)
+    return chunks
 
 
 @triton.jit
-def store_tokens(
-    out_ptr: tl.tensor, X: tl.constexpr, batch_heads: tl.tensor, tokens: tl.tensor, values: tl.tensor
+def store_chunk(
+    out_ptr: tl.tensor,
+    X: tl.constexpr,
+    CHUNK: tl.constexpr,
+    batch_heads: tl.tensor,
+    tokens: tl.tensor,
+    values: tl.tensor,
 ) -> None:
-    offsets, exists = tile_offsets(X, batch_heads, tokens, tl.arange(0, X.padded_dim)[None, :])
+    offsets, exists = tile_offsets(X, batch_heads, tokens, _dims(X, CHUNK))
     tl.store(out_ptr + offsets, values.to(out_ptr.dtype.element_ty), mask=exists)
+
+
+@triton.jit
+def zero_chunks(N: tl.constexpr, X: tl.constexpr) -> tl.tuple:
+    """A float32 accumulator for `N` tokens like those of `X`."""
+    chunks: tl.tuple = ()
+    for chunk in tl.static_range(len(X.widths)):
+        chunks = chunks + (tl.zeros((N, X.widths[chunk]), tl.float32),)
+    return chunks
+
+
+@triton.jit
+def dot_tokens(a: tl.tuple, b: tl.tuple, CALL: tl.constexpr) -> tl.tensor:
+    """`a @ b.T` for two tiles of tokens."""
+    products = tl.dot(a[0], b[0].T, input_precision=CALL.precision)
+    for chunk in tl.static_range(1, len(a)):
+        products = tl.dot(a[chunk], b[chunk].T, products, input_precision=CALL.precision)
+    return products
+
+
+@triton.jit
+def accumulate(
+    acc: tl.tuple, weights: tl.tensor, tokens: tl.tuple, is_seen: tl.tensor, CALL: tl.constexpr, SAFE: tl.constexpr
+) -> tl.tuple:
+    """`acc + weights @ tokens`. With `SAFE`, a token with NaN or an infinity reaches only the rows that see it.
+
+    That token becomes zeros, and its weight becomes NaN in those rows. It is zeroed by clearing its bits, because
+    Triton cannot compile every `where` that feeds a `tl.dot`.
+    """
+    DTYPE: tl.constexpr = tokens[0].dtype
+    BITS: tl.constexpr = tl.int32 if tl.float32 == DTYPE else tl.int16
+    if SAFE:
+        is_finite = tl.full((tokens[0].shape[0],), 1, tl.int32)
+        for chunk in tl.static_range(len(tokens)):
+            is_finite &= tl.min((tl.abs(tokens[chunk].to(tl.float32)) < float("inf")).to(tl.int32), 1)
+        weights = tl.where(is_seen & (is_finite[None, :] == 0), float("nan"), weights)
+    weights = round_to_tf32(weights, CALL.precision).to(DTYPE)
+    sums: tl.tuple = ()
+    for chunk in tl.static_range(len(tokens)):
+        tile = tokens[chunk]
+        if SAFE:
+            tile = (tile.to(BITS, bitcast=True) & (-is_finite).to(BITS)[:, None]).to(DTYPE, bitcast=True)
+        sums = sums + (tl.dot(weights, tile, acc[chunk], input_precision=CALL.precision),)
+    return sums
 
 
 @triton.jit

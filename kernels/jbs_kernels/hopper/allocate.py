@@ -13,11 +13,12 @@ def allocate_kernel(
     work_counter_ptr: tl.tensor,
     first_ptr: tl.tensor,
     second_ptr: tl.tensor,
+    third_ptr: tl.tensor,
     LENGTH: tl.constexpr,
     BLOCK: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """Zeroes the work counter and the flags that follow it, and leaves the other two buffers uninitialised.
+    """Zeroes the work counter and the flags that follow it, and leaves the other buffers uninitialised.
 
     `anchors` are the inputs of the persistent kernel. They are never read, but depending on them keeps XLA from running
     this kernel early and from merging the calls of two layers into one.

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from jbs_kernels.hopper.ptx import emit
+from jbs_kernels.hopper.ptx import emit, request_rewrite
 
 
 class Pipeline(NamedTuple):
@@ -19,12 +19,20 @@ class Pipeline(NamedTuple):
 
 
 @gluon.jit
-def new_pipeline(STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Pipeline:
-    pipeline = Pipeline(mbarrier.allocate_mbarrier(STAGES), mbarrier.allocate_mbarrier(STAGES))
+def new_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Allocates an mbarrier for each stage.
+
+    They must be used. Triton gives the memory of an unused one to a tile, which the initialisation can then overwrite.
+    """
+    barriers = mbarrier.allocate_mbarrier(STAGES)
     for stage in gl.static_range(STAGES):
-        mbarrier.init(pipeline.full.index(stage), 1)
-        mbarrier.init(pipeline.empty.index(stage), CONSUMERS)
-    return pipeline
+        mbarrier.init(barriers.index(stage), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def new_pipeline(STAGES: gl.constexpr, CONSUMERS: gl.constexpr, PRODUCERS: gl.constexpr = 1) -> Pipeline:
+    return Pipeline(new_barriers(STAGES, PRODUCERS), new_barriers(STAGES, CONSUMERS))
 
 
 @gluon.jit
@@ -52,6 +60,12 @@ def producer_expect(pipeline: Pipeline, stage: gl.tensor, BYTES: gl.constexpr) -
 
 
 @gluon.jit
+def producer_commit(pipeline: Pipeline, stage: gl.tensor, pred: gl.tensor = True) -> None:
+    """Marks as full a stage that the producer's own threads have written."""
+    mbarrier.arrive(pipeline.full.index(stage), pred=pred)
+
+
+@gluon.jit
 def consumer_wait(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = True) -> gl.tensor:
     """Waits until the consumer's next stage is full, and returns its index."""
     mbarrier.wait(pipeline.full.index(stage_of(pipeline, count)), _phase(pipeline, count), pred=pred)
@@ -69,8 +83,38 @@ def scheduling_barrier(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = T
 
 
 @gluon.jit
+def own_block() -> gl.tensor:
+    """A condition that always holds, although the compilers cannot tell.
+
+    ptxas hoists a wgmma wait above the arithmetic that should overlap with the wgmma, unless that is under a branch.
+    """
+    return gl.inline_asm_elementwise("mov.u32 $0, %nctaid.y;", "=r", [], gl.int32, is_pure=True, pack=1) == 1
+
+
+@gluon.jit
 def consumer_release(pipeline: Pipeline, stage: gl.tensor, pred: gl.tensor = True) -> None:
     mbarrier.arrive(pipeline.empty.index(stage), pred=pred)
+
+
+@gluon.jit
+def warp_release(pipeline: Pipeline, stage: gl.tensor, pred: gl.tensor = True) -> None:
+    """Releases a stage of a pipeline that counts each warp as a consumer, so the warps need not wait for each other."""
+    request_rewrite("arrive_per_warp")
+    mbarrier.wait(pipeline.empty.index(stage), gl.to_tensor(pred).to(gl.int32))
+
+
+@gluon.jit
+def warp_commit(pipeline: Pipeline, stage: gl.tensor, pred: gl.tensor = True) -> None:
+    request_rewrite("arrive_per_warp")
+    mbarrier.wait(pipeline.full.index(stage), gl.to_tensor(pred).to(gl.int32))
+
+
+@gluon.jit
+def release(pipeline: Pipeline, stage: gl.tensor, CONFIG: gl.constexpr, pred: gl.tensor = True) -> None:
+    if CONFIG.x & 2:
+        warp_release(pipeline, stage, pred)
+    else:
+        consumer_release(pipeline, stage, pred)
 
 
 @gluon.jit
@@ -106,7 +150,7 @@ def post(mailbox: Mailbox, values: gl.tuple) -> None:
     """Writes `values` to a mailbox and marks it full. The mailbox must be new, or acquired with `producer_acquire`."""
     for index in gl.static_range(len(values)):
         write_scalar(mailbox.scalars, index, values[index])
-    mbarrier.arrive(mailbox.pipeline.full.index(0))
+    producer_commit(mailbox.pipeline, 0)
 
 
 @gluon.jit
@@ -145,9 +189,3 @@ def ping_pong_wait(WARPGROUP: gl.constexpr) -> None:
 def ping_pong_arrive(WARPGROUP: gl.constexpr) -> None:
     """Gives the turn to the other warpgroup."""
     emit(_named_barrier("arrive", 1 - WARPGROUP))
-
-
-@gluon.jit
-def sync_warpgroups() -> None:
-    """Synchronises the two consumer warpgroups. It uses a ping-pong barrier, so a kernel cannot use both."""
-    ping_pong_wait(0)

@@ -11,11 +11,11 @@ def emit(PTX: gl.constexpr) -> None:
 
 
 @gluon.constexpr_function
-def _comment(name: str) -> str:
-    return f"/* rewrite {name} */"
+def _comment(name: str, size: int | None) -> str:
+    return f"/* rewrite {name} */" if size is None else f"/* rewrite {name} {size} */"
 
 
 @gluon.jit
-def request_rewrite(NAME: gl.constexpr) -> None:
+def request_rewrite(NAME: gl.constexpr, SIZE: gl.constexpr = None) -> None:
     """Marks the next plain instruction, which `jbs.launch.patches.ptx_rewrite` replaces with the named variant."""
-    emit(_comment(NAME))
+    emit(_comment(NAME, SIZE))

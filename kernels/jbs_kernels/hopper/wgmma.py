@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from jbs_kernels.hopper import ptx
 
@@ -19,6 +19,15 @@ def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
 def operand_layout(columns: int) -> gl.DotOperandLayout:
     """The register layout of the A operand of a wgmma whose accumulator has that many columns."""
     return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
+
+
+@gluon.constexpr_function
+def register_order(columns: int) -> gl.SharedLinearLayout:
+    """Shared memory that holds an accumulator as it lies in registers: 16 bytes for each thread in turn."""
+    threads = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0], [16, 0], [32, 0]]
+    return gl.SharedLinearLayout(
+        [[0, 1], [8, 0], *threads, *([0, 1 << bit] for bit in range(3, columns.bit_length() - 1))]
+    )
 
 
 @gluon.jit
@@ -54,12 +63,6 @@ def tma_store(
 
 
 @gluon.jit
-def issue_a_bt(a: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
-    """Issues `a @ b.T` as an asynchronous wgmma into a new accumulator."""
-    return warpgroup_mma(a, b.permute((1, 0)), new_accumulator(b.shape[0]), use_acc=False, is_async=True)
-
-
-@gluon.jit
 def as_operand(values: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
     """Rounds `values` and makes them the A operand for a tile like `b`. No data moves between threads."""
     return gl.convert_layout(values.to(b.dtype), operand_layout(b.shape[1]), assert_trivial=True)
@@ -92,11 +95,6 @@ def unpack(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def unpack_operand(words: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
-    return as_operand(unpack(words, b.dtype), b)
-
-
-@gluon.jit
 def per_row_like(values: gl.tensor, acc: gl.tensor) -> gl.tensor:
     """Converts a vector with a value for each row to the layout of the rows of `acc`."""
     return gl.convert_layout(values, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
@@ -123,3 +121,35 @@ def rescale_rows(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
     N: gl.constexpr = acc.shape[1] // 2
     PTX: gl.constexpr = _rescale_ptx(N)
     return gl.inline_asm_elementwise(PTX[0], PTX[1], [acc, per_row_like(factors, acc)[:, None]], gl.float32, False, N)
+
+
+@gluon.constexpr_function
+def _reaches_ptx(n: int) -> tuple[str, str]:
+    """The PTX and the constraints that vote on whether any of a thread's `n` registers reaches its row's limit."""
+    steps = []
+    for row in (0, 2):
+        values = [f"${n + i}" for i in range(n) if i & 2 == row]
+        for chain, (first, *rest) in zip("ab", (values[::2], values[1::2]), strict=True):
+            steps += [f"mov.b32 {chain}, {first};", *(f"max.s32 {chain}, {chain}, {value};" for value in rest)]
+        steps += ["max.s32 a, a, b;", f"setp.ge.or.s32 vote, a, ${2 * n + row}, vote;"]
+    declarations = ".reg .pred vote; .reg .s32 a, b; mov.pred vote, 0;"
+    return f"{{ {declarations} {' '.join(steps)} vote.sync.any.pred vote, vote, -1;", ",".join(
+        ["=r"] * n + ["r"] * 2 * n
+    )
+
+
+@gluon.jit
+def may_reach(acc: gl.tensor, limits: gl.tensor) -> gl.tensor:
+    """Whether any of this warp's rows of `acc` has a value at or above its limit, or has a limit that is not positive.
+
+    Floats compare with a positive limit as their bits do, and one instruction takes the maximum of three integers.
+
+    Gluon gets a scalar from a tensor only by reducing over all warps. So one piece of PTX opens a scope and votes, and
+    the next reads the vote and closes the scope. Code that branches on the result must not synchronise the warps.
+    """
+    N: gl.constexpr = acc.shape[1] // 2
+    PTX: gl.constexpr = _reaches_ptx(N)
+    bits = gl.where(limits > 0.0, limits.to(gl.int32, bitcast=True), -(2**31))
+    operands = [acc.to(gl.int32, bitcast=True), per_row_like(bits, acc)[:, None]]
+    gl.inline_asm_elementwise(PTX[0], PTX[1], operands, gl.int32, False, N)
+    return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, vote; }", "=r", [], gl.int32, False, 1) != 0
