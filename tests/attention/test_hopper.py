@@ -77,6 +77,20 @@ def test_attention_with_next_to_nothing_to_do(rng, dynamic, stored):
     check_fast(tokens(rng, pattern.shape, (2, 2), (128, 128), dtype="bfloat16"), pattern.layout, pattern.entries)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "shape", "size"),
+    [
+        ("array", (300, 411), 64),
+        ("function", (384, 512), 128),
+        (("causal", "&", "tokens"), (300, 411), 128),
+        (("key_padding", "&", ("~", "array")), (257, 384), 256),
+    ],
+    ids=str,
+)
+def test_boolean_arrays(rng, recipe, shape, size):
+    check_fast(tokens(rng, shape, (4, 2), (size, size), (2,), "bfloat16"), *RandomMasks(rng, shape, (2,))(recipe))
+
+
 def test_scores_that_keep_rising(rng):
     """The running row maximum lags behind them, and the weights must not pass float16's range."""
     q, k, v = tokens(rng, (256, 2048), (2, 2), (64, 64), dtype="float16")

@@ -93,10 +93,11 @@ FUNCTIONS = {
     "float32 bias": (lambda: {"bias": jnp.ones((4096, 4096))}, {"sizes": (64, 64)}),
     "dropout": (lambda: {"dropout_rate": 0.1, "dropout_key": np.zeros(2, np.uint32), "is_causal": True}, {}),
     "mask function": (lambda: {"mask": masks.from_mod(lambda b, h, i, j: abs(i % 64 - j % 64) <= 6)}, {}),
+    "boolean arrays": (lambda: {"mask": masks.tokens(kv=ROWS < 999) & masks.from_fn(lambda i, j: i > j)}, {}),
     "positions": (lambda: {"mask": masks.window(100), "q_positions": ROWS, "kv_positions": ROWS}, {}),
     "ranges": (lambda: {"mask": masks.ranges(0, ROWS // 2) | masks.ranges(ROWS - 9, ROWS)}, {}),
 }
-LOAD_MUCH = ("a table by distance", "bias", "float32 bias", "dropout", "ranges")
+LOAD_MUCH = ("a table by distance", "bias", "float32 bias", "dropout", "boolean arrays", "ranges")
 
 
 @pytest.mark.quick(name="soft cap")
@@ -136,7 +137,6 @@ PORTABLE_ATTENTION = {
     "too few tile rows": ({}, {"heads": (2, 2)}),
     "sparse bias": ({"bias": jbs.BlockSparse(np.ones((blocks(128).capacity, 128, 128), "f"), blocks(128))}, {}),
     "a score function on blocks of 64": ({"softcap": 30.0, "mask": blocks(64)}, {}),
-    "boolean mask": ({"mask": np.ones((1, 4096), bool)}, {}),
     "small blocks": ({"mask": blocks(32)}, {}),
 }
 

@@ -59,7 +59,6 @@ REFUSED = {
     "a bias must not be a BlockSparse": lambda: attention(
         bias=jbs.BlockSparse(np.ones((32, 128, 128), "f"), jbs.layouts.banded((4096, 4096), 128, 0, 0))
     ),
-    "must not use a boolean array": lambda: attention(np.ones((1, 4096), bool)),
     "only two alternatives": lambda: attention(masks.causal() | masks.segments(np.arange(4096) // 9)),
     "layout's blocks must be at least 64, and one is 32": lambda: attention(jbs.Layout.full((4096, 4096), 32)),
     "and one is float32": lambda: spmm(dtype="float32"),

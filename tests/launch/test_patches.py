@@ -1,6 +1,7 @@
 """The patches of jax-triton, Triton and PTX."""
 
 import inspect
+import re
 from unittest import mock
 
 import jax
@@ -19,6 +20,20 @@ def test_a_ptx_rewrite_that_finds_no_instruction_is_an_error(between):
 
     with pytest.raises(RuntimeError, match="arrive_twice"):
         rewrite(f"/* rewrite arrive_twice */\n{between}")
+
+
+@pytest.mark.parametrize(
+    ("trim", "expected"),
+    [("depth 32", [(16, 8)] * 2 + [(16, 8)] * 3), ("columns 8", [(8, 4)] * 3 + [(16, 8)] * 3)],
+    ids=["depth", "columns"],
+)
+def test_a_ptx_rewrite_trims_only_the_next_product(trim, expected):
+    from jbs.launch.patches.ptx_rewrite import rewrite
+
+    wgmma = "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%r0,%r1,%r2,%r3,%r4,%r5,%r6,%r7}, %rd1, %rd2, 1;\n"
+    ptx = rewrite(f"/* rewrite {trim} */\n" + 2 * (3 * wgmma + "wgmma.commit_group.sync.aligned;\n"))
+    found = re.findall(r"m64n(\d+)k16\S* \{(.*?)\}", ptx)
+    assert [(int(columns), len(registers.split(","))) for columns, registers in found] == expected
 
 
 def test_jax_triton_still_needs_the_correction_and_other_kernels_do_not_get_it(monkeypatch):

@@ -3,11 +3,13 @@
 A kernel calls `jbs_kernels.hopper.ptx.request_rewrite` just before a plain operation, which leaves a comment in the
 PTX. `rewrite` then replaces the instruction that follows that comment.
 
-Reason: in Triton 3.8, Gluon's TMA stores take no cache hint, and its own clusters need every tensor laid out across
-programs. Inline PTX cannot do the job, because it has no access to the addresses of descriptors and barriers.
+Reason: in Triton 3.8, Gluon's TMA stores take no cache hint, its own clusters need every tensor laid out across
+programs, and its arrivals at a barrier first synchronise all warps. Inline PTX cannot do the job, because it has no
+access to the addresses of descriptors and barriers. The sides of Gluon's products are also always powers of two.
 
-Delete "evict_first" when Gluon's TMA store takes an eviction policy. Delete the other two when Gluon can multicast a
-load, and arrive at another program's barrier, in a kernel whose tensors each stay within one program.
+Delete "evict_first" when Gluon's TMA store takes an eviction policy, and "arrive_per_warp" when one warp can arrive
+alone. Delete "depth" and "columns" when a product's sides may be any multiple of 16. Delete the other two when Gluon
+can multicast a load, and arrive at another program's barrier, in a kernel whose tensors each stay within one program.
 """
 
 import itertools

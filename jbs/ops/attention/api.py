@@ -49,9 +49,9 @@ def attention(
     passed through `score_mod`, then masked. A query that sees no key gives 0. Every floating argument has a gradient.
 
     Args:
-        q: `[..., T, N, H]`, in float32, bfloat16 or float16. Head sizes run from 1 to 256.
+        q: `[..., T, N, H]`, in float32, bfloat16 or float16. `H` is at most 576.
         k: `[..., S, K, H]`, where `K` divides `N`.
-        v: `[..., S, K, Hv]`.
+        v: `[..., S, K, Hv]`, where `Hv` is at most 512.
         mask: A mask from `jbs.masks`; a `(T, S)` Layout whose batch shape broadcasts against `[..., N]` or
             `[..., K]`; or a boolean array that broadcasts to `[..., N, T, S]`, where True attends.
             Like `q_offset`, it may not add a leading axis to those of `q`, `k` and `v`.

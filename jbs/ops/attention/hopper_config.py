@@ -21,6 +21,7 @@ type Result = Literal["out", "dq", "dkv", "dqkv"]
 # The fused backward kernel must round a float32 dQ afterwards, which pays only if a query sees this many keys.
 FUSED_LENGTH = 1024
 _BARRIER_BYTES = 1024
+X = {"out": 0, "dq": 0, "dkv": 0, "dqkv": 0}
 
 
 def for_hopper(problem: Problem, batches: Batches, result: Result, device: Device) -> AttentionConfig | str:
@@ -38,6 +39,7 @@ def for_hopper(problem: Problem, batches: Batches, result: Result, device: Devic
     config = _preferred(problem, result)
     if isinstance(config, str):
         return config
+    config = dataclasses.replace(config, x=X[result])
     return with_swizzle(_fitted(problem, config, result, device), problem, batches.matrices, kv_major, device)
 
 
@@ -64,8 +66,6 @@ def _input_refusal(problem: Problem) -> str | None:
 
 def _mask_refusal(rule: Rule) -> str | None:
     """The mask must allow large tiles, and evaluating it must fit in the registers that the WGMMAs leave free."""
-    if any(term.bitmaps or term.row_flags is not None or term.column_flags is not None for term in rule.nested_terms):
-        return "the mask must not use a boolean array, masks.tokens or masks.from_fn"
     if len(rule.terms) > 2 or (len(rule.terms) == 2 and any(term.ids or term.layouts for term in rule.terms)):
         return "a mask with | may have only two alternatives, and neither may use segments or a layout"
     if len(rule.terms[0].ids) > 1:
@@ -178,12 +178,12 @@ def _stages_that_fit(problem: Problem, config: AttentionConfig, result: Result, 
 
 
 def _loads_much(problem: Problem) -> bool:
-    """Whether every step loads a value for each key, or a masked step loads more than an interval's three arrays."""
+    """Whether every step loads a value for each key, or a masked step loads a bitmap or over three arrays."""
     kinds = {kind for function in (problem.score, problem.dropout) if function for kind in function.kinds}
     of_mask = [
         x for term in problem.rule.nested_terms for function in term.functions(problem.shape) for x in function.arrays
     ]
-    return not kinds <= {"head", "row"} or len(of_mask) > 3
+    return not kinds <= {"head", "row"} or len(of_mask) > 3 or any(x.bitmaps for x in problem.rule.nested_terms)
 
 
 def _aligned_matrix(score: Function) -> int | None:

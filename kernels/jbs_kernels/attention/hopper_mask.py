@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from jbs_kernels.attention.hopper_producer import Pipelines, Step, WorkTile
-from jbs_kernels.attention.mask import visible
+from jbs_kernels.attention.mask import CELL, visible
 from jbs_kernels.attention.scores import read_arrays
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import TileCoords
@@ -66,9 +66,28 @@ def apply_mask(scores: gl.tensor, inputs: Inputs, work: WorkTile, step: Step, CA
     """Sets the scores that the mask hides to -inf, if the producer warp marked this step as needing it."""
     if CALL.schedule.masked_spans > 0:
         if step.is_masked:
-            is_visible = visible(inputs, step_coords(work, step, scores.shape[1], CALL), CALL)
+            is_visible = visible(inputs, step_coords(work, step, scores.shape[1], CALL), CALL, _bitmap_bits)
             scores = select(is_visible, scores, float("-inf"))
     return scores
+
+
+@gluon.jit
+def _bitmap_bits(pointers: gl.tuple, coords: TileCoords, CALL: gl.constexpr) -> gl.tensor:
+    """Unpacks a tile of a bitmap, 16 streamed tokens at a time. The compiler knows which registers those are."""
+    HEIGHT: gl.constexpr = (CALL.q.length + CELL - 1) // CELL
+    WIDTH: gl.constexpr = (CALL.k.length + CELL - 1) // CELL
+    streamed = coords.rows if CALL.schedule.kv_major else coords.columns
+    found = (coords.rows + coords.columns) * 0  # each entry's slot if kv_major, and otherwise its word
+    for first in gl.static_range(0, streamed.numel, CELL):
+        query = (coords.q_start + first) if CALL.schedule.kv_major else coords.rows
+        key = coords.columns if CALL.schedule.kv_major else (coords.kv_start + first)
+        own = gl.load(pointers[0] + gl.minimum(query >> 4, HEIGHT - 1) * WIDTH + gl.minimum(key >> 4, WIDTH - 1))
+        if not CALL.schedule.kv_major:
+            own = gl.load(pointers[1] + own * CELL + (query & CELL - 1)).to(gl.int32)
+        found = gl.where(streamed & (streamed.numel - CELL) == first, own, found)
+    if CALL.schedule.kv_major:
+        found = gl.load(pointers[1] + found * CELL + (coords.rows & CELL - 1)).to(gl.int32)
+    return found & 1 << (coords.columns & CELL - 1) != 0
 
 
 @gluon.jit

@@ -9,13 +9,17 @@ from jbs_kernels.attention.tiles import matrix_of
 
 @gluon.jit
 def prefetch_mask(inputs: Inputs, batch_head: gl.tensor, corner: gl.tuple, CALL: gl.constexpr) -> None:
-    """Prefetches the ids and the functions' per-token values of the tile at `(first query, first key)`."""
+    """Prefetches the flags, the ids and the functions' per-token values of the tile at `(first query, first key)`."""
     for index in gl.static_range(len(CALL.terms)):
-        _term(TermInputs(*inputs.terms[index]), CALL.terms[index], batch_head, corner)
+        _term(TermInputs(*inputs.terms[index]), CALL.terms[index], batch_head, corner, CALL)
 
 
 @gluon.jit
-def _term(term: TermInputs, TERM: gl.constexpr, batch_head: gl.tensor, corner: gl.tuple) -> None:
+def _term(term: TermInputs, TERM: gl.constexpr, batch_head: gl.tensor, corner: gl.tuple, CALL: gl.constexpr) -> None:
+    if TERM.row_flags is not None:
+        _tokens(term.flags[0], TERM.row_flags, CALL.q.length, batch_head, corner[0])
+    if TERM.column_flags is not None:
+        _tokens(term.flags[1], TERM.column_flags, CALL.k.length, batch_head, corner[1])
     for pair in gl.static_range(len(term.ids)):
         for side in gl.static_range(2):
             _tokens(term.ids[pair][side], TERM.ids[pair][side], TERM.id_sides[side].length, batch_head, corner[side])

@@ -12,11 +12,14 @@ CELL = tl.constexpr(16)
 
 
 @triton.jit
-def visible(inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tensor:
-    """A boolean tile that is true where the query sees the key and both are in bounds."""
-    is_visible = _term_holds(inputs.terms[0], coords, CALL.terms[0], CALL)
+def visible(inputs: Inputs, coords: TileCoords, CALL: tl.constexpr, UNPACK: tl.constexpr = None) -> tl.tensor:
+    """A boolean tile that is true where the query sees the key and both are in bounds.
+
+    `UNPACK` takes the place of `_bitmap_bits`, which makes tensors of its own and so cannot run in Gluon.
+    """
+    is_visible = _term_holds(inputs.terms[0], coords, CALL.terms[0], CALL, UNPACK)
     for index in tl.static_range(1, len(CALL.terms)):
-        is_visible |= _term_holds(inputs.terms[index], coords, CALL.terms[index], CALL)
+        is_visible |= _term_holds(inputs.terms[index], coords, CALL.terms[index], CALL, UNPACK)
     if CALL.q.partial_tile and CALL.dout is not None:  # The forward pass never stores such a row, nor sums over it.
         is_visible &= coords.rows < CALL.q.length
     if CALL.k.partial_tile:
@@ -25,7 +28,9 @@ def visible(inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _term_holds(raw_term: tl.tuple, coords: TileCoords, TERM: tl.constexpr, CALL: tl.constexpr) -> tl.tensor:
+def _term_holds(
+    raw_term: tl.tuple, coords: TileCoords, TERM: tl.constexpr, CALL: tl.constexpr, UNPACK: tl.constexpr
+) -> tl.tensor:
     """The AND of one term's conditions."""
     term = TermInputs(*raw_term)
     batch_head, rows, columns = coords.batch_head, coords.rows, coords.columns
@@ -51,11 +56,12 @@ def _term_holds(raw_term: tl.tuple, coords: TileCoords, TERM: tl.constexpr, CALL
     for index in tl.static_range(len(TERM.layouts)):
         holds &= find_slot(term.layouts[index], TERM.layouts[index], batch_head, coords.q_start, coords.kv_start) >= 0
     for index in tl.static_range(len(TERM.bitmaps)):
-        holds &= _bitmap_bits(term.bitmaps[index], coords, TERM.bitmaps[index], CALL)
+        pointers = _bitmap_of(term.bitmaps[index], TERM.bitmaps[index], batch_head, CALL)
+        holds &= _bitmap_bits(pointers, coords, CALL) if UNPACK is None else UNPACK(pointers, coords, CALL)
     for index in tl.static_range(len(TERM.functions)):
         holds &= evaluate(TERM.functions[index], term.functions[index], coords)
     for index in tl.static_range(len(TERM.excluded)):
-        holds &= ~_term_holds(term.excluded[index], coords, TERM.excluded[index], CALL)
+        holds &= ~_term_holds(term.excluded[index], coords, TERM.excluded[index], CALL, UNPACK)
     return holds
 
 
@@ -67,12 +73,15 @@ def _read(
 
 
 @triton.jit
-def _bitmap_bits(bitmap: tl.tuple, coords: TileCoords, MAPS: tl.constexpr, CALL: tl.constexpr) -> tl.tensor:
-    """Unpacks a tile of a bitmap, which has one 16-bit word for every 16 keys of a query.
+def _bitmap_of(bitmap: tl.tuple, MAPS: tl.constexpr, batch_head: tl.tensor, CALL: tl.constexpr) -> tl.tuple:
+    """Points to a batch-head's (slots, words). `MAPS` is their two batch maps followed by the number of slots."""
+    CELLS: tl.constexpr = (CALL.q.length + CELL - 1) // CELL * ((CALL.k.length + CELL - 1) // CELL)
+    return matrix_of(bitmap[0], MAPS[0], batch_head, CELLS), matrix_of(bitmap[1], MAPS[1], batch_head, MAPS[2] * CELL)
 
-    `bitmap` is (slots, words), and `MAPS` is their two batch maps followed by the number of slots.
-    """
-    HEIGHT: tl.constexpr = (CALL.q.length + CELL - 1) // CELL
+
+@triton.jit
+def _bitmap_bits(pointers: tl.tuple, coords: TileCoords, CALL: tl.constexpr) -> tl.tensor:
+    """Unpacks a tile of a bitmap, which has one 16-bit word for every 16 keys of a query."""
     WIDTH: tl.constexpr = (CALL.k.length + CELL - 1) // CELL
     cells = tl.minimum(coords.kv_start // CELL + tl.arange(0, coords.columns.numel // CELL), WIDTH - 1)
     if CALL.schedule.kv_major:
@@ -80,8 +89,8 @@ def _bitmap_bits(bitmap: tl.tuple, coords: TileCoords, MAPS: tl.constexpr, CALL:
     else:
         cells = cells[None, :]
     rows = tl.minimum(coords.rows, CALL.q.length - 1)
-    slots = tl.load(matrix_of(bitmap[0], MAPS[0], coords.batch_head, HEIGHT * WIDTH) + rows // CELL * WIDTH + cells)
-    words = tl.load(matrix_of(bitmap[1], MAPS[1], coords.batch_head, MAPS[2] * CELL) + slots * CELL + rows % CELL)
+    slots = tl.load(pointers[0] + rows // CELL * WIDTH + cells)
+    words = tl.load(pointers[1] + slots * CELL + rows % CELL)
     bits = 1 << tl.arange(0, CELL)
     if CALL.schedule.kv_major:
         unpacked = (words.to(tl.int32)[:, None, :] & bits[None, :, None]).reshape(coords.columns.numel, rows.numel)
