@@ -113,7 +113,7 @@ def workload(name: str) -> None:
 
     ours = functools.partial(jbs.attention, mask=mask_of(work))
     add(ours, JBS)
-    if work.kind in ("causal", "window") and work.size <= 128:
+    if name in ("causal", "causal 32 over 8 heads", "window"):
         add(functools.partial(ours, reproducible=False), JBS, ANY_ORDER, PASSES[1:])
     with portable():
         add(ours, JBS, PORTABLE)

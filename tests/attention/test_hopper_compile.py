@@ -22,23 +22,21 @@ FORWARD, QUERIES, KEYS, FUSED = (
 )
 
 
-def check_queries_are_kept(code):
-    """No instruction in a loop over tiles may write to the registers that hold the queries."""
+def check_held_tokens_are_kept(code):
+    """No WGMMA that sums in a loop over tiles may have its weights in the registers that hold resident tokens."""
     branches = re.finditer(r"BRA `\((\.L_x_\d+)\)", code)
     bodies = [code[code.index(f"{branch[1]}:") : branch.start()] for branch in branches]
     loops = [body for body in bodies if "HGMMA" in body and not re.search("STG|EXIT", body)]
     assert loops
     for loop in loops:
-        firsts = re.findall(r"HGMMA\S* R\d+, R(\d+), gdesc\[UR\d+\],", loop)
-        held = {int(first) + offset for first in firsts for offset in range(4)}
-        assert held
-        assert not held & set(map(int, re.findall(r"\*/\s+(?:@\S+ )?[A-Z][\w.]* R(\d+),", loop)))
+        held, weights = (set(re.findall(rf"HGMMA\S* R\d+, R(\d+), gdesc\[UR\d+\]{x},", loop)) for x in ("", ".tnspB"))
+        assert weights
+        assert not held & weights
 
 
-def check_attention_fits(*args, holds_queries=True):
+def check_attention_fits(*args):
     for kernel in check_fit(*args):
-        if kernel.name == FORWARD and holds_queries:
-            check_queries_are_kept(kernel.assemble(disassembles=True)[1])
+        check_held_tokens_are_kept(kernel.assemble(disassembles=True)[1])
 
 
 def tokens(length=4096, sizes=(128, 128), heads=(16, 16), dtype="bfloat16", batch=1):
@@ -97,7 +95,6 @@ FUNCTIONS = {
     "positions": (lambda: {"mask": masks.window(100), "q_positions": ROWS, "kv_positions": ROWS}, {}),
     "ranges": (lambda: {"mask": masks.ranges(0, ROWS // 2) | masks.ranges(ROWS - 9, ROWS)}, {}),
 }
-LOAD_MUCH = ("a table by distance", "bias", "float32 bias", "dropout", "boolean arrays", "ranges")
 
 
 @pytest.mark.quick(name="soft cap")
@@ -109,7 +106,6 @@ def test_functions_fit(name):
         tokens(**shapes),
         {FORWARD, QUERIES, KEYS},
         256,
-        holds_queries=name not in LOAD_MUCH,
     )
 
 
@@ -118,11 +114,11 @@ def test_functions_fit(name):
 @pytest.mark.parametrize("sizes", [(192, 128), (256, 256)], ids=str)
 def test_wide_heads_fit(sizes, name):
     options = FUNCTIONS[name][0]() if name in FUNCTIONS else {"is_causal": True}
-    attend, holds_queries = functools.partial(jbs.attention, **options), name not in LOAD_MUCH
-    check_attention_fits(attend, tokens(sizes=sizes), {FORWARD, QUERIES, KEYS}, 256, holds_queries=holds_queries)
+    attend = functools.partial(jbs.attention, **options)
+    check_attention_fits(attend, tokens(sizes=sizes), {FORWARD, QUERIES, KEYS}, 256)
 
 
-@pytest.mark.parametrize("sizes", [(512, 512), (160, 160), (64, 256), (248, 72), (320, 64), (40, 400)], ids=str)
+@pytest.mark.parametrize("sizes", [(512, 512), (160, 136), (64, 256), (248, 72), (320, 64), (40, 400)], ids=str)
 def test_other_wide_heads_fit(sizes):
     check_attention_fits(
         functools.partial(jbs.attention, is_causal=True), tokens(sizes=sizes), {FORWARD, QUERIES, KEYS}, 256

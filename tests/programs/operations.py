@@ -269,7 +269,9 @@ PORTABLE = "attention attention_dq attention_dkv"
 SUMS = "partial_sums row_sums"
 
 CASES = {
-    "causal attention": attention((3, 768, 16, 128), (3, 768, 16, 128), TWO_PASSES, lambda: causal(768), masks.causal),
+    "causal attention": attention(
+        (2, 1024, 18, 128), (2, 1024, 18, 128), TWO_PASSES, lambda: causal(1024), masks.causal
+    ),
     "documents, grouped heads": attention(
         (2048, 36, 64),
         (2048, 18, 64),
@@ -279,13 +281,13 @@ CASES = {
         [documents],
         is_causal=True,
     ),
-    "fused attention": attention((2048, 18, 128), (2048, 18, 128), FUSED, lambda: causal(2048), masks.causal),
+    "fused attention": attention((3072, 11, 128), (3072, 11, 128), FUSED, lambda: causal(3072), masks.causal),
     "fused attention in a window, in any order": attention(
-        (2100, 18, 96),
-        (2100, 18, 96),
+        (3100, 11, 96),
+        (3100, 11, 96),
         FUSED,
-        lambda: jnp.triu(causal(2100), -2047),
-        lambda: masks.window(2047),
+        lambda: jnp.triu(causal(3100), -1100),
+        lambda: masks.window(1100),
         reproducible=False,
     ),
     "heads of 192 and 128": attention(

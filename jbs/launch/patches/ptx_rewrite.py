@@ -40,31 +40,33 @@ _REWRITES = {
     ),
 }
 _REQUEST = re.compile(r"/\* rewrite (\w+) ?(\d*) \*/")
+# One 16-bit product, which has a WGMMA for every 16 of its depth.
+_PRODUCT = r"(?s)wgmma\.mma_async.*?wgmma\.commit_group"
 # A WGMMA: what comes before its number of columns, what lies between that and its accumulator's registers, and those.
 _WGMMA = re.compile(r"(wgmma\.mma_async\S*m64n)\d+(k16\S* \{)([^}]*)(\}[^;]*;)")
 
 
 def rewrite(ptx: str) -> str:
     """Applies every requested rewrite, or raises. No branch or label may lie between a request and its instruction."""
-    parts = _REQUEST.split(ptx)
-    for index in range(1, len(parts), 3):
-        name, size, code = parts[index : index + 3]
-        plain, rewritten = (r"(?s)wgmma\.mma_async.*?wgmma\.commit_group", "") if size else _REWRITES[name]
-        found = re.search(plain, code)
+    for request in reversed(list(_REQUEST.finditer(ptx))):
+        (name, size), code = request.groups(), ptx[request.end() :]
+        found = re.search(_REWRITES[name][0] if name in _REWRITES else _PRODUCT, code)
         if found is None or "$L__BB" in code[: found.end()]:
             raise RuntimeError(f"Triton emitted no instruction for jbs to rewrite as {name}: set JBS_BACKEND=portable")
-        new = _trimmed(found[0], name, int(size)) if size else found.expand(rewritten)
-        parts[index : index + 3] = "", "", code[: found.start()] + new + code[found.end() :]
-    return "".join(parts)
+        ptx = (
+            ptx[: request.start()]
+            + code[: found.start()]
+            + _rewritten(found, name, int(size or 0))
+            + code[found.end() :]
+        )
+    return ptx
 
 
-def _trimmed(product: str, side: str, size: int) -> str:
-    """Cuts the "depth" or the "columns" of one 16-bit product, which has a WGMMA for every 16 of its depth."""
-    depths = itertools.count(0, 16)
-
-    def trim(wgmma: re.Match[str]) -> str:
-        if side == "depth":
-            return wgmma[0] if next(depths) < size else ""
-        return f"{wgmma[1]}{size}{wgmma[2]}{','.join(wgmma[3].split(',')[: size // 2])}{wgmma[4]}"
-
-    return _WGMMA.sub(trim, product)
+def _rewritten(found: re.Match[str], name: str, size: int) -> str:
+    """A product can be cut to a "depth" or to its first "columns"."""
+    if name == "depth":
+        depths = itertools.count(0, 16)
+        return _WGMMA.sub(lambda x: x[0] if next(depths) < size else "", found[0])
+    if name == "columns":
+        return _WGMMA.sub(lambda x: f"{x[1]}{size}{x[2]}{','.join(x[3].split(',')[: size // 2])}{x[4]}", found[0])
+    return found.expand(_REWRITES[name][1])

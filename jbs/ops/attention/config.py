@@ -42,11 +42,8 @@ class AttentionConfig(LaunchConfig):
     held_chunks: int = 0  # on Hopper, how many chunks of each resident tile stay in registers
     loads_directly: bool = False  # on Hopper, whether those chunks bypass shared memory
     stores_directly: bool = False  # on Hopper, whether the results do
-    num_slices: int = (
-        1  # on Hopper, the work tiles that share a tile row, each summing one part of the results' columns
-    )
-    widest_chunk: int = 256
-    x: int = 0
+    num_slices: int = 1  # on Hopper, the work tiles that share a tile row, each summing one part of the columns
+    widest_chunk: int = 256  # of a head
     reproducible: bool = True  # whether Hopper's fused backward kernel adds to dQ in a fixed order
     diagonals: Pair | None = None  # in Hopper's fused backward kernel, the least and greatest visible `key - query`
 
@@ -72,11 +69,15 @@ def num_parts(problem: Problem) -> int:
 
 
 def chunk_widths(problem: Problem, head_dim: int, widest: int = 256, for_hopper: bool = False) -> tuple[int, ...]:
-    """`TokenArray.widths`. A part over 64 has up to two chunks, such as 64 and 16, or 128 and 64."""
+    """`TokenArray.widths`. A part over 64 may have two widths, such as 64 and 16, or 128 and 64."""
     part = -(-head_dim // num_parts(problem))
     whole = power_of_2(part, 16, 512)
     rest = power_of_2(part - whole // 2, 16, 512)
-    widths = (whole,) if part <= (128 if for_hopper else 64) or 2 * rest == whole else (whole // 2, rest)
+    widths: tuple[int, ...] = (
+        (whole,) if part <= (128 if for_hopper else 64) or 2 * rest == whole else (whole // 2, rest)
+    )
+    if for_hopper and num_parts(problem) == 2 and widths[-1] == 32:  # `hopper_backward_paired` says why.
+        widths = (*widths[:-1], 16, 16)
     return tuple(min(width, widest) for width in widths for _ in range(0, width, widest)) * num_parts(problem)
 
 
@@ -180,13 +181,8 @@ def _shrink_to_fit(
 
     while stages() < 2 and max(block_m, block_n) > 16:
         block_m, block_n = (block_m // 2, block_n) if block_m > block_n else (block_m, block_n // 2)
-    warps = (
-        2
-        if block_m * max(head_dim, block_n) <= 1024
-        else config.num_warps
-        if block_m == config.block_m or head_dim > 256
-        else 4
-    )
+    warps = config.num_warps if block_m == config.block_m or head_dim > 256 else 4
+    warps = 2 if block_m * max(head_dim, block_n) <= 1024 else warps
     num_stages = 1 if any(kind == "table" for kind, _ in arrays) else min(max(stages(), 1), config.num_stages)
     tma = device.is_hopper and (itemsize == 2 or _is_tf32(problem))  # TMA rounds to TF32 as it loads.
     return dataclasses.replace(

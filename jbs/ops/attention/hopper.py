@@ -97,18 +97,16 @@ def _fused_gradients(
     if not wanted.keys() >= set("qkv"):
         return {}
     queries, keys = portable.split_by_kernel(wanted)
-    batches, q_batches = (portable.kernel_batches(problem, batch, side) for side in (keys, queries))
+    batches, q_batches = portable.kernel_batches(problem, batch, keys), Batches(batch, batch)
     config = _config(problem, batches, "dqkv")
     if config is None:
         return {}
-    q_batches = Batches(batch, batch)
-    turns = 2 * q_batches.matrices * -(-problem.shape[0] // config.block_n)
-    sums_shape = (turns, 16, 256)
-    run = _HopperLaunch(
-        problem, batches, config, True, (dout, stats), turns, jax.ShapeDtypeStruct(sums_shape, jnp.float32)
-    )
+    # Each half of each tile of dQ has a counter, and a box of 64 x 64 sums.
+    halves = 2 * q_batches.matrices * -(-problem.shape[0] // config.block_n)
+    boxes = jax.ShapeDtypeStruct((halves, 16, 256), jnp.float32)
+    run = _HopperLaunch(problem, batches, config, True, (dout, stats), halves, boxes)
     sums = run.results.pop()
-    run.launch(hopper_attention_dqkv_kernel, descriptor(sums, sums_shape, (4096, 256, 1), sums_shape[1:], swizzle=0))
+    run.launch(hopper_attention_dqkv_kernel, descriptor(sums, boxes.shape, (4096, 256, 1), (16, 256), swizzle=0))
     gradients = portable.sum_partials(run.retry_nans(), batches, keys)
 
     rounding = _HopperLaunch(problem, q_batches, AttentionConfig(64, 64), False, (dout, stats))

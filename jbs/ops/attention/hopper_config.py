@@ -18,10 +18,9 @@ from jbs.ops.attention.problem import Problem
 # What a kernel computes. "dqkv" is the fused backward pass.
 type Result = Literal["out", "dq", "dkv", "dqkv"]
 
-# The fused backward kernel must round a float32 dQ afterwards, which pays only if a query sees this many keys.
-FUSED_LENGTH = 1024
+# The fused backward kernel makes extra passes over dQ, which pay only from this length, or a window of a third of it.
+FUSED_LENGTH = 3072
 _BARRIER_BYTES = 1024
-X = {"out": 0, "dq": 0, "dkv": 0, "dqkv": 0}
 
 
 def for_hopper(problem: Problem, batches: Batches, result: Result, device: Device) -> AttentionConfig | str:
@@ -39,7 +38,6 @@ def for_hopper(problem: Problem, batches: Batches, result: Result, device: Devic
     config = _preferred(problem, result)
     if isinstance(config, str):
         return config
-    config = dataclasses.replace(config, x=X[result])
     return with_swizzle(_fitted(problem, config, result, device), problem, batches.matrices, kv_major, device)
 
 
@@ -87,8 +85,8 @@ def _fused(problem: Problem) -> AttentionConfig | str:
         return "there must be no mask, or only a causal one or a window, with bounds that are not traced"
     if low > min(keys - queries, 0) or high < max(keys - queries, 0):
         return "every query must see a key, and every key must be seen"
-    if min(queries, keys, high - low + 1) < FUSED_LENGTH:
-        return f"there must be at least {FUSED_LENGTH:,} queries and keys, and as many keys in a window"
+    if min(queries, keys, 3 * (high - low + 1)) < FUSED_LENGTH:
+        return f"there must be at least {FUSED_LENGTH:,} queries and keys, and {FUSED_LENGTH // 3:,} keys in a window"
     if padded_dims(problem, for_hopper=True) != (128, 128):
         return "head sizes must be from 72 to 128"
     return AttentionConfig(
@@ -142,8 +140,9 @@ def _for_wide_heads(problem: Problem, result: Result) -> AttentionConfig:
         return holding(64, 32, held_chunks=2, num_slices=1 if result == "dq" else 2)
     if result == "dq":
         return wide(128, 64 if keys <= 192 else 32)
-    if result == "dkv":
-        return holding(64, 64, held_chunks=0 if _loads_much(problem) else 2 if max(keys, values) <= 192 else 1)
+    if result == "dkv":  # `hopper_backward_paired` says why a chunk of 64 rules out holding any.
+        has_64 = any(64 in chunk_widths(problem, x, for_hopper=True) for x in (keys, values))
+        return holding(64, 64, held_chunks=0 if has_64 or _loads_much(problem) else 1)
     if values > 128 and _loads_much(problem):
         return wide(128, 64)
     block_n = 128 if values <= 128 and not _loads_much(problem) else 64

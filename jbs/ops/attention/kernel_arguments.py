@@ -26,6 +26,9 @@ from jbs_kernels.attention import specs
 from jbs_kernels.attention.main_loop import LARGE_SCORE
 from jbs_kernels.common.specs import BatchMap, Matrix
 
+# The weights under this cap span 2^173, of which `hopper_forward.CAP_HEADROOM` lies above 1.
+_LARGEST_CAP = 60
+
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
@@ -136,6 +139,7 @@ class Pass:
             terms=tuple(spec for _, spec in terms),
             scale=problem.scale,
             score=score_spec,
+            is_capped=_is_capped(problem),
             gradient_scale=problem.scale * gradient_scale,
             guards_derivative=score is not None and derivatives.may_be_nan(score.program),
             dropout=dropout_spec,
@@ -302,6 +306,14 @@ def _planned(rule: Rule, tile: Pair, transposed: bool) -> tuple[Any, int, Any]:
     plan = plans.build(rule, tile, transposed)
     xp = jnp if isinstance(plan.ends, jax.Array) else np
     return xp.concatenate([plan.ends, plan.shifts], axis=-2).mT, plan.masked, plan.tile_list
+
+
+def _is_capped(problem: Problem) -> bool:
+    """Whether the last thing done to a score is a soft cap whose whole range bfloat16 weights can span."""
+    if problem.score is None or problem.q.dtype != jnp.bfloat16:
+        return False
+    program = problem.score.program
+    return program.nodes[program.outputs[0]].op == "tanh" and problem.scale <= _LARGEST_CAP
 
 
 def _in_base_2(lse: jax.Array) -> jax.Array:

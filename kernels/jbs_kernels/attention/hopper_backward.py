@@ -1,11 +1,8 @@
 """FlashAttention's deterministic backward pass on Hopper, as two warp-specialised persistent kernels.
 
 As in `jbs_kernels.attention.backward`, the dQ kernel and the dK/dV kernel mirror each other. Each consumer warpgroup
-holds 64 tokens of a tile row, and all of them read the same streamed tiles. The epilogue stages its results in the
-shared memory that held the resident tiles.
-
-The resident tiles must stay in shared memory. They are no faster in registers, and there ptxas 12.9 and 13.0 overwrite
-them with the next WGMMA's operand when the two WGMMAs have the same shape, as with a `head_dim` of 64.
+holds 64 tokens of a tile row, and all of them read the same streamed tiles. The resident tiles stay in shared memory,
+since they are no faster in registers. Unless the config `stores_directly`, the epilogue stages its results there.
 """
 
 from triton.experimental import gluon
@@ -27,7 +24,6 @@ from jbs_kernels.attention.hopper_producer import (
 from jbs_kernels.attention.hopper_recompute import (
     LSE,
     compute_delta,
-    hold_resident,
     recompute,
     resident_statistic,
 )
@@ -100,14 +96,10 @@ def _consumer(
             lse = resident_statistic(inputs, work, LSE, CALL, CONFIG)
             statistics = lse, compute_delta(inputs, work, lse, delta_pointers, CALL, CONFIG)
         slot = pipeline.consumer_wait(pipes.resident, rows_done)
-        held = [hold_resident(pipes, inputs, work, index, slot, WARPGROUP, CALL, CONFIG) for index in (0, 1)]
         accs = [chunks.zero_sums(tiles) for tiles in pipes.streamed_tiles[: len(results)]]
         for step in range(count, count + work.steps):
             hidden = for_one_step(slot)
-            resident = [
-                chunks.with_held(held[index], resident_tile(pipes, index, hidden, WARPGROUP, CONFIG), CONFIG)
-                for index in (0, 1)
-            ]
+            resident = [resident_tile(pipes, index, hidden, WARPGROUP, CONFIG) for index in (0, 1)]
             accs = _step(accs, resident, statistics, pipes, inputs, work, step, CALL, CONFIG)
             if not CONFIG.stores_directly and step == count:
                 _release_previous(pipes, rows_done)
@@ -155,5 +147,5 @@ def _step(
     sums = chunks.wait_for(
         chunks.issue_accumulate(accs[0], dscores, chunks.slot_of(pipes.streamed_tiles[0], slot), CALL.k) + dv
     )
-    pipeline.release(pipes.streamed, slot, CONFIG)
+    pipeline.consumer_release(pipes.streamed, slot)
     return (sums[: len(accs[0])], sums[len(accs[0]) :])[: len(accs)]

@@ -5,8 +5,8 @@ gradients of the scores to shared memory. Each then multiplies that whole tile b
 hands the result to a writer warp, which adds it to a float32 dQ through TMA.
 
 Each tile of dQ has a counter of the tile rows that have added to it. A writer waits for its turn, so the sums have a
-fixed order. Every tile row must therefore visit no tile of queries that the one before it leaves out, as with a causal
-mask. The rows start from the last query, so that each follows closely behind the one before.
+fixed order. The mask is the band between `CONFIG.diagonals`, which tells a writer how many rows come before its own.
+The rows start from their last query, so that each follows closely behind the one before.
 
 Both head dimensions are padded to 128, and a step covers 64 queries.
 """
@@ -127,13 +127,14 @@ def _issue_dq(
 
 @gluon.jit
 def _stage(dq: gl.tensor, count: gl.tensor, outputs: Outputs, WARPGROUP: gl.constexpr) -> None:
-    """Hands half a tile of dQ to this warpgroup's writer."""
+    """Writes half a tile of dQ to shared memory, once the writer has taken the `count` halves before it."""
     pipeline.producer_acquire(outputs.staged[WARPGROUP], count)
     outputs.staging.index(WARPGROUP).store(dq)
 
 
 @gluon.jit
 def _commit(is_wanted: gl.tensor, outputs: Outputs, WARPGROUP: gl.constexpr) -> None:
+    """Hands the staged half to this warpgroup's writer."""
     fence_async_shared()
     pipeline.warp_commit(outputs.staged[WARPGROUP], 0, is_wanted)
 
@@ -159,27 +160,16 @@ def _step(
     resident = [resident_tile(pipes, index, hidden, WARPGROUP, CONFIG) for index in (0, 1)]
     slot, weights, dscores = recompute(resident, (), pipes, inputs, work, count, CALL, CONFIG)
     q, dout = chunks.slot_of(pipes.streamed_tiles[0], slot), chunks.slot_of(pipes.streamed_tiles[1], slot)
-    if not CONFIG.x & 64:
-        dv = chunks.issue_accumulate(accs[1:], weights, dout, CALL.v)
+    dv = chunks.issue_accumulate(accs[1:], weights, dout, CALL.v)
     pipeline.consumer_wait(outputs.exchange, count - 1, count > 0)
     dq = _issue_dq(pipes, count - 1, outputs, WARPGROUP, CONFIG)
     outputs.dscores.index(2 * (count & 1) + WARPGROUP).store(dscores.to(outputs.dscores.dtype))
-    if CONFIG.x & 64:
-        dv = chunks.issue_accumulate(accs[1:], weights, dout, CALL.v)
-    if not CONFIG.x & 2048:
-        dk = chunks.issue_accumulate(accs[:1], dscores, q, CALL.k)
-    _stage(
-        warpgroup_mma_wait(2 if CONFIG.x & 2112 == 64 else 1, (dq,)),
-        count - has_previous.to(gl.int32),
-        outputs,
-        WARPGROUP,
-    )
-    if CONFIG.x & 2048:
-        dk = chunks.issue_accumulate(accs[:1], dscores, q, CALL.k)
+    dk = chunks.issue_accumulate(accs[:1], dscores, q, CALL.k)
+    _stage(warpgroup_mma_wait(1, (dq,)), count - has_previous.to(gl.int32), outputs, WARPGROUP)
     _commit(has_previous, outputs, WARPGROUP)
     pipeline.warp_commit(outputs.exchange, count & 1)
     accs = warpgroup_mma_wait(0, dk + dv)
-    pipeline.release(pipes.streamed, slot, CONFIG)
+    pipeline.consumer_release(pipes.streamed, slot)
     return accs
 
 

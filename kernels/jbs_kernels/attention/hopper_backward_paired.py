@@ -5,6 +5,10 @@ gradient of the weights. They pass those tiles to each other through shared memo
 
 - For dK and dV, the first sends its weights and sums dV, and the second sums dK.
 - For dQ, each sends its tile to the other, and sums one part of the columns.
+
+If chunks are held in registers, no chunk may be `block_n` wide. A sum would then have the same shape as the product
+with the held chunks, and ptxas 12.9 to 13.4 can give the two one set of operand registers, which corrupts the
+next step.
 """
 
 from typing import NamedTuple
@@ -28,13 +32,12 @@ from jbs_kernels.attention.hopper_producer import (
 from jbs_kernels.attention.hopper_recompute import (
     LSE,
     compute_delta,
-    hold_resident,
     resident_statistic,
     step_statistic,
     weights_of,
 )
 from jbs_kernels.attention.scores import run, score_function
-from jbs_kernels.attention.specs import Inputs
+from jbs_kernels.attention.specs import Inputs, TokenArray
 from jbs_kernels.hopper import pipeline, wgmma
 from jbs_kernels.hopper.wgmma import WGMMA_M
 
@@ -67,6 +70,11 @@ def _times_received(channel: Channel, count: gl.tensor, values: gl.tensor) -> gl
     return values * channel.tiles.index(stage).load(values.type.layout)
 
 
+@gluon.constexpr_function
+def _is_safe(result: TokenArray, held_chunks: int, block_n: int) -> bool:
+    return not held_chunks or block_n not in result.widths
+
+
 @gluon.jit
 def paired_consumer(
     pipes: Pipelines,
@@ -86,6 +94,8 @@ def paired_consumer(
     CHUNKS: gl.constexpr = len(CALL.results[RESULT].widths) // (CONFIG.num_slices if KV_MAJOR else 2)
     FIRST: gl.constexpr = 0 if KV_MAJOR else WARPGROUP * CHUNKS
     summed = pipes.streamed_tiles[RESULT][FIRST : FIRST + CHUNKS]
+    source_ptr = ((inputs.k, inputs.v) if KV_MAJOR else (inputs.q, inputs.dout))[WARPGROUP]
+    gl.static_assert(_is_safe(CALL.results[RESULT], CONFIG.held_chunks, CONFIG.block_n))
     count, rows_done = 0, 0
     work = next_work_tile(pipes, rows_done, WARPGROUP, CONFIG)
     while work.work_index >= 0:
@@ -95,7 +105,9 @@ def paired_consumer(
             if WARPGROUP == 1:
                 statistics = statistics + (compute_delta(inputs, work, statistics[0], delta_pointers, CALL, CONFIG),)
         slot = pipeline.consumer_wait(pipes.resident, rows_done)
-        held = hold_resident(pipes, inputs, work, WARPGROUP, slot, WARPGROUP, CALL, CONFIG)
+        tile = resident_tile(pipes, WARPGROUP, slot, WARPGROUP, CONFIG)
+        origin = work.matrix * CALL.schedule.num_summed, work.start, part_of(work.work_index, CONFIG)
+        held = chunks.hold_chunks(tile, source_ptr, CALL.resident[WARPGROUP], origin, CONFIG)
         acc = chunks.zero_sums(summed)
         for step in range(count, count + work.steps):
             resident = chunks.with_held(
@@ -158,7 +170,7 @@ def _step(
         )
         pipeline.consumer_release(channel.pipeline, pipeline.stage_of(channel.pipeline, count))
     acc = chunks.wait_for(sums)
-    pipeline.release(pipes.streamed, slot, CONFIG)
+    pipeline.consumer_release(pipes.streamed, slot)
     return acc
 
 

@@ -4,9 +4,9 @@ Each consumer warpgroup holds 64 queries of a tile row, and all of them read the
 issues two WGMMAs, `q @ k.T` for its own tile and `weights @ v` for the previous one, and computes the softmax while the
 second runs. The overlap continues across tile rows: the first step of one finishes the one before it.
 
-The queries stay in registers. The ptxas bug that `hopper_backward` describes cannot reuse those registers for the
-weights here, because both WGMMAs are in flight together. A test reads the machine code to be sure. If a function needs
-those registers, the config has two resident stages, and the queries stay in shared memory.
+The first `held_chunks` of the queries stay in registers. The ptxas bug that `hopper_backward_paired` describes
+cannot give those registers to the weights here, because both WGMMAs are in flight together. A test reads the machine
+code to be sure.
 """
 
 from triton.experimental import gluon
@@ -36,7 +36,7 @@ from jbs_kernels.attention.hopper_producer import (
 )
 from jbs_kernels.attention.scores import run, score_function
 from jbs_kernels.attention.specs import Inputs
-from jbs_kernels.attention.tiles import store_per_query
+from jbs_kernels.attention.tiles import TileCoords, store_per_query
 from jbs_kernels.common.constants import LOG2_E
 from jbs_kernels.hopper import pipeline, wgmma
 from jbs_kernels.hopper.wgmma import WGMMA_M
@@ -44,6 +44,8 @@ from jbs_kernels.hopper.wgmma import WGMMA_M
 # `row_max` changes only when a score exceeds it by this many powers of 2, so that most steps do not rescale `acc`.
 # A weight that dwarfs the others is still exactly 1.
 RESCALE_THRESHOLD = gl.constexpr(4)
+# Under a soft cap, `row_max` lags the cap by at most this many powers of 2, which bfloat16 weights have the range for.
+CAP_HEADROOM = gl.constexpr(80)
 
 
 @gluon.jit
@@ -160,53 +162,81 @@ def _step(
     )
     of_score, of_dropout = function_values(pipes, k_slot, inputs, work, coords, CALL)
     scores = warpgroup_mma_wait(len(v), (scores,))
-    pipeline.release(pipes.streamed, k_slot, CONFIG)
+    pipeline.consumer_release(pipes.streamed, k_slot)
     step = Step(step.batch_head, step.n_start, step.is_masked & has_keys)
-    scores = score_function(scores, of_score, coords, CALL)[0]
-    rescale = gl.full_like(row_max, 1.0)
-    if IS_FIRST:
-        scores = apply_mask(scores, inputs, work, step, CALL)
-        row_max = raise_max(gl.max(scores, 1), row_max, CALL, True)[0]
+    # Under a soft cap no weight can overflow. The function and the weights then share a basic block, and so overlap.
+    if CALL.is_capped and not IS_FIRST and not step.is_masked:
+        scores = score_function(scores, of_score, coords, CALL)[0]
+        least_max = gl.full_like(row_max, max(1 - CAP_HEADROOM / (CALL.scale * LOG2_E), -1))
+        row_max, row_sum, rescale = _raised(least_max, row_max, row_sum, CALL)
+        probs, row_sum = _weights(scores, row_max, row_sum, of_dropout, coords, CALL)
     else:
-        if CONFIG.x & 256:
-            raises = step.is_masked | _outgrows(scores, row_max, CALL, CONFIG)
-        else:
-            scores = apply_mask(scores, inputs, work, step, CALL)
-            raises = _outgrows(scores, row_max, CALL, CONFIG)
-        if raises:
-            if CONFIG.x & 256:
-                scores = apply_mask(scores, inputs, work, step, CALL)
-            row_max, rescale = raise_max(gl.max(scores, 1), row_max, CALL, True)
-            row_sum *= wgmma.per_row_like(rescale, row_sum)[:, None]
-    probs = scores
-    if CONFIG.x & 128 or pipeline.own_block():
-        probs = weights_below(row_max, scores, CALL, True)
-        row_sum += _thread_sums(probs)
-        if CALL.dropout is not None:
-            probs = select(run(CALL.dropout, of_dropout, coords, probs)[0], probs, 0.0)
+        scores = score_function(scores, of_score, coords, CALL)[0]
+        probs, row_max, row_sum, rescale = _mask_and_max(scores, row_max, row_sum, inputs, work, step, IS_FIRST, CALL)
+        if pipeline.own_block():
+            probs, row_sum = _weights(probs, row_max, row_sum, of_dropout, coords, CALL)
     acc = chunks.wait_for(acc)
-    pipeline.release(pipes.streamed_v, v_slot, CONFIG, has_values)
+    pipeline.consumer_release(pipes.streamed_v, v_slot, has_values)
     return acc, wgmma.pack_operand(wgmma.as_operand(probs, v[0])), rescale, row_max, row_sum
 
 
 @gluon.jit
-def _by_thread(tile: gl.tensor) -> gl.tensor:
-    """Axis 2 tells the four threads of a row apart, so reducing axes 1 and 3 takes no shuffles."""
-    return tile.reshape(WGMMA_M, tile.shape[1] // 8, 4, 2)
+def _mask_and_max(
+    scores: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
+    inputs: Inputs,
+    work: WorkTile,
+    step: Step,
+    IS_FIRST: gl.constexpr,
+    CALL: gl.constexpr,
+) -> gl.tuple:
+    """Masks the scores, and raises `row_max` if they outgrow it. Returns (scores, row_max, row_sum, rescale).
+
+    After a score function the mask waits for the test, since its branch would keep those two from overlapping.
+    """
+    MASKS_LATE: gl.constexpr = CALL.score is not None and not IS_FIRST
+    rescale = gl.full_like(row_max, 1.0)
+    if not MASKS_LATE:
+        scores = apply_mask(scores, inputs, work, step, CALL)
+    if IS_FIRST:
+        row_max = raise_max(gl.max(scores, 1), row_max, CALL, True)[0]
+    elif wgmma.may_reach(scores, (row_max + RESCALE_THRESHOLD) * (1 / (CALL.scale * LOG2_E))) | (
+        step.is_masked & MASKS_LATE
+    ):
+        if MASKS_LATE:
+            scores = apply_mask(scores, inputs, work, step, CALL)
+        row_max, row_sum, rescale = _raised(gl.max(scores, 1), row_max, row_sum, CALL)
+    return scores, row_max, row_sum, rescale
+
+
+@gluon.jit
+def _raised(tile_max: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, CALL: gl.constexpr) -> gl.tuple:
+    row_max, rescale = raise_max(tile_max, row_max, CALL, True)
+    return row_max, row_sum * wgmma.per_row_like(rescale, row_sum)[:, None], rescale
+
+
+@gluon.jit
+def _weights(
+    scores: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
+    of_dropout: gl.tuple,
+    coords: TileCoords,
+    CALL: gl.constexpr,
+) -> gl.tuple:
+    """Returns the weights that dropout keeps, and `row_sum` with all the weights added."""
+    probs = weights_below(row_max, scores, CALL, True)
+    row_sum += _thread_sums(probs)
+    if CALL.dropout is not None:
+        probs = select(run(CALL.dropout, of_dropout, coords, probs)[0], probs, 0.0)
+    return probs, row_sum
 
 
 @gluon.jit
 def _thread_sums(probs: gl.tensor) -> gl.tensor:
-    return gl.sum(gl.sum(_by_thread(probs), 3), 1)
-
-
-@gluon.jit
-def _outgrows(scores: gl.tensor, row_max: gl.tensor, CALL: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
-    """Whether any of this warp's scores may be more than `RESCALE_THRESHOLD` above its `row_max`.
-
-    Floats compare with a positive limit as their bits do, and one instruction takes the maximum of three integers.
-    """
-    return wgmma.may_reach(scores, (row_max + RESCALE_THRESHOLD) * (1 / (CALL.scale * LOG2_E)))
+    """`[64, 4]` sums, one for each of the four threads that hold a row, which take no shuffles."""
+    return gl.sum(gl.sum(probs.reshape(WGMMA_M, probs.shape[1] // 8, 4, 2), 3), 1)
 
 
 @gluon.jit

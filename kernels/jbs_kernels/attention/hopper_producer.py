@@ -4,9 +4,9 @@ The scheduler warp takes the next work index, announces that tile row, and loads
 loads the streamed tiles. It lets the scheduler go on shortly before a tile row ends. That is early enough to hide the
 scheduler's memory latency, and late enough that a busy program does not claim a long tile row while others are idle.
 
-Each consumer warpgroup takes 64 of the `CONFIG.block_m` rows. Shared memory has `num_resident_stages` slots for the
-resident tiles, and `num_stages` for the streamed ones. An array of tokens comes as a TMA descriptor for each chunk that
-is to be loaded.
+Each consumer warpgroup takes 64 of the `CONFIG.block_m` rows, or paired ones share them. Shared memory has
+`num_resident_stages` slots for the resident tiles, and `num_stages` for the streamed ones. An array of tokens comes as
+a TMA descriptor for each chunk that is to be loaded.
 """
 
 from typing import NamedTuple
@@ -25,8 +25,6 @@ from jbs_kernels.hopper.wgmma import WGMMA_M, new_tiles
 
 # The scheduler warp takes the next work index when this many steps of a tile row remain to be loaded.
 LOOKAHEAD_STEPS = gl.constexpr(2)
-# It does so at once after a tile row of at most this many steps, which is too short to hide the latency.
-SHORT_STEPS = gl.constexpr(4)
 
 
 class WorkTile(NamedTuple):
@@ -76,8 +74,8 @@ def new_pipelines(resident: gl.tuple, streamed: gl.tuple, CALL: gl.constexpr, CO
         pipeline.new_mailbox(4, CONSUMERS + 1 + CONFIG.num_writers),
         pipeline.new_pipeline(CONFIG.num_resident_stages, CONSUMERS),
         resident_tiles,
-        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS * (4 if CONFIG.x & 2 else 1) + CONFIG.num_writers),
-        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS * (4 if CONFIG.x & 2 else 1)) if CALL.dout is None else (),
+        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS + CONFIG.num_writers),
+        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS) if CALL.dout is None else (),
         streamed_tiles,
         pipeline.new_scalars(2 * CONFIG.num_stages),
     )
@@ -96,8 +94,9 @@ def run_warps(
 ) -> None:
     """Splits the program into its consumer warpgroups, the producer warp and the scheduler warp.
 
-    Each warpgroup runs `CONSUMER(pipes, inputs, outputs, WARPGROUP, CALL, CONFIG)`. The last two lists that
-    `warp_specialize` takes are the warps, and the registers per thread, of each partition after the first.
+    Each warpgroup runs `CONSUMER(pipes, inputs, outputs, WARPGROUP, CALL, CONFIG)`, and so does any writer warp, with
+    the numbers that follow. The last two lists that `warp_specialize` takes are the warps, and the registers per
+    thread, of each partition after the first.
     """
     inputs, pipes = Inputs(*raw_inputs), new_pipelines(resident, streamed, CALL, CONFIG)
     if CONFIG.num_writers:
@@ -223,8 +222,7 @@ def _scheduler_warp(
                 tile = resident_tile(pipes, index, slot, group, CONFIG)
                 load_chunks(resident[index], CALL.resident[index], place, barrier, tile, SKIPPED)
         count += 1
-        if steps > (0 if CONFIG.x & 16 else SHORT_STEPS):
-            pipeline.producer_acquire(pipes.work_tiles.pipeline, count)
+        pipeline.producer_acquire(pipes.work_tiles.pipeline, count)
         work_index = pipeline.next_work_index(counters_ptr) - UNCLAIMED
     pipeline.producer_acquire(pipes.work_tiles.pipeline, count)
     pipeline.post(pipes.work_tiles, (-1, 0, 0, 0))

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from jbs_kernels.attention import hopper_chunks as chunks
 from jbs_kernels.attention.backward import through_score_function
 from jbs_kernels.attention.hopper_mask import apply_mask, function_values, select, step_coords
-from jbs_kernels.attention.hopper_producer import Pipelines, WorkTile, part_of, read_step, resident_tile
+from jbs_kernels.attention.hopper_producer import Pipelines, WorkTile, read_step
 from jbs_kernels.attention.scores import run, score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import matrix_of, per_token, store_per_query, tile_offsets
@@ -17,24 +17,6 @@ from jbs_kernels.hopper.wgmma import WGMMA_M
 
 # Statistic 3 is the lse in base 2. Statistic 1 is `delta` or, in the dQ kernel, `dlse`.
 LSE, DELTA = gl.constexpr(3), gl.constexpr(1)
-
-
-@gluon.jit
-def hold_resident(
-    pipes: Pipelines,
-    inputs: Inputs,
-    work: WorkTile,
-    INDEX: gl.constexpr,
-    slot: gl.tensor,
-    WARPGROUP: gl.constexpr,
-    CALL: gl.constexpr,
-    CONFIG: gl.constexpr,
-) -> gl.tuple:
-    """The chunks of a resident tile that stay in registers."""
-    sources = (inputs.k, inputs.v) if CALL.schedule.kv_major else (inputs.q, inputs.dout)
-    place = work.matrix * CALL.schedule.num_summed, work.start, part_of(work.work_index, CONFIG)
-    tile = resident_tile(pipes, INDEX, slot, WARPGROUP, CONFIG)
-    return chunks.hold_chunks(tile, sources[INDEX], CALL.resident[INDEX], place, CONFIG)
 
 
 @gluon.jit
@@ -109,31 +91,21 @@ def recompute(
     """
     slot = pipeline.consumer_wait(pipes.streamed, count)
     second = chunks.slot_of(pipes.streamed_tiles[1], slot)
-    if CONFIG.x & 512:
-        step = read_step(pipes, slot, CONFIG)
-    if CONFIG.x & 1024:
-        lse = step_statistic(statistics, 0, pipes, slot, CALL, CONFIG)
     scores = chunks.issue_products(resident[0], chunks.slot_of(pipes.streamed_tiles[0], slot), CALL.k)
     dweights = chunks.issue_products(resident[1], second, CALL.v)
-    if not CONFIG.x & 512:
-        step = read_step(pipes, slot, CONFIG)
+    step = read_step(pipes, slot, CONFIG)
     coords = step_coords(work, step, CONFIG.block_n, CALL)
     of_score, of_dropout = function_values(pipes, slot, inputs, work, coords, CALL)
     outputs = score_function(warpgroup_mma_wait(len(second), (scores,)), of_score, coords, CALL)
     scores = apply_mask(outputs[0], inputs, work, step, CALL)
-    if not CONFIG.x & 1024:
-        lse = step_statistic(statistics, 0, pipes, slot, CALL, CONFIG)
-    weights = scores
-    if not CONFIG.x & 4 or pipeline.own_block():
-        weights = weights_of(scores, lse, CALL)
+    weights = weights_of(scores, step_statistic(statistics, 0, pipes, slot, CALL, CONFIG), CALL)
     delta = step_statistic(statistics, 1, pipes, slot, CALL, CONFIG)
     # While `dweights` is awaited, there are registers for little more than one float32 tile.
     is_seen = scores != float("-inf")
     if CALL.dropout is None:
         factors = through_score_function(weights, outputs[1:], is_seen, CALL.guards_derivative)
         packed = wgmma.pack_operand(wgmma.as_operand(weights, second[0]))
-        if not CONFIG.x & 4:
-            pipeline.scheduling_barrier(pipes.streamed, count)
+        pipeline.scheduling_barrier(pipes.streamed, count)
         gradient = factors * (warpgroup_mma_wait(0, (dweights,)) - delta)
         if len(outputs) > 1:
             weights = wgmma.unpack(packed, second[0].dtype)

@@ -196,6 +196,7 @@ class Call:
     scale: float  # a positive constant. A score is this times the score function, or times `q . k` if there is none.
     folds_scale: bool  # whether the fast loop folds the scale into exp2
     score: Function | None  # In a backward pass it also gives derivatives: see `jbs.expressions.derivatives`.
+    is_capped: bool  # whether `score` is within ±1, and the weights have the range for any score up to `scale`
     gradient_scale: float  # the constant factor in the derivative of a score with respect to `q . k`
     guards_derivative: (
         bool  # whether the rest of that derivative may be NaN at a hidden score, although q and k are finite

@@ -97,24 +97,10 @@ def consumer_release(pipeline: Pipeline, stage: gl.tensor, pred: gl.tensor = Tru
 
 
 @gluon.jit
-def warp_release(pipeline: Pipeline, stage: gl.tensor, pred: gl.tensor = True) -> None:
-    """Releases a stage of a pipeline that counts each warp as a consumer, so the warps need not wait for each other."""
-    request_rewrite("arrive_per_warp")
-    mbarrier.wait(pipeline.empty.index(stage), gl.to_tensor(pred).to(gl.int32))
-
-
-@gluon.jit
 def warp_commit(pipeline: Pipeline, stage: gl.tensor, pred: gl.tensor = True) -> None:
+    """`producer_commit` for a pipeline that counts each warp as a producer, so that no warp waits for another."""
     request_rewrite("arrive_per_warp")
     mbarrier.wait(pipeline.full.index(stage), gl.to_tensor(pred).to(gl.int32))
-
-
-@gluon.jit
-def release(pipeline: Pipeline, stage: gl.tensor, CONFIG: gl.constexpr, pred: gl.tensor = True) -> None:
-    if CONFIG.x & 2:
-        warp_release(pipeline, stage, pred)
-    else:
-        consumer_release(pipeline, stage, pred)
 
 
 @gluon.jit
