@@ -8,7 +8,7 @@ import pytest
 import jbs
 from jbs import masks
 from tests.attention.checks import check_isolated, check_large_scores, tokens
-from tests.attention.test_hopper import check_fast
+from tests.attention.test_hopper import ATTENTION, check_fast
 from tests.support.hopper import check_repeatable, requiring
 from tests.support.reference import Input
 
@@ -42,10 +42,12 @@ def test_bands(rng, shape, heads, sizes, bounds, reproducible):
     check_fast(tokens(rng, shape, heads, sizes, (2,), "bfloat16"), masks.window(*bounds), visible, FUSED, reproducible)
 
 
-@pytest.mark.parametrize("shared", [[0], [1, 2]], ids=["q", "k and v"])
-def test_tokens_that_the_batch_shares(rng, shared):
+@pytest.mark.parametrize(
+    ("shared", "expected"), [([0], FUSED), ([1], FUSED), ([1, 2], ATTENTION)], ids=["q", "k", "k and v"]
+)
+def test_tokens_that_the_batch_shares(rng, shared, expected):
     qkv = tokens(rng, (256, 256), (2, 2), (128, 128), (3,), "float16")
-    check_fast([Input(x.values[0]) if n in shared else x for n, x in enumerate(qkv)], expected=FUSED)
+    check_fast([Input(x.values[0]) if n in shared else x for n, x in enumerate(qkv)], expected=expected)
 
 
 def test_nan_in_one_token_reaches_only_what_it_touches(rng):

@@ -29,6 +29,8 @@ def for_hopper(problem: Problem, batches: Batches, result: Result, device: Devic
         return refusal
     if batches.summed > 1 and result == "dq":
         return "the queries must not be broadcast over the batch"
+    if batches.summed > problem.heads[1] and result == "dqkv":  # It would number the batch-heads unlike its dQ.
+        return "the keys and values must not be broadcast over the batch"
     # With few tile rows the portable kernels fill the GPU better, because they have split-KV.
     kv_major, width = result in ("dkv", "dqkv"), _width(problem)
     needed = device.multiprocessors * (8 if width <= 128 else 4 if width <= 256 else 1) // 4
