@@ -53,7 +53,7 @@ def decoding(results: Results) -> str:
 
 
 def new_ids(results: Results) -> str:
-    pairs = {step: [results.get(f"{work}, {step}") for work in ("documents", "new ids")] for step in PASSES}
+    pairs = {step: [results.get(f"{work}, {step}") for work in ("fixed ids", "new ids")] for step in PASSES}
     rows = [
         [step, ms(fixed), ms(new), f"{new.seconds / fixed.seconds - 1:+.1%}"]
         for step, (fixed, new) in pairs.items()
@@ -76,7 +76,6 @@ def headlines(results: Results) -> Iterator[tuple[str, str]]:
         "Attention on packed documents": ("documents",),
         "Attention on random blocks": ("random blocks of 128", "random blocks of 64"),
         "Attention with heads of 96 to 256": ("heads of 96", "heads of 192 and 128", "heads of 256"),
-        "Attention with heads of 512": ("heads of 512",),
         "Attention on many short sequences": ("256 x 197 tokens",),
     }
     for title, names in groups.items():

@@ -115,8 +115,6 @@ def workload(name: str) -> None:
     add(ours, JBS)
     if name in ("causal", "causal 32 over 8 heads", "window"):
         add(functools.partial(ours, reproducible=False), JBS, ANY_ORDER, PASSES[1:])
-    with portable():
-        add(ours, JBS, PORTABLE)
     if work.kind in CUDNN_OPTIONS:
         add(functools.partial(cudnn, **CUDNN_OPTIONS[work.kind]), CUDNN)
     if not work.block:
@@ -131,8 +129,16 @@ def workload(name: str) -> None:
         contenders += flash.contenders() if flash else ()
     for step in PASSES:
         timing.record_in_turns([x for x in contenders if x.label.work == f"{name}, {step}"])
+
+    def time_alone(title: str, form: str = "") -> None:
+        for step, fn, wanted in zip(PASSES, passes(ours), expected, strict=True):
+            record(Record(f"{title}, {step}", JBS, form), fn, arrays, wanted, part=last_head)
+
+    with portable():
+        time_alone(name, PORTABLE)
     if work.kind == "documents":
         new_ids(arrays, work.length, expected)
+        time_alone("fixed ids")
 
 
 def new_ids(arrays: Sequence[jax.Array], length: int, expected: Sequence[Any]) -> None:

@@ -68,11 +68,10 @@ def both_passes(
     expected: Tensors,
     last_head: Any,
     steps: Sequence[str] = PASSES,
-    optional: bool = False,
 ) -> None:
     for step, call, wanted in calls(attend, arrays, expected):
         if step in steps:
-            record(Record(f"{name}, {step}", library), call, wanted, last_head, optional)
+            record(Record(f"{name}, {step}", library), call, wanted, last_head)
 
 
 def flash_function(work: Workload) -> Callable[..., Any]:
@@ -132,7 +131,7 @@ def flex(name: str) -> None:
     # The default backward tiles do not fit blocks of 64, and only autotuning offers others.
     kernel = compiled(flex_attention, mode="max-autotune-no-cudagraphs" if work.block == 64 else None)
     attend = functools.partial(kernel, block_mask=mask, enable_gqa=work.group > 1)
-    both_passes(FLEX, name, attend, arrays, expected, lambda x: x[-1, -1], optional=work.size > 128)
+    both_passes(FLEX, name, attend, arrays, expected, lambda x: x[-1, -1])
 
 
 def blocks_of(x: torch.Tensor) -> torch.Tensor:

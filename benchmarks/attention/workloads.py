@@ -103,7 +103,7 @@ _FOR_BLKSPRS = [name for name, x in WORKLOADS.items() if x.group == 1 and x.size
 JOBS = (
     Job("attention.with_torch.block_sparse", 8, tuple((name,) for name in _FOR_BLKSPRS)),  # It compiles for longest.
     *map(_job, WORKLOADS),
-    *map(_flex_job, WORKLOADS),
+    *(_flex_job(name) for name, x in WORKLOADS.items() if x.size <= 256),
     Job("attention.with_jax.errors", 4),
     Job("attention.with_jax.short_decoding", 1),
     Job("attention.with_jax.decoding", 18),

@@ -84,7 +84,7 @@ def checked(
 
 
 def contender(*args: Any, **options: Any) -> timing.Contender:
-    """Takes the arguments of `checked`."""
+    """Takes the arguments of `checked`. The call is timed later, so it must not depend on a `with` block."""
     label, call = checked(*args, **options)
     return timing.Contender(label, functools.partial(timing.batch, call, jax.block_until_ready))
 

@@ -92,15 +92,11 @@ def relative_error(results: Tensors, expected: Tensors, part: Callable[[Any], An
 
 
 def record(
-    label: Record,
-    call: Callable[[], Tensors],
-    expected: Tensors,
-    part: Callable[[Any], Any] = lambda x: x,
-    optional: bool = False,
+    label: Record, call: Callable[[], Tensors], expected: Tensors, part: Callable[[Any], Any] = lambda x: x
 ) -> None:
     """Times `call`, and compares that `part` of each result with `expected`."""
 
     def measure() -> dict[str, Any]:
         return {"error": relative_error(call(), expected, part), "seconds": timing.median_seconds(call, wait)}
 
-    channel.attempt(label, measure, optional=optional)
+    channel.attempt(label, measure)

@@ -73,7 +73,7 @@ def attention(
         dropout_key: A PRNG key, needed for dropout. It gives the same pattern on every backend.
         broadcast_dropout: Whether all batch entries and heads drop the same weights.
         precision: For float32, as in `jnp.matmul`.
-        reproducible: False allows a faster backward pass, in which the last bits of the gradient of `q` can vary.
+        reproducible: False lets the backward pass sum the gradient of `q` in any order, so its last bits can vary.
         return_lse: Also returns the float32 `[..., T, N]` log-sum-exp of the scores and sinks.
 
     Returns:
