@@ -48,25 +48,20 @@ _WGMMA = re.compile(r"(wgmma\.mma_async\S*m64n)\d+(k16\S* \{)([^}]*)(\}[^;]*;)")
 
 def rewrite(ptx: str) -> str:
     """Applies every requested rewrite, or raises. No branch or label may lie between a request and its instruction."""
-    for request in reversed(list(_REQUEST.finditer(ptx))):
-        (name, size), code = request.groups(), ptx[request.end() :]
-        found = re.search(_REWRITES[name][0] if name in _REWRITES else _PRODUCT, code)
+    parts = _REQUEST.split(ptx)
+    for index in range(1, len(parts), 3):
+        name, size, code = parts[index : index + 3]
+        found = re.search(_PRODUCT if size else _REWRITES[name][0], code)
         if found is None or "$L__BB" in code[: found.end()]:
             raise RuntimeError(f"Triton emitted no instruction for jbs to rewrite as {name}: set JBS_BACKEND=portable")
-        ptx = (
-            ptx[: request.start()]
-            + code[: found.start()]
-            + _rewritten(found, name, int(size or 0))
-            + code[found.end() :]
-        )
-    return ptx
+        new = _trimmed(found[0], name, int(size)) if size else found.expand(_REWRITES[name][1])
+        parts[index : index + 3] = code[: found.start()], new, code[found.end() :]
+    return "".join(parts)
 
 
-def _rewritten(found: re.Match[str], name: str, size: int) -> str:
-    """A product can be cut to a "depth" or to its first "columns"."""
-    if name == "depth":
+def _trimmed(product: str, side: str, size: int) -> str:
+    """Cuts a product to a "depth", or to its first "columns"."""
+    if side == "depth":
         depths = itertools.count(0, 16)
-        return _WGMMA.sub(lambda x: x[0] if next(depths) < size else "", found[0])
-    if name == "columns":
-        return _WGMMA.sub(lambda x: f"{x[1]}{size}{x[2]}{','.join(x[3].split(',')[: size // 2])}{x[4]}", found[0])
-    return found.expand(_REWRITES[name][1])
+        return _WGMMA.sub(lambda x: x[0] if next(depths) < size else "", product)
+    return _WGMMA.sub(lambda x: f"{x[1]}{size}{x[2]}{','.join(x[3].split(',')[: size // 2])}{x[4]}", product)

@@ -22,7 +22,7 @@ from jbs_kernels.attention.hopper_backward import hopper_attention_dkv_kernel, h
 from jbs_kernels.attention.hopper_backward_fused import hopper_attention_dqkv_kernel
 from jbs_kernels.attention.hopper_forward import hopper_attention_kernel
 from jbs_kernels.attention.nan_retry import attention_nan_retry_kernel
-from jbs_kernels.attention.specs import Call, Inputs, TokenArray
+from jbs_kernels.attention.specs import Inputs, TokenArray
 from jbs_kernels.hopper.wgmma import WGMMA_M
 
 _NAMES: dict[Result, str] = {
@@ -161,17 +161,10 @@ class _HopperLaunch:
     def retry_nans(self, *per_query: jax.Array) -> list[jax.Array]:
         """Runs the NaN retry. Returns the results, followed by the forward pass's `per_query` arrays."""
         results = (*self.results, *map(jax.new_ref, per_query))
-        _launch_nan_retry(self.work, self.inputs, self.call, self.counters, results)
+        work, args = self.work, (tuple(self.inputs), self.counters, results)
+        config, constants = for_nan_retry(work.problem, work.config), {"CALL": self.call, "FLAGGED": work.config}
+        launch_persistent(attention_nan_retry_kernel, *args, work_tiles=work.programs, config=config, **constants)
         return [jax.freeze(result) for result in results]
-
-
-def _launch_nan_retry(
-    work: Pass, inputs: Sequence[Any], call: Call, counters: Any, results: tuple[jax.Ref, ...]
-) -> None:
-    args, config = (tuple(inputs), counters, results), for_nan_retry(work.problem, work.config)
-    launch_persistent(
-        attention_nan_retry_kernel, *args, work_tiles=work.programs, config=config, CALL=call, FLAGGED=work.config
-    )
 
 
 def _descriptors(arrays: Sequence[Any], specs: Sequence[TokenArray | None], rows: int) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from jbs_kernels.attention import hopper_chunks as chunks
 from jbs_kernels.attention.backward import scaled_gradient, through_score_function
-from jbs_kernels.attention.hopper_mask import apply_mask, function_values, report_nan, select, step_coords
+from jbs_kernels.attention.hopper_mask import apply_mask, drop, function_values, report_nan, step_coords
 from jbs_kernels.attention.hopper_producer import (
     Pipelines,
     WorkTile,
@@ -36,7 +36,7 @@ from jbs_kernels.attention.hopper_recompute import (
     step_statistic,
     weights_of,
 )
-from jbs_kernels.attention.scores import run, score_function
+from jbs_kernels.attention.scores import score_function
 from jbs_kernels.attention.specs import Inputs, TokenArray
 from jbs_kernels.hopper import pipeline, wgmma
 from jbs_kernels.hopper.wgmma import WGMMA_M
@@ -156,12 +156,12 @@ def _step(
         weights = weights_of(scores, statistic, CALL)
         factor = through_score_function(weights, outputs[1:], scores != float("-inf"), CALL.guards_derivative)
     else:
-        factor = _dropped(products, of_dropout, coords, CALL) * CALL.dropout_scale - statistic
+        factor = drop(products, of_dropout, coords, CALL) * CALL.dropout_scale - statistic
     if len(channels) > WARPGROUP:
         _send(channels[WARPGROUP], count, factor)
     if KV_MAJOR and WARPGROUP == 0:
         sums = chunks.issue_accumulate(
-            acc, _dropped(weights, of_dropout, coords, CALL), chunks.slot_of(summed, slot), CALL.v
+            acc, drop(weights, of_dropout, coords, CALL), chunks.slot_of(summed, slot), CALL.v
         )
     else:
         channel = channels[1 - WARPGROUP]
@@ -172,10 +172,3 @@ def _step(
     acc = chunks.wait_for(sums)
     pipeline.consumer_release(pipes.streamed, slot)
     return acc
-
-
-@gluon.jit
-def _dropped(values: gl.tensor, of_dropout: gl.tuple, coords: gl.tuple, CALL: gl.constexpr) -> gl.tensor:
-    if CALL.dropout is not None:
-        values = select(run(CALL.dropout, of_dropout, coords, values)[0], values, 0.0)
-    return values

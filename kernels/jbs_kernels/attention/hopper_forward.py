@@ -17,9 +17,9 @@ from jbs_kernels.attention import hopper_chunks as chunks
 from jbs_kernels.attention.forward import finalize_softmax, from_base_2, raise_max, weights_below
 from jbs_kernels.attention.hopper_mask import (
     apply_mask,
+    drop,
     function_values,
     report_nan,
-    select,
     step_coords,
     warpgroup_coords,
 )
@@ -34,7 +34,7 @@ from jbs_kernels.attention.hopper_producer import (
     resident_tile,
     run_warps,
 )
-from jbs_kernels.attention.scores import run, score_function
+from jbs_kernels.attention.scores import score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import TileCoords, store_per_query
 from jbs_kernels.common.constants import LOG2_E
@@ -228,9 +228,7 @@ def _weights(
     """Returns the weights that dropout keeps, and `row_sum` with all the weights added."""
     probs = weights_below(row_max, scores, CALL, True)
     row_sum += _thread_sums(probs)
-    if CALL.dropout is not None:
-        probs = select(run(CALL.dropout, of_dropout, coords, probs)[0], probs, 0.0)
-    return probs, row_sum
+    return drop(probs, of_dropout, coords, CALL), row_sum
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from jbs_kernels.attention.hopper_producer import Pipelines, Step, WorkTile
 from jbs_kernels.attention.mask import CELL, visible
-from jbs_kernels.attention.scores import read_arrays
+from jbs_kernels.attention.scores import read_arrays, run
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import TileCoords
 from jbs_kernels.hopper.wgmma import WGMMA_M, accumulator_layout, per_row_like
@@ -94,6 +94,14 @@ def _bitmap_bits(pointers: gl.tuple, coords: TileCoords, CALL: gl.constexpr) -> 
 def select(condition: gl.tensor, a: gl.tensor, b: gl.tensor) -> gl.tensor:
     """`where` on float32, as one instruction. LLVM would split it by condition, or move it past a rounding."""
     return gl.inline_asm_elementwise("selp.f32 $0, $1, $2, $3;", "=f,f,f,b", [a, b, condition], gl.float32, True, 1)
+
+
+@gluon.jit
+def drop(values: gl.tensor, of_dropout: gl.tuple, coords: TileCoords, CALL: gl.constexpr) -> gl.tensor:
+    """Zeroes the entries that dropout drops."""
+    if CALL.dropout is not None:
+        values = select(run(CALL.dropout, of_dropout, coords, values)[0], values, 0.0)
+    return values
 
 
 @gluon.jit

@@ -60,9 +60,9 @@ def producer_expect(pipeline: Pipeline, stage: gl.tensor, BYTES: gl.constexpr) -
 
 
 @gluon.jit
-def producer_commit(pipeline: Pipeline, stage: gl.tensor, pred: gl.tensor = True) -> None:
+def producer_commit(pipeline: Pipeline, stage: gl.tensor) -> None:
     """Marks as full a stage that the producer's own threads have written."""
-    mbarrier.arrive(pipeline.full.index(stage), pred=pred)
+    mbarrier.arrive(pipeline.full.index(stage))
 
 
 @gluon.jit
