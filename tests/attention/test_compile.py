@@ -16,7 +16,14 @@ pytestmark = [pytest.mark.compile, EACH_GPU]
 
 
 ATTENTION_KERNELS = {"attention_kernel", "attention_dq_kernel", "attention_dkv_kernel"}
-MERGE = {"attention_merge_kernel"}  # for split-KV
+MERGE = {"attention_merge_kernel"}
+# The GPUs that a recipe and a head size leave short of work, and which so split the keys.
+SPLIT = {
+    ("lengths", 256): (AMPERE, HOPPER),
+    ("causal", 192): (AMPERE, HOPPER),
+    ("causal", 256): (HOPPER,),
+    ("causal", 512): (AMPERE, HOPPER),
+}
 PLAN_KERNELS = {
     ("causal", "&", "documents"): {"attention_id_runs_kernel", "attention_plan_kernel"},
     "lengths": {"attention_plan_kernel"},
@@ -35,12 +42,13 @@ ATTENTION = [
 
 @pytest.mark.quick(size=128, device=AMPERE)
 @pytest.mark.parametrize(("recipe", "queries", "size", "dtype", "precision"), ATTENTION, ids=map(str, ATTENTION))
-def test_attention(compile_all, rng, recipe, queries, size, dtype, precision):
+def test_attention(compile_all, device, rng, recipe, queries, size, dtype, precision):
     shape = (queries, max(queries, 2048))
     mask, _ = RandomMasks(rng, shape)(recipe)
     q, k = (jax.ShapeDtypeStruct((length, heads, size), dtype) for length, heads in zip(shape, (8, 2), strict=True))
     kernels = compile_all(lambda *qkv: jbs.attention(*qkv, mask, precision=precision), q, k, k)
-    assert kernels - MERGE == ATTENTION_KERNELS | PLAN_KERNELS.get(recipe, set())
+    merge = MERGE if device in SPLIT.get((recipe, size), ()) else set()
+    assert kernels == ATTENTION_KERNELS | merge | PLAN_KERNELS.get(recipe, set())
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -61,7 +69,7 @@ def test_attention_with_every_feature(compile_all, rng):
         options |= {"relative": jbs.Relative(table, positions, positions, -4, 4), "dropout_key": jax.random.key(0)}
         return jbs.attention(q, q, q, bias > 0, bias=bias, dropout_rate=0.1, **options)
 
-    assert compile_all(attend, q, bias, table) - MERGE == ATTENTION_KERNELS | {
+    assert compile_all(attend, q, bias, table) == ATTENTION_KERNELS | MERGE | {
         "attention_dparams_kernel",
         "attention_dbias_kernel",
     }
@@ -76,4 +84,4 @@ def test_attention_that_searches_layouts(compile_all, rng):
     def attend(q, blocks):
         return jbs.attention(q, q, q, mask, bias=jbs.BlockSparse(blocks, layout))
 
-    assert compile_all(attend, q, blocks) - MERGE == ATTENTION_KERNELS | {"attention_dbias_kernel"}
+    assert compile_all(attend, q, blocks) == ATTENTION_KERNELS | MERGE | {"attention_dbias_kernel"}

@@ -22,21 +22,30 @@ FORWARD, QUERIES, KEYS, FUSED = (
 )
 
 
-def check_held_tokens_are_kept(code):
-    """No WGMMA that sums in a loop over tiles may have its weights in the registers that hold resident tokens."""
+def loops_over_tiles(code):
     branches = re.finditer(r"BRA `\((\.L_x_\d+)\)", code)
     bodies = [code[code.index(f"{branch[1]}:") : branch.start()] for branch in branches]
     loops = [body for body in bodies if "HGMMA" in body and not re.search("STG|EXIT", body)]
     assert loops
-    for loop in loops:
-        held, weights = (set(re.findall(rf"HGMMA\S* R\d+, R(\d+), gdesc\[UR\d+\]{x},", loop)) for x in ("", ".tnspB"))
-        assert weights
-        assert not held & weights
+    return loops
 
 
-def check_attention_fits(*args):
+def operand_registers(loop, modifier=""):
+    """Those of the resident tokens or, with ".tnspB", of the weights."""
+    firsts = re.findall(rf"HGMMA\S* R\d+, R(\d+), gdesc\[UR\d+\]{modifier},", loop)
+    return {int(first) + offset for first in firsts for offset in range(4)}
+
+
+def check_attention_fits(*args, holds_queries=True):
+    """The weights may never share registers with held tokens, and no instruction may write to the held queries."""
     for kernel in check_fit(*args):
-        check_held_tokens_are_kept(kernel.assemble(disassembles=True)[1])
+        for loop in loops_over_tiles(kernel.assemble(disassembles=True)[1]):
+            held, weights = operand_registers(loop), operand_registers(loop, ".tnspB")
+            assert weights
+            assert not held & weights
+            if kernel.name == FORWARD and holds_queries:
+                assert held
+                assert not held & set(map(int, re.findall(r"\*/\s+(?:@\S+ )?[A-Z][\w.]* R(\d+),", loop)))
 
 
 def tokens(length=4096, sizes=(128, 128), heads=(16, 16), dtype="bfloat16", batch=1):
@@ -95,6 +104,7 @@ FUNCTIONS = {
     "positions": (lambda: {"mask": masks.window(100), "q_positions": ROWS, "kv_positions": ROWS}, {}),
     "ranges": (lambda: {"mask": masks.ranges(0, ROWS // 2) | masks.ranges(ROWS - 9, ROWS)}, {}),
 }
+LOAD_MUCH = ("a table by distance", "bias", "dropout", "boolean arrays", "ranges")
 
 
 @pytest.mark.quick(name="soft cap")
@@ -106,6 +116,7 @@ def test_functions_fit(name):
         tokens(**shapes),
         {FORWARD, QUERIES, KEYS},
         256,
+        holds_queries=name not in LOAD_MUCH,
     )
 
 
@@ -115,7 +126,8 @@ def test_functions_fit(name):
 def test_wide_heads_fit(sizes, name):
     options = FUNCTIONS[name][0]() if name in FUNCTIONS else {"is_causal": True}
     attend = functools.partial(jbs.attention, **options)
-    check_attention_fits(attend, tokens(sizes=sizes), {FORWARD, QUERIES, KEYS}, 256)
+    holds_queries = sizes[1] == 128 or name not in (*LOAD_MUCH, "float32 bias")
+    check_attention_fits(attend, tokens(sizes=sizes), {FORWARD, QUERIES, KEYS}, 256, holds_queries=holds_queries)
 
 
 @pytest.mark.parametrize("sizes", [(512, 512), (160, 136), (64, 256), (248, 72), (320, 64), (40, 400)], ids=str)
@@ -146,7 +158,7 @@ def test_attention_that_takes_the_portable_kernels(name):
 @pytest.mark.parametrize(
     "options",
     [
-        {"mask": masks.window(100)},
+        {"mask": masks.window(1000)},
         {"mask": masks.lengths(kv=np.array([7]))},
         {"mask": blocks(128)},
         {"mask": masks.from_mod(lambda b, h, i, j: i < j)},
@@ -157,6 +169,13 @@ def test_attention_that_takes_the_portable_kernels(name):
 )
 def test_short_tile_rows_and_unused_tokens_take_two_backward_kernels(options):
     assert chosen(functools.partial(jbs.attention, **options), tokens()) == {FORWARD, QUERIES, KEYS}
+
+
+def test_keys_that_batch_entries_share_take_two_backward_kernels():
+    attend = functools.partial(jbs.attention, is_causal=True)
+    assert chosen(attend, [tokens(batch=2)[0], *tokens()[1:]]) == {FORWARD, QUERIES, KEYS}
+    assert chosen(attend, tokens(heads=(32, 16), batch=2)) == {FORWARD, FUSED}
+    assert chosen(attend, tokens(batch=2)) == {FORWARD, FUSED}
 
 
 @pytest.mark.parametrize("where", [{"gpu": "A100"}, {"backend": "portable"}], ids=["ampere", "forced"])

@@ -24,7 +24,7 @@ def half(*shape):
 
 # Each function, its arguments, and one kernel that it must have.
 CALLS = {
-    "attention": (functools.partial(jbs.attention, is_causal=True), [half(2, 4096, 16, 128)] * 3, "attention_dq"),
+    "attention": (functools.partial(jbs.attention, is_causal=True), [half(2, 4096, 16, 128)] * 3, "attention_dkv"),
     "matmul": (lambda x, blocks: x @ jbs.BlockSparse(blocks, LAYOUT), [DENSE, BLOCKS], "sddmm"),
     "ragged_dot": (lambda x, w: jbs.ragged_dot(x, w, [1024] * 4), [DENSE, half(4, 4096, 1024)], "ragged_dot_dw"),
     "softmax": (lambda x: jbs.softmax(jbs.to_sparse(x, LAYOUT)).blocks, [DENSE], "softmax_gradient"),
@@ -38,6 +38,8 @@ CALLS = {
 @pytest.mark.parametrize("architecture", GPUS)
 def test_a_common_call(architecture, call):
     fn, args, expected = CALLS[call]
+    if call == "attention" and GPUS[architecture].is_hopper:
+        expected = "attention_dqkv"
     kernels = compile_kernels(fn, args, GPUS[architecture], "triton")
     assert any(expected in kernel.name for kernel in kernels)
     for kernel in kernels:
