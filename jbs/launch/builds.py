@@ -23,6 +23,10 @@ from jax._src.lib import cuda_path
 from jbs.base import fingerprint
 from jbs.launch import cache
 
+# Each run of a program costs the host time for every byte of its kernels, and line numbers would triple those.
+# ptxas ignores the second option without the first.
+_STRIPPED = ("--generate-line-info", "--suppress-debug-info")
+
 
 @dataclasses.dataclass(frozen=True)
 class Build:
@@ -129,5 +133,5 @@ def _assembled(build: Build, ptxas: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(build.ptx)
-        done = subprocess.run([ptxas, f"-arch={architecture}", source, "-o", cubin], capture_output=True)
+        done = subprocess.run([ptxas, f"-arch={architecture}", *_STRIPPED, source, "-o", cubin], capture_output=True)
         return b"" if done.returncode else cubin.read_bytes()

@@ -14,7 +14,7 @@ from jbs.base import fingerprint
 from jbs.core import device
 from jbs.launch import builds
 from tests.programs.test_fusion import mesh_of
-from tests.support.compiling import launches_in, ptxas_13
+from tests.support.compiling import compile_kernels, launches_in, ptxas_13
 from tests.support.processes import python
 
 pytestmark = pytest.mark.compile
@@ -79,6 +79,17 @@ def test_machine_code_that_ptxas_failed_to_make_is_added_later(folder, monkeypat
 
     monkeypatch.setattr(builds, "find_ptxas", lambda: sys.executable)
     assert [cubin(b""), cubin(b"code"), cubin(b"other code")] == [b"", b"code", b"code"]
+
+
+def test_machine_code_leaves_out_the_source_and_its_line_numbers(folder, monkeypatch):
+    kernel, *_ = compile_kernels(
+        lambda x: jbs.softmax(jbs.to_sparse(x, LAYOUT)).blocks, [jnp.ones((16, 16))], device.HOPPER, "triton"
+    )
+    assert ".loc" in kernel.ptx
+    monkeypatch.setattr(builds, "find_ptxas", ptxas_13)
+    cubin = builds.request((), lambda _: dataclasses.replace(BUILD, ptx=kernel.ptx)).build.result().cubin
+    assert kernel.name.encode() in cubin
+    assert b"debug_line" not in cubin and b"debug_ptx" not in cubin
 
 
 def test_a_thread_that_outlives_the_main_one_gets_its_kernels(folder, monkeypatch):

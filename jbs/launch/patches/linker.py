@@ -85,7 +85,7 @@ def _link(module: ir.Module, jobs: dict[str, Job], *, as_ptx: bool) -> None:
         if found is None:  # not jbs's, or from an exported program
             return opaque
         message = message.replace(found[0], _LINKED.encode() + found[1])
-        return zlib.compress(message + _amendment(jobs[found[1].decode()].build.result(), as_ptx=as_ptx), 1)
+        return zlib.compress(message + _amendment(jobs[found[1].decode()].build.result(), as_ptx=as_ptx))
 
     module.operation.walk(collect)
     with module.context:
