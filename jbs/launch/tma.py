@@ -14,7 +14,7 @@ def descriptor(x: Any, shape: Shape, strides: Shape, tile: Pair, swizzle: int = 
     return jax_triton.TensorDescriptor(x, shape, strides, (*(1,) * (len(shape) - 2), *tile), layout)
 
 
-def matrix_descriptor(x: Any, tile: Pair) -> jax_triton.TensorDescriptor:
+def matrix_descriptor(x: Any, tile: Pair, swizzle: int = 128) -> jax_triton.TensorDescriptor:
     """Describes `x` as a stack of matrices."""
     height, width = x.shape[-2:]
-    return descriptor(x, (x.size // (height * width), height, width), (height * width, width, 1), tile)
+    return descriptor(x, (x.size // (height * width), height, width), (height * width, width, 1), tile, swizzle)

@@ -111,6 +111,24 @@ def build(rule: Rule, tile: Pair, transposed: bool = False) -> Plan:
     return Plan(ends, (firsts - ends + counts).astype(np.int32), masked, tile_list)
 
 
+def is_one_range(rule: Rule, tile: Pair, transposed: bool) -> bool:
+    """Whether the plan that `build` gives is sure to have each tile row visit consecutive tiles."""
+    term, shape = (transposed_term(rule.terms[0]), rule.shape[::-1]) if transposed else (rule.terms[0], rule.shape)
+    return len(rule.terms) == 1 and term.column_flags is None and not _is_listed(term, shape, tile)
+
+
+def row_ranges(span_table: IndexArray) -> IndexArray:
+    """Each tile row's first tile, its end, and the furthest end up to that row, for a plan that `is_one_range`.
+
+    `span_table` has each row's ends and then its shifts. An empty row begins and ends at 0.
+    """
+    xp: Any = jnp if isinstance(span_table, jax.Array) else np
+    ends, shifts = xp.split(span_table, 2, axis=-1)
+    end = xp.where(xp.diff(ends, prepend=np.int32(0)) > 0, ends + shifts, 0).max(-1)
+    furthest = np.maximum.accumulate(end, -1) if xp is np else jax.lax.cummax(end, end.ndim - 1)
+    return xp.stack([end - ends[..., -1], end, furthest], axis=-1)
+
+
 def _is_listed(term: Term, shape: Pair, tile: Pair) -> bool:
     """Whether the term's tiles are tested one by one, because they need not form a range."""
     is_scattered = term.interval is not None and term.interval.is_listed(shape, tile)

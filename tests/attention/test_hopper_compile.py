@@ -66,7 +66,8 @@ ATTENTION = {
     "causal": (masks.causal, {}, {FORWARD, FUSED}, 0),
     "window, heads of 80": (lambda: masks.window(2000), {"sizes": (80, 80), "heads": (32, 16)}, {FORWARD, FUSED}, 256),
     "short": (lambda: None, {"length": 197, "batch": 64, "sizes": (64, 64)}, {FORWARD, QUERIES, KEYS}, 256),
-    "documents": (lambda: documents(4001), {"length": 4001}, {FORWARD, QUERIES, KEYS}, 256),
+    "documents": (lambda: documents(4001), {"length": 4001}, {FORWARD, FUSED}, 256),
+    "documents, narrow window": (lambda: documents(4096) & masks.window(500), {}, {FORWARD, QUERIES, KEYS}, 256),
     "partial tiles, grouped": (
         lambda: masks.window(100) & masks.lengths(jnp.arange(4), jnp.arange(4)),
         {"length": 4001, "sizes": (40, 64), "heads": (16, 4), "dtype": "float16", "batch": 4},
@@ -130,7 +131,9 @@ def test_wide_heads_fit(sizes, name):
     check_attention_fits(attend, tokens(sizes=sizes), {FORWARD, QUERIES, KEYS}, 256, holds_queries=holds_queries)
 
 
-@pytest.mark.parametrize("sizes", [(512, 512), (160, 136), (64, 256), (248, 72), (320, 64), (40, 400)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(512, 512), (512, 64), (160, 136), (64, 256), (248, 72), (320, 64), (40, 400)], ids=str
+)
 def test_other_wide_heads_fit(sizes):
     check_attention_fits(
         functools.partial(jbs.attention, is_causal=True), tokens(sizes=sizes), {FORWARD, QUERIES, KEYS}, 256
@@ -155,27 +158,32 @@ def test_attention_that_takes_the_portable_kernels(name):
     assert not chosen(functools.partial(jbs.attention, **options), tokens(**shapes))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"mask": masks.window(1000)},
-        {"mask": masks.lengths(kv=np.array([7]))},
-        {"mask": blocks(128)},
-        {"mask": masks.from_mod(lambda b, h, i, j: i < j)},
-        {"is_causal": True, "q_offset": -1},
-        {"is_causal": True, "q_offset": np.array([0])},
-    ],
-    ids=range(6),
-)
-def test_short_tile_rows_and_unused_tokens_take_two_backward_kernels(options):
-    assert chosen(functools.partial(jbs.attention, **options), tokens()) == {FORWARD, QUERIES, KEYS}
+PAIR, ONE = {FORWARD, QUERIES, KEYS}, {FORWARD, FUSED}
+BACKWARD_KERNELS = {
+    "a narrow window": ({"mask": masks.window(1000)}, PAIR, PAIR),
+    "a soft cap": ({"softcap": 30.0}, PAIR, PAIR),
+    "lengths": ({"mask": masks.lengths(kv=np.array([7]))}, ONE, ONE),
+    "a traced offset": ({"is_causal": True, "q_offset": np.array([0])}, ONE, ONE),
+    "flagged keys": ({"mask": masks.tokens(kv=ROWS % 3 > 0)}, ONE, ONE),
+    "flagged queries": ({"mask": masks.tokens(q=ROWS % 3 > 0)}, PAIR, ONE),
+    "two alternatives": ({"mask": masks.causal() | masks.prefix(np.arange(1))}, PAIR, ONE),
+    "a layout": ({"mask": blocks(128)}, PAIR, ONE),
+    "a function": ({"mask": masks.from_mod(lambda b, h, i, j: i < j)}, PAIR, ONE),
+}
 
 
-def test_keys_that_batch_entries_share_take_two_backward_kernels():
-    attend = functools.partial(jbs.attention, is_causal=True)
-    assert chosen(attend, [tokens(batch=2)[0], *tokens()[1:]]) == {FORWARD, QUERIES, KEYS}
-    assert chosen(attend, tokens(heads=(32, 16), batch=2)) == {FORWARD, FUSED}
-    assert chosen(attend, tokens(batch=2)) == {FORWARD, FUSED}
+@pytest.mark.parametrize("name", BACKWARD_KERNELS)
+def test_which_masks_take_the_fused_backward_kernel(name):
+    options, *expected = BACKWARD_KERNELS[name]
+    attends = [functools.partial(jbs.attention, **options, reproducible=x) for x in (True, False)]
+    assert [chosen(attend, tokens()) for attend in attends] == expected
+
+
+@pytest.mark.parametrize("name", ["mask function", "boolean arrays", "positions", "ranges"])
+def test_the_fused_kernel_fits_with_any_mask(name):
+    options = {"mask": masks.window(2000)} if name == "positions" else {}
+    attend = functools.partial(jbs.attention, **FUNCTIONS[name][0]() | options, reproducible=False)
+    check_attention_fits(attend, tokens(), ONE, 256, holds_queries=name not in LOAD_MUCH)
 
 
 @pytest.mark.parametrize("where", [{"gpu": "A100"}, {"backend": "portable"}], ids=["ampere", "forced"])

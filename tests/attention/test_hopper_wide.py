@@ -17,7 +17,18 @@ from tests.support.reference import Input, Pattern
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_hopper", "default_promotion")]
 
 EACH_KIND = pytest.mark.parametrize("sizes", [(192, 128), (256, 256), (512, 512)], ids=str)
-SIZES = [(192, 128), (256, 256), (512, 512), (576, 512), (160, 136), (64, 256), (248, 72), (320, 64), (40, 400)]
+SIZES = [
+    (192, 128),
+    (256, 256),
+    (512, 512),
+    (576, 512),
+    (160, 136),
+    (64, 256),
+    (248, 72),
+    (320, 64),
+    (40, 400),
+    (504, 64),
+]
 
 
 @pytest.mark.parametrize("seed", range(len(SIZES)), ids=map(str, SIZES))

@@ -143,6 +143,25 @@ def test_a_plan_visits_what_is_visible_once(shape, tile, recipe, transposed, q_o
     assert (is_full <= by_block(dense, tile, np.all, True)).all()
 
 
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("recipe", [*KINDS, *COMBINED[:2], ("key_padding", "&", "window")], ids=name_of)
+def test_the_ranges_of_a_plans_rows(rng, recipe, is_traced):
+    """The writers of Hopper's fused backward kernel find their turns by these, and would otherwise hang."""
+    shape, tile, q_offset = (150, 211), (32, 16), jnp.array(-20) if is_traced else -20
+    rule = lower(as_mask("mask", RandomMasks(rng, shape, (2,), 2, -20)(recipe)[0]), shape, q_offset)
+    plan = plans.build(rule, tile, transposed=True)
+    assert plans.is_one_range(rule, tile, transposed=True) == (plan.tile_list is None and len(rule.terms) == 1)
+    if plans.is_one_range(rule, tile, transposed=True):
+        table = (jnp if is_traced else np).concatenate([plan.ends, plan.shifts], -2).mT
+        ranges = np.asarray(plans.row_ranges(table))
+        np.testing.assert_array_equal(ranges[..., 2], np.maximum.accumulate(ranges[..., 1], -1))
+        for row, (begin, end, _) in zip(
+            np.asarray(table).reshape(-1, table.shape[-1]), ranges.reshape(-1, 3), strict=True
+        ):
+            ends, shifts = np.split(row, 2)
+            assert sorted(np.arange(ends[-1]) + shifts.repeat(np.diff(ends, prepend=0))) == list(range(begin, end))
+
+
 @pytest.mark.once
 def test_an_and_of_1500_masks():
     mask = functools.reduce(operator.and_, map(masks.window, range(1500, 0, -1)))

@@ -282,6 +282,15 @@ CASES = {
         is_causal=True,
     ),
     "fused attention": attention((3072, 11, 128), (3072, 11, 128), FUSED, lambda: causal(3072), masks.causal),
+    "fused attention on documents": attention(
+        (2048, 34, 128),
+        (2048, 17, 128),
+        f"{FUSED} attention_id_runs attention_plan",
+        lambda ids: causal(2048) & (ids[:, None] == ids),
+        masks.segments,
+        [documents],
+        is_causal=True,
+    ),
     "fused attention in a window, in any order": attention(
         (3100, 11, 96),
         (3100, 11, 96),

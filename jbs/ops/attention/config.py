@@ -20,6 +20,7 @@ _RESERVED_BYTES = 2048
 # How many bytes of streamed tokens can be expected to stay in L2.
 _CACHED_BYTES = 2**25
 _LAST_ROUNDS = 4
+_ORDERED_HEADS = 32
 _MERGED_ENTRIES = 4096
 
 
@@ -44,18 +45,13 @@ class AttentionConfig(LaunchConfig):
     stores_directly: bool = False  # on Hopper, whether the results do
     num_slices: int = 1  # on Hopper, the work tiles that share a tile row, each summing one part of the columns
     widest_chunk: int = 256  # of a head
-    reproducible: bool = True  # whether Hopper's fused backward kernel adds to dQ in a fixed order
-    diagonals: Pair | None = None  # in Hopper's fused backward kernel, the least and greatest visible `key - query`
+    num_writers: int = 0  # the warps that add to dQ, in Hopper's fused backward kernel
+    is_ordered: bool = False  # whether they add in a fixed order
 
     @property
     def num_consumers(self) -> int:
         """On Hopper, the consumer warpgroups. One more warpgroup holds the scheduler and producer warps."""
         return self.num_warps // 4 - 1
-
-    @property
-    def num_writers(self) -> int:
-        """On Hopper, the warps that add to dQ."""
-        return 0 if self.diagonals is None else 2
 
     @property
     def is_paired(self) -> bool:
@@ -211,11 +207,15 @@ def with_swizzle(
 
     Each group starts with its longest tile rows. The last group therefore needs several rounds of work for the whole
     GPU, or those rows would still be running after all the others.
+
+    Tile rows that add to dQ in a fixed order queue behind those of the same head, so many heads run together. Rows that
+    follow each other closely need little of L2.
     """
     reach = problem.shape[not kv_major]
     if all(map(is_local, problem.rule.terms)):
         reach = min(reach, 2048)
     cached = max(_CACHED_BYTES // (reach * sum(padded_dims(problem)) * problem.q.dtype.itemsize), 1)
+    cached = _ORDERED_HEADS if config.is_ordered else cached
     swizzle = max(cached // problem.heads[1], 1) if kv_major else cached * problem.heads[1]
     per_matrix = -(-problem.shape[kv_major] // config.block_m) * config.num_slices
     last_group = max(_LAST_ROUNDS * device.multiprocessors // per_matrix, 1)

@@ -20,6 +20,7 @@ from jbs.ops.attention.problem import Cotangent, Problem, Shapes, Statistics
 from jbs_kernels.attention.combine import attention_round_dq_kernel
 from jbs_kernels.attention.hopper_backward import hopper_attention_dkv_kernel, hopper_attention_dq_kernel
 from jbs_kernels.attention.hopper_backward_fused import hopper_attention_dqkv_kernel
+from jbs_kernels.attention.hopper_dq_writer import BOX_COLUMNS
 from jbs_kernels.attention.hopper_forward import hopper_attention_kernel
 from jbs_kernels.attention.nan_retry import attention_nan_retry_kernel
 from jbs_kernels.attention.specs import Inputs, TokenArray
@@ -101,18 +102,21 @@ def _fused_gradients(
     config = _config(problem, batches, "dqkv")
     if config is None:
         return {}
-    # Each half of each tile of dQ has a counter, and a box of 64 x 64 sums.
-    halves = 2 * q_batches.matrices * -(-problem.shape[0] // config.block_n)
-    boxes = jax.ShapeDtypeStruct((halves, 16, 256), jnp.float32)
-    run = _HopperLaunch(problem, batches, config, True, (dout, stats), halves, boxes)
+    # Each tile of dQ has a counter, and its sums fill several boxes.
+    tiles = q_batches.matrices * -(-problem.shape[0] // config.block_n)
+    columns = problem.head_dim + -problem.head_dim % BOX_COLUMNS.value
+    box = config.block_n * BOX_COLUMNS.value // 256, 256
+    boxes = jax.ShapeDtypeStruct((tiles * columns // BOX_COLUMNS.value, *box), jnp.float32)
+    run = _HopperLaunch(problem, batches, config, True, (dout, stats), tiles, boxes)
     sums = run.results.pop()
-    run.launch(hopper_attention_dqkv_kernel, descriptor(sums, boxes.shape, (4096, 256, 1), (16, 256), swizzle=0))
+    run.launch(hopper_attention_dqkv_kernel, matrix_descriptor(sums, box, swizzle=0))
     gradients = portable.sum_partials(run.retry_nans(), batches, keys)
 
     rounding = _HopperLaunch(problem, q_batches, AttentionConfig(64, 64), False, (dout, stats))
-    args = tuple(rounding.inputs), jax.freeze(sums), rounding.counters, *rounding.results
+    args = tuple(rounding.inputs), jax.freeze(sums), jax.freeze(run.counters), rounding.counters, *rounding.results
     work = rounding.work
-    launch(attention_round_dq_kernel, *args, out=(), programs=work.programs, config=work.config, CALL=rounding.call)
+    constants = {"CALL": rounding.call, "COLUMNS": columns, "FIRST_TURN": 2 + run.work.programs}
+    launch(attention_round_dq_kernel, *args, out=(), programs=work.programs, config=work.config, **constants)
     return gradients | portable.sum_partials(rounding.retry_nans(), q_batches, queries)
 
 

@@ -2,24 +2,24 @@
 
 import dataclasses
 import functools
+import math
 from typing import Literal
-
-import jax
 
 from jbs.core.device import Device
 from jbs.core.operand import Operand
 from jbs.expressions.program import Function
 from jbs.launch.config import HOPPER_WARPS
 from jbs.launch.describe import Batches, is_aligned
-from jbs.masks.rule import Rule
+from jbs.masks import plan as plans
+from jbs.masks.rule import Rule, Term
 from jbs.ops.attention.config import AttentionConfig, chunk_widths, num_parts, padded_dims, with_swizzle
 from jbs.ops.attention.problem import Problem
 
 # What a kernel computes. "dqkv" is the fused backward pass.
 type Result = Literal["out", "dq", "dkv", "dqkv"]
 
-# The fused backward kernel makes extra passes over dQ, which pay only from this length, or a window of a third of it.
-FUSED_LENGTH = 3072
+# The fused backward kernel makes extra passes over dQ, which pay only from this length, or a window of half of it.
+FUSED_LENGTH = 2048
 _BARRIER_BYTES = 1024
 
 
@@ -29,8 +29,6 @@ def for_hopper(problem: Problem, batches: Batches, result: Result, device: Devic
         return refusal
     if batches.summed > 1 and result == "dq":
         return "the queries must not be broadcast over the batch"
-    if batches.summed > problem.heads[1] and result == "dqkv":  # It would number the batch-heads unlike its dQ.
-        return "the keys and values must not be broadcast over the batch"
     # With few tile rows the portable kernels fill the GPU better, because they have split-KV.
     kv_major, width = result in ("dkv", "dqkv"), _width(problem)
     needed = device.multiprocessors * (8 if width <= 128 else 4 if width <= 256 else 1) // 4
@@ -76,24 +74,25 @@ def _mask_refusal(rule: Rule) -> str | None:
 
 
 def _fused(problem: Problem) -> AttentionConfig | str:
-    """Every token must be in use, and each tile of queries must be visited by consecutive tile rows."""
-    (term, *others), (queries, keys) = problem.rule.terms, problem.shape
+    """In a fixed order, tile rows that visit scattered tiles would spend too long waiting for each other."""
     if problem.score or problem.dropout:
         return "the scores must only be scaled, by a constant, and there must be no dropout"
-    low, high = -queries if term.low is None else term.low, keys if term.high is None else term.high
-    rest = dataclasses.replace(term, low=None, high=None)
-    has_more = others or jax.tree.leaves(rest) or rest.layouts or rest.excluded or rest.predicates
-    if has_more or problem.rule.overflow or not (isinstance(low, int) and isinstance(high, int)):
-        return "there must be no mask, or only a causal one or a window, with bounds that are not traced"
-    if low > min(keys - queries, 0) or high < max(keys - queries, 0):
-        return "every query must see a key, and every key must be seen"
-    if min(queries, keys, 3 * (high - low + 1)) < FUSED_LENGTH:
-        return f"there must be at least {FUSED_LENGTH:,} queries and keys, and {FUSED_LENGTH // 3:,} keys in a window"
     if padded_dims(problem, for_hopper=True) != (128, 128):
         return "head sizes must be from 72 to 128"
+    if any(min(layout.block) == 64 for layout in problem.layouts):
+        return "a layout's blocks must be at least 128"
+    if min(*problem.shape, 2 * max(map(_keys_in_window, problem.rule.terms))) < FUSED_LENGTH:
+        return f"there must be at least {FUSED_LENGTH:,} queries and keys, and {FUSED_LENGTH // 2:,} keys in a window"
+    if problem.reproducible and not plans.is_one_range(problem.rule, (128, 64), transposed=True):
+        return "each key's queries must form one range"
     return AttentionConfig(
-        128, 64, num_warps=HOPPER_WARPS, num_stages=3, diagonals=(low, high), reproducible=problem.reproducible
+        128, 64, num_warps=HOPPER_WARPS, num_stages=3, num_writers=2, is_ordered=problem.reproducible
     )
+
+
+def _keys_in_window(term: Term) -> float:
+    """Infinite, unless both bounds of the window are known while compiling."""
+    return term.high - term.low + 1 if isinstance(term.low, int) and isinstance(term.high, int) else math.inf
 
 
 def _preferred(problem: Problem, result: Result) -> AttentionConfig | str:
@@ -137,6 +136,8 @@ def _for_wide_heads(problem: Problem, result: Result) -> AttentionConfig:
     wide = functools.partial(AttentionConfig, num_warps=HOPPER_WARPS, num_stages=3, stores_directly=True)
     holding = functools.partial(wide, widest_chunk=128, loads_directly=True)
     if num_parts(problem) == 2:
+        if result == "out" and keys == 512 and not (problem.score or problem.dropout or _loads_much(problem)):
+            return holding(128, 32, widest_chunk=64, held_chunks=3, num_slices=2)  # That makes room for a third stage.
         if result == "out":
             return holding(128, 32, held_chunks=1, num_slices=2)
         return holding(64, 32, held_chunks=2, num_slices=1 if result == "dq" else 2)

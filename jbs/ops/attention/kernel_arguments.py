@@ -118,7 +118,7 @@ class Pass:
             v,
             dout,
             statistics=statistics,
-            **{name: _or_absent(tables.get(name)) for name in ("span_table", "tile_list", "row_order")},
+            **{name: _or_absent(tables.get(name)) for name in ("span_table", "tile_list", "row_order", "row_ranges")},
             terms=tuple(tuple(term_inputs) for term_inputs, _ in terms),
             score=score_arrays,
             dropout=dropout_arrays,
@@ -296,7 +296,8 @@ class Pass:
             tile_list=None if tile_list is None else batches.map_to(tile_list.shape[:-1]),
             tile_list_length=0 if tile_list is None else tile_list.shape[-1],
         )
-        return {"span_table": span_table, "tile_list": tile_list, "row_order": row_order}, schedule
+        tables = {"span_table": span_table, "tile_list": tile_list, "row_order": row_order}
+        return tables | ({"row_ranges": plans.row_ranges(span_table)} if config.is_ordered else {}), schedule
 
 
 def _planned(rule: Rule, tile: Pair, transposed: bool) -> tuple[Any, int, Any]:

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from jbs_kernels.attention.backward import scaled_gradient
 from jbs_kernels.attention.main_loop import has_nan, tile_row_of
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import store_chunk
@@ -55,20 +56,29 @@ def attention_merge_kernel(
 def attention_round_dq_kernel(
     raw_inputs: tl.tuple,
     sums_ptr: tl.tensor,
+    turns_ptr: tl.tensor,
     counters_ptr: tl.tensor,
     dq_ptr: tl.tensor,
     CALL: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FIRST_TURN: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """Scales and rounds a tile row of the fused backward kernel's dQ, and flags it for `nan_retry` if it has NaN."""
-    index = tl.num_programs(0) - 1 - tl.program_id(0)  # The last heads are still in L2.
-    tile_row = tile_row_of(index, Inputs(*raw_inputs), CALL, CONFIG)
-    first = (tile_row.matrix.to(tl.int64) * CALL.schedule.tile_rows + tile_row.index) * (64 * 128)
-    # Each half of the tile is in `wgmma.register_order`, whose axes alternate between columns and rows.
-    sums = tl.load(sums_ptr + first + tl.arange(0, 64 * 128)).reshape(16, 4, 8, 4, 2, 2)
-    sums = sums.permute(1, 4, 2, 0, 3, 5).reshape(64, 128)
+    """Scales and rounds a tile row of the fused backward kernel's dQ, and flags it for `nan_retry` if it has NaN.
+
+    A tile of sums has `COLUMNS` columns. That kernel's counters start at `FIRST_TURN`, and are 0 where it wrote none.
+    """
+    inputs, index = Inputs(*raw_inputs), tl.num_programs(0) - 1 - tl.program_id(0)  # The last heads are still in L2.
+    tile_row = tile_row_of(index, inputs, CALL, CONFIG)
+    tile = tile_row.matrix.to(tl.int64) * CALL.schedule.tile_rows + tile_row.index
+    # The tile is in `wgmma.register_order`, whose axes alternate between columns and rows.
+    offsets = tl.arange(0, 64 * 128)
+    sums = tl.load(sums_ptr + tile * (64 * COLUMNS) + offsets, offsets < CALL.q.head_dim * 64, 0.0)
+    sums = tl.where(tl.load(turns_ptr + FIRST_TURN + tile) != 0, sums, 0.0)
+    sums = sums.reshape(16, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, 128)
     tokens = tile_row.start + tl.arange(0, 64)[:, None]
-    store_chunk(dq_ptr, CALL.results[0], 0, tile_row.matrix, tokens, sums * CALL.gradient_scale)
+    gradient = scaled_gradient(sums, 0, inputs, tile_row.matrix, CALL)
+    store_chunk(dq_ptr, CALL.results[0], 0, tile_row.matrix, tokens, gradient)
     if has_nan((sums,)):
         tl.store(counters_ptr + 1, 1)
         tl.store(counters_ptr + 2 + index, 1)

@@ -24,6 +24,7 @@ from jbs_kernels.attention.hopper_producer import (
 from jbs_kernels.attention.hopper_recompute import (
     LSE,
     compute_delta,
+    issue_recompute,
     recompute,
     resident_statistic,
 )
@@ -140,7 +141,8 @@ def _step(
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
     """Adds one streamed tile's contribution to `accs`, which is (dq,) or (dk, dv)."""
-    slot, weights, dscores = recompute(resident, statistics, pipes, inputs, work, count, CALL, CONFIG)
+    issued = issue_recompute(resident, pipes, count, CALL)
+    slot, weights, dscores = recompute(issued, statistics, pipes, inputs, work, count, CALL, CONFIG)
     dv: gl.tuple = ()
     if CALL.schedule.kv_major:
         dv = chunks.issue_accumulate(accs[1], weights, chunks.slot_of(pipes.streamed_tiles[1], slot), CALL.v)

@@ -2,11 +2,10 @@
 
 It takes five matmuls for each tile, where the two separate kernels take seven. Both consumer warpgroups write their
 gradients of the scores to shared memory. Each then multiplies that whole tile by one half of the keys' `head_dim`, and
-hands the result to a writer warp, which adds it to a float32 dQ through TMA.
+hands the result to `hopper_dq_writer`. It does so a step late, which lets one warpgroup run ahead of the other.
 
-Each tile of dQ has a counter of the tile rows that have added to it. A writer waits for its turn, so the sums have a
-fixed order. The mask is the band between `CONFIG.diagonals`, which tells a writer how many rows come before its own.
-The rows start from their last query, so that each follows closely behind the one before.
+The warpgroups take turns on the tensor cores. A turn runs from the three sums of one step through the two products that
+start the next, and the other warpgroup computes its weights meanwhile.
 
 Both head dimensions are padded to 128, and a step covers 64 queries.
 """
@@ -15,9 +14,10 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from jbs_kernels.attention import hopper_chunks as chunks
+from jbs_kernels.attention import hopper_dq_writer as writer
 from jbs_kernels.attention.backward import scaled_gradient
 from jbs_kernels.attention.hopper_mask import report_nan
 from jbs_kernels.attention.hopper_producer import (
@@ -25,23 +25,20 @@ from jbs_kernels.attention.hopper_producer import (
     WorkTile,
     for_one_step,
     next_work_tile,
-    read_step,
     resident_tile,
     run_warps,
 )
-from jbs_kernels.attention.hopper_recompute import recompute
+from jbs_kernels.attention.hopper_recompute import issue_recompute, recompute
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.hopper import pipeline, wgmma
-from jbs_kernels.hopper.ptx import emit
 from jbs_kernels.hopper.wgmma import WGMMA_M
 
 
 class Outputs(NamedTuple):
     counters_ptr: gl.tensor
     results: gl.tuple  # the descriptors of dk and dv
-    dq: tma.tensor_descriptor  # with a box for each half of each tile, in `wgmma.register_order`
-    staging: gl.shared_memory_descriptor  # each warpgroup's half of a tile of dQ. The epilogue borrows it.
-    staged: gl.tuple  # the pipeline from each warpgroup to its writer
+    dq: tma.tensor_descriptor
+    staging: writer.Staging  # The epilogue borrows it.
     dscores: gl.shared_memory_descriptor  # each warpgroup's tile, for two steps
     exchange: pipeline.Pipeline  # full once both have written a step's tile, and have read those of the step before
 
@@ -57,12 +54,10 @@ def hopper_attention_dqkv_kernel(
     CALL: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    """Writes dK and dV to `results`, and the unscaled dQ to `dq`. The counters of its tiles follow the NaN flags."""
+    """Writes dK and dV to `results`, and the unscaled dQ to `dq`, with each tile in `wgmma.register_order`."""
     dscores = gl.allocate_shared_memory(results[0].dtype, [4, WGMMA_M, CONFIG.block_n], gl.NVMMASharedLayout(128, 16))
-    staging = gl.allocate_shared_memory(gl.float32, [2, WGMMA_M, WGMMA_M], wgmma.register_order(WGMMA_M))
-    staged = pipeline.new_pipeline(1, 1, 4), pipeline.new_pipeline(1, 1, 4)
     exchange = pipeline.Pipeline(pipeline.new_barriers(2, 8), ())
-    outputs = Outputs(counters_ptr, results, dq, staging, staged, dscores, exchange)
+    outputs = Outputs(counters_ptr, results, dq, writer.new_staging(), dscores, exchange)
     run_warps(_role, raw_inputs, resident, streamed, counters_ptr, outputs, CALL, CONFIG)
 
 
@@ -73,7 +68,8 @@ def _role(
     if CONFIG.num_consumers > NUMBER:
         _consumer(pipes, inputs, outputs, NUMBER, CALL, CONFIG)
     else:
-        _writer_warp(pipes, outputs, NUMBER - CONFIG.num_consumers, CALL, CONFIG)
+        PARITY: gl.constexpr = NUMBER - CONFIG.num_consumers
+        writer.writer_warp(pipes, inputs, outputs.staging, outputs.dq, outputs.counters_ptr, PARITY, CALL, CONFIG)
 
 
 @gluon.jit
@@ -87,21 +83,25 @@ def _consumer(
 ) -> None:
     """A consumer warpgroup's loop over work tiles."""
     count, rows_done = 0, 0
+    if WARPGROUP == 1:
+        pipeline.ping_pong_arrive(WARPGROUP)
     work = next_work_tile(pipes, rows_done, WARPGROUP, CONFIG)
     while work.work_index >= 0:
         accs = wgmma.new_accumulator(CALL.k.padded_dim), wgmma.new_accumulator(CALL.v.padded_dim)
         pipeline.consumer_wait(pipes.resident, rows_done)
         for step in range(count, count + work.steps):
-            accs = _step(accs, pipes, inputs, work, step, step > count, outputs, WARPGROUP, CALL, CONFIG)
+            accs = _step(accs, pipes, inputs, work, step, step - count, outputs, WARPGROUP, CALL, CONFIG)
         count += work.steps
-        pipeline.consumer_wait(outputs.exchange, count - 1)
-        dq = warpgroup_mma_wait(0, (_issue_dq(pipes, count - 1, outputs, WARPGROUP, CONFIG),))
-        _stage(dq, count - 1, outputs, WARPGROUP)
-        _commit(True, outputs, WARPGROUP)
+        if work.steps > 0:
+            _end_turn(outputs, count, work.steps, WARPGROUP)
+            dq = warpgroup_mma_wait(0, (_issue_dq(pipes, count - 1, outputs, WARPGROUP, CALL, CONFIG),))
+            writer.stage_half(outputs.staging, dq, count - 1, WARPGROUP)
+            writer.commit_half(outputs.staging, count - 1, True, WARPGROUP)
         pipeline.consumer_release(pipes.resident, 0)
         like = resident_tile(pipes, 0, 0, WARPGROUP, CONFIG)[0]
-        staging = outputs.staging.index(WARPGROUP).reinterpret(like.dtype, like.shape, like.layout)
-        pipeline.producer_acquire(outputs.staged[WARPGROUP], count)
+        staging = writer.acquire_half(outputs.staging, count, WARPGROUP).reinterpret(
+            like.dtype, like.shape, like.layout
+        )
         for index in gl.static_range(2):
             gradient = scaled_gradient(accs[index], index, inputs, work.matrix, CALL)
             place = work.matrix, work.start, 0
@@ -113,101 +113,67 @@ def _consumer(
 
 
 @gluon.jit
-def _issue_dq(
-    pipes: Pipelines, count: gl.tensor, outputs: Outputs, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr
-) -> gl.tensor:
-    """Issues the product of both warpgroups' `dscores` of a step with this warpgroup's half of the keys."""
-    dq, hidden = wgmma.new_accumulator(WGMMA_M), for_one_step(0)
-    for group in gl.static_range(2):
-        keys = resident_tile(pipes, 0, hidden, group, CONFIG)[0].slice(WARPGROUP * WGMMA_M, WGMMA_M, 1)
-        dscores = outputs.dscores.index(2 * (count & 1) + group).permute((1, 0))
-        dq = warpgroup_mma(dscores, keys, dq, use_acc=group > 0, is_async=True)
-    return dq
-
-
-@gluon.jit
-def _stage(dq: gl.tensor, count: gl.tensor, outputs: Outputs, WARPGROUP: gl.constexpr) -> None:
-    """Writes half a tile of dQ to shared memory, once the writer has taken the `count` halves before it."""
-    pipeline.producer_acquire(outputs.staged[WARPGROUP], count)
-    outputs.staging.index(WARPGROUP).store(dq)
-
-
-@gluon.jit
-def _commit(is_wanted: gl.tensor, outputs: Outputs, WARPGROUP: gl.constexpr) -> None:
-    """Hands the staged half to this warpgroup's writer."""
-    fence_async_shared()
-    pipeline.warp_commit(outputs.staged[WARPGROUP], 0, is_wanted)
-
-
-@gluon.jit
 def _step(
     accs: gl.tuple,
     pipes: Pipelines,
     inputs: Inputs,
     work: WorkTile,
     count: gl.tensor,
-    has_previous: gl.tensor,
+    done: gl.tensor,
     outputs: Outputs,
     WARPGROUP: gl.constexpr,
     CALL: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
-    """Adds one tile of queries to `accs`, which is (dk, dv), and computes the previous tile's dQ.
+    """Adds one tile of queries to `accs`, which is (dk, dv), and stages the previous tile's dQ.
 
-    That delay lets one warpgroup run ahead of the other. A tile row's first step discards its dQ.
+    `done` steps of the tile row came before this one. If there were none, its dQ is discarded.
     """
     hidden = for_one_step(0)
     resident = [resident_tile(pipes, index, hidden, WARPGROUP, CONFIG) for index in (0, 1)]
-    slot, weights, dscores = recompute(resident, (), pipes, inputs, work, count, CALL, CONFIG)
+    issued = issue_recompute(resident, pipes, count, CALL)
+    _end_turn(outputs, count, done, WARPGROUP)
+    slot, weights, dscores = recompute(issued, (), pipes, inputs, work, count, CALL, CONFIG)
     q, dout = chunks.slot_of(pipes.streamed_tiles[0], slot), chunks.slot_of(pipes.streamed_tiles[1], slot)
+    pipeline.ping_pong_wait(WARPGROUP)
     dv = chunks.issue_accumulate(accs[1:], weights, dout, CALL.v)
-    pipeline.consumer_wait(outputs.exchange, count - 1, count > 0)
-    dq = _issue_dq(pipes, count - 1, outputs, WARPGROUP, CONFIG)
+    dq = _issue_dq(pipes, count - 1, outputs, WARPGROUP, CALL, CONFIG)
     outputs.dscores.index(2 * (count & 1) + WARPGROUP).store(dscores.to(outputs.dscores.dtype))
     dk = chunks.issue_accumulate(accs[:1], dscores, q, CALL.k)
-    _stage(warpgroup_mma_wait(1, (dq,)), count - has_previous.to(gl.int32), outputs, WARPGROUP)
-    _commit(has_previous, outputs, WARPGROUP)
-    pipeline.warp_commit(outputs.exchange, count & 1)
+    writer.stage_half(outputs.staging, warpgroup_mma_wait(1, (dq,)), count - gl.minimum(done, 1), WARPGROUP)
     accs = warpgroup_mma_wait(0, dk + dv)
     pipeline.consumer_release(pipes.streamed, slot)
     return accs
 
 
 @gluon.jit
-def _writer_warp(
-    pipes: Pipelines, outputs: Outputs, HALF: gl.constexpr, CALL: gl.constexpr, CONFIG: gl.constexpr
-) -> None:
-    """Adds each staged half to dQ when its turn has come. The first tile row stores instead, so dQ needs no zeros."""
-    QUERY_TILES: gl.constexpr = (CALL.q.length + CONFIG.block_n - 1) // CONFIG.block_n
-    turns_ptr = outputs.counters_ptr + 2 + CALL.schedule.matrices * CALL.schedule.tile_rows
-    staging = outputs.staging.index(HALF).reinterpret(gl.float32, outputs.dq.block_shape, outputs.dq.layout)
-    count, rows_done = 0, 0
-    work = next_work_tile(pipes, rows_done, 0, CONFIG)
-    while work.work_index >= 0:
-        for _ in range(work.steps):
-            step = read_step(pipes, pipeline.consumer_wait(pipes.streamed, count), CONFIG)
-            pipeline.consumer_release(pipes.streamed, pipeline.stage_of(pipes.streamed, count))
-            box = (step.batch_head * QUERY_TILES + step.n_start // CONFIG.block_n) * 2 + HALF
-            turn = work.start // CONFIG.block_m - gl.maximum(step.n_start + CONFIG.diagonals[0], 0) // CONFIG.block_m
-            _wait_until(turns_ptr + box, turn if CONFIG.reproducible else gl.minimum(turn, 1))
-            pipeline.consumer_wait(outputs.staged[HALF], count)
-            if turn == 0:
-                tma.async_store(outputs.dq, (box, 0, 0), staging)
-            else:
-                tma.async_atomic_add(outputs.dq, (box, 0, 0), staging)
-            tma.store_wait(0)
-            pipeline.consumer_release(outputs.staged[HALF], 0)
-            if CONFIG.reproducible or turn == 0:
-                emit("cp.async.bulk.wait_group 0; fence.proxy.async.global;")  # `store_wait` awaits only the reads.
-                gl.atomic_add(turns_ptr + box, 1, sem="release")
-            count += 1
-        rows_done += 1
-        work = next_work_tile(pipes, rows_done, 0, CONFIG)
+def _end_turn(outputs: Outputs, count: gl.tensor, done: gl.tensor, WARPGROUP: gl.constexpr) -> None:
+    """Ends the turn of the step before `count`, if the tile row has `done` one, and hands on what that step stored.
+
+    This comes after the next products are issued, so that they run while the fence waits for the stores.
+    """
+    if done > 0:
+        pipeline.ping_pong_arrive(WARPGROUP)
+    writer.commit_half(outputs.staging, count - 2, done > 1, WARPGROUP)
+    pipeline.warp_commit(outputs.exchange, count - 1 & 1, done > 0)
 
 
 @gluon.jit
-def _wait_until(counter_ptr: gl.tensor, least: gl.tensor) -> None:
-    """Spins until a counter in global memory has reached `least`. Later TMA stores come after those that it counts."""
-    PTX: gl.constexpr = """{ .reg .pred early; again: ld.acquire.gpu.global.b32 $0, [$1];
-    setp.lt.s32 early, $0, $2; @early bra again; fence.proxy.async.global; }"""
-    gl.inline_asm_elementwise(PTX, "=&r,l,r", [counter_ptr, least], gl.int32, is_pure=False, pack=1)
+def _issue_dq(
+    pipes: Pipelines,
+    count: gl.tensor,
+    outputs: Outputs,
+    WARPGROUP: gl.constexpr,
+    CALL: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> gl.tensor:
+    """Waits for both warpgroups' `dscores` of a step, and issues their product with this one's half of the keys."""
+    FIRST: gl.constexpr = WARPGROUP * WGMMA_M
+    COLUMNS: gl.constexpr = writer.BOX_COLUMNS if CALL.q.head_dim <= FIRST + writer.BOX_COLUMNS else WGMMA_M
+    pipeline.consumer_wait(outputs.exchange, count, count >= 0)
+    dq, hidden = wgmma.new_accumulator(COLUMNS), for_one_step(0)
+    for group in gl.static_range(2):
+        keys = resident_tile(pipes, 0, hidden, group, CONFIG)[0].slice(FIRST, COLUMNS, 1)
+        dscores = outputs.dscores.index(2 * (count & 1) + group).permute((1, 0))
+        dq = warpgroup_mma(dscores, keys, dq, use_acc=group > 0, is_async=True)
+    return dq

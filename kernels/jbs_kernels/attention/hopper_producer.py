@@ -19,6 +19,7 @@ from jbs_kernels.attention.hopper_chunks import chunk_bytes, load_chunks, new_ch
 from jbs_kernels.attention.hopper_prefetch import prefetch_mask
 from jbs_kernels.attention.main_loop import loop_range_of, tile_at, tile_row_of
 from jbs_kernels.attention.specs import Inputs
+from jbs_kernels.attention.tiles import matrix_of
 from jbs_kernels.common.access import batch_index
 from jbs_kernels.hopper import pipeline
 from jbs_kernels.hopper.wgmma import WGMMA_M, new_tiles
@@ -61,6 +62,7 @@ def new_pipelines(resident: gl.tuple, streamed: gl.tuple, CALL: gl.constexpr, CO
     """Allocates the pipelines, given the TMA descriptors of the resident and the streamed arrays."""
     CONSUMERS: gl.constexpr = CONFIG.num_consumers
     ROW_GROUPS: gl.constexpr = CONFIG.block_m // WGMMA_M
+    WRITERS: gl.constexpr = min(CONFIG.num_writers, 1)  # that read each step
     resident_tiles = [new_chunks(CONFIG.num_resident_stages * ROW_GROUPS, array) for array in resident]
     streamed_tiles: gl.tuple = new_chunks(CONFIG.num_stages, streamed[0]), new_chunks(CONFIG.num_stages, streamed[1])
     if CALL.schedule.kv_major:
@@ -74,7 +76,7 @@ def new_pipelines(resident: gl.tuple, streamed: gl.tuple, CALL: gl.constexpr, CO
         pipeline.new_mailbox(4, CONSUMERS + 1 + CONFIG.num_writers),
         pipeline.new_pipeline(CONFIG.num_resident_stages, CONSUMERS),
         resident_tiles,
-        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS + CONFIG.num_writers),
+        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS + WRITERS),
         pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS) if CALL.dout is None else (),
         streamed_tiles,
         pipeline.new_scalars(2 * CONFIG.num_stages),
@@ -202,7 +204,7 @@ def _scheduler_warp(
     )
     SKIPPED: gl.constexpr = CONFIG.held_chunks if CONFIG.loads_directly else 0
     work_index, count, UNCLAIMED = gl.program_id(0), 0, 0
-    if CONFIG.num_writers:  # A work tile waits for earlier ones, so none may belong to a program that has not started.
+    if CONFIG.is_ordered:  # A work tile waits for earlier ones, so none may belong to a program that has not started.
         UNCLAIMED = gl.num_programs(0)
         work_index = pipeline.next_work_index(counters_ptr) - UNCLAIMED
     while work_index < SCHED.matrices * SCHED.tile_rows * CONFIG.num_slices:
@@ -212,7 +214,6 @@ def _scheduler_warp(
             steps += gl.maximum(
                 loop_range_of(inputs, tile_row.batch_head + summand, tile_row.index, 0, SCHED, CONFIG)[2], 0
             )
-        pipeline.producer_acquire(pipes.work_tiles.pipeline, count)
         pipeline.post(pipes.work_tiles, (work_index, tile_row.matrix, tile_row.start, steps))
         slot = pipeline.producer_acquire(pipes.resident, count)
         barrier = pipeline.producer_expect(pipes.resident, slot, BYTES)
@@ -224,7 +225,6 @@ def _scheduler_warp(
         count += 1
         pipeline.producer_acquire(pipes.work_tiles.pipeline, count)
         work_index = pipeline.next_work_index(counters_ptr) - UNCLAIMED
-    pipeline.producer_acquire(pipes.work_tiles.pipeline, count)
     pipeline.post(pipes.work_tiles, (-1, 0, 0, 0))
 
 
@@ -244,10 +244,14 @@ def _producer_warp(
             first_head = work.matrix * SCHED.num_summed + summand
             spans, _, end, tile = loop_range_of(inputs, first_head, work.start // CONFIG.block_m, 0, SCHED, CONFIG)
             masked_end = spans[SCHED.masked_spans - 1][0] if SCHED.masked_spans > 0 else 0
+            if CONFIG.is_ordered:
+                last_tile = gl.load(row_ranges_of(inputs, first_head, CALL) + work.start // CONFIG.block_m * 3 + 1) - 1
             for i in range(gl.maximum(end, MIN_STEPS)):
                 is_masked = i // SCHED.loop_heads < masked_end
-                if CONFIG.num_writers:
-                    tile, is_masked = _descending(work, spans, masked_end, i // SCHED.loop_heads, CONFIG)
+                if CONFIG.is_ordered:  # `hopper_dq_writer` says why the tiles count down.
+                    tile = last_tile - i // SCHED.loop_heads
+                    position = tile - spans[SCHED.num_spans - 1][1]
+                    is_masked = (position < masked_end) | (position >= spans[SCHED.num_spans - 1][0])
                 step = Step(first_head + i % SCHED.loop_heads, tile * CONFIG.block_n, is_masked)
                 tile = tile_at(inputs, spans, first_head, (i + 1) // SCHED.loop_heads, SCHED)
                 if is_masked:
@@ -262,13 +266,8 @@ def _producer_warp(
 
 
 @gluon.jit
-def _descending(
-    work: WorkTile, spans: gl.tuple, masked_end: gl.tensor, done: gl.tensor, CONFIG: gl.constexpr
-) -> gl.tuple:
-    """The fused backward kernel's next tile of queries, counting down from the last, and whether it needs masking."""
-    end, shift = spans[len(spans) - 1]
-    tile = gl.maximum(work.start - CONFIG.diagonals[1], 0) // CONFIG.block_n + end - 1 - done
-    return tile, (tile - shift < masked_end) | (tile - shift >= end)
+def row_ranges_of(inputs: Inputs, batch_head: gl.tensor, CALL: gl.constexpr) -> gl.tensor:
+    return matrix_of(inputs.row_ranges, CALL.schedule.span_table, batch_head, 3 * CALL.schedule.tile_rows)
 
 
 @gluon.jit

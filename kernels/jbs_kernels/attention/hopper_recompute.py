@@ -75,8 +75,16 @@ def weights_of(scores: gl.tensor, lse: gl.tensor, CALL: gl.constexpr) -> gl.tens
 
 
 @gluon.jit
+def issue_recompute(resident: gl.tuple, pipes: Pipelines, count: gl.tensor, CALL: gl.constexpr) -> gl.tuple:
+    """Waits for a step's streamed tiles, and issues their products with `resident`, which is (q, dout) or (k, v)."""
+    slot = pipeline.consumer_wait(pipes.streamed, count)
+    scores = chunks.issue_products(resident[0], chunks.slot_of(pipes.streamed_tiles[0], slot), CALL.k)
+    return slot, scores, chunks.issue_products(resident[1], chunks.slot_of(pipes.streamed_tiles[1], slot), CALL.v)
+
+
+@gluon.jit
 def recompute(
-    resident: gl.tuple,
+    issued: gl.tuple,
     statistics: gl.tuple,
     pipes: Pipelines,
     inputs: Inputs,
@@ -85,14 +93,9 @@ def recompute(
     CALL: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tuple:
-    """Waits for a step's streamed tiles. Returns their slot, the kept weights, and the gradient of `q . k`.
-
-    `resident` is (q, dout) or, if kv_major, (k, v).
-    """
-    slot = pipeline.consumer_wait(pipes.streamed, count)
+    """Awaits the products of `issue_recompute`. Returns their slot, the kept weights, and the gradient of `q . k`."""
+    slot, scores, dweights = issued
     second = chunks.slot_of(pipes.streamed_tiles[1], slot)
-    scores = chunks.issue_products(resident[0], chunks.slot_of(pipes.streamed_tiles[0], slot), CALL.k)
-    dweights = chunks.issue_products(resident[1], second, CALL.v)
     step = read_step(pipes, slot, CONFIG)
     coords = step_coords(work, step, CONFIG.block_n, CALL)
     of_score, of_dropout = function_values(pipes, slot, inputs, work, coords, CALL)

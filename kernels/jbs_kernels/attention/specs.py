@@ -36,6 +36,7 @@ class Inputs(NamedTuple):
     span_table: Any  # int32 [tile rows, 2, spans]: the ends and the shifts of `jbs.masks.plan.Plan`
     tile_list: Any  # int32: the tile at each position of a span, if the plan lists tiles
     row_order: Any  # int32 [tile rows]: their indices, longest first
+    row_ranges: Any  # int32 [tile rows, 3]: see `jbs.masks.plan.row_ranges`
     terms: Any  # a `TermInputs` for each term of the mask
     score: Any  # the arrays of the score function
     dropout: Any
