@@ -19,19 +19,27 @@ from benchmarks.attention.workloads import (
 )
 from benchmarks.ceilings.workloads import COPY
 from benchmarks.harness.markdown import DASH, Report, ms, percent, span, table, teraflops, times
-from benchmarks.harness.results import JBS, PORTABLE, Results, ratio
+from benchmarks.harness.results import ALONE, JBS, PORTABLE, Results, ratio
 
 PEERS = (FLASH, CUDNN, TOKAMAX, FLEX, BLKSPRS)
 
 
 def workloads(results: Results) -> str:
     rows = []
-    for name, step, form in itertools.product(WORKLOADS, PASSES, ("", ANY_ORDER)):
-        if ours := results.get(f"{name}, {step}", JBS, form):
-            others = [*(results.fastest(ours.work, peer) for peer in PEERS), results.get(ours.work, JBS, PORTABLE)]
-            title = f"{ours.work}, `{form}`" if form else ours.work
-            rows.append([title, ms(ours), teraflops(ours), *(times(ratio(other, ours)) for other in others)])
+    for work in (f"{name}, {step}" for name, step in itertools.product(WORKLOADS, PASSES)):
+        if ours := results.get(work):
+            speedups = [*(results.speedup(work, peer) for peer in PEERS), results.speedup(work, JBS, PORTABLE)]
+            rows.append([work, ms(ours), teraflops(ours), *map(times, speedups)])
     return table(["Work", "ms", "TFLOP/s", *(f"Against {peer}" for peer in (*PEERS, PORTABLE))], rows)
+
+
+def any_order(results: Results) -> str:
+    rows = [
+        [name, ms(ours), *(times(ratio(results.get(ours.work, library), ours)) for library in (JBS, FLASH))]
+        for name in WORKLOADS
+        if (ours := results.get(f"{name}, {PASSES[1]}", JBS, ANY_ORDER))
+    ]
+    return table(["Workload", "ms", "Against the default", f"Against {FLASH}"], rows)
 
 
 def long_context(results: Results) -> str:
@@ -53,7 +61,7 @@ def decoding(results: Results) -> str:
 
 
 def new_ids(results: Results) -> str:
-    pairs = {step: [results.get(f"{work}, {step}") for work in ("fixed ids", "new ids")] for step in PASSES}
+    pairs = {step: (results.get(f"documents, {step}", JBS, ALONE), results.get(f"new ids, {step}")) for step in PASSES}
     rows = [
         [step, ms(fixed), ms(new), f"{new.seconds / fixed.seconds - 1:+.1%}"]
         for step, (fixed, new) in pairs.items()
@@ -88,6 +96,7 @@ def headlines(results: Results) -> Iterator[tuple[str, str]]:
 REPORT = Report(
     {
         "attention": workloads,
+        "any order": any_order,
         "long contexts": long_context,
         "new document ids": new_ids,
         "decoding": decoding,

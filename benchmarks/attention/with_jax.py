@@ -30,7 +30,7 @@ from benchmarks.attention.workloads import (
 from benchmarks.harness import channel, timing
 from benchmarks.harness.guest import Guest
 from benchmarks.harness.jobs import sized
-from benchmarks.harness.results import JBS, PORTABLE, Record
+from benchmarks.harness.results import ALONE, JBS, PORTABLE, Record
 from benchmarks.harness.with_jax import contender, cudnn_attention, normal, portable, record, relative_error
 from jbs import masks
 
@@ -113,7 +113,7 @@ def workload(name: str) -> None:
 
     ours = functools.partial(jbs.attention, mask=mask_of(work))
     add(ours, JBS)
-    if name in ("causal", "causal 32 over 8 heads", "window"):
+    if name in ("causal", "window", "documents", "random blocks of 128"):
         add(functools.partial(ours, reproducible=False), JBS, ANY_ORDER, PASSES[1:])
     if work.kind in CUDNN_OPTIONS:
         add(functools.partial(cudnn, **CUDNN_OPTIONS[work.kind]), CUDNN)
@@ -130,15 +130,15 @@ def workload(name: str) -> None:
     for step in PASSES:
         timing.record_in_turns([x for x in contenders if x.label.work == f"{name}, {step}"])
 
-    def time_alone(title: str, form: str = "") -> None:
+    def time_alone(form: str) -> None:
         for step, fn, wanted in zip(PASSES, passes(ours), expected, strict=True):
-            record(Record(f"{title}, {step}", JBS, form), fn, arrays, wanted, part=last_head)
+            record(Record(f"{name}, {step}", JBS, form), fn, arrays, wanted, part=last_head)
 
+    time_alone(ALONE)
     with portable():
-        time_alone(name, PORTABLE)
+        time_alone(PORTABLE)
     if work.kind == "documents":
         new_ids(arrays, work.length, expected)
-        time_alone("fixed ids")
 
 
 def new_ids(arrays: Sequence[jax.Array], length: int, expected: Sequence[Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 JBS = "jbs"
 PORTABLE = "portable"  # the form of jbs without Hopper's fast path
+ALONE = "alone"  # jbs timed by itself, in a work for which its default form takes turns with some peers
 
 
 class Record(NamedTuple):
@@ -21,6 +22,7 @@ class Record(NamedTuple):
     amount: float = 0  # the floating-point operations that count, or the least bytes that must be moved
     temporaries: int = 0  # in bytes, as XLA counts them
     peak: int = 0  # the bytes of the arguments, results and temporaries together
+    in_turns: bool = False  # whether it took turns with other libraries, which lets a GPU cool down
 
     @property
     def key(self) -> str:
@@ -88,8 +90,10 @@ class Results:
         return min(self.forms(work, library), key=lambda record: record.seconds, default=None)
 
     def speedup(self, work: str, library: str, form: str | None = None) -> float | None:
-        """Of jbs over one form of a library, or over its fastest."""
-        return ratio(self.fastest(work, library) if form is None else self.get(work, library, form), self.get(work))
+        """Of jbs over one form of a library, or over its fastest. Both times were taken in the same way."""
+        theirs = self.fastest(work, library) if form is None else self.get(work, library, form)
+        alone = None if theirs and theirs.in_turns else self.get(work, JBS, ALONE)
+        return ratio(theirs, alone or self.get(work))
 
     def ceiling(self, work: str) -> float | None:
         """The best rate that any library reached."""

@@ -16,7 +16,7 @@ Wait = Callable[[Any], Any]  # blocks until a call's result is ready
 BATCH_SECONDS = sized(0.03, 0)
 _SLOW_CALL = 0.01  # seconds
 _TRIES = sized(3, 1)
-_ROUNDS = sized(11, 1)
+_ROUNDS = sized(17, 1)
 
 
 class Contender(NamedTuple):
@@ -51,7 +51,7 @@ def record_in_turns(contenders: Sequence[Contender]) -> None:
             for index in shuffler.sample(range(len(contenders)), len(contenders)):
                 seconds[index].append(contenders[index].batch(calls[index]))
     for contender, own in zip(contenders, seconds, strict=True):
-        channel.attempt(contender.label._replace(seconds=statistics.median(own[1:])), dict)
+        channel.attempt(contender.label._replace(seconds=statistics.median(own[1:]), in_turns=True), dict)
 
 
 def median_seconds(call: Call, wait: Wait, batches: int = 7) -> float:

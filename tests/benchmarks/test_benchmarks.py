@@ -7,7 +7,7 @@ import pytest
 from benchmarks import pages
 from benchmarks.harness.jobs import ROOT
 from benchmarks.harness.markdown import NOT_MEASURED
-from benchmarks.harness.results import JBS, Record, Results
+from benchmarks.harness.results import ALONE, JBS, Record, Results
 from benchmarks.registry import FAMILIES, jobs_of
 
 pytestmark = pytest.mark.once
@@ -47,6 +47,12 @@ def test_losses_are_against_a_peers_fastest_form():
     records += [Record("lost", "JAX", "slow", seconds=4), Record("lost", "JAX", "fast", seconds=1)]
     losses = pages.tables({"logits": results_of(*records)})["losses"]
     assert losses.splitlines()[2:] == ["| `logits` | lost | 2000.000 | JAX | 0.50x |"]
+
+
+def test_a_peer_is_set_against_the_time_of_jbs_that_was_taken_like_its_own():
+    ours = Record("work", JBS, seconds=1, in_turns=True), Record("work", JBS, ALONE, seconds=2)
+    results = results_of(*ours, Record("work", "a", seconds=4, in_turns=True), Record("work", "b", seconds=4))
+    assert [results.speedup("work", peer) for peer in "abc"] == [4, 2, None]
 
 
 def test_a_score_function_is_set_against_its_baseline_and_its_peers():
