@@ -210,7 +210,8 @@ def test_overflow_and_tables_of_garbage_harm_no_other_matrix(rng, block, expecte
     check_bad_layouts(rng, attend_with, block, expected)
 
 
-def test_200_runs_on_the_whole_gpu_give_the_same_bits(rng):
+def test_200_runs_on_the_whole_gpu_give_the_same_bits(rng, monkeypatch):
+    monkeypatch.setattr("jbs.ops.attention.hopper_config.FUSED_LENGTH", 8192)  # The fused kernel has its own test.
     ids = jnp.asarray(rng.random(8000) < 1 / 700).cumsum(dtype=jnp.int32)
     check_repeatable(
         lambda *qkv: jbs.attention(*qkv, masks.segments(ids), is_causal=True), [(8000, 8, 128)] * 3, ATTENTION
