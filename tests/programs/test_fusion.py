@@ -55,7 +55,7 @@ def hollow_launches():
     plugin = mock.MagicMock()
     plugin.TritonKernelCall().to_proto.return_value = b""
     job = builds.Job("")
-    job.descriptors.set_result([collections.defaultdict(int)] * 16)
+    job.descriptors.set_result([collections.defaultdict(int)] * 64)  # more than any kernel takes
     with (
         mock.patch.object(triton_lib, "triton_kernel_call_lib", plugin),
         mock.patch.object(triton_lib, "CUSTOM_CALL_TARGET_NAME", "cusolver_getrf_ffi"),
