@@ -91,10 +91,11 @@ def test_an_overflowed_layout_gives_nan_for_every_gradient(rng):
     assert all(np.isnan(np.asarray(x, "f")).all() for x in step(*args))
 
 
+@pytest.mark.parametrize("has_documents", [False, True], ids=["one plan", "a plan for each entry"])
 @pytest.mark.parametrize("shared", [[0], [1], [1, 2]], ids=["q", "k", "k and v"])
-def test_tokens_that_the_batch_shares(rng, shared):
-    qkv = tokens(rng, (256, 256), (4, 2), (128, 128), (3,), "float16")
-    mask, visible = RandomMasks(rng, (256, 256), (3,))(("causal", "&", "documents"))
+def test_tokens_that_the_batch_shares(rng, shared, has_documents):
+    qkv = tokens(rng, (256, 256), (4, 2) if has_documents else (2, 2), (128, 128), (3,), "float16")
+    mask, visible = RandomMasks(rng, (256, 256), (3,))(("causal", "&", "documents")) if has_documents else (None, True)
     check_fast([Input(x.values[0]) if n in shared else x for n, x in enumerate(qkv)], mask, visible, FUSED)
 
 
