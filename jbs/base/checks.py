@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.mesh import empty_concrete_mesh
+from jax._src.sharding_impls import _internal_use_concrete_mesh
 
 type Shape = tuple[int, ...]
 type Pair = tuple[int, int]
@@ -25,11 +27,20 @@ def is_traced(*values: Any) -> bool:
 
 @contextlib.contextmanager
 def keeping_concrete(*values: Any) -> Iterator[None]:
-    """If `values` are concrete, JAX evaluates the code inside eagerly, even under `jit` or `shard_map`."""
+    """If `values` are concrete, JAX evaluates the code inside eagerly, even under `jit` or `shard_map`.
+
+    Under `shard_map` it also leaves the mesh, because a `shard_map` cannot close over an array on an Explicit one. The
+    public `jax.set_mesh` refuses to run inside a trace.
+    """
     if is_traced(values):
         yield
     else:
-        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+        with (
+            jax.core.eval_context(),
+            jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+            _internal_use_concrete_mesh(empty_concrete_mesh) if is_in_shard_map else contextlib.nullcontext(),
+        ):
             yield
 
 

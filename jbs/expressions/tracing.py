@@ -130,8 +130,13 @@ class _Translator:
         return [Nodes(np.asarray(x)) for x in (results if eqn.primitive.multiple_results else [results])]
 
     def _context(self, eqn: Any, inputs: list[Any]) -> contextlib.AbstractContextManager[Any]:
-        """Where to run an equation that does not depend on the arguments. One with a named axis has no choice."""
-        if eqn.effects or any(x.aval.manual_axis_type.varying for x in eqn.outvars):
+        """Where to run an equation that does not depend on the arguments. One with a named axis has no choice.
+
+        An equation from inside a `shard_map` remembers that mesh, so only one of scalars can run anywhere else.
+        """
+        mesh, has_arrays = jax.sharding.get_abstract_mesh(), any(x.aval.ndim for x in (*eqn.invars, *eqn.outvars))
+        is_tied = mesh.manual_axes and (has_arrays or not mesh.are_all_axes_manual)
+        if eqn.effects or is_tied or any(x.aval.manual_axis_type.varying for x in eqn.outvars):
             return contextlib.nullcontext()
         return checks.keeping_concrete(inputs) if self.is_differentiated else staging.beside(inputs)
 

@@ -112,6 +112,19 @@ def test_batch_and_heads_under_shard_map():
     check_sharded(mesh_of("explicit"), mapped, [*tokens(), IDS], specs, HEADS, whole=attend)
 
 
+@pytest.mark.quick(manual={"data", "model"})
+@pytest.mark.parametrize("manual", [{"data", "model"}, {"data"}], ids=["all axes", "one axis"])
+def test_concrete_numbers_under_shard_map(manual):
+    table = np.linspace(0, 1, LENGTH, dtype=np.float32)
+
+    def attend(q, k, v):
+        mask = masks.prefix(4) | masks.segments(IDS[0]) | masks.from_mod(lambda b, h, i, j: i % 3 > j % 2)
+        return jbs.attention(q, k, v, mask, score_mod=lambda x, b, h, i, j: x + jnp.cumsum(table)[j])
+
+    mapped = jax.shard_map(attend, in_specs=(BY_BATCH,) * 3, out_specs=BY_BATCH, axis_names=manual)
+    check_sharded(mesh_of("explicit"), mapped, tokens(), (BY_BATCH,) * 3, BY_BATCH, whole=attend)
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("default_promotion")
 def test_functions_of_values_that_vary_under_shard_map():
