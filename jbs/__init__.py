@@ -12,6 +12,7 @@ from jbs.io import from_scipy, load, migrate_checkpoint, save, to_scipy
 from jbs.launch.patches import linker as _linker
 from jbs.ops.attention.api import attention
 from jbs.ops.attention.merge import merge_attention
+from jbs.ops.attention.paged.api import append_to_pages, paged_attention
 from jbs.ops.attention.relative import Relative
 from jbs.ops.convert.api import from_dense, to_dense, to_sparse, transpose
 from jbs.ops.elementwise.api import block_norms, exp
@@ -47,6 +48,7 @@ __all__ = [
     "Layout",
     "Relative",
     "add_stored",
+    "append_to_pages",
     "attention",
     "block_norms",
     "broadcast_add",
@@ -70,6 +72,7 @@ __all__ = [
     "merge_attention",
     "migrate_checkpoint",
     "mx4",
+    "paged_attention",
     "plot",
     "ragged_dot",
     "relayout",

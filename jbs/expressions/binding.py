@@ -48,6 +48,8 @@ class Coordinates:
     kv_positions: jax.Array | None = None  # `[..., 1, 1, S]`, or `[1, S]`
     batch: Shape = dataclasses.field(default=(), metadata={"static": True})
     heads: int = dataclasses.field(default=1, metadata={"static": True})
+    sequences: jax.Array | None = None  # `[T, 1]`: each row's `b`, if the rows of several sequences are packed together
+    num_sequences: int = dataclasses.field(default=0, metadata={"static": True})
 
     @property
     def has_positions(self) -> bool:
@@ -86,6 +88,7 @@ class Binder(Builder):
             self.add(Node(op, "int32"), (0, n - 1)) for op, n in zip(("row", "column"), at.shape, strict=True)
         )
         self.b, self.h = self._numbered((*at.batch, 1)), self._numbered((at.heads,))
+        self.b = self.b if at.sequences is None else self.load(at.sequences, (0, at.num_sequences - 1))
         self.i = self.row if isinstance(at.offset, int) else self.apply("add", self.row, self.load(at.offsets, within))
         self.i = self.i if at.q_positions is None else self.load(at.q_positions, within)
         self.j = self.column if at.kv_positions is None else self.load(at.kv_positions, within)
@@ -108,6 +111,8 @@ class Binder(Builder):
         fixed = [self.value_of(index) for index in indices]
         sizes = math.prod(self.at.batch), self.at.heads, *self.at.shape
         lengths = dict(zip((self.b, self.h, self.row, self.column), sizes, strict=True))
+        if self.at.sequences is not None:
+            del lengths[self.b]
         along = {}
         for axis, index in enumerate(indices):
             if fixed[axis] is None and index in lengths and index not in along:

@@ -79,7 +79,13 @@ def _call(kernel: Any, args: Any, out: Any, programs: int, constants: dict[str, 
     compiler.install()
     config, capability = constants["CONFIG"], (device.attached() or target).capability
     # Triton plans to stop fusing multiplies with adds by default.
-    options = {"maxnreg": config.maxnreg, "ptx_version": _ptx_version(capability), "enable_fp_fusion": True}
+    options: dict[str, Any] = {
+        "maxnreg": config.maxnreg,
+        "ptx_version": _ptx_version(capability),
+        "enable_fp_fusion": True,
+    }
+    # Before compute capability 8.9 Triton would refuse even a pointer to E4M3, whose bytes a kernel can decode itself.
+    options["supported_fp8_dtypes"] = ("fp8e4nv", "fp8e5")
     with _labelled(kernel):
         results = jax_triton.triton_call(
             *args,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jbs.base import checks, staging
+from jbs.base import checks, sharding, staging
 from jbs.base.checks import Pair
 from jbs.expressions.binding import Binder, Coordinates
 from jbs.expressions.program import Function
@@ -27,6 +27,15 @@ def _bound(values: Any) -> jax.Array:
     return shared_by_heads(saturated(values, FARTHEST)[..., None, None])
 
 
+def _per_example(name: str, at: Coordinates, values: Any) -> jax.Array:
+    """`_bound` of `[...]` values. If sequences are packed together, each row gets that of its own."""
+    if at.sequences is None or not jnp.ndim(values):
+        return _bound(values)
+    if values.shape != (at.num_sequences,):
+        raise ValueError(f"{name} must be a scalar or [{at.num_sequences}], one for each sequence, got {values.shape}")
+    return saturated(sharding.gathered(values), FARTHEST)[at.sequences]
+
+
 def _diagonal(distance: Any, offset: Offset, shape: Pair) -> Bound:
     """The `column - row` of the keys with `j - i == distance`, clipped to just outside the matrix."""
     if isinstance(distance, int) and isinstance(offset, int):
@@ -41,7 +50,8 @@ def _band(at: Coordinates, least: Any, most: Any) -> Rule:
     if not at.has_positions:
         low, high = (None if x is None else _diagonal(x, at.offset, at.shape) for x in (least, most))
         return Rule(at.shape, (Term(low=low, high=high),))
-    i, least, most = at.i(), _bound(-FARTHEST if least is None else least), _bound(FARTHEST if most is None else most)
+    i, sides = at.i(), (-FARTHEST if least is None else least, FARTHEST if most is None else most)
+    least, most = (_per_example("a window's side", at, side) for side in sides)
     checks.broadcast_batches(window=jnp.broadcast_shapes(least.shape, most.shape)[:-2], positions=i.shape[:-2])
     with jax.numpy_rank_promotion("allow"):
         return _between(at, i + least, i + most + 1)
@@ -53,9 +63,15 @@ def _between(at: Coordinates, start: jax.Array, stop: jax.Array) -> Rule:
     return Rule(at.shape, (Term(interval=Interval(start, stop, at.kv_positions)),))
 
 
+class ByPosition(Mask):
+    @property
+    def is_by_position(self) -> bool:
+        return True
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Causal(Mask):
+class Causal(ByPosition):
     def rule(self, at: Coordinates) -> Rule:
         return _band(at, None, 0)
 
@@ -67,7 +83,7 @@ def causal() -> Mask:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Window(Mask):
+class Window(ByPosition):
     """A sliding window. Each of (left, right) is either in `fixed` or in `arrays`, or is None in both if it is open.
 
     Python ints stay static, so that the plan is built at compile time.
@@ -165,13 +181,13 @@ def lengths(q: ArrayLike | None = None, kv: ArrayLike | None = None) -> Mask:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Prefix(Mask):
+class Prefix(ByPosition):
     n: jax.Array
 
     def rule(self, at: Coordinates) -> Rule:
-        if at.kv_positions is None:
+        if at.kv_positions is None and at.sequences is None:
             return Lengths(None, self.n).rule(at)
-        return _between(at, _bound(0), _bound(self.n))
+        return _between(at, _bound(0), _per_example("a prefix", at, self.n))
 
 
 def prefix(n: ArrayLike) -> Mask:
@@ -181,12 +197,13 @@ def prefix(n: ArrayLike) -> Mask:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Ranges(Mask):
+class Ranges(ByPosition):
     start: jax.Array
     stop: jax.Array
 
     def rule(self, at: Coordinates) -> Rule:
         def limit(name: str, x: jax.Array) -> jax.Array:
+            x = x if at.sequences is None else sharding.gathered(x)
             return along(name, saturated(x, FARTHEST), at.shape, 0) if x.ndim else _bound(x)
 
         checks.broadcast_batches(start=self.start.shape[:-1], stop=self.stop.shape[:-1])
@@ -305,7 +322,7 @@ def from_fn(fn: Callable[..., Any], *arrays: Any, capacity: int | None = None) -
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class ScalarFunction(Mask):
+class ScalarFunction(ByPosition):
     function: Function
 
     def rule(self, at: Coordinates) -> Rule:
@@ -314,6 +331,8 @@ class ScalarFunction(Mask):
         with staging.beside(self, at):
             binder = Binder(at)
             function = binder.bind(binder.call(jax.lax.stop_gradient(self.function)))
+            if at.sequences is not None:  # Looking for empty tiles would cost as much as the longest possible sequence.
+                return Rule(at.shape, (Term(predicates=(Predicate.unmapped(function),)),))
             has_data = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((self, at)))
             predicate = Predicate.of(function, at.shape, has_data=has_data)
         return Rule(at.shape, (Term(predicates=(predicate,)),))

@@ -39,6 +39,11 @@ class Mask(abc.ABC):
     def rule(self, at: Coordinates) -> Rule:
         """For the library: checks the mask against `(T, S)`, and brings it to the form that backends read."""
 
+    @property
+    def is_by_position(self) -> bool:
+        """For the library: whether the mask has no data for each key, so that it applies to a paged cache."""
+        return False
+
     def sources(self) -> Any:
         """For the library: a pytree of all that the mask is made from, to tell whether any of it is traced."""
         return self
@@ -139,7 +144,7 @@ def lower(
 def lowered(mask: Mask | None, at: Coordinates) -> Rule:
     """As `lower`, for checked coordinates. It also hides the unused slots."""
     rule = Rule(at.shape) if mask is None else mask.rule(at)
-    if not at.has_positions:
+    if not at.has_positions or at.sequences is not None:
         return rule
     given = [x for x in (at.q_positions, at.kv_positions) if x is not None]
     start = jnp.zeros((at.shape[0], 1), jnp.int32)
@@ -281,6 +286,10 @@ class Combined(Mask):
         join = operator.and_ if self.symbol == "&" else operator.or_
         rule = functools.reduce(join, (part.rule(at) for part in self.parts))
         return ~rule if self.symbol == "~" else rule
+
+    @property
+    def is_by_position(self) -> bool:
+        return all(part.is_by_position for part in self.parts)
 
     def sources(self) -> Any:
         return [part.sources() for part in self.parts]

@@ -12,6 +12,7 @@ import numpy as np
 from jbs.base import checks
 from jbs.base.checks import Pair
 from jbs.base.sharding import batched
+from jbs.expressions.binding import MAX_POSITION
 from jbs.expressions.program import Function
 from jbs.expressions.tiles import on_tiles
 from jbs.masks import constants
@@ -66,6 +67,11 @@ class Predicate:
         is_static = not has_data and count <= _STATIC_CELLS and all(x.ndim == 2 for x in function.arrays)
         cells = constants.computed_once(_static_cells if is_static else _classified, function, shape, cell)
         return cls(constants.shared(function), cells, cell)
+
+    @classmethod
+    def unmapped(cls, function: Function) -> "Predicate":
+        """A predicate whose map is one partial cell, so that it is evaluated everywhere."""
+        return cls(function, StaticCells.of(np.full((1, 1), PARTIAL, np.int8)), MAX_POSITION)
 
 
 def _static_cells(function: Function, shape: Pair, cell: int) -> StaticCells:

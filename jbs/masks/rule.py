@@ -152,7 +152,11 @@ class Rule:
         tile's size, which must then be a power of two. A tile with a negative corner is all False.
         """
         with jax.numpy_rank_promotion("allow"):
-            rows, columns = positions(tops, lefts, tile)
+            return self.visible_at(*positions(tops, lefts, tile))
+
+    def visible_at(self, rows: jax.Array, columns: jax.Array) -> jax.Array:
+        """The same, given the tiles' `positions`. A rule with no layout or bitmap takes any rows and columns."""
+        with jax.numpy_rank_promotion("allow"):
             inside = (rows >= 0) & (rows < self.shape[0]) & (columns >= 0) & (columns < self.shape[1])
             return inside & functools.reduce(
                 operator.or_, (_holds(term, rows, columns, self.shape) for term in self.terms)

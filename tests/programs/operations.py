@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -148,6 +149,39 @@ def kept_by_dropout():
     return jnp.where(rows[:, None] * columns[None] >= 2**30, 4 / 3, 0)
 
 
+def paged(kernels, counts, heads=(8, 2), size=128, value_size=None, cached="bfloat16", backend="triton"):
+    """A step of serving: appends keys, then attends. Four sequences have those `counts` of new tokens, in any order."""
+    tokens, pool = sum(counts or [4]), (4 * 128, 16, heads[1], size)
+
+    def starts_of(order):
+        return jnp.cumulative_sum(jnp.array(counts or [1] * 4, jnp.int32)[order], include_initial=True)
+
+    def ours(q, new, k_pages, v_pages, table, lengths, order):
+        tables = table, lengths + 500, starts_of(order) if counts else None
+        k_pages, v_pages = jbs.append_to_pages(k_pages.astype(cached), new, *tables), v_pages.astype(cached)
+        return jbs.paged_attention(q, k_pages, None if value_size else v_pages, *tables, value_size=value_size)
+
+    def reference(q, new, k_pages, v_pages, table, lengths, order):
+        starts, rows, out = starts_of(order), jnp.arange(tokens), 0
+        for s in range(4):
+            is_own, i = (starts[s] <= rows) & (rows < starts[s + 1]), rows + lengths[s] + 500 - starts[s + 1]
+            k, v = (jax.lax.collapse(x[table[s]], 0, 2) for x in (k_pages, v_pages))
+            k = k.at[jnp.where(is_own, i, len(k))].set(new, mode="drop")
+            v = k[..., :value_size] if value_size else v
+            out += dense_attention(q, k, v, is_own[:, None] & (jnp.arange(len(k)) <= i[:, None]))[0]
+        return out
+
+    def stored(*shape):
+        return lambda rng: normal(*shape, dtype=cached)(rng).astype(jnp.bfloat16)
+
+    def shuffled(*shape):
+        return lambda rng: rng.permutation(math.prod(shape)).astype(np.int32).reshape(shape)
+
+    arrays = [half(tokens, heads[0], size), stored(tokens, *pool[2:]), stored(*pool), stored(*pool)]
+    tables = [shuffled(4, 128), integers(1549, 4), shuffled(4)]
+    return Case(ours, reference, arrays + tables, f"paged_work_list paged_merge {kernels}", backend, False, 2)
+
+
 def product(rows, w, kernels, backend="triton"):
     arguments = [half(rows, w.pattern.shape[0]), half(*w.shape)]
     return Case(lambda x, b: x @ w.sparse(b), lambda x, b: x @ w.dense(b), arguments, kernels, backend)
@@ -266,6 +300,7 @@ FAST = "allocate attention_nan_retry hopper_attention"
 TWO_PASSES = f"{FAST} hopper_attention_dq hopper_attention_dkv"
 FUSED = f"{FAST} hopper_attention_dqkv attention_round_dq"
 PORTABLE = "attention attention_dq attention_dkv"
+PAGED = "allocate attention_nan_retry hopper_paged_attention"
 SUMS = "partial_sums row_sums"
 
 CASES = {
@@ -328,6 +363,12 @@ CASES = {
         has_gradient=False,
         looseness=2,
     ),
+    "paged decoding": paged("paged_decode", None),
+    "paged prefill and decoding": paged(f"paged_decode {PAGED}", [1, 300, 4, 0]),
+    "portable paged prefill, in float8": paged(
+        "paged_decode paged_prefill", [1, 300, 4, 0], cached="float8_e4m3fn", backend="portable"
+    ),
+    "paged MLA": paged(PAGED, [1, 9, 1, 2], (16, 1), 576, 512),
     "attention with learned terms": Case(
         lambda q, k, v, bias, slopes: jbs.attention(q, k, v, bias=bias, alibi_slopes=slopes / 512),
         lambda q, k, v, bias, slopes: dense_attention(q, k, v, bias=bias, alibi_slopes=slopes / 512)[0],

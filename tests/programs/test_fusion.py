@@ -163,3 +163,21 @@ def test_a_large_slice_that_may_be_unaligned_is_copied(name):
 @pytest.mark.parametrize("name", ALIGNED)
 def test_a_large_aligned_slice_is_not_copied(name):
     assert compiled(*ALIGNED[name]).memory_analysis().temp_size_in_bytes < SIZE
+
+
+@pytest.mark.quick(cached="float8_e4m3fn", has_starts=False)
+@pytest.mark.parametrize("has_starts", [False, True], ids=["decoding", "mixed"])
+@pytest.mark.parametrize("cached", ["bfloat16", "float8_e4m3fn"])
+def test_a_donated_pool_is_not_copied_in_a_scan_over_layers(cached, has_starts):
+    def step(pools, q, table, *tables):
+        def layer(state, number):
+            own = table + number * 2**14, *tables
+            pools = [jbs.append_to_pages(pool, state[1], *own, scale=2.0) for pool in state[0]]
+            return (pools, jbs.paged_attention(state[1], *pools, *own)), None
+
+        return jax.lax.scan(layer, (pools, q), jnp.arange(4))[0]
+
+    pool, q = jax.ShapeDtypeStruct((2**16, 16, 8, 128), cached), jax.ShapeDtypeStruct((64, 8, 128), "bfloat16")
+    tables = [np.zeros(shape, np.int32) for shape in ((64, 256), (64,), (65,))[: 2 + has_starts]]
+    memory = lowered(jax.jit(step, donate_argnums=0), [pool, pool], q, *tables).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < pool.size / 8

@@ -90,10 +90,10 @@ def with_gradient(fn):
     return both
 
 
-def compile_kernels(fn, args, device, backend):
+def compile_kernels(fn, args, device, backend, has_gradient=True):
     """The kernels of a function and its gradient, each checked for what a launch needs."""
     with recorded_kernels() as kernels, assume(device), jbs.use_backend(backend):
-        lower_for_cuda(with_gradient(fn), *args)
+        lower_for_cuda(with_gradient(fn) if has_gradient else fn, *args)
     for kernel in kernels:
         assert kernel.shared_memory <= device.shared_memory, kernel.name
         assert kernel.warps == kernel.required_warps, kernel.name

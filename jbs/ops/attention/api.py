@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jbs.core import backends
@@ -13,7 +12,7 @@ from jbs.core.precision import resolve_precision
 from jbs.masks.mask import MaskLike
 from jbs.ops.attention.arguments import Arguments
 from jbs.ops.attention.operations import Attention
-from jbs.ops.attention.problem import Problem, Structure
+from jbs.ops.attention.problem import Problem, Structure, fold_heads
 from jbs.ops.attention.relative import Relative
 from jbs.ops.attention.scores import ScoreTerms, dropout_function, score_function, traced_score_mod
 from jbs.sparse.array import BlockSparse
@@ -100,9 +99,9 @@ def attention(
     at, seeds = checked.placed(at), checked.seeds(dropout_rate, dropout_key, broadcast_dropout)
     factor, score = score_function(terms, at)
     problem = Problem(
-        q=_fold_heads(checked.q),
-        k=_fold_heads(checked.k),
-        v=_fold_heads(checked.v),
+        q=fold_heads(checked.q),
+        k=fold_heads(checked.k),
+        v=fold_heads(checked.v),
         rule=rule,
         score=checked.function(score),
         dropout=None if seeds is None else checked.function(dropout_function(seeds, float(dropout_rate), at)),
@@ -118,8 +117,3 @@ def attention(
     per_query = (*checked.batch, checked.query_heads, checked.shape[0])
     out = out.reshape((*checked.batch, checked.shape[0], checked.query_heads, problem.head_dim_v))
     return (out, lse.reshape(per_query).mT) if return_lse else out
-
-
-def _fold_heads(x: jax.Array) -> jax.Array:
-    """Reshapes `[..., tokens, heads, head_dim]` to a `Problem`'s `[..., 1, 1, tokens, heads * head_dim]`."""
-    return jnp.expand_dims(jax.lax.collapse(x, -2), (-4, -3))

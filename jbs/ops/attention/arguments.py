@@ -49,20 +49,23 @@ class Arguments:
             raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}; use astype")
         if k.shape[-3:-1] != v.shape[-3:-1]:
             raise ValueError(f"k and v must have the same numbers of tokens and heads, got {shapes}")
-        if q.shape[-1] != k.shape[-1]:
+        self._check_heads(v.shape[-1], shapes)
+        self.shape, self.precision = (q.shape[-3], k.shape[-3]), precision
+        self.batch = self._token_batch = checks.broadcast_batches(q=q.shape[:-3], k=k.shape[:-3], v=v.shape[:-3])
+
+    def _check_heads(self, head_dim_v: int, shapes: str) -> None:
+        (self.query_heads, head_dim), key_heads = self.q.shape[-2:], self.k.shape[-2]
+        if head_dim != self.k.shape[-1]:
             raise ValueError(f"q and k must have the same head size, got {shapes}")
-        for names, x, most in (("q and k", q, MAX_HEAD_DIM), ("v", v, MAX_HEAD_DIM_V)):
-            if not 1 <= x.shape[-1] <= most:
+        for names, size, most in (("q and k", head_dim, MAX_HEAD_DIM), ("v", head_dim_v, MAX_HEAD_DIM_V)):
+            if not 1 <= size <= most:
                 raise ValueError(f"the head size of {names} must be from 1 to {most}, got {shapes}")
-        self.query_heads, key_heads = q.shape[-2], k.shape[-2]
         if key_heads == 0 or self.query_heads % key_heads:
             raise ValueError(
                 f"the {key_heads} heads of k must divide the {self.query_heads} heads of q; "
                 f"the axes are [..., tokens, heads, head size], got {shapes}"
             )
-        self.heads, self.shape = (key_heads, self.query_heads // key_heads), (q.shape[-3], k.shape[-3])
-        self.batch = self._token_batch = checks.broadcast_batches(q=q.shape[:-3], k=k.shape[:-3], v=v.shape[:-3])
-        self.precision = precision
+        self.heads = key_heads, self.query_heads // key_heads
         self._check_sharding()
 
     def _check_sharding(self) -> None:

@@ -21,7 +21,7 @@ _RESERVED_BYTES = 2048
 _CACHED_BYTES = 2**25
 _LAST_ROUNDS = 4
 _ORDERED_HEADS = 32
-_MERGED_ENTRIES = 4096
+MERGED_ENTRIES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _suits_large_tiles(problem: Problem) -> bool:
     return _has_cheap_scores(problem) and not has_flags and not any(map(is_local, terms)) and min(problem.shape) >= 2048
 
 
-def _preferred(problem: Problem, result: str, device: Device) -> AttentionConfig:
+def preferred(problem: Problem, result: str, device: Device) -> AttentionConfig:
     """The best config for computing "out", "dq" or "dk", before any limit is applied."""
     head_dim = power_of_2(max(padded_dims(problem)), 16, 512)
     if head_dim == 512:  # The warps divide the columns of the results among them.
@@ -157,7 +157,7 @@ def _preferred(problem: Problem, result: str, device: Device) -> AttentionConfig
     return AttentionConfig(64, 64, num_stages=2 if problem.layouts else 3, maxnreg=168)
 
 
-def _shrink_to_fit(
+def shrink_to_fit(
     problem: Problem, config: AttentionConfig, limits: Sequence[int], resident_tiles: int, device: Device
 ) -> AttentionConfig:
     """Shrinks the tiles to `limits`, and then until shared memory holds two stages and the resident tiles."""
@@ -231,21 +231,21 @@ def _packed_heads(problem: Problem, max_rows: int) -> int:
 
 
 def for_forward(problem: Problem, batches: Batches, device: Device) -> AttentionConfig:
-    config, limits = _preferred(problem, "out", device), _tile_limits(problem, False)
-    heads = _packed_heads(problem, _shrink_to_fit(problem, config, (64, limits[1]), 1, device).block_m)
+    config, limits = preferred(problem, "out", device), _tile_limits(problem, False)
+    heads = _packed_heads(problem, shrink_to_fit(problem, config, (64, limits[1]), 1, device).block_m)
     if heads > 1:
         limits[0] = power_of_2(problem.shape[0] * heads, 16, 64)
     # Decoding is bound by memory bandwidth.
     if limits[0] == 16 and problem.q.dtype.itemsize == 2 and max(padded_dims(problem)) <= 128:
         config = AttentionConfig(16, 128, num_stages=3)
-    config = dataclasses.replace(_shrink_to_fit(problem, config, limits, 1, device), pack_gqa=heads)
+    config = dataclasses.replace(shrink_to_fit(problem, config, limits, 1, device), pack_gqa=heads)
     matrices = batches.matrices // problem.heads[1] * -(-problem.heads[1] // heads)
     return _with_split_and_swizzle(config, problem, matrices, -(-problem.shape[1] // config.block_n), False, device)
 
 
 def for_merge(problem: Problem, num_splits: int) -> AttentionConfig:
     """The config of the kernel that merges split-KV's results: `block_m` rows, and `block_n` splits at a time."""
-    rows = _MERGED_ENTRIES // power_of_2(problem.head_dim_v, 16, 512)
+    rows = MERGED_ENTRIES // power_of_2(problem.head_dim_v, 16, 512)
     block_n = power_of_2(num_splits, 1, rows)
     return AttentionConfig(rows // block_n, block_n, num_splits=num_splits)
 
@@ -257,8 +257,8 @@ def backward_fits(problem: Problem, device: Device) -> bool:
 
 def for_backward(problem: Problem, batches: Batches, kv_major: bool, device: Device) -> AttentionConfig:
     """The config of the dQ kernel or, if `kv_major`, of the dK/dV kernel."""
-    config = _shrink_to_fit(
-        problem, _preferred(problem, "dk" if kv_major else "dq", device), _tile_limits(problem, kv_major), 2, device
+    config = shrink_to_fit(
+        problem, preferred(problem, "dk" if kv_major else "dq", device), _tile_limits(problem, kv_major), 2, device
     )
     steps = batches.summed * -(-problem.shape[not kv_major] // config.block_n)
     return _with_split_and_swizzle(config, problem, batches.matrices, steps, kv_major, device)
@@ -269,7 +269,7 @@ def for_score_gradients(
 ) -> AttentionConfig:
     """The config of the kernels for the gradients of the score function's arrays. The tiles are square."""
     limits = [min(64, x) for x in _tile_limits(problem, kv_major)]
-    config = _shrink_to_fit(problem, _preferred(problem, "dk", device), limits, 2, device)
+    config = shrink_to_fit(problem, preferred(problem, "dk", device), limits, 2, device)
     side = min(config.block_m, config.block_n)
     config = dataclasses.replace(config, block_m=side, block_n=side)
     return dataclasses.replace(config, num_stages=1, use_tma=False) if is_by_tile else config

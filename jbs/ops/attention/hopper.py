@@ -174,13 +174,13 @@ class _HopperLaunch:
 def _descriptors(arrays: Sequence[Any], specs: Sequence[TokenArray | None], rows: int) -> tuple[Any, ...]:
     """A descriptor for each chunk of each array."""
     return tuple(
-        tuple(_token_descriptor(x, spec, (rows, width)) for width in spec.widths)
+        tuple(token_descriptor(x, spec, (rows, width)) for width in spec.widths)
         for x, spec in zip(arrays, specs, strict=True)
         if spec
     )
 
 
-def _token_descriptor(x: Any, spec: TokenArray, tile: Pair) -> Any:
+def token_descriptor(x: Any, spec: TokenArray, tile: Pair) -> Any:
     """A TMA descriptor that views `[batch, tokens, heads * head_dim]` as `[batch, heads, tokens, head_dim]`."""
     width = spec.heads * spec.head_dim
     shape = (x.size // (spec.length * width), spec.heads, spec.length, spec.head_dim)

@@ -25,7 +25,12 @@ _BARRIER_BYTES = 1024
 
 def for_hopper(problem: Problem, batches: Batches, result: Result, device: Device) -> AttentionConfig | str:
     """The config of Hopper's kernel for that result, or the reason to use another kernel."""
-    if refusal := device.hopper_refusal or _input_refusal(problem) or _mask_refusal(problem.rule):
+    if (
+        refusal := device.hopper_refusal
+        or head_refusal(problem)
+        or _input_refusal(problem)
+        or mask_refusal(problem.rule)
+    ):
         return refusal
     if batches.summed > 1 and result == "dq":
         return "the queries must not be broadcast over the batch"
@@ -51,18 +56,22 @@ def _width(problem: Problem) -> int:
     return max(padded_dims(problem, for_hopper=True))
 
 
-def _input_refusal(problem: Problem) -> str | None:
+def head_refusal(problem: Problem) -> str | None:
     if problem.q.dtype.itemsize != 2:
         return f"q, k and v must be bfloat16 or float16, and are {problem.q.dtype}"
     for head_dim in (problem.head_dim, problem.head_dim_v):
         if head_dim < 40 or head_dim % 8:
             return f"head sizes must be multiples of 8 from 40 up, and one is {head_dim}"
+    return None
+
+
+def _input_refusal(problem: Problem) -> str | None:
     if min(problem.shape) < 128:
         return f"there must be at least 128 queries and 128 keys, and one side has {min(problem.shape)}"
     return "a bias must not be a BlockSparse" if len(problem.layouts) > len(problem.rule.layouts) else None
 
 
-def _mask_refusal(rule: Rule) -> str | None:
+def mask_refusal(rule: Rule) -> str | None:
     """The mask must allow large tiles, and evaluating it must fit in the registers that the WGMMAs leave free."""
     if len(rule.terms) > 2 or (len(rule.terms) == 2 and any(term.ids or term.layouts for term in rule.terms)):
         return "a mask with | may have only two alternatives, and neither may use segments or a layout"
@@ -109,7 +118,7 @@ def _preferred(problem: Problem, result: Result) -> AttentionConfig | str:
         return AttentionConfig(128, block_n, num_resident_stages=2, num_warps=HOPPER_WARPS, num_stages=3)
     if is_narrow and is_plain and problem.shape[1] <= 256:  # Two programs on an SM hide each other's epilogues.
         return AttentionConfig(64, 128, num_warps=8, num_stages=2, maxnreg=128, held_chunks=1)
-    if not is_narrow and _loads_much(problem):  # The queries give up their registers.
+    if not is_narrow and loads_much(problem):  # The queries give up their registers.
         return AttentionConfig(128, 128, num_warps=HOPPER_WARPS, num_stages=2, num_resident_stages=2)
     return AttentionConfig(128, 128, num_warps=HOPPER_WARPS, num_stages=2, held_chunks=1)
 
@@ -136,7 +145,7 @@ def _for_wide_heads(problem: Problem, result: Result) -> AttentionConfig:
     wide = functools.partial(AttentionConfig, num_warps=HOPPER_WARPS, num_stages=3, stores_directly=True)
     holding = functools.partial(wide, widest_chunk=128, loads_directly=True)
     if num_parts(problem) == 2:
-        if result == "out" and keys == 512 and not (problem.score or problem.dropout or _loads_much(problem)):
+        if result == "out" and keys == 512 and not (problem.score or problem.dropout or loads_much(problem)):
             return holding(128, 32, widest_chunk=64, held_chunks=3, num_slices=2)  # That makes room for a third stage.
         if result == "out":
             return holding(128, 32, held_chunks=1, num_slices=2)
@@ -145,10 +154,10 @@ def _for_wide_heads(problem: Problem, result: Result) -> AttentionConfig:
         return wide(128, 64 if keys <= 192 else 32)
     if result == "dkv":  # `hopper_backward_paired` says why a chunk of 64 rules out holding any.
         has_64 = any(64 in chunk_widths(problem, x, for_hopper=True) for x in (keys, values))
-        return holding(64, 64, held_chunks=0 if has_64 or _loads_much(problem) else 1)
-    if values > 128 and _loads_much(problem):
+        return holding(64, 64, held_chunks=0 if has_64 or loads_much(problem) else 1)
+    if values > 128 and loads_much(problem):
         return wide(128, 64)
-    block_n = 128 if values <= 128 and not _loads_much(problem) else 64
+    block_n = 128 if values <= 128 and not loads_much(problem) else 64
     return holding(128, block_n, held_chunks=1, num_resident_stages=1 + (values <= 128), stores_directly=False)
 
 
@@ -179,7 +188,7 @@ def _stages_that_fit(problem: Problem, config: AttentionConfig, result: Result, 
     return (device.shared_memory - _BARRIER_BYTES - config.block_m * per_row) // (config.block_n * per_token)
 
 
-def _loads_much(problem: Problem) -> bool:
+def loads_much(problem: Problem) -> bool:
     """Whether every step loads a value for each key, or a masked step loads a bitmap or over three arrays."""
     kinds = {kind for function in (problem.score, problem.dropout) if function for kind in function.kinds}
     of_mask = [

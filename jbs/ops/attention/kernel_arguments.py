@@ -62,8 +62,12 @@ class Pass:
     @property
     def partial_tile(self) -> tuple[bool, bool]:
         """Whether a tile can reach past the last query, and whether it can reach past the last key."""
-        (queries, keys), tile = self.problem.shape, self.tile
-        return queries % tile[0] != 0 or self.config.pack_gqa > 1, keys % tile[1] != 0
+        return self.extra_rows > 0, self.problem.shape[1] % self.tile[1] != 0
+
+    @property
+    def extra_rows(self) -> int:
+        """How far a tile can reach past the last query. With `pack_gqa`, its spare rows all lie there."""
+        return self.tile[0] if self.config.pack_gqa > 1 else -self.problem.shape[0] % self.tile[0]
 
     @property
     def matrices(self) -> int:
@@ -102,7 +106,7 @@ class Pass:
         statistics = tuple(stats)[:3]
         if folds_scale and statistics:
             statistics += (_in_base_2(statistics[0]),)
-        (q, q_spec), (k, k_spec), (v, v_spec) = map(self._tokens, (problem.q, problem.k, problem.v), (0, 1, 1))
+        (q, q_spec), ((k, k_spec), (v, v_spec)) = self._tokens(problem.q, 0), self._keys_and_values()
         dout, dout_spec = ((), None) if cotangent is None else self._tokens(cotangent, 0)
         score, gradient_scale = self._score()
         is_approximate = problem.q.dtype.itemsize == 2
@@ -124,6 +128,7 @@ class Pass:
             dropout=dropout_arrays,
             sinks=_or_absent(problem.sinks),
             overflow=() if flags is None else jnp.broadcast_to(flags, self.batches.result),
+            paged=(),
         )
         call = specs.Call(
             q_spec,
@@ -178,9 +183,8 @@ class Pass:
         varies = x.shape[-3] > 1
         if kind == "entry":
             return x, specs.FunctionArray(kind, varies, self._map(x), matrix=self.matrix(Operand(x)))
-        (queries, keys), tile = self.problem.shape, self.tile
-        # With `pack_gqa`, a tile's spare rows have the index that follows the last query's.
-        extra_rows, extra_columns = tile[0] if self.config.pack_gqa > 1 else -queries % tile[0], -keys % tile[1]
+        keys = self.problem.shape[1]
+        extra_rows, extra_columns = self.extra_rows, -keys % self.tile[1]
         edges = {"row": (0, extra_rows), "column": (0, extra_columns), "distance": (extra_columns, extra_rows)}.get(
             kind, (0, 0)
         )
@@ -202,16 +206,22 @@ class Pass:
         """`shape` is the batch's and the length."""
         wide = math.prod((*shape, *heads, head_dim)) > checks.MAX_EXTENT
         maps = batches.map_to((*shape[:-1], 1, 1)), batches.map_to(heads)
-        widths = chunk_widths(self.problem, head_dim, self.config.widest_chunk, self.for_hopper)
+        widths = self._widths(head_dim)
         return specs.TokenArray(
             shape[-1], math.prod(heads), head_dim, widths, num_parts(self.problem), *maps, wide, self.partial_tile[side]
         )
+
+    def _widths(self, head_dim: int) -> tuple[int, ...]:
+        return chunk_widths(self.problem, head_dim, self.config.widest_chunk, self.for_hopper)
 
     def _map(self, x: Any) -> BatchMap:
         return self.batches.map_to(x.shape[:-2])
 
     def _optional_map(self, x: Any) -> BatchMap | None:
         return None if x is None else self._map(x)
+
+    def _keys_and_values(self) -> list[tuple[Any, specs.TokenArray]]:
+        return [self._tokens(x, 1) for x in (self.problem.k, self.problem.v)]
 
     def _tokens(self, x: jax.Array, side: int) -> tuple[Any, specs.TokenArray]:
         """The kernel argument for an array of queries (side 0) or of keys (side 1), and its description."""
@@ -231,7 +241,7 @@ class Pass:
         return (x, descriptors), dataclasses.replace(spec, tma=self.tile[side])
 
     def _term(self, term: Term, searches_layouts: bool) -> tuple[specs.TermInputs, specs.Term]:
-        stacked = plan_kernels.stacked_bounds(term)
+        stacked = plan_kernels.stacked_bounds(term) if any(x is not None for x in term.bounds) else None
         flags = [None if x is None else x.astype(jnp.int32) for x in (term.row_flags, term.column_flags)]
         layouts = [Operand(None, _with_a_slot(layout)) for layout in term.layouts if searches_layouts]
         ids, shape = term.ids, self.problem.shape
@@ -246,7 +256,7 @@ class Pass:
         if tuple(extents) != shape:
             ids = tuple((_padded(rows.mT, extents[0]), _padded(columns, extents[1])) for rows, columns in ids)
         term_inputs = specs.TermInputs(
-            bounds=stacked,
+            bounds=_or_absent(stacked),
             flags=tuple(map(_or_absent, flags)),
             ids=ids,
             layouts=tuple(x.csr for x in layouts),
@@ -256,7 +266,7 @@ class Pass:
         )
         return term_inputs, specs.Term(
             bounded=tuple(x is not None for x in term.bounds),
-            bounds=self.batches.map_to(stacked.shape[:-3]),
+            bounds=None if stacked is None else self.batches.map_to(stacked.shape[:-3]),
             row_flags=self._optional_map(flags[0]),
             column_flags=self._optional_map(flags[1]),
             ids=tuple((self._map(rows), self._map(columns)) for rows, columns in term.ids),

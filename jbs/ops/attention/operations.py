@@ -31,10 +31,10 @@ class Attention(Operation):
 
     def axes(self, *operands: Operand) -> Axes:
         indices = self.structure.operand_indices(operands)
-        return _axes(self.structure.join(operands), {indices.q: "q", indices.k: "k", indices.v: "v"}, ["out"])
+        return head_axes(self.structure.join(operands), {indices.q: "q", indices.k: "k", indices.v: "v"}, ["out"])
 
     def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
-        return dataclasses.replace(self, structure=Structure.of(_local_heads(self.structure.join(operands), parts))[0])
+        return dataclasses.replace(self, structure=Structure.of(local_heads(self.structure.join(operands), parts))[0])
 
     def forward(self, backend: Backend, *operands: Operand) -> Any:
         problem = _hide_mask_constants(self.structure.join(operands))
@@ -101,11 +101,11 @@ class AttentionGradients(Operation):
     def axes(self, *operands: Operand) -> Axes:
         indices, dout, stats = self.structure.operand_indices(operands)
         roles = {indices.q: "q", indices.k: "k", indices.v: "v", dout: "out", stats.out: "out"}
-        return _axes(self.structure.join(operands)[0], roles, sorted(name for name, _ in self.summed))
+        return head_axes(self.structure.join(operands)[0], roles, sorted(name for name, _ in self.summed))
 
     def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
         problem, *rest = self.structure.join(operands)
-        return dataclasses.replace(self, structure=Structure.of((_local_heads(problem, parts), *rest))[0])
+        return dataclasses.replace(self, structure=Structure.of((local_heads(problem, parts), *rest))[0])
 
     def forward(self, backend: Backend, *operands: Operand) -> dict[str, jax.Array]:
         problem, dout, stats = self.structure.join(operands)
@@ -128,7 +128,7 @@ class AttentionGradients(Operation):
         return self.backward(residuals, None, ())
 
 
-def _axes(problem: Problem, operands: dict[int, str], results: list[str]) -> Axes:
+def head_axes(problem: Problem, operands: dict[int, str], results: list[str]) -> Axes:
     """The axes that devices can divide.
 
     The heads, batch axes -2 and -1, lie inside the last axis of q, k, v and out.
@@ -141,7 +141,7 @@ def _axes(problem: Problem, operands: dict[int, str], results: list[str]) -> Axe
     )
 
 
-def _local_heads(problem: Problem, parts: Mapping[Name, int]) -> Problem:
+def local_heads(problem: Problem, parts: Mapping[Name, int]) -> Problem:
     """The problem with the numbers of heads that one device holds."""
     key_heads, group = divided(problem.heads, parts)
     return dataclasses.replace(problem, heads=(key_heads, group))

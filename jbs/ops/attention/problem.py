@@ -117,6 +117,11 @@ class Problem:
         return padding.any_flag(batch, self.rule.overflow + padding.overflow_flags(*self._bias_layouts))
 
 
+def fold_heads(x: jax.Array) -> jax.Array:
+    """Reshapes `[..., tokens, heads, head_dim]` to a `Problem`'s `[..., 1, 1, tokens, heads * head_dim]`."""
+    return jnp.expand_dims(jax.lax.collapse(x, -2), (-4, -3))
+
+
 @dataclasses.dataclass(frozen=True)
 class Structure:
     """The static part of a pytree whose arrays are passed to an `Operation` as `Operand`s.

@@ -3,6 +3,7 @@
 All batch entries and heads advance together, so the arrays of a step are `[..., K, G, tiles, height, width]`.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -35,25 +36,37 @@ def _tile(problem: Problem, batch: Shape) -> Pair:
     return min([side, *(bm for bm, _ in blocks)]), min([side, *(bn for _, bn in blocks)])
 
 
+def tiles_per_step(problem: Problem, batch: Shape, tile: Pair) -> int:
+    per_tile = math.prod(batch) * max(tile[0], problem.head_dim, problem.head_dim_v) * tile[1]
+    return max(_SCORES_PER_STEP // per_tile, 1)
+
+
 def _main_loop(problem: Problem, batch: Shape, update: Callable[[Step, Any], Any], state: Any) -> Any:
     """Runs `state = update(step, state)` on each chunk of the tiles that the mask's plan lists."""
     tile = _tile(problem, batch)
     extent = min(tile[0], problem.shape[0]), min(tile[1], problem.shape[1])
     visits = plans.build(problem.rule, tile).visits()
-    per_tile = math.prod(batch) * max(extent[0], problem.head_dim, problem.head_dim_v) * extent[1]
-    size = min(max(_SCORES_PER_STEP // per_tile, 1), math.prod(grid_of(problem.shape, tile)))
+    size = min(tiles_per_step(problem, batch, extent), math.prod(grid_of(problem.shape, tile)))
 
     def step(chunk: jax.Array, state: Any) -> Any:
         tile_rows, tiles = visits.chunk(chunk, size)
         corners = tile_rows * tile[0], tiles * tile[1]
-        arrays = (*positions(*corners, extent), problem.rule.visible(*corners, extent))
+        rows, columns = positions(*corners, extent)
+        arrays = rows, columns, problem.rule.visible_at(rows, columns), columns
         return update(Step(*(padding.with_rank(x, problem.q.ndim + 1) for x in arrays)), state)
 
     return jax.lax.fori_loop(jnp.int32(0), visits.chunks(size), step, state)
 
 
-@jax.numpy_rank_promotion("allow")
 def forward(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return online_softmax(problem, functools.partial(_main_loop, problem, problem.batch))
+
+
+@jax.numpy_rank_promotion("allow")
+def online_softmax(
+    problem: Problem, main_loop: Callable[[Callable[[Step, Any], Any], Any], Any], value_scale: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The forward pass, over the tiles that `main_loop(update, state)` visits."""
     batch, length = problem.batch, problem.shape[0]
 
     def update(step: Step, state: Any) -> Any:
@@ -72,9 +85,9 @@ def forward(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
         return xla_scores.add(sums, queries, jnp.concatenate([acc, weights.sum(-1, keepdims=True)], axis=-1)), row_maxes
 
     zeros = panels.accumulator((*batch, length, 1), problem.q)
-    sums, row_max = _main_loop(problem, batch, update, (zeros.repeat(problem.head_dim_v + 1, -1), zeros - jnp.inf))
+    sums, row_max = main_loop(update, (zeros.repeat(problem.head_dim_v + 1, -1), zeros - jnp.inf))
     row_sum = sums[..., -1:]
-    acc = jnp.where(row_sum == 0, 0, sums[..., :-1])
+    acc = jnp.where(row_sum == 0, 0, sums[..., :-1] if value_scale is None else sums[..., :-1] * value_scale)
     if problem.sinks is not None:
         new_max = jnp.maximum(row_max, problem.sinks)
         rescale = _exp_below(row_max, new_max)
@@ -84,7 +97,9 @@ def forward(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def _tokens(problem: Problem, step: Step) -> list[jax.Array]:
-    return [xla_scores.read_tokens(problem, step, name, getattr(problem, name)) for name in "qkv"]
+    q, k = (xla_scores.read_tokens(problem, step, name, getattr(problem, name)) for name in "qk")
+    v = k[..., : problem.head_dim_v] if problem.v is None else xla_scores.read_tokens(problem, step, "v", problem.v)
+    return [q, k, v]
 
 
 def _exp_below(values: jax.Array, row_max: jax.Array) -> jax.Array:

@@ -29,6 +29,7 @@ class Step(NamedTuple):
     rows: jax.Array  # [..., tiles, height, 1]
     columns: jax.Array  # [..., tiles, 1, width]
     visible: jax.Array  # [..., tiles, height, width]
+    slots: jax.Array  # the rows of k and v that hold the columns, which differ from them only in a paged cache
 
 
 def split_heads(x: jax.Array, heads: Pair) -> jax.Array:
@@ -75,7 +76,7 @@ def token_index(problem: Problem, step: Step, name: str, shape: Shape) -> Index:
     """Where a step lies in q, k or v, or in their gradient, of the given shape."""
     if name == "q":
         return rows_of(shape, problem.heads, step.rows[..., 0])
-    return rows_of(shape, (problem.heads[0], 1), step.columns[..., 0, :])
+    return rows_of(shape, (problem.heads[0], 1), step.slots[..., 0, :])
 
 
 def array_index(problem: Problem, step: Step, number: int, shape: Shape, place: jax.Array) -> Index:

@@ -21,35 +21,54 @@ def attention_merge_kernel(
     ROWS: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """Merges the splits of split-KV by weighting each with its share of the softmax.
+    """Merges the splits of split-KV.
 
     `X` describes the output, which has `ROWS` rows of one head each. A program takes `block_m` of them, and `block_n`
     splits at a time.
     """
     rows = tl.program_id(0).to(tl.int64) * CONFIG.block_m + tl.arange(0, CONFIG.block_m)
     statistics = (rows // (X.length * X.heads) * X.heads + rows % X.heads) * X.length + rows // X.heads % X.length
+    partials = outs_ptr, row_maxes_ptr, row_sums_ptr
+    out, row_max, row_sum = merge_splits(partials, rows, statistics, rows < ROWS, ROWS, CONFIG.num_splits, X, CONFIG)
+    dims = tl.arange(0, out.shape[1])[None, :]
+    exists = (rows < ROWS)[:, None] & (dims < X.head_dim)
+    tl.store(out_ptr + rows[:, None] * X.head_dim + dims, out.to(out_ptr.dtype.element_ty), exists)
+    tl.store(row_max_ptr + statistics, row_max, rows < ROWS)
+    tl.store(row_sum_ptr + statistics, row_sum, rows < ROWS)
+
+
+@triton.jit
+def merge_splits(
+    partials: tl.tuple,
+    rows: tl.tensor,
+    statistics: tl.tensor,
+    is_row: tl.tensor,
+    STRIDE: tl.constexpr,
+    num_splits: tl.tensor,
+    X: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> tl.tuple:
+    """Weights each split with its share of the softmax. `partials` points to (out, row_max, row_sum), as returned.
+
+    The first split's outputs are at `rows`, and the rest of it is at `statistics`. Each next one is `STRIDE` rows on.
+    """
     dims = tl.arange(0, triton.next_power_of_2(X.head_dim))
     acc = tl.zeros((CONFIG.block_m, dims.numel), tl.float32)
     row_sum = tl.zeros((CONFIG.block_m,), tl.float32)
     row_max = row_sum - float("inf")
-    for first in range(0, CONFIG.num_splits, CONFIG.block_n):
+    for first in range(0, num_splits, CONFIG.block_n):
         splits = first + tl.arange(0, CONFIG.block_n).to(tl.int64)[:, None]
-        exists = (splits < CONFIG.num_splits) & (rows < ROWS)[None, :]
-        offsets = (splits * ROWS + rows[None, :])[:, :, None] * X.head_dim + dims[None, None, :]
-        outs = tl.load(outs_ptr + offsets, exists[:, :, None] & (dims < X.head_dim)[None, None, :], 0.0)
-        maxes = tl.load(row_maxes_ptr + splits * ROWS + statistics[None, :], exists, float("-inf"))
-        sums = tl.load(row_sums_ptr + splits * ROWS + statistics[None, :], exists, 0.0)
+        exists = (splits < num_splits) & is_row[None, :]
+        offsets = (splits * STRIDE + rows[None, :])[:, :, None] * X.head_dim + dims[None, None, :]
+        outs = tl.load(partials[0] + offsets, exists[:, :, None] & (dims < X.head_dim)[None, None, :], 0.0)
+        maxes = tl.load(partials[1] + splits * STRIDE + statistics[None, :], exists, float("-inf"))
+        sums = tl.load(partials[2] + splits * STRIDE + statistics[None, :], exists, 0.0)
         new_max = tl.maximum(row_max, tl.max(maxes, 0))
         base = tl.where(new_max == float("-inf"), 0.0, new_max)
         weights, rescale = sums * tl.exp(maxes - base[None, :]), tl.exp(row_max - base)
         acc = acc * rescale[:, None] + tl.sum(outs * weights[:, :, None], 0)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 0)
-    out = (acc / tl.where(row_sum == 0.0, 1.0, row_sum)[:, None]).to(out_ptr.dtype.element_ty)
-    tl.store(
-        out_ptr + rows[:, None] * X.head_dim + dims[None, :], out, (rows < ROWS)[:, None] & (dims < X.head_dim)[None, :]
-    )
-    tl.store(row_max_ptr + statistics, row_max, rows < ROWS)
-    tl.store(row_sum_ptr + statistics, row_sum, rows < ROWS)
+    return acc / tl.where(row_sum == 0.0, 1.0, row_sum)[:, None], row_max, row_sum
 
 
 @triton.jit

@@ -10,16 +10,18 @@ their `row_max` and `row_sum`.
 import triton
 import triton.language as tl
 
+from jbs_kernels.attention import float8, work_items
 from jbs_kernels.attention.main_loop import LARGE_SCORE, TileRow, has_nan, main_loop, tile_row_of
 from jbs_kernels.attention.mask import visible
+from jbs_kernels.attention.paged_kv import load_cached, rows_of_keys
 from jbs_kernels.attention.scores import apply_dropout, read_arrays, scaled, score_function
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import (
     TileCoords,
     accumulate,
+    chunk_dims,
     dot_tokens,
     gather_tokens,
-    load_tokens,
     matrix_of,
     store_chunk,
     store_per_query,
@@ -54,23 +56,57 @@ def forward_tile_row(
     CONFIG: tl.constexpr,
     SAFE: tl.constexpr,
 ) -> None:
-    """Computes one tile row into `results`, which points to (out, row_max, row_sum). `SAFE` skips the fast loop."""
-    coords = tile_coords(tile_row.batch_head, tile_row.start, tile_row.start * 0, CALL, CONFIG)
+    """Computes one tile row. `SAFE` skips the fast loop.
+
+    `results` points to (out, row_max, row_sum) or, for a paged cache, to (out, lse, partial results).
+    """
+    item = work_items.work_item(inputs, tile_row.start, CALL)
+    tile = tile_coords(tile_row.batch_head, tile_row.start, tile_row.start * 0, CALL, CONFIG)
+    coords = work_items.in_sequence(tile, item, CALL)
     q = gather_tokens(inputs.q, CALL.q, coords.batch_heads, coords.rows)
+    if CALL.paging is not None and CALL.paging.float8 is not None and tl.bfloat16 == q[0].dtype:
+        resident = (item,) + float8.as_float16(q)
+    else:
+        resident = item, q
     zeros = tl.zeros((CONFIG.block_m,), tl.float32)
     initial = (zero_chunks(CONFIG.block_m, CALL.v), zeros - float("inf"), zeros)
-    state = main_loop(_step, initial, (q,), inputs, tile_row, CALL, CONFIG, SAFE, SAFE)
+    state = main_loop(_step, initial, resident, inputs, tile_row, CALL, CONFIG, SAFE, SAFE)
     if CALL.folds_scale and not SAFE:
         state = from_base_2(state)
     if CALL.needs_nan_retry and not SAFE:
         if has_nan(state[0] + (state[2][:, None],)):
-            state = main_loop(_step, initial, (q,), inputs, tile_row, CALL, CONFIG, True, True)
-    batch_heads = tile_row.split * CALL.num_batch_heads + coords.batch_heads
+            state = main_loop(_step, initial, resident, inputs, tile_row, CALL, CONFIG, True, True)
+    if CALL.paging is None:
+        _store_split(state, inputs, coords, tile_row.split, results, CALL)
+    else:
+        _store_item(state, inputs, tile, item, results, CALL)
+
+
+@triton.jit
+def _store_split(
+    state: tl.tuple, inputs: Inputs, coords: TileCoords, split: tl.tensor, results: tl.tuple, CALL: tl.constexpr
+) -> None:
+    batch_heads = split * CALL.num_batch_heads + coords.batch_heads
     for chunk in tl.static_range(len(state[0])):
-        out, row_max, row_sum = finalize_softmax((state[0][chunk],) + state[1:], inputs, coords, tile_row.split, CALL)
+        out, row_max, row_sum = finalize_softmax((state[0][chunk],) + state[1:], inputs, coords, split, (), CALL)
         store_chunk(results[0], CALL.results[0], chunk, batch_heads, coords.rows, out)
     store_per_query(results[1], batch_heads, coords.rows, row_max, CALL)
     store_per_query(results[2], batch_heads, coords.rows, row_sum, CALL)
+
+
+@triton.jit
+def _store_item(
+    state: tl.tuple, inputs: Inputs, tile: TileCoords, item: work_items.WorkItem, results: tl.tuple, CALL: tl.constexpr
+) -> None:
+    coords = work_items.in_sequence(tile, item, CALL)
+    acc = float8.interleaved(state[0]) if CALL.v.in_pairs else state[0]
+    for chunk in tl.static_range(len(acc)):
+        out, row_max, row_sum = finalize_softmax((acc[chunk],) + state[1:], inputs, coords, 0, item, CALL)
+        if work_items.is_split(item, CALL):
+            work_items.store_partial(results[2], tile, chunk_dims(CALL.v, chunk), item, out, CALL)
+        else:
+            store_chunk(results[0], CALL.results[0], chunk, coords.batch_heads, coords.rows, out)
+    work_items.store_statistics(results, tile, item, row_max, row_sum, CALL)
 
 
 @triton.jit
@@ -82,15 +118,19 @@ def from_base_2(state: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def finalize_softmax(
-    state: tl.tuple, inputs: Inputs, coords: TileCoords, split: tl.tensor, CALL: tl.constexpr
+    state: tl.tuple, inputs: Inputs, coords: TileCoords, split: tl.tensor, item: tl.tuple, CALL: tl.constexpr
 ) -> tl.tuple:
     """The epilogue: adds the sinks to the denominator and normalises one chunk. Returns (out, row_max, row_sum).
 
-    Only the first split counts the sinks. A query that saw no key gives 0.
+    Only the first split counts the sinks, and a work item knows its own. A query that saw no key gives 0, and
+    one of a bad sequence gives NaN.
     """
     acc, row_max, row_sum = state[0], state[1][:, None], state[2][:, None]
     is_empty = row_sum == 0.0
-    out_scale = CALL.dropout_scale
+    out_scale, if_empty = CALL.dropout_scale, 0.0
+    if CALL.paging is not None:
+        split, if_empty = item.split, tl.where(item.is_bad != 0, float("nan"), 0.0)
+        out_scale = work_items.value_scale(inputs, coords, CALL) + if_empty
     if CALL.sinks is not None:
         sinks = tl.where(split == 0, tl.load(matrix_of(inputs.sinks, CALL.sinks, coords.batch_heads, 1)), float("-inf"))
         new_max = tl.maximum(row_max, sinks)
@@ -98,7 +138,7 @@ def finalize_softmax(
         out_scale *= rescale
         row_sum = row_sum * rescale + tl.exp(sinks - _zero_if_empty(new_max))
         row_max = new_max
-    out = tl.where(is_empty, 0.0, acc * (out_scale / row_sum))
+    out = tl.where(is_empty, if_empty, acc * (out_scale / row_sum))
     if CALL.may_overflow:
         out = nan_if_overflowed(out, inputs.overflow, coords.batch_head)
     return out, row_max, row_sum
@@ -147,11 +187,17 @@ def _step(
     CALL: tl.constexpr,
     SAFE: tl.constexpr,
 ) -> tl.tuple:
-    """Adds one tile of keys and values to the state. `resident` is `(q,)`."""
+    """Adds one tile of keys and values to the state.
+
+    `resident` is the work item, the queries, and any factor that `float8.as_float16` took out of them.
+    """
     acc, row_max, row_sum = state
     FOLDS: tl.constexpr = CALL.folds_scale and not SAFE
-    k = load_tokens(inputs.k, CALL.k, coords.batch_head, coords.kv_start, coords.columns.numel)
-    products = dot_tokens(resident[0], k, CALL)
+    item, q = resident[:2]
+    coords = work_items.in_sequence(coords, item, CALL)
+    rows = rows_of_keys(inputs, item, coords, CALL)
+    k = load_cached(inputs.k, CALL.k, rows, coords, q[0].dtype, CALL)
+    products = dot_tokens(q, k, CALL) * resident[2] if len(resident) > 2 else dot_tokens(q, k, CALL)
     scores = score_function(products, read_arrays(CALL.score, inputs.score, coords), coords, CALL)[0]
     if not FOLDS:
         scores = scaled(scores, CALL)
@@ -160,7 +206,7 @@ def _step(
     row_max, rescale = raise_max(tl.max(scores, 1), row_max, CALL, FOLDS)
     weights = weights_below(row_max, scores, CALL, FOLDS)
     row_sum = row_sum * rescale + tl.sum(weights, 1)
-    v = load_tokens(inputs.v, CALL.v, coords.batch_head, coords.kv_start, coords.columns.numel)
+    v = k[: len(acc)] if CALL.shares_latent else load_cached(inputs.v, CALL.v, rows, coords, q[0].dtype, CALL)
     kept = apply_dropout(weights, inputs, coords, CALL)
     acc = [chunk * rescale[:, None] for chunk in acc]
     return accumulate(acc, kept, v, scores != float("-inf"), CALL, SAFE), row_max, row_sum

@@ -65,11 +65,16 @@ def load_chunks(
 
 
 @gluon.jit
+def tokens_of(start: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return start + gl.arange(0, WGMMA_M, gl.SliceLayout(1, LAYOUT))[:, None]
+
+
+@gluon.jit
 def _pointers(
     array_ptr: gl.tensor, X: gl.constexpr, place: gl.tuple, CHUNK: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.tuple:
     """Pointers to a chunk's entries, and which are in bounds. The columns are added last, so they take no registers."""
-    tokens = place[1] + gl.arange(0, WGMMA_M, gl.SliceLayout(1, LAYOUT))[:, None]
+    tokens = tokens_of(place[1], LAYOUT)
     first, dims = _first_column(X, CHUNK, place[2]), gl.arange(0, X.widths[CHUNK], gl.SliceLayout(0, LAYOUT))[None, :]
     offsets, exists = tile_offsets(X, place[0], tokens, first + 0 * tokens)
     if X.head_dim < X.padded_dim:
@@ -151,9 +156,15 @@ def _sector_layout(columns: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def store_chunks(
-    values: gl.tuple, result: gl.tuple, staging: gl.tuple, X: gl.constexpr, place: gl.tuple, CONFIG: gl.constexpr
+    values: gl.tuple,
+    result: gl.tuple,
+    staging: gl.tuple,
+    X: gl.constexpr,
+    place: gl.tuple,
+    CONFIG: gl.constexpr,
+    end: gl.tensor = None,
 ) -> None:
-    """Stores a tile's first chunks. With `stores_directly`, `result` is a pointer.
+    """Stores a tile's first chunks. With `stores_directly`, `result` is a pointer, and the tokens may `end` early.
 
     Otherwise it is a TMA descriptor as wide as the first chunk, and `staging` has such a tile for each chunk, which
     is in use until `tma.store_wait`. A narrower chunk ends the head, so TMA drops the columns past it.
@@ -162,6 +173,8 @@ def store_chunks(
         for chunk in gl.static_range(len(values)):
             rounded = gl.convert_layout(values[chunk].to(result.dtype.element_ty), _sector_layout(X.widths[chunk]))
             pointers, exists = _pointers(result, X, place, chunk, rounded.type.layout)
+            if end is not None:
+                exists &= tokens_of(place[1], rounded.type.layout) < end
             gl.store(pointers, rounded, mask=exists)
     else:
         for chunk in gl.static_range(len(values)):

@@ -14,15 +14,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from jbs_kernels.attention import hopper_chunks as chunks
-from jbs_kernels.attention.forward import finalize_softmax, from_base_2, raise_max, weights_below
-from jbs_kernels.attention.hopper_mask import (
-    apply_mask,
-    drop,
-    function_values,
-    report_nan,
-    step_coords,
-    warpgroup_coords,
-)
+from jbs_kernels.attention.forward import raise_max, weights_below
+from jbs_kernels.attention.hopper_epilogue import store_results, thread_sums
+from jbs_kernels.attention.hopper_latent import hand_over, new_handoff, sum_second_half
+from jbs_kernels.attention.hopper_mask import apply_mask, drop, function_values, step_coords
 from jbs_kernels.attention.hopper_producer import (
     Pipelines,
     Step,
@@ -36,7 +31,8 @@ from jbs_kernels.attention.hopper_producer import (
 )
 from jbs_kernels.attention.scores import score_function
 from jbs_kernels.attention.specs import Inputs
-from jbs_kernels.attention.tiles import TileCoords, store_per_query
+from jbs_kernels.attention.tiles import TileCoords
+from jbs_kernels.attention.work_items import in_sequence, packed_rows, work_item
 from jbs_kernels.common.constants import LOG2_E
 from jbs_kernels.hopper import pipeline, wgmma
 from jbs_kernels.hopper.wgmma import WGMMA_M
@@ -67,8 +63,38 @@ def hopper_attention_kernel(
     staging = (
         () if CONFIG.stores_directly else chunks.new_chunks(CONFIG.num_consumers, [results[0] for _ in streamed[1]])
     )
-    outputs = counters_ptr, results[0], staging, row_max_ptr, row_sum_ptr
+    outputs = counters_ptr, (results[0], row_max_ptr, row_sum_ptr), staging
     run_warps(_consumer, raw_inputs, resident, streamed, counters_ptr, outputs, CALL, CONFIG)
+
+
+@gluon.jit
+def hopper_paged_attention_kernel(
+    raw_inputs: gl.tuple,
+    resident: gl.tuple,
+    streamed: gl.tuple,
+    counters_ptr: gl.tensor,
+    results: gl.tuple,
+    CALL: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
+    """The same for the work items of a paged cache. `results` points to (out, lse, partial results)."""
+    outputs = counters_ptr, results, (), new_handoff(CONFIG) if CALL.shares_latent else ()
+    run_warps(_paged_consumer, raw_inputs, resident, streamed, counters_ptr, outputs, CALL, CONFIG)
+
+
+@gluon.jit
+def _paged_consumer(
+    pipes: Pipelines,
+    inputs: Inputs,
+    outputs: gl.tuple,
+    WARPGROUP: gl.constexpr,
+    CALL: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
+    if CALL.shares_latent and WARPGROUP == 1:
+        sum_second_half(pipes, inputs, outputs, outputs[3], CALL, CONFIG)
+    else:
+        _consumer(pipes, inputs, outputs, WARPGROUP, CALL, CONFIG)
 
 
 @gluon.jit
@@ -89,7 +115,7 @@ def _consumer(
     weights = wgmma.pack_operand(
         wgmma.as_operand(wgmma.new_accumulator(CONFIG.block_n), pipes.streamed_tiles[1][0].index(0))
     )
-    no_sums = _thread_sums(wgmma.new_accumulator(CONFIG.block_n))
+    no_sums = thread_sums(wgmma.new_accumulator(CONFIG.block_n))
     acc, row_max, row_sum = chunks.zero_sums(pipes.streamed_tiles[1]), zeros, no_sums
     count, rows_done = 0, 0
     previous = WorkTile(rows_done, rows_done, rows_done, rows_done)
@@ -104,13 +130,15 @@ def _consumer(
         )
         if len(held) == len(CALL.q.widths):
             pipeline.consumer_release(pipes.resident, slot)
-        operands = held, slot, pipes, inputs, work
-        state = acc, weights, zeros - float("inf"), no_sums
+        if CALL.paging is not None:
+            held = [_without_other_sequences(q, inputs, work, CALL) for q in held]
+        operands = held, slot, pipes, inputs, work, outputs[3:]
+        state = acc, weights, row_max, row_sum
         acc, weights, _, first_max, first_sum = _step(
             state, operands, count, work.work_index >= 0, rows_done > 0, True, WARPGROUP, CALL, CONFIG
         )
         if rows_done > 0:
-            _store((acc, row_max, row_sum), inputs, previous, outputs, WARPGROUP, CALL, CONFIG)
+            store_results((acc, row_max, row_sum), inputs, previous, outputs, WARPGROUP, CALL, CONFIG)
         acc, row_max, row_sum = chunks.zero_sums(pipes.streamed_tiles[1]), first_max, first_sum
         for step in range(count + 1, count + work.steps):
             acc, weights, rescale, row_max, row_sum = _step(
@@ -123,6 +151,14 @@ def _consumer(
         rows_done += 1
         previous = work
     tma.store_wait(0)
+
+
+@gluon.jit
+def _without_other_sequences(q: gl.tensor, inputs: Inputs, work: WorkTile, CALL: gl.constexpr) -> gl.tensor:
+    """Zeroes the rows after a work item's end. They could make their warp raise `row_max`, and so change its bits."""
+    item, words = work_item(inputs, work.start, CALL), wgmma.pack_operand(q)
+    is_own = chunks.tokens_of(packed_rows(work.start, item, CALL), words.type.layout) < item.end
+    return gl.convert_layout(wgmma.unpack(gl.where(is_own, words, 0), q.dtype), q.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -143,13 +179,18 @@ def _step(
     them issue their WGMMAs in turn.
     """
     acc, weights, row_max, row_sum = state
-    held, slot, pipes, inputs, work = operands
+    held, slot, pipes, inputs, work, handoffs = operands
     q = chunks.with_held(held, resident_tile(pipes, 0, for_one_step(slot), WARPGROUP, CONFIG), CONFIG)
     k_slot = pipeline.consumer_wait(pipes.streamed, count, has_keys)
     step = read_step(pipes, k_slot, CONFIG)
     if CONFIG.block_m > WGMMA_M:
         pipeline.ping_pong_wait(WARPGROUP)
     scores = chunks.issue_products(q, chunks.slot_of(pipes.streamed_tiles[0], k_slot), CALL.k)
+    if CALL.shares_latent:
+        if has_values:
+            hand_over(handoffs[0], count - 1, (weights, row_max, row_sum))
+    if IS_FIRST:
+        row_max, row_sum = gl.full_like(row_max, float("-inf")), gl.full_like(row_sum, 0.0)
     v_slot = pipeline.consumer_wait(pipes.streamed_v, count - 1, has_values)
     v = chunks.slot_of(pipes.streamed_tiles[1], v_slot)
     acc = chunks.issue_accumulate(acc, wgmma.unpack(weights, v[0].dtype), v, CALL.v)
@@ -160,9 +201,11 @@ def _step(
     coords = step_coords(
         work, Step(step.batch_head, gl.where(work.steps > 0, step.n_start, 0), step.is_masked), CONFIG.block_n, CALL
     )
+    coords = in_sequence(coords, work_item(inputs, work.start, CALL), CALL)
     of_score, of_dropout = function_values(pipes, k_slot, inputs, work, coords, CALL)
     scores = warpgroup_mma_wait(len(v), (scores,))
-    pipeline.consumer_release(pipes.streamed, k_slot)
+    if not CALL.shares_latent:
+        pipeline.consumer_release(pipes.streamed, k_slot)
     step = Step(step.batch_head, step.n_start, step.is_masked & has_keys)
     # Under a soft cap no weight can overflow. The function and the weights then share a basic block, and so overlap.
     if CALL.is_capped and not IS_FIRST and not step.is_masked:
@@ -227,48 +270,5 @@ def _weights(
 ) -> gl.tuple:
     """Returns the weights that dropout keeps, and `row_sum` with all the weights added."""
     probs = weights_below(row_max, scores, CALL, True)
-    row_sum += _thread_sums(probs)
+    row_sum += thread_sums(probs)
     return drop(probs, of_dropout, coords, CALL), row_sum
-
-
-@gluon.jit
-def _thread_sums(probs: gl.tensor) -> gl.tensor:
-    """`[64, 4]` sums, one for each of the four threads that hold a row, which take no shuffles."""
-    return gl.sum(gl.sum(probs.reshape(WGMMA_M, probs.shape[1] // 8, 4, 2), 3), 1)
-
-
-@gluon.jit
-def _store(
-    state: gl.tuple,
-    inputs: Inputs,
-    work: WorkTile,
-    outputs: gl.tuple,
-    WARPGROUP: gl.constexpr,
-    CALL: gl.constexpr,
-    CONFIG: gl.constexpr,
-) -> None:
-    """The epilogue of a tile row: normalises `acc`, stores it, and reports any NaN."""
-    counters_ptr, out, staging, row_max_ptr, row_sum_ptr = outputs
-    acc, part = state[0], part_of(work.work_index, CONFIG)
-    statistics = gl.where(work.steps > 0, state[1], float("-inf")), gl.where(work.steps > 0, gl.sum(state[2], 1), 0.0)
-    values: gl.tuple = ()
-    for chunk in gl.static_range(len(acc)):
-        coords = warpgroup_coords(work, work.matrix, 0, acc[chunk].shape[1], CALL)
-        in_base_2 = (
-            acc[chunk],
-            wgmma.per_row_like(statistics[0], acc[chunk]),
-            wgmma.per_row_like(statistics[1], acc[chunk]),
-        )
-        normalised, row_max, row_sum = finalize_softmax(from_base_2(in_base_2), inputs, coords, 0, CALL)
-        values = values + (normalised,)
-    if not CONFIG.stores_directly:
-        tma.store_wait(0)
-    chunks.store_chunks(
-        values, out, chunks.slot_of(staging, WARPGROUP), CALL.results[0], (work.matrix, work.start, part), CONFIG
-    )
-    if part == 0:
-        # `gl.max` drops the axis of size 1. With it, a thread would store each value once for every column it holds.
-        rows = gl.max(coords.rows, 1)
-        store_per_query(row_max_ptr, work.matrix, rows, gl.max(row_max, 1), CALL)
-        store_per_query(row_sum_ptr, work.matrix, rows, gl.max(row_sum, 1), CALL)
-    report_nan(values, counters_ptr, work, CONFIG)

@@ -8,6 +8,7 @@ from jbs_kernels.attention.mask import CELL, visible
 from jbs_kernels.attention.scores import read_arrays, run
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import TileCoords
+from jbs_kernels.attention.work_items import in_sequence, work_item
 from jbs_kernels.hopper.wgmma import WGMMA_M, accumulator_layout, per_row_like
 
 
@@ -66,7 +67,8 @@ def apply_mask(scores: gl.tensor, inputs: Inputs, work: WorkTile, step: Step, CA
     """Sets the scores that the mask hides to -inf, if the producer warp marked this step as needing it."""
     if CALL.schedule.masked_spans > 0:
         if step.is_masked:
-            is_visible = visible(inputs, step_coords(work, step, scores.shape[1], CALL), CALL, _bitmap_bits)
+            tile, item = step_coords(work, step, scores.shape[1], CALL), work_item(inputs, work.start, CALL)
+            is_visible = visible(inputs, in_sequence(tile, item, CALL), CALL, _bitmap_bits)
             scores = select(is_visible, scores, float("-inf"))
     return scores
 
@@ -105,11 +107,15 @@ def drop(values: gl.tensor, of_dropout: gl.tuple, coords: TileCoords, CALL: gl.c
 
 
 @gluon.jit
-def report_nan(acc: gl.tuple, counters_ptr: gl.tensor, work: WorkTile, CONFIG: gl.constexpr) -> None:
-    """Flags the tile row for `jbs_kernels.attention.nan_retry` if a chunk of `acc` has NaN."""
+def report_nan(
+    acc: gl.tuple, counters_ptr: gl.tensor, work: WorkTile, CONFIG: gl.constexpr, is_row: gl.tensor = None
+) -> None:
+    """Flags the tile row for `jbs_kernels.attention.nan_retry` if a chunk of `acc` has NaN, in a row that counts."""
     checksum = gl.sum(acc[0], 1)
     for chunk in gl.static_range(1, len(acc)):
         checksum += per_row_like(gl.sum(acc[chunk], 1), acc[0])
+    if is_row is not None:
+        checksum = gl.where(per_row_like(is_row, acc[0]), checksum, 0.0)
     flags_ptr = counters_ptr + gl.zeros(checksum.shape, gl.int32, checksum.type.layout)
     gl.store(flags_ptr + 1, 1, mask=checksum != checksum)
     gl.store(flags_ptr + 2 + work.work_index // CONFIG.num_slices, 1, mask=checksum != checksum)

@@ -16,10 +16,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jbs_kernels.attention.hopper_chunks import chunk_bytes, load_chunks, new_chunks, slot_of
+from jbs_kernels.attention.hopper_paged_kv import load_pages, look_up_pages, new_paged_chunks
 from jbs_kernels.attention.hopper_prefetch import prefetch_mask
 from jbs_kernels.attention.main_loop import loop_range_of, tile_at, tile_row_of
-from jbs_kernels.attention.specs import Inputs
+from jbs_kernels.attention.specs import Inputs, PagedInputs
 from jbs_kernels.attention.tiles import matrix_of
+from jbs_kernels.attention.work_items import packed_rows, work_item
 from jbs_kernels.common.access import batch_index
 from jbs_kernels.hopper import pipeline
 from jbs_kernels.hopper.wgmma import WGMMA_M, new_tiles
@@ -52,7 +54,7 @@ class Pipelines(NamedTuple):
     resident: pipeline.Pipeline
     resident_tiles: gl.tuple  # for each chunk of each resident array, a tile for each slot and each 64 rows
     streamed: pipeline.Pipeline
-    streamed_v: gl.tuple  # a pipeline only in the forward pass, which holds v one step longer than k
+    streamed_v: gl.tuple  # a pipeline only in the forward pass, which holds v a step longer than k
     streamed_tiles: gl.tuple  # the chunks of (k, v), or of (q, dout) and then rows of lse and delta; any staged bias
     step_info: gl.shared_memory_descriptor  # the `Step` of each slot of `streamed`, as two integers
 
@@ -64,7 +66,12 @@ def new_pipelines(resident: gl.tuple, streamed: gl.tuple, CALL: gl.constexpr, CO
     ROW_GROUPS: gl.constexpr = CONFIG.block_m // WGMMA_M
     WRITERS: gl.constexpr = min(CONFIG.num_writers, 1)  # that read each step
     resident_tiles = [new_chunks(CONFIG.num_resident_stages * ROW_GROUPS, array) for array in resident]
-    streamed_tiles: gl.tuple = new_chunks(CONFIG.num_stages, streamed[0]), new_chunks(CONFIG.num_stages, streamed[1])
+    if CALL.paging is None:
+        first, second = new_chunks(CONFIG.num_stages, streamed[0]), new_chunks(CONFIG.num_stages, streamed[1])
+    else:
+        first = new_paged_chunks(streamed[0], CALL.k, CONFIG)
+        second = first[:1] if CALL.shares_latent else new_paged_chunks(streamed[1], CALL.v, CONFIG)
+    streamed_tiles: gl.tuple = first, second
     if CALL.schedule.kv_major:
         ROWS: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)
         streamed_tiles = streamed_tiles + (
@@ -72,12 +79,19 @@ def new_pipelines(resident: gl.tuple, streamed: gl.tuple, CALL: gl.constexpr, CO
         )
     if CALL.staged is not None:
         streamed_tiles = streamed_tiles + (new_tiles(CONFIG.num_stages * ROW_GROUPS, streamed[len(streamed) - 1]),)
+    work_tiles = pipeline.new_mailbox(4, CONSUMERS + CALL.num_producers + CONFIG.num_writers)
+    of_resident = pipeline.new_pipeline(CONFIG.num_resident_stages, 1 if CALL.shares_latent else CONSUMERS)
+    of_streamed = pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS + WRITERS)
+    if CALL.shares_latent:
+        of_values = of_streamed
+    else:
+        of_values = pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS) if CALL.dout is None else ()
     return Pipelines(
-        pipeline.new_mailbox(4, CONSUMERS + 1 + CONFIG.num_writers),
-        pipeline.new_pipeline(CONFIG.num_resident_stages, CONSUMERS),
+        work_tiles,
+        of_resident,
         resident_tiles,
-        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS + WRITERS),
-        pipeline.new_pipeline(CONFIG.num_stages, CONSUMERS) if CALL.dout is None else (),
+        of_streamed,
+        of_values,
         streamed_tiles,
         pipeline.new_scalars(2 * CONFIG.num_stages),
     )
@@ -113,6 +127,18 @@ def run_warps(
             ],
             [4, 1, 1, 1, 1],
             [240, 24, 24, 24, 24],
+        )
+    elif CALL.num_producers > 1:
+        gl.warp_specialize(
+            [
+                (_call_consumer, (CONSUMER, pipes, inputs, outputs, 0, CALL, CONFIG)),
+                (_call_consumer, (CONSUMER, pipes, inputs, outputs, 1, CALL, CONFIG)),
+                (_producer_warp, (pipes, inputs, streamed, CALL, CONFIG)),
+                (_scheduler_warp, (pipes, inputs, resident, counters_ptr, CALL, CONFIG)),
+                (_producer_warp, (pipes, inputs, streamed, CALL, CONFIG, 1)),
+            ],
+            [4, 1, 1, 1],
+            [240, 24, 24, 24],
         )
     elif CONFIG.num_consumers > 1:
         gl.warp_specialize(
@@ -207,7 +233,8 @@ def _scheduler_warp(
     if CONFIG.is_ordered:  # A work tile waits for earlier ones, so none may belong to a program that has not started.
         UNCLAIMED = gl.num_programs(0)
         work_index = pipeline.next_work_index(counters_ptr) - UNCLAIMED
-    while work_index < SCHED.matrices * SCHED.tile_rows * CONFIG.num_slices:
+    tile_rows = SCHED.tile_rows if CALL.paging is None else gl.load(PagedInputs(*inputs.paged).counts)
+    while work_index < SCHED.matrices * CONFIG.num_slices * tile_rows:
         tile_row = tile_row_of(work_index // CONFIG.num_slices, inputs, CALL, CONFIG)
         steps = 0
         for summand in range(SCHED.num_summed // SCHED.loop_heads):
@@ -215,10 +242,14 @@ def _scheduler_warp(
                 loop_range_of(inputs, tile_row.batch_head + summand, tile_row.index, 0, SCHED, CONFIG)[2], 0
             )
         pipeline.post(pipes.work_tiles, (work_index, tile_row.matrix, tile_row.start, steps))
+        start = tile_row.start
+        if CALL.paging is not None:
+            start = packed_rows(start, work_item(inputs, start, CALL), CALL)
+            prefetch_mask(inputs, tile_row.batch_head, (start // CALL.paging.work.pack_gqa, 0), CALL)
         slot = pipeline.producer_acquire(pipes.resident, count)
         barrier = pipeline.producer_expect(pipes.resident, slot, BYTES)
         for group in gl.static_range(ROW_GROUPS):
-            place = tile_row.batch_head, tile_row.start + group * WGMMA_M, part_of(work_index, CONFIG)
+            place = tile_row.batch_head, start + group * WGMMA_M, part_of(work_index, CONFIG)
             for index in gl.static_range(len(resident)):
                 tile = resident_tile(pipes, index, slot, group, CONFIG)
                 load_chunks(resident[index], CALL.resident[index], place, barrier, tile, SKIPPED)
@@ -230,15 +261,23 @@ def _scheduler_warp(
 
 @gluon.jit
 def _producer_warp(
-    pipes: Pipelines, inputs: Inputs, streamed: gl.tuple, CALL: gl.constexpr, CONFIG: gl.constexpr
+    pipes: Pipelines,
+    inputs: Inputs,
+    streamed: gl.tuple,
+    CALL: gl.constexpr,
+    CONFIG: gl.constexpr,
+    POOL: gl.constexpr = 0,
 ) -> None:
-    """Follows the plan of each announced tile row, and loads its streamed tiles through TMA."""
+    """Follows the plan of each announced tile row, and loads its streamed tiles through TMA.
+
+    Small pages take so many loads that each `POOL` of a paged cache has a warp of its own.
+    """
     SCHED: gl.constexpr = CALL.schedule
     MIN_STEPS: gl.constexpr = 1 if CALL.dout is None else 0  # The forward pass takes a step even in an empty tile row.
     count, rows_done = 0, 0
     work = WorkTile(*pipeline.collect(pipes.work_tiles, rows_done))
     while work.work_index >= 0:
-        steps_left = work.steps
+        steps_left, item = work.steps, work_item(inputs, work.start, CALL)
         pipeline.consumer_release(pipes.work_tiles.pipeline, 0, steps_left <= LOOKAHEAD_STEPS)
         for summand in range(SCHED.num_summed // SCHED.loop_heads):
             first_head = work.matrix * SCHED.num_summed + summand
@@ -254,10 +293,14 @@ def _producer_warp(
                     is_masked = (position < masked_end) | (position >= spans[SCHED.num_spans - 1][0])
                 step = Step(first_head + i % SCHED.loop_heads, tile * CONFIG.block_n, is_masked)
                 tile = tile_at(inputs, spans, first_head, (i + 1) // SCHED.loop_heads, SCHED)
-                if is_masked:
-                    corner = (step.n_start, work.start) if SCHED.kv_major else (work.start, step.n_start)
-                    prefetch_mask(inputs, step.batch_head, corner, CALL)
-                _load_stage(pipes, streamed, count, step, work, CALL, CONFIG)
+                if CALL.paging is None:
+                    if is_masked:
+                        corner = (step.n_start, work.start) if SCHED.kv_major else (work.start, step.n_start)
+                        prefetch_mask(inputs, step.batch_head, corner, CALL)
+                    _load_stage(pipes, streamed, count, step, work, CALL, CONFIG)
+                else:
+                    pages = look_up_pages(inputs, item, step.n_start, CALL, CONFIG)
+                    _load_paged_stage(pipes, streamed, count, step, pages, POOL, CALL, CONFIG)
                 count += 1
                 steps_left -= 1
                 pipeline.consumer_release(pipes.work_tiles.pipeline, 0, steps_left == LOOKAHEAD_STEPS)
@@ -268,6 +311,35 @@ def _producer_warp(
 @gluon.jit
 def row_ranges_of(inputs: Inputs, batch_head: gl.tensor, CALL: gl.constexpr) -> gl.tensor:
     return matrix_of(inputs.row_ranges, CALL.schedule.span_table, batch_head, 3 * CALL.schedule.tile_rows)
+
+
+@gluon.jit
+def _announce(pipes: Pipelines, count: gl.tensor, step: Step) -> gl.tensor:
+    """Acquires the next slot of the streamed pipeline, writes its `Step`, and returns it."""
+    slot = pipeline.producer_acquire(pipes.streamed, count)
+    pipeline.write_scalar(pipes.step_info, 2 * slot, step.n_start + step.is_masked)
+    pipeline.write_scalar(pipes.step_info, 2 * slot + 1, step.batch_head)
+    return slot
+
+
+@gluon.jit
+def _load_paged_stage(
+    pipes: Pipelines,
+    pools: gl.tuple,
+    count: gl.tensor,
+    step: Step,
+    pages: gl.tensor,
+    POOL: gl.constexpr,
+    CALL: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
+    """Fills the next slot with a tile of keys and its `Step` or, for pool 1, with a tile of values."""
+    X: gl.constexpr = CALL.streamed[POOL]
+    slot = pipeline.producer_acquire(pipes.streamed_v, count) if POOL else _announce(pipes, count, step)
+    barrier = pipeline.producer_expect(
+        pipes.streamed_v if POOL else pipes.streamed, slot, 2 * CONFIG.block_n * X.padded_dim
+    )
+    load_pages(pools[POOL], X, step, pages, barrier, slot_of(pipes.streamed_tiles[POOL], slot), CALL)
 
 
 @gluon.jit
@@ -291,9 +363,7 @@ def _load_stage(
     ROW_GROUPS: gl.constexpr = CONFIG.block_m // WGMMA_M
     LAST: gl.constexpr = len(streamed) - 1
     BIAS_BYTES: gl.constexpr = 0 if CALL.staged is None else ROW_GROUPS * streamed[LAST].block_type.nbytes
-    slot = pipeline.producer_acquire(pipes.streamed, count)
-    pipeline.write_scalar(pipes.step_info, 2 * slot, step.n_start + step.is_masked)
-    pipeline.write_scalar(pipes.step_info, 2 * slot + 1, step.batch_head)
+    slot = _announce(pipes, count, step)
     barrier = pipeline.producer_expect(
         pipes.streamed, slot, FIRST_BYTES + BIAS_BYTES + (0 if CALL.dout is None else SECOND_BYTES + STATISTICS_BYTES)
     )

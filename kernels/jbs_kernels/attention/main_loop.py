@@ -40,7 +40,8 @@ def tile_row_of(program: tl.tensor, inputs: Inputs, CALL: tl.constexpr, CONFIG: 
     """Maps a program id, or a persistent kernel's work index, to its tile row.
 
     Consecutive programs work on one swizzle group of matrices, so that the group's streamed tokens stay in L2. The
-    longest tile rows go first: by `row_order` if there is one, and otherwise as if the mask were causal.
+    longest tile rows go first: by `row_order` if there is one, and otherwise as if the mask were causal. A paged
+    cache's work items are in that order already.
     """
     PER_MATRIX: tl.constexpr = CALL.schedule.tile_rows * CONFIG.num_splits
     LAST: tl.constexpr = max(CALL.schedule.matrices - CONFIG.last_group, 0) // CONFIG.swizzle * CONFIG.swizzle
@@ -57,7 +58,7 @@ def tile_row_of(program: tl.tensor, inputs: Inputs, CALL: tl.constexpr, CONFIG: 
         index = tl.load(
             matrix_of(inputs.row_order, CALL.schedule.span_table, batch_head, CALL.schedule.tile_rows) + index
         )
-    elif not CALL.schedule.kv_major:
+    elif not CALL.schedule.kv_major and CALL.paging is None:
         index = CALL.schedule.tile_rows - 1 - index
     split = within // group_size % CONFIG.num_splits
     loop_range = loop_range_of(inputs, batch_head, index, split, CALL.schedule, CONFIG)

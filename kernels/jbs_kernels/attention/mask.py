@@ -35,7 +35,8 @@ def _term_holds(
     term = TermInputs(*raw_term)
     batch_head, rows, columns = coords.batch_head, coords.rows, coords.columns
     holds = all_true(rows, columns)
-    bounds_ptr = matrix_of(term.bounds, TERM.bounds, batch_head, 4)
+    if TERM.bounds is not None:
+        bounds_ptr = matrix_of(term.bounds, TERM.bounds, batch_head, 4)
     if TERM.bounded[0]:
         holds &= columns >= rows + tl.load(bounds_ptr)
     if TERM.bounded[1]:

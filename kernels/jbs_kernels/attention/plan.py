@@ -39,12 +39,10 @@ def attention_plan_kernel(
         run_first, run_end, is_one_run = _run_of(ids[index], X.ids[index], batch, rows, X)
         first, end, is_contiguous = tl.maximum(first, run_first), tl.minimum(end, run_end), is_contiguous & is_one_run
 
-    WIDTH: tl.constexpr = CONFIG.block_n
     sees_any = first < end
-    stop = tl.cdiv(tl.max(tl.where(sees_any, end, 0)), WIDTH)
-    start = tl.minimum(tl.min(tl.where(sees_any, first, X.columns)) // WIDTH, stop)
-    full_start = tl.minimum(tl.maximum(tl.cdiv(tl.max(first), WIDTH), start), stop)
-    full_stop = tl.minimum(tl.maximum(tl.min(tl.where(sees_any & is_contiguous, end, 0)) // WIDTH, full_start), stop)
+    touched = tl.min(tl.where(sees_any, first, X.columns)), tl.max(tl.where(sees_any, end, 0))
+    covered = tl.max(first), tl.min(tl.where(sees_any & is_contiguous, end, 0))
+    start, full_start, full_stop, stop = tiles_reached(touched, covered, CONFIG.block_n)
 
     # The spans are the masked tiles before the full ones, the masked tiles after them, and then the full ones.
     before = full_start - start
@@ -52,6 +50,15 @@ def attention_plan_kernel(
     ends_and_shifts = before, masked, stop - start, start, full_stop - before, full_start - masked
     for index in tl.static_range(6):
         tl.store(spans_ptr + tl.program_id(0).to(tl.int64) * 6 + index, ends_and_shifts[index])
+
+
+@triton.jit
+def tiles_reached(touched: tl.tuple, covered: tl.tuple, WIDTH: tl.constexpr) -> tl.tuple:
+    """Turns the columns that any row sees, and those that all rows see, into (start, full start, full stop, stop)."""
+    stop = tl.cdiv(touched[1], WIDTH)
+    start = tl.minimum(touched[0] // WIDTH, stop)
+    full_start = tl.minimum(tl.maximum(tl.cdiv(covered[0], WIDTH), start), stop)
+    return start, full_start, tl.minimum(tl.maximum(covered[1] // WIDTH, full_start), stop), stop
 
 
 @triton.jit

@@ -25,6 +25,15 @@ class TermInputs(NamedTuple):
     excluded: Any  # a `TermInputs` for each term that must not hold
 
 
+class PagedInputs(NamedTuple):
+    """The further arrays of paged attention."""
+
+    page_table: Any  # int32 [sequences, most pages]
+    items: Any  # int32 [tile rows, fields]: see `work_items.WorkItem`
+    counts: Any  # int32: the items in use, the tile rows that were split, and then the first item of each of those
+    value_scale: Any
+
+
 class Inputs(NamedTuple):
     """The arrays of a launch. Shapes are those of one matrix, and `jbs.ops.attention.problem` describes the rest."""
 
@@ -42,6 +51,7 @@ class Inputs(NamedTuple):
     dropout: Any
     sinks: Any
     overflow: Any  # a flag for each matrix of the result
+    paged: Any  # a `PagedInputs`. The rows of k and v are then the slots of the pools.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +72,12 @@ class TokenArray:
     partial_tile: bool  # whether a tile can reach past the last token
     tf32: bool = False  # whether loads round it to TF32
     tma: int = 0  # the tokens in a tile of its TMA descriptor, if it has one
+    in_pairs: bool = False  # whether its float8 entries are loaded two at a time
+
+    @property
+    def pairs(self) -> "TokenArray":
+        """The array of those pairs."""
+        return dataclasses.replace(self, head_dim=self.head_dim // 2, widths=tuple(x // 2 for x in self.widths))
 
     @property
     def starts(self) -> tuple[int, ...]:
@@ -125,7 +141,7 @@ class Term:
     """The compile-time description of a `TermInputs`."""
 
     bounded: tuple[bool, ...]  # which of the bounds apply
-    bounds: BatchMap
+    bounds: BatchMap | None
     row_flags: BatchMap | None
     column_flags: BatchMap | None
     ids: tuple[tuple[BatchMap, BatchMap], ...]
@@ -181,6 +197,72 @@ class Schedule:
 
 
 @dataclasses.dataclass(frozen=True)
+class WorkSpec:
+    """How one launch of paged attention cuts its sequences into work items."""
+
+    sequences: int
+    segments: int  # the sequences and any padding
+    keys: int  # the most that a sequence can have
+    terms: int  # of the mask
+    fewest: int  # The launch serves the segments with at least this many tokens, and at most the next.
+    most: int
+    pack_gqa: int  # the rows of a token, one for each query head of a matrix
+    block_m: int
+    block_n: int
+    tile_rows: int  # the most that there can be
+    shares: int  # Splits aim at this many items of equal length.
+    least_steps: int  # in such a share
+    at_once: int  # the tile rows that a persistent kernel runs together, or 0
+
+    @property
+    def spans(self) -> int:
+        return 3 * self.terms
+
+    @property
+    def rows(self) -> int:
+        """The most rows of an item."""
+        return min(self.most * self.pack_gqa, self.block_m)
+
+    @property
+    def width(self) -> int:
+        """A power of two that covers the tokens of an item."""
+        return 1 << (min(-(-(self.block_m - 1) // self.pack_gqa) + 1, self.most) - 1).bit_length()
+
+    @property
+    def most_splits(self) -> int:
+        """Of one tile row."""
+        return max(min((-(-self.keys // self.block_n) + self.least_steps // 2) // self.least_steps, self.shares), 1)
+
+    @property
+    def split_items(self) -> int:
+        """The most items that are splits. Rounding gives a tile row up to 4/3 of a split for each share."""
+        return 0 if self.most_splits == 1 else min(4 * self.shares // 3 + 2, self.most_splits * self.tile_rows)
+
+    @property
+    def most_items(self) -> int:
+        return self.tile_rows + min(self.split_items, self.shares + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Paging:
+    """Describes a paged cache, and the work items of one launch."""
+
+    num_pages: int
+    page_size: int
+    max_pages: int  # of a sequence
+    float8: str | None  # the pools' dtype, if it is not that of q
+    converts_float8: bool  # whether the GPU has an instruction for that
+    shares_latent: bool  # whether the values are the keys' first chunks
+    value_scale: BatchMap | None
+    work: WorkSpec
+    packed_out: TokenArray | None  # on Hopper, the output as an array of the items' rows
+
+    @property
+    def page_bits(self) -> int:
+        return self.page_size.bit_length() - 1
+
+
+@dataclasses.dataclass(frozen=True)
 class Call:
     """The compile-time description of a launch. Most fields describe the field of `Inputs` with the same name."""
 
@@ -209,6 +291,16 @@ class Call:
     precision: str
     staged: int | None  # the number of the score function's matrix that Hopper's producer warp loads, if there is one
     gradients: tuple[Gradient, ...] = ()
+    paging: Paging | None = None
+
+    @property
+    def shares_latent(self) -> bool:
+        return self.paging is not None and self.paging.shares_latent
+
+    @property
+    def num_producers(self) -> int:
+        """On Hopper, the warps that load the streamed tiles."""
+        return 1 if self.paging is None or self.shares_latent else 2
 
     @property
     def needs_nan_retry(self) -> bool:

@@ -62,7 +62,7 @@ def tile_offsets(X: tl.constexpr, batch_heads: tl.tensor, tokens: tl.tensor, dim
 
 
 @triton.jit
-def _dims(X: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+def chunk_dims(X: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     return X.starts[CHUNK] + tl.arange(0, X.widths[CHUNK])[None, :]
 
 
@@ -87,7 +87,7 @@ def gather_tokens(source_ptr: tl.tensor, X: tl.constexpr, batch_heads: tl.tensor
     """Loads `[n, 1]` tokens through pointers, without TMA, so each row may have a head of its own."""
     chunks: tl.tuple = ()
     for chunk in tl.static_range(len(X.widths)):
-        offsets, exists = tile_offsets(X, batch_heads, tokens, _dims(X, chunk))
+        offsets, exists = tile_offsets(X, batch_heads, tokens, chunk_dims(X, chunk))
         tile = tl.load(source_ptr + offsets, mask=exists, other=0.0)
         chunks = chunks + (round_to_tf32_even(tile) if X.tf32 else tile,)
     return chunks
@@ -102,7 +102,7 @@ def store_chunk(
     tokens: tl.tensor,
     values: tl.tensor,
 ) -> None:
-    offsets, exists = tile_offsets(X, batch_heads, tokens, _dims(X, CHUNK))
+    offsets, exists = tile_offsets(X, batch_heads, tokens, chunk_dims(X, CHUNK))
     tl.store(out_ptr + offsets, values.to(out_ptr.dtype.element_ty), mask=exists)
 
 
@@ -111,7 +111,10 @@ def zero_chunks(N: tl.constexpr, X: tl.constexpr) -> tl.tuple:
     """A float32 accumulator for `N` tokens like those of `X`."""
     chunks: tl.tuple = ()
     for chunk in tl.static_range(len(X.widths)):
-        chunks = chunks + (tl.zeros((N, X.widths[chunk]), tl.float32),)
+        if X.in_pairs:
+            chunks = chunks + (tl.zeros((N, X.widths[chunk] // 2), tl.float32),) * 2
+        else:
+            chunks = chunks + (tl.zeros((N, X.widths[chunk]), tl.float32),)
     return chunks
 
 
