@@ -9,6 +9,7 @@ from benchmarks.harness.markdown import Report
 FAMILIES = (
     "attention",
     "programmable",
+    "paged",
     "matmul",
     "ragged_dot",
     "logits",
