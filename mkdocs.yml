@@ -53,6 +53,7 @@ nav:
       - layouts.md
       - attention.md
       - gallery.md
+      - serving.md
       - operations.md
       - flax.md
       - sharding.md
@@ -84,6 +85,7 @@ nav:
   - Internals:
       - internals/index.md
       - internals/attention.md
+      - internals/paged.md
       - internals/functions.md
       - internals/kernels.md
       - internals/hopper.md
