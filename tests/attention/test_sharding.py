@@ -112,7 +112,7 @@ def test_batch_and_heads_under_shard_map():
     check_sharded(mesh_of("explicit"), mapped, [*tokens(), IDS], specs, HEADS, whole=attend)
 
 
-@pytest.mark.quick(manual={"data", "model"})
+@pytest.mark.slow
 @pytest.mark.parametrize("manual", [{"data", "model"}, {"data"}], ids=["all axes", "one axis"])
 def test_concrete_numbers_under_shard_map(manual):
     table = np.linspace(0, 1, LENGTH, dtype=np.float32)

@@ -46,6 +46,7 @@ def test_float8_is_scaled_and_saturates(cached, largest):
     np.testing.assert_array_equal([*values[0, :2], *values[1]], [1.5, -largest, 12, largest, 0, 2])
 
 
+@pytest.mark.quick(cached="bfloat16")
 @pytest.mark.parametrize("cached", ["float32", "bfloat16"])
 def test_a_step_makes_no_copy_of_a_donated_pool(cached):
     def step(pool, q, *tables):

@@ -80,6 +80,7 @@ def test_hoppers_kernel_fits(name):
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 256, report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "reason"),
     [

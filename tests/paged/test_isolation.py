@@ -99,7 +99,7 @@ def test_nothing_of_a_bad_sequence_is_appended(batch, name, index, value):
     np.testing.assert_array_equal(append(pool, np.ones_like(new), *batch.arguments[3:]), expected)
 
 
-@pytest.mark.quick(name="v_scale")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["k_scale", "v_scale"])
 def test_a_wrong_traced_scale_gives_nan_for_its_head(batch, name):
     for wrong in (0, -1, np.inf):
@@ -109,6 +109,7 @@ def test_a_wrong_traced_scale_gives_nan_for_its_head(batch, name):
         assert not out[26:].any()
 
 
+@pytest.mark.slow
 def test_an_unused_entry_need_not_fit_int32(batch):
     table = batch.table.astype(np.int64)
     table[3, 1:] = 2**40

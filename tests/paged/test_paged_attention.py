@@ -19,7 +19,6 @@ from tests.support.reference import portable
 MIXED = [70, 33, 0, 150, 41, 9], [1, 33, 0, 20, 4, 0]
 
 
-@pytest.mark.quick(page=1, dtype="float32")
 @pytest.mark.quick(page=16, dtype="bfloat16")
 @pytest.mark.interpret(page=16, dtype="bfloat16")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -28,7 +27,7 @@ def test_any_mix_of_prefill_and_decoding(rng, page, dtype):
     check(Batch.random(rng, *MIXED, page=page, dtype=dtype, padding=3))
 
 
-@pytest.mark.quick(heads=(9, 3), size=24, value_size=40)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("heads", "size", "value_size"),
     [((1, 1), 1, 1), ((9, 3), 24, 40), ((8, 8), 64, 64), ((72, 1), 16, 16), ((4, 1), 192, 128), ((2, 1), 576, 512)],
@@ -39,7 +38,6 @@ def test_heads(rng, heads, size, value_size, counts):
 
 
 @pytest.mark.quick(name="window or prefix")
-@pytest.mark.quick(name="windows by sequence")
 @pytest.mark.quick(name="from_mod")
 @pytest.mark.quick(name="score_mod")
 @pytest.mark.parametrize("name", NAMES)
@@ -151,7 +149,7 @@ def windowed(*arguments, left):
     return jbs.paged_attention(*arguments, mask=masks.window(left), return_lse=True)
 
 
-@pytest.mark.quick(tokens=3, sequences=0, pages=2, most=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "sequences", "pages", "most"), [(0, 2, 2, 1), (3, 0, 2, 1), (0, 0, 2, 1), (3, 2, 0, 1), (3, 2, 2, 0)]
 )

@@ -165,7 +165,7 @@ def test_a_large_aligned_slice_is_not_copied(name):
     assert compiled(*ALIGNED[name]).memory_analysis().temp_size_in_bytes < SIZE
 
 
-@pytest.mark.quick(cached="float8_e4m3fn", has_starts=False)
+@pytest.mark.slow
 @pytest.mark.parametrize("has_starts", [False, True], ids=["decoding", "mixed"])
 @pytest.mark.parametrize("cached", ["bfloat16", "float8_e4m3fn"])
 def test_a_donated_pool_is_not_copied_in_a_scan_over_layers(cached, has_starts):
