@@ -14,6 +14,7 @@ from jbs.ops.attention.api import attention
 from jbs.ops.attention.merge import merge_attention
 from jbs.ops.attention.paged.api import append_to_pages, paged_attention
 from jbs.ops.attention.relative import Relative
+from jbs.ops.attention.selected.api import selected_attention, top_keys
 from jbs.ops.convert.api import from_dense, to_dense, to_sparse, transpose
 from jbs.ops.elementwise.api import block_norms, exp
 from jbs.ops.indexing.api import gather, scatter
@@ -83,6 +84,7 @@ __all__ = [
     "row_sum",
     "save",
     "scatter",
+    "selected_attention",
     "selective_log_softmax",
     "softmax",
     "split",
@@ -90,6 +92,7 @@ __all__ = [
     "to_dense",
     "to_scipy",
     "to_sparse",
+    "top_keys",
     "transpose",
     "use_backend",
 ]

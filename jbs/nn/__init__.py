@@ -5,5 +5,6 @@ from jbs.nn.embedding import EmbeddingBag
 from jbs.nn.layout_variable import LayoutVariable
 from jbs.nn.linear import SparseLinear
 from jbs.nn.moe import MoE
+from jbs.nn.nsa import NativeSparseAttention
 
-__all__ = ["EmbeddingBag", "LayoutVariable", "MoE", "SparseLinear", "attention_fn"]
+__all__ = ["EmbeddingBag", "LayoutVariable", "MoE", "NativeSparseAttention", "SparseLinear", "attention_fn"]

@@ -89,7 +89,7 @@ def attention_fn(
                 position = _last_visible_key(mask, key.shape[-3])
         if rope is not None:
             q_positions, kv_positions = _rotary_positions(query, key, input_positions, position)
-            query, key = _rotated(rope, query, q_positions), _rotated(rope, key, kv_positions)
+            query, key = rotated(rope, query, q_positions), rotated(rope, key, kv_positions)
         return attention(
             query,
             key,
@@ -130,15 +130,15 @@ def _rotary_positions(query: jax.Array, key: jax.Array, given: Any, newest: jax.
     return given, given
 
 
-def _rotated(rope: Rope, x: jax.Array, positions: jax.Array | None) -> jax.Array:
+def rotated(rope: Rope, x: jax.Array, positions: jax.Array | None) -> jax.Array:
     """Rotates `[..., length, heads, size]` tokens, and keeps their dtype. `rope` takes one sequence's positions."""
     by_head = x.swapaxes(-3, -2)
     if positions is None or positions.ndim == 1:
-        rotated = rope(by_head, positions)
+        turned = rope(by_head, positions)
     else:
         positions = jax.lax.broadcast_to_rank(positions, x.ndim - 2)
-        rotated = jnp.vectorize(rope, signature="(n,t,h),(t)->(n,t,h)")(by_head, positions)
-    return rotated.swapaxes(-3, -2).astype(x.dtype)
+        turned = jnp.vectorize(rope, signature="(n,t,h),(t)->(n,t,h)")(by_head, positions)
+    return turned.swapaxes(-3, -2).astype(x.dtype)
 
 
 def _last_visible_key(mask: jax.Array, keys: int) -> jax.Array:

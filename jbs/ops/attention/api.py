@@ -114,6 +114,4 @@ def attention(
     )
     structure, operands = Structure.of(problem)
     out, lse, _ = apply(Attention(backends.choice(), structure), *operands)
-    per_query = (*checked.batch, checked.query_heads, checked.shape[0])
-    out = out.reshape((*checked.batch, checked.shape[0], checked.query_heads, problem.head_dim_v))
-    return (out, lse.reshape(per_query).mT) if return_lse else out
+    return checked.results(out, lse, problem.head_dim_v, return_lse)

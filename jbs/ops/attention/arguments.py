@@ -36,7 +36,7 @@ class Arguments:
         batch: The leading axes of the result. It grows as each checked argument is broadcast into it.
     """
 
-    def __init__(self, q: Any, k: Any, v: Any, precision: Precision) -> None:
+    def __init__(self, q: Any, k: Any, v: Any, precision: Precision, value_size: int | None = None) -> None:
         self.q, self.k, self.v = q, k, v = [
             checks.dense_array(name, x) for name, x in zip("qkv", (q, k, v), strict=True)
         ]
@@ -49,7 +49,7 @@ class Arguments:
             raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}; use astype")
         if k.shape[-3:-1] != v.shape[-3:-1]:
             raise ValueError(f"k and v must have the same numbers of tokens and heads, got {shapes}")
-        self._check_heads(v.shape[-1], shapes)
+        self._check_heads(v.shape[-1] if value_size is None else value_size, shapes)
         self.shape, self.precision = (q.shape[-3], k.shape[-3]), precision
         self.batch = self._token_batch = checks.broadcast_batches(q=q.shape[:-3], k=k.shape[:-3], v=v.shape[:-3])
 
@@ -249,6 +249,21 @@ class Arguments:
             return jax.random.bits(key, (*batch, 1, 2), jnp.uint32)
         except (TypeError, ValueError) as error:
             raise TypeError(f"dropout_key must be one PRNG key, such as jax.random.key(0): {error}") from error
+
+    def results(self, out: jax.Array, lse: jax.Array, head_dim_v: int, return_lse: bool) -> Any:
+        """A `Problem`'s output, and its log-sum-exp if that is asked for, in the caller's shapes."""
+        out = out.reshape((*self.batch, self.shape[0], self.query_heads, head_dim_v))
+        return (out, lse.reshape((*self.batch, self.query_heads, self.shape[0])).mT) if return_lse else out
+
+
+def checked_value_size(name: str, is_given: bool, shape: Shape, value_size: Any) -> int:
+    """The values' head size. `shape` is that of the values, called `name`, or of the keys if those are not given."""
+    if not is_given and value_size is None:
+        raise ValueError(f"with {name}=None, value_size must say how many of the keys' channels are the values")
+    size = shape[-1] if value_size is None else checks.count("value_size", value_size, shape[-1])
+    if is_given and size != shape[-1]:
+        raise ValueError(f"value_size is for {name}=None, but is {value_size} beside {name} {shape}")
+    return size
 
 
 def _as_int32(positions: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Turns a `Problem` into the arguments that all attention kernels share: `specs.Inputs` and `specs.Call`."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -95,6 +96,12 @@ class Pass:
         dtype = problem.q.dtype if splits == 1 else jnp.float32
         return tuple(jax.ShapeDtypeStruct((*shape, head_dim), dtype) for head_dim in head_dims)
 
+    @property
+    def forward_results(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """`results`, and then the shapes of each split's `row_max` and `row_sum`."""
+        per_query = jax.ShapeDtypeStruct((self.config.num_splits, *self.problem.per_query.shape), jnp.float32)
+        return *self.results, per_query, per_query
+
     def arguments(self, *, uses_plan: bool = True) -> tuple[tuple[Any, ...], specs.Call]:
         """The kernel's `Inputs`, as a plain tuple, and its `Call`.
 
@@ -136,6 +143,7 @@ class Pass:
             v_spec,
             dout_spec,
             results=tuple(self.describe_result(x.shape) for x in self.results),
+            shares_latent=problem.v is None,
             group=problem.heads[1],
             num_batch_heads=math.prod(self.batches.joint),
             statistics=tuple(map(self._map, statistics)),
@@ -212,7 +220,12 @@ class Pass:
         )
 
     def _widths(self, head_dim: int) -> tuple[int, ...]:
-        return chunk_widths(self.problem, head_dim, self.config.widest_chunk, self.for_hopper)
+        problem, widest = self.problem, self.config.widest_chunk
+        if problem.v is not None:
+            return chunk_widths(problem, head_dim, widest, self.for_hopper)
+        # The values are then the keys' first chunks.
+        widths = (256, 256, 64) if self.for_hopper else chunk_widths(problem, problem.head_dim, widest)
+        return widths[: 1 + sum(end < head_dim for end in itertools.accumulate(widths))]
 
     def _map(self, x: Any) -> BatchMap:
         return self.batches.map_to(x.shape[:-2])

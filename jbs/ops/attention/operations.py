@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jbs.core.backends import Backend
 from jbs.core.operand import Operand
 from jbs.core.operation import Operation, Wanted, after_summing, apply, summed_axes
 from jbs.core.sharding_rule import Axes, Axis, Name, divided
-from jbs.ops.attention.dispatch import implementation
+from jbs.ops.attention import dispatch
 from jbs.ops.attention.problem import Problem, Statistics, Structure
 from jbs.sparse import padding
 
@@ -24,6 +24,11 @@ class Attention(Operation):
 
     structure: Structure
     checkpoint_name = "jbs.attention"
+    function: ClassVar[str] = "attention"  # the public one
+
+    @staticmethod
+    def implementation(backend: Backend) -> dispatch.Implementation:
+        return dispatch.implementation(backend)
 
     def result(self, *operands: Operand) -> Any:
         problem = self.structure.join(operands)
@@ -39,13 +44,13 @@ class Attention(Operation):
     def forward(self, backend: Backend, *operands: Operand) -> Any:
         problem = _hide_mask_constants(self.structure.join(operands))
         if problem.shape[1]:
-            out, row_max, row_sum = implementation(backend).forward(problem)
+            out, row_max, row_sum = self.implementation(backend).forward(problem)
         else:
             out = jnp.zeros(problem.output.shape, problem.output.dtype)
             row_sum = jnp.ones(problem.per_query.shape, jnp.float32)
             row_max = row_sum * (-jnp.inf if problem.sinks is None else problem.sinks)
-        lse = row_max + jnp.log(row_sum)
-        residue = jnp.where(jnp.isfinite(lse), (row_max - jax.lax.optimization_barrier(lse)) + jnp.log(row_sum), 0)
+        lse = jax.lax.optimization_barrier(row_max + jnp.log(row_sum))
+        residue = jnp.where(jnp.isfinite(lse), (row_max - lse) + jnp.log(row_sum), 0)
         return out, padding.poison(lse, problem.overflow(problem.batch)), residue
 
     def residuals(self, result: Any, *operands: Operand) -> Any:
@@ -72,13 +77,13 @@ class Attention(Operation):
         if batches:
             summed = tuple((name, summed_axes(batch, problem.batch)) for name, batch in batches.items())
             structure, inputs = Structure.of((problem, cotangent[0], stats))
-            gradients |= apply(AttentionGradients(self.backend, structure, summed), *inputs)
+            gradients |= apply(AttentionGradients(self.backend, type(self), structure, summed), *inputs)
         by_index = {index_of[name]: gradient for name, gradient in gradients.items()}
         return [by_index.get(index) for index in range(len(operands))]
 
     def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> Any:
         raise NotImplementedError(
-            f"jbs.attention has no forward-mode derivative, which jvp, jacfwd and hessian need: {_WAY_ROUND}"
+            f"jbs.{self.function} has no forward-mode derivative, which jvp, jacfwd and hessian need: {_WAY_ROUND}"
         )
 
 
@@ -86,6 +91,7 @@ class Attention(Operation):
 class AttentionGradients(Operation):
     """The gradients of some fields of a `Problem`, given the output's cotangent and the `Statistics`."""
 
+    of: type[Attention]
     structure: Structure
     summed: tuple[tuple[str, tuple[int, ...]], ...]  # each field, and the batch axes that its gradient is summed over
 
@@ -113,7 +119,8 @@ class AttentionGradients(Operation):
         gradients = {name: jnp.zeros(x.shape, x.dtype) for name, x in wanted.items()}
         if 0 not in joint + problem.shape:
             wanted = {name: x for name, x in wanted.items() if x.size}
-            gradients |= implementation(backend).backward(_hide_mask_constants(problem), dout, stats, joint, wanted)
+            implementation = self.of.implementation(backend)
+            gradients |= implementation.backward(_hide_mask_constants(problem), dout, stats, joint, wanted)
         for name in wanted.keys() - {"q", "k", "v"}:  # The backends mark overflow in those three, which are large.
             gradients[name] = padding.poison(gradients[name], problem.overflow(wanted[name].shape[: len(joint)]))
         return gradients
@@ -122,7 +129,7 @@ class AttentionGradients(Operation):
         return None
 
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
-        raise NotImplementedError(f"jbs.attention has no second derivative: {_WAY_ROUND}")
+        raise NotImplementedError(f"jbs.{self.of.function} has no second derivative: {_WAY_ROUND}")
 
     def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> Any:
         return self.backward(residuals, None, ())

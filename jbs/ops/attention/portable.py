@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jbs.base.checks import Shape
@@ -29,11 +28,16 @@ def _launch_pass(kernel: Any, work: Pass, out: Any) -> Any:
 
 
 def forward(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The output and each query's `row_max` and `row_sum`. Splits are weighted by their share of the softmax."""
     batches = Batches(problem.batch, problem.batch)
     work = Pass(problem, batches, configs.for_forward(problem, batches, device.target()))
-    per_query = jax.ShapeDtypeStruct((work.config.num_splits, *problem.per_query.shape), jnp.float32)
-    outs, row_maxes, row_sums = _launch_pass(attention_kernel, work, (*work.results, per_query, per_query))
+    return merged_splits(work, *_launch_pass(attention_kernel, work, work.forward_results))
+
+
+def merged_splits(
+    work: Pass, outs: jax.Array, row_maxes: jax.Array, row_sums: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The output and each query's `row_max` and `row_sum`. Splits are weighted by their share of the softmax."""
+    problem = work.problem
     if work.config.num_splits == 1:
         return outs.reshape(problem.output.shape), row_maxes[0], row_sums[0]
     rows, config = math.prod(problem.per_query.shape), configs.for_merge(problem, work.config.num_splits)

@@ -131,6 +131,11 @@ def load_resident(inputs: Inputs, coords: TileCoords, CALL: tl.constexpr) -> tl.
 
 
 @triton.jit
+def recomputed_weights(scores: tl.tensor, lse: tl.tensor, residue: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.fma(scores - lse, LOG2_E, residue * -LOG2_E))
+
+
+@triton.jit
 def recompute(
     resident: tl.tuple, inputs: Inputs, coords: TileCoords, masked: tl.tensor, CALL: tl.constexpr, SAFE: tl.constexpr
 ) -> Recomputed:
@@ -153,8 +158,7 @@ def recompute(
     if IS_FAST:
         weights = tl.exp2(scores * (CALL.scale * LOG2_E) - tl.expand_dims(queries[5], KEY_AXIS))
     else:
-        below = scores - tl.expand_dims(queries[2], KEY_AXIS)
-        weights = tl.exp2(tl.fma(below, LOG2_E, tl.expand_dims(queries[4] * -LOG2_E, KEY_AXIS)))
+        weights = recomputed_weights(scores, tl.expand_dims(queries[2], KEY_AXIS), tl.expand_dims(queries[4], KEY_AXIS))
     dweights = apply_dropout(dot_tokens(resident[1], v_or_dout, CALL), inputs, coords, CALL)
     dscores = weights * (dweights * CALL.dropout_scale - tl.expand_dims(queries[3], KEY_AXIS))
     is_seen = scores != float("-inf")

@@ -29,7 +29,8 @@ def attention_merge_kernel(
     rows = tl.program_id(0).to(tl.int64) * CONFIG.block_m + tl.arange(0, CONFIG.block_m)
     statistics = (rows // (X.length * X.heads) * X.heads + rows % X.heads) * X.length + rows // X.heads % X.length
     partials = outs_ptr, row_maxes_ptr, row_sums_ptr
-    out, row_max, row_sum = merge_splits(partials, rows, statistics, rows < ROWS, ROWS, CONFIG.num_splits, X, CONFIG)
+    counts = tl.where(rows < ROWS, CONFIG.num_splits, 0)
+    out, row_max, row_sum = merge_splits(partials, rows, statistics, counts, ROWS, CONFIG.num_splits, X, CONFIG)
     dims = tl.arange(0, out.shape[1])[None, :]
     exists = (rows < ROWS)[:, None] & (dims < X.head_dim)
     tl.store(out_ptr + rows[:, None] * X.head_dim + dims, out.to(out_ptr.dtype.element_ty), exists)
@@ -42,23 +43,24 @@ def merge_splits(
     partials: tl.tuple,
     rows: tl.tensor,
     statistics: tl.tensor,
-    is_row: tl.tensor,
+    counts: tl.tensor,
     STRIDE: tl.constexpr,
-    num_splits: tl.tensor,
+    most: tl.tensor,
     X: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> tl.tuple:
     """Weights each split with its share of the softmax. `partials` points to (out, row_max, row_sum), as returned.
 
     The first split's outputs are at `rows`, and the rest of it is at `statistics`. Each next one is `STRIDE` rows on.
+    `counts` has each row's number of splits, which is at most `most`.
     """
     dims = tl.arange(0, triton.next_power_of_2(X.head_dim))
     acc = tl.zeros((CONFIG.block_m, dims.numel), tl.float32)
     row_sum = tl.zeros((CONFIG.block_m,), tl.float32)
     row_max = row_sum - float("inf")
-    for first in range(0, num_splits, CONFIG.block_n):
+    for first in range(0, most, CONFIG.block_n):
         splits = first + tl.arange(0, CONFIG.block_n).to(tl.int64)[:, None]
-        exists = (splits < num_splits) & is_row[None, :]
+        exists = splits < counts[None, :]
         offsets = (splits * STRIDE + rows[None, :])[:, :, None] * X.head_dim + dims[None, None, :]
         outs = tl.load(partials[0] + offsets, exists[:, :, None] & (dims < X.head_dim)[None, None, :], 0.0)
         maxes = tl.load(partials[1] + splits * STRIDE + statistics[None, :], exists, float("-inf"))

@@ -178,6 +178,16 @@ def weights_below(row_max: tl.tensor, scores: tl.tensor, CALL: tl.constexpr, FOL
 
 
 @triton.jit
+def update_softmax(
+    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, CALL: tl.constexpr, FOLDS: tl.constexpr
+) -> tl.tuple:
+    """Takes in a tile of masked scores. Returns (weights, the factor for `acc`, row_max, row_sum)."""
+    row_max, rescale = raise_max(tl.max(scores, 1), row_max, CALL, FOLDS)
+    weights = weights_below(row_max, scores, CALL, FOLDS)
+    return weights, rescale, row_max, row_sum * rescale + tl.sum(weights, 1)
+
+
+@triton.jit
 def _step(
     state: tl.tuple,
     resident: tl.tuple,
@@ -203,9 +213,7 @@ def _step(
         scores = scaled(scores, CALL)
     if masked:
         scores = tl.where(visible(inputs, coords, CALL), scores, float("-inf"))
-    row_max, rescale = raise_max(tl.max(scores, 1), row_max, CALL, FOLDS)
-    weights = weights_below(row_max, scores, CALL, FOLDS)
-    row_sum = row_sum * rescale + tl.sum(weights, 1)
+    weights, rescale, row_max, row_sum = update_softmax(scores, row_max, row_sum, CALL, FOLDS)
     v = k[: len(acc)] if CALL.shares_latent else load_cached(inputs.v, CALL.v, rows, coords, q[0].dtype, CALL)
     kept = apply_dropout(weights, inputs, coords, CALL)
     acc = [chunk * rescale[:, None] for chunk in acc]

@@ -28,6 +28,14 @@ def visible(inputs: Inputs, coords: TileCoords, CALL: tl.constexpr, UNPACK: tl.c
 
 
 @triton.jit
+def visible_at(
+    inputs: Inputs, batch_head: tl.tensor, rows: tl.tensor, columns: tl.tensor, CALL: tl.constexpr
+) -> tl.tensor:
+    """`visible` for any `[m, 1]` rows and `[1, n]` columns. The mask must have no layout or bitmap."""
+    return visible(inputs, TileCoords(batch_head, batch_head, 0, 0, rows, columns, (rows, -columns)), CALL)
+
+
+@triton.jit
 def _term_holds(
     raw_term: tl.tuple, coords: TileCoords, TERM: tl.constexpr, CALL: tl.constexpr, UNPACK: tl.constexpr
 ) -> tl.tensor:

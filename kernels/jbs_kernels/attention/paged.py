@@ -58,7 +58,8 @@ def paged_merge_kernel(
         if item.start + first < item.end:
             tile = tile_coords(matrix, item.number * WORK.block_m + first, 0, CALL, CONFIG)
             rows, exists = partial_rows(matrix, tile.rows.reshape(CONFIG.block_m), item, CALL)
-            out, row_max, row_sum = merge_splits(partials, rows, rows, exists, STRIDE, item.num_splits, CALL.v, CONFIG)
+            counts = tl.where(exists, item.num_splits, 0)
+            out, row_max, row_sum = merge_splits(partials, rows, rows, counts, STRIDE, item.num_splits, CALL.v, CONFIG)
             coords, dims = in_sequence(tile, item, CALL), tl.arange(0, out.shape[1])[None, :]
             offsets, is_row = tile_offsets(CALL.results[0], coords.batch_heads, coords.rows, dims)
             tl.store(results[0] + offsets, out.to(results[0].dtype.element_ty), is_row & (dims < CALL.v.head_dim))

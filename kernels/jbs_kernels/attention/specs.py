@@ -252,7 +252,6 @@ class Paging:
     max_pages: int  # of a sequence
     float8: str | None  # the pools' dtype, if it is not that of q
     converts_float8: bool  # whether the GPU has an instruction for that
-    shares_latent: bool  # whether the values are the keys' first chunks
     value_scale: BatchMap | None
     work: WorkSpec
     packed_out: TokenArray | None  # on Hopper, the output as an array of the items' rows
@@ -271,6 +270,7 @@ class Call:
     v: TokenArray
     dout: TokenArray | None  # None in the forward pass
     results: tuple[TokenArray, ...]  # the output, or the gradients of the resident tokens
+    shares_latent: bool  # whether the values are the keys' first chunks
     group: int  # the query heads for each key head (GQA)
     num_batch_heads: int  # batch entries times query heads
     statistics: tuple[BatchMap, ...]
@@ -292,10 +292,6 @@ class Call:
     staged: int | None  # the number of the score function's matrix that Hopper's producer warp loads, if there is one
     gradients: tuple[Gradient, ...] = ()
     paging: Paging | None = None
-
-    @property
-    def shares_latent(self) -> bool:
-        return self.paging is not None and self.paging.shares_latent
 
     @property
     def num_producers(self) -> int:

@@ -9,7 +9,7 @@ from jax.lax import Precision
 
 from jbs.base import checks, sharding, staging
 from jbs.masks.mask import Mask, as_array
-from jbs.ops.attention.arguments import Arguments
+from jbs.ops.attention.arguments import Arguments, checked_value_size
 from jbs.ops.attention.paged.problem import FLOAT8
 from jbs.ops.attention.paged.sequences import Pool
 
@@ -73,12 +73,7 @@ class PagedArguments(Arguments):
                 raise ValueError(f"k_pages and v_pages may differ only in their head size, got {shapes}")
             if self.k.dtype != self.v.dtype:
                 raise TypeError(f"k_pages and v_pages must have one dtype, got {self.k.dtype} and {self.v.dtype}")
-        if v_pages is None and value_size is None:
-            raise ValueError("with v_pages=None, value_size must say how many of the keys' channels are the values")
-        width = self.v.shape[-1]
-        self.value_size = width if value_size is None else checks.count("value_size", value_size, width)
-        if v_pages is not None and self.value_size != width:
-            raise ValueError(f"value_size is for v_pages=None, but is {value_size} beside v_pages {self.v.shape}")
+        self.value_size = checked_value_size("v_pages", v_pages is not None, self.v.shape, value_size)
         self._check_heads(self.value_size, shapes)
         checks.count("the number of rows of q times its heads", self.q.shape[0] * self.query_heads)
         self.pool, self.precision = Pool(*self.k.shape[:2]), precision

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from typing import Any
 
 import jax
@@ -61,7 +60,6 @@ class PagedPass(Pass):
             max_pages=problem.page_table.shape[-1],
             float8=None if problem.k.dtype == problem.q.dtype else problem.k.dtype.name,
             converts_float8=device.target().capability >= 89 and not backends.is_interpreted(),
-            shares_latent=problem.v is None,
             value_scale=self._optional_map(problem.value_scale),
             work=self.spec,
             packed_out=self.packed(call.results[0]) if self.for_hopper else None,
@@ -72,12 +70,6 @@ class PagedPass(Pass):
         """q or the output as an array of a work item's rows. Hopper's kernel packs all the heads or none."""
         pack = self.spec.pack_gqa
         return x if pack == 1 else dataclasses.replace(x, length=x.length * pack, heads=1, head_map=())
-
-    def _widths(self, head_dim: int) -> tuple[int, ...]:
-        if self.problem.v is not None:
-            return super()._widths(head_dim)
-        widths = (256, 256, 64) if self.for_hopper else super()._widths(self.problem.head_dim)
-        return widths[: 1 + sum(end < head_dim for end in itertools.accumulate(widths))]
 
     def _keys_and_values(self) -> list[tuple[Any, specs.TokenArray]]:
         """No tile is partial, since the loader stays within the sequence, and the mask hides what lies past it."""
