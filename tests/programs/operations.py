@@ -182,6 +182,61 @@ def paged(kernels, counts, heads=(8, 2), size=128, value_size=None, cached="bflo
     return Case(ours, reference, arrays + tables, f"paged_work_list paged_merge {kernels}", backend, False, 2)
 
 
+def selected(q, k, n, kernels, block=1, value_size=None):
+    """Attention to random indices, of which some repeat and some are out of range. A token's heads make one row."""
+    shapes, blocks = (q, k) if value_size else (q, k, k), -(-k[0] // block)
+
+    def by_head(arrays):
+        return [x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)]
+
+    def ours(indices, length, *arrays):
+        q, k, v = [*by_head(arrays), None][:3]
+        options = {"block": block, "mask": masks.lengths(kv=len(k) - length), "value_size": value_size}
+        return jax.lax.collapse(jbs.selected_attention(q, k, v, indices - 1, **options), -2)
+
+    def reference(indices, length, *arrays):
+        q, k, *v = by_head(arrays)
+        keys = jnp.arange(len(k))
+        visible = listed(indices - 1, blocks)[..., keys // block] & (keys < len(k) - length)
+        return jax.lax.collapse(by_key_head(q, k, v[0] if v else k[..., :value_size], visible), -2)
+
+    arrays = [half(length, heads * size) for length, heads, size in shapes]
+    return Case(ours, reference, [integers(blocks + 2, q[0], k[1], n), integers(50), *arrays], kernels, looseness=3)
+
+
+def listed(indices, size):
+    """`[K, T, size]`, true at the `[T, K, n]` indices that are in range."""
+    rows, heads, _ = jnp.indices(indices.shape, sparse=True)
+    empty = jnp.zeros((indices.shape[1], len(indices), size), bool)
+    return empty.at[heads, rows, indices].set(True, mode="drop", wrap_negative_indices=False)
+
+
+def by_key_head(q, k, v, visible):
+    groups = [jnp.stack(jnp.split(x, len(visible), -2)) for x in (q, k, v)]
+    results = jax.lax.map(jax.checkpoint(lambda x: dense_attention(*x)[0]), (*groups, visible))
+    return jax.lax.collapse(jnp.moveaxis(results, 0, -3), -3, -1)
+
+
+def attention_to_top_keys():
+    """A step of decoding. Small integers give exact scores, so the reference keeps the same keys."""
+
+    def ours(q, k, v, offset):
+        common = {"is_causal": True, "q_offset": offset + 2000}
+        return jbs.selected_attention(q, k, v, jbs.top_keys(q, k, 512, relu=True, **common), **common)
+
+    def reference(q, k, v, offset):
+        scores = jax.nn.relu(jnp.einsum("tkgh,skh->tkgs", q.reshape(4, 2, 8, 64), k)).sum(2)
+        is_past = jnp.arange(4096) <= offset + 2000 + jnp.arange(4)[:, None, None]
+        return by_key_head(q, k, v, listed(jnp.argsort(jnp.where(is_past, -scores, jnp.inf))[..., :512], 4096))
+
+    def whole(*shape):
+        return lambda rng: rng.integers(-2, 3, shape).astype(jnp.bfloat16)
+
+    arguments = [whole(4, 16, 64), whole(4096, 2, 64), half(4096, 2, 64), integers(2000)]
+    kernels = "key_scores top_k selected_keys selected_by_token attention_merge"
+    return Case(ours, reference, arguments, kernels, has_gradient=False, looseness=2)
+
+
 def product(rows, w, kernels, backend="triton"):
     arguments = [half(rows, w.pattern.shape[0]), half(*w.shape)]
     return Case(lambda x, b: x @ w.sparse(b), lambda x, b: x @ w.dense(b), arguments, kernels, backend)
@@ -369,6 +424,24 @@ CASES = {
         "paged_decode paged_prefill", [1, 300, 4, 0], cached="float8_e4m3fn", backend="portable"
     ),
     "paged MLA": paged(PAGED, [1, 9, 1, 2], (16, 1), 576, 512),
+    # The next two are large enough to take two chunks.
+    "selected blocks": selected(
+        (4100, 32, 128),
+        (1000, 2, 128),
+        9,
+        "selected_by_block selected_merge selected_statistics selected_by_block_backward selected_sum_dq "
+        "selected_carries",
+        block=64,
+    ),
+    "selected keys of a latent": selected(
+        (1000, 16, 576),
+        (1500, 1, 576),
+        250,
+        "selected_keys hopper_selected_latent selected_statistics selected_dscores selected_dq selected_dkv "
+        "selected_segment_sum selected_carries",
+        value_size=512,
+    ),
+    "decoding with top_keys": attention_to_top_keys(),
     "attention with learned terms": Case(
         lambda q, k, v, bias, slopes: jbs.attention(q, k, v, bias=bias, alibi_slopes=slopes / 512),
         lambda q, k, v, bias, slopes: dense_attention(q, k, v, bias=bias, alibi_slopes=slopes / 512)[0],

@@ -1,6 +1,7 @@
 """Every operation inside every context, on a GPU, against plain JAX in float64."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +74,9 @@ def test_operation(name, where):
         assert jax.tree.all(jax.tree.map(jnp.array_equal, given[0], example_of(stacks, calls[0])))
 
 
-DIFFERENTIABLE = [name for name, case in CASES.items() if case.has_gradient and "attention" not in case.kernels]
+DIFFERENTIABLE = [
+    name for name, case in CASES.items() if case.has_gradient and not re.search("attention|selected", case.kernels)
+]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in DIFFERENTIABLE])
