@@ -10,6 +10,7 @@ FAMILIES = (
     "attention",
     "programmable",
     "paged",
+    "selected",
     "matmul",
     "ragged_dot",
     "logits",

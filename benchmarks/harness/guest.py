@@ -18,7 +18,10 @@ from benchmarks.harness.timing import Contender
 
 
 class Guest:
-    """Calls `target`, which returns versions and a list of `Contender`s. It compiles while the worker does."""
+    """Calls `target`, which returns versions and a list of `Contender`s. It compiles while the worker does.
+
+    A target that autotunes returns a function that does so and gives those two. That runs while the worker is alone.
+    """
 
     def __init__(self, target: str, *args: Any) -> None:
         self.target = target
@@ -26,10 +29,15 @@ class Guest:
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def contenders(self) -> Iterator[Contender]:
-        versions, labels = self._reply()
+        versions, labels = self._reply() or self._autotuned()
         channel.send("versions", versions=versions)
         for index, label in enumerate(labels):
             yield Contender(Record(**label), lambda calls, index=index: self._batch(index, calls))
+
+    def _autotuned(self) -> Any:
+        with channel.alone():
+            print(file=self.process.stdin, flush=True)
+            return self._reply()
 
     def _batch(self, index: int, calls: int) -> float:
         print(index, calls, file=self.process.stdin, flush=True)
@@ -46,7 +54,13 @@ def serve(target: str, args: str) -> None:
     pipe = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     module, _, name = target.rpartition(".")
-    versions, contenders = getattr(importlib.import_module(f"benchmarks.{module}"), name)(*json.loads(args))
+    found = getattr(importlib.import_module(f"benchmarks.{module}"), name)(*json.loads(args))
+    if callable(found):
+        print(json.dumps(None), file=pipe, flush=True)
+        if not sys.stdin.readline():
+            return  # The worker is gone.
+        found = found()
+    versions, contenders = found
     print(json.dumps([versions, [x.label.fields() for x in contenders]]), file=pipe, flush=True)
     for line in sys.stdin:
         index, calls = map(int, line.split())

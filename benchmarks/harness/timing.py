@@ -39,7 +39,7 @@ def _calls_for(seconds: float) -> int:
     return max(2, min(200, round(BATCH_SECONDS / seconds)))
 
 
-def record_in_turns(contenders: Sequence[Contender]) -> None:
+def record_in_turns(contenders: Sequence[Contender], rounds: int = _ROUNDS) -> None:
     """Records the median of each one's batches, over rounds in which they take turns in a shuffled order.
 
     A GPU slows down by several percent as it warms up. This way that costs all the contenders the same.
@@ -47,7 +47,7 @@ def record_in_turns(contenders: Sequence[Contender]) -> None:
     shuffler, seconds = random.Random(0), [[] for _ in contenders]
     with channel.alone():
         calls = [_calls_for(min(x.batch(2), x.batch(2))) for x in contenders]
-        for _ in range(1 + _ROUNDS):  # The first round is a warm-up.
+        for _ in range(1 + rounds):  # The first round is a warm-up.
             for index in shuffler.sample(range(len(contenders)), len(contenders)):
                 seconds[index].append(contenders[index].batch(calls[index]))
     for contender, own in zip(contenders, seconds, strict=True):

@@ -1,0 +1,1 @@
+"""Attention to the keys that each token selects, beside fla and dense attention."""
