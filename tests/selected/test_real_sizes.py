@@ -40,19 +40,21 @@ def test_selected_attention(rng, name):
     assert_matches(actual, {name: reference.wide(x) for name, x in expected.items()}, looseness=2)
 
 
-def test_every_row_of_many_gets_its_own_statistics(rng):
-    """When XLA transposed the statistics of this many rows, a race put 0 in place of a few log-sum-exps."""
-    call = Call.random(rng, (16_384, 64), heads=(128, 1), n=16, dtype="bfloat16")
+def test_the_gradients_of_many_rows_repeat_exactly(rng):
+    """At these sizes, XLA's own transpose of the statistics has a race that spoils a few rows in each call."""
+    length, heads, n = 16_384, 128, 2048
+    shapes = (1, length, heads, 576), (1, length, 1, 576), (1, length, heads, 512)
+    q, k, dout = (jax.random.normal(jax.random.key(seed), shape, "bfloat16") for seed, shape in enumerate(shapes))
+    indices = rng.integers(length, size=(1, length, 1, n), dtype=np.int32)
 
     @jax.jit
-    def dq(q, k, v, indices, dout):
-        return jax.vjp(lambda q: jbs.selected_attention(q, k, v, indices), q)[1](dout)[0]
+    def gradients(q, k, indices, dout):
+        attend = functools.partial(jbs.selected_attention, v=None, indices=indices, value_size=512, is_causal=True)
+        return jax.vjp(attend, q, k)[1](dout)
 
-    arguments = jax.device_put((call.q, call.k, call.v, call.indices, call.dout))
-    with jbs.use_backend("xla"):
-        expected = dq(*arguments).astype(np.float32)
-    for _ in range(20):
-        assert abs(dq(*arguments).astype(np.float32) - expected).max() < 0.02 * abs(expected).max()
+    expected = gradients(q, k, indices, dout)
+    for _ in range(3):
+        assert all((x == y).all() for x, y in zip(gradients(q, k, indices, dout), expected, strict=True))
 
 
 @pytest.mark.parametrize(
