@@ -53,6 +53,7 @@ nav:
       - layouts.md
       - attention.md
       - gallery.md
+      - selected.md
       - serving.md
       - operations.md
       - flax.md
@@ -86,6 +87,7 @@ nav:
       - internals/index.md
       - internals/attention.md
       - internals/paged.md
+      - internals/selected.md
       - internals/functions.md
       - internals/kernels.md
       - internals/hopper.md
