@@ -1,7 +1,7 @@
 """The tables of attention."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from benchmarks.attention.workloads import (
     ANY_ORDER,
@@ -42,10 +42,10 @@ def any_order(results: Results) -> str:
     return table(["Workload", "ms", "Against the default", f"Against {FLASH}"], rows)
 
 
-def long_context(results: Results) -> str:
+def long_context(results: Results, work: str = "long context", lengths: Sequence[int] = LONG) -> str:
     rows = []
-    for tokens in LONG:
-        if r := results.get(f"long context, {tokens}"):
+    for tokens in lengths:
+        if r := results.get(f"{work}, {tokens}"):
             time, memory = r.seconds / tokens * 1e9, r.peak / tokens / 1024
             rows.append([f"{tokens:,}", ms(r, 2), f"{time:.1f}", f"{r.peak / 2**30:.2f}", f"{memory:.1f}"])
     return table(["Tokens", "ms", "ns a token", "Peak memory, GiB", "KiB a token"], rows)

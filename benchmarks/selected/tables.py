@@ -1,8 +1,10 @@
 """The tables of selected attention."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
+from benchmarks.attention.tables import long_context
 from benchmarks.attention.workloads import PASSES
 from benchmarks.harness.markdown import DASH, Report, against, mib, ms, table, teraflops, times
 from benchmarks.harness.results import JBS, Comparison, Results
@@ -24,15 +26,6 @@ def workloads(results: Results) -> str:
         if (ours := results.get(work))
     ]
     return table(["Work", "ms", "TFLOP/s", f"Against {FLA}", "Against dense"], rows)
-
-
-def long_sequences(results: Results) -> str:
-    rows = []
-    for tokens in LONG:
-        if r := results.get(f"long sequence, {tokens}"):
-            time, memory = r.seconds / tokens * 1e9, r.peak / tokens / 1024
-            rows.append([f"{tokens:,}", ms(r, 2), f"{time:.0f}", f"{r.peak / 2**30:.2f}", f"{memory:.1f}"])
-    return table(["Tokens", "ms", "ns a token", "Peak memory, GiB", "KiB a token"], rows)
 
 
 def top_keys(results: Results) -> str:
@@ -60,7 +53,7 @@ def dense_baselines(results: Results) -> Iterator[Comparison]:
 REPORT = Report(
     {
         "selected attention": workloads,
-        "long selections": long_sequences,
+        "long selections": functools.partial(long_context, work="long sequence", lengths=LONG),
         "top keys": top_keys,
         "selected decoding": decoding,
     },

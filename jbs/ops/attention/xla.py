@@ -78,9 +78,9 @@ def online_softmax(
         row_maxes = row_maxes.at[queries].max(tile.max(-1, keepdims=True), **xla_scores.DROP_OUTSIDE)
         row_max = xla_scores.read(row_maxes, queries)
         sums = sums.at[queries].set(
-            xla_scores.read(sums, queries) * _exp_below(old_max, row_max), **xla_scores.DROP_OUTSIDE
+            xla_scores.read(sums, queries) * exp_below(old_max, row_max), **xla_scores.DROP_OUTSIDE
         )
-        weights = _exp_below(tile, row_max)
+        weights = exp_below(tile, row_max)
         acc = xla_scores.weighted_sums(problem, xla_scores.apply_dropout(problem, step, weights), v, tile != -jnp.inf)
         return xla_scores.add(sums, queries, jnp.concatenate([acc, weights.sum(-1, keepdims=True)], axis=-1)), row_maxes
 
@@ -90,8 +90,8 @@ def online_softmax(
     acc = jnp.where(row_sum == 0, 0, sums[..., :-1] if value_scale is None else sums[..., :-1] * value_scale)
     if problem.sinks is not None:
         new_max = jnp.maximum(row_max, problem.sinks)
-        rescale = _exp_below(row_max, new_max)
-        acc, row_max, row_sum = acc * rescale, new_max, row_sum * rescale + _exp_below(problem.sinks, new_max)
+        rescale = exp_below(row_max, new_max)
+        acc, row_max, row_sum = acc * rescale, new_max, row_sum * rescale + exp_below(problem.sinks, new_max)
     out = padding.poison(acc / jnp.where(row_sum == 0, 1, row_sum), problem.overflow(batch))
     return jnp.moveaxis(out, -2, -4).reshape(problem.output.shape).astype(problem.q.dtype), row_max.mT, row_sum.mT
 
@@ -102,7 +102,7 @@ def _tokens(problem: Problem, step: Step) -> list[jax.Array]:
     return [q, k, v]
 
 
-def _exp_below(values: jax.Array, row_max: jax.Array) -> jax.Array:
+def exp_below(values: jax.Array, row_max: jax.Array) -> jax.Array:
     """`exp(values - row_max)`, and 0 where both are -inf."""
     return jnp.exp(values - jnp.where(row_max == -jnp.inf, 0, row_max))
 

@@ -31,7 +31,7 @@ def visible(inputs: Inputs, coords: TileCoords, CALL: tl.constexpr, UNPACK: tl.c
 def visible_at(
     inputs: Inputs, batch_head: tl.tensor, rows: tl.tensor, columns: tl.tensor, CALL: tl.constexpr
 ) -> tl.tensor:
-    """`visible` for any `[m, 1]` rows and `[1, n]` columns. The mask must have no layout or bitmap."""
+    """`visible` for any rows and columns that broadcast to a tile. The mask must have no layout or bitmap."""
     return visible(inputs, TileCoords(batch_head, batch_head, 0, 0, rows, columns, (rows, -columns)), CALL)
 
 

@@ -14,6 +14,8 @@ from jbs.ops.attention.problem import Problem, Shapes, Statistics
 from jbs.ops.attention.selected import ranking
 from jbs.ops.attention.selected.problem import GroupProblem, ScoringProblem, SelectedProblem
 from jbs.ops.attention.selected.selections import distinct, refined
+from jbs.ops.attention.xla import exp_below
+from jbs.ops.attention.xla_scores import product
 from jbs.ops.common import panels
 from jbs.sparse import padding
 
@@ -40,10 +42,6 @@ def _by_head(problem: Problem, x: jax.Array) -> jax.Array:
 def _key_index(shape: Shape, keys: jax.Array, key_heads: int) -> tuple[jax.Array, ...]:
     """Where `[..., K, tokens, slots]` keys lie in the `_by_head` form of an array of that shape."""
     return jnp.arange(math.prod(shape[:-4])).reshape((*shape[:-4], 1, 1, 1)), keys, jnp.arange(key_heads)[:, None, None]
-
-
-def _product(problem: Problem, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision=problem.precision)
 
 
 def _traced_scale(problem: GroupProblem) -> Any:
@@ -73,7 +71,7 @@ def _main_loop(problem: SelectedProblem, batch: Shape, update: Callable[..., Any
         keys = _key_lists(problem, tokens)
         q, k = _queries(problem, problem.q, tokens), gathered(problem.k, keys)
         v = k[..., : problem.head_dim_v] if problem.v is None else gathered(problem.v, keys)
-        scores = _product(problem, q, k.mT) * _traced_scale(problem) * problem.scale
+        scores = product(problem, q, k.mT) * _traced_scale(problem) * problem.scale
         scores = jnp.where(keys[..., None, :] < end, scores, -jnp.inf)
         return update(tokens, keys, (q, k, v), scores, state)
 
@@ -89,9 +87,9 @@ def _with_tokens(array: jax.Array, tokens: jax.Array, values: jax.Array) -> jax.
 def forward(problem: SelectedProblem) -> tuple[jax.Array, jax.Array, jax.Array]:
     def update(tokens: jax.Array, keys: jax.Array, rows: Any, scores: jax.Array, state: Any) -> Any:
         row_max = scores.max(-1, keepdims=True)
-        weights = jnp.exp(scores - jnp.where(row_max == -jnp.inf, 0, row_max))
+        weights = exp_below(scores, row_max)
         row_sum = weights.sum(-1, keepdims=True)
-        out = _product(problem, weights, rows[2]) / jnp.where(row_sum == 0, 1, row_sum)
+        out = product(problem, weights, rows[2]) / jnp.where(row_sum == 0, 1, row_sum)
         return [_with_tokens(array, tokens, x) for array, x in zip(state, (out, row_max, row_sum), strict=True)]
 
     shape = (*problem.batch[:-2], problem.shape[0], *problem.heads)
@@ -109,16 +107,16 @@ def backward(
         (q, k, v), cotangent, is_seen = rows, _queries(problem, dout, tokens), scores != -jnp.inf
         lse, delta, residue = (_per_query(x, tokens) for x in stats[:3])
         weights = jnp.where(is_seen, jnp.exp(scores - lse - residue), 0)
-        dscores = jnp.where(is_seen, weights * (_product(problem, cotangent, v.mT) - delta) * problem.scale, 0)
+        dscores = jnp.where(is_seen, weights * (product(problem, cotangent, v.mT) - delta) * problem.scale, 0)
         parts = {
-            "k": _product(problem, dscores.mT, q) * _traced_scale(problem),
-            "v": _product(problem, weights.mT, cotangent),
+            "k": product(problem, dscores.mT, q) * _traced_scale(problem),
+            "v": product(problem, weights.mT, cotangent),
         }
         if problem.v is None:
             parts["k"] = parts["k"].at[..., : problem.head_dim_v].add(parts["v"])
         keys = jnp.broadcast_to(keys, batch[:-1] + keys.shape[-2:])
         return {
-            name: _with_tokens(x, tokens, _product(problem, dscores, k))
+            name: _with_tokens(x, tokens, product(problem, dscores, k))
             if name == "q"
             else x.at[_key_index(wanted[name].shape, keys, problem.heads[0])].add(parts[name], mode="drop")
             for name, x in sums.items()
@@ -135,7 +133,7 @@ def backward(
 
 def _key_scores(problem: ScoringProblem, size: int, first: jax.Array) -> jax.Array:
     tokens = first + jnp.arange(size, dtype=jnp.int32)
-    k = _by_head(problem, problem.k).reshape((*problem.k.shape[:-4], problem.k.shape[-2], problem.heads[0], -1))
+    k = problem.k.reshape((*problem.k.shape[:-4], problem.k.shape[-2], problem.heads[0], -1))
     q = _queries(problem, problem.q, tokens)
     scores = jnp.einsum("...ktgh,...ckh->...ktgc", q, k.astype(jnp.float32), precision=problem.precision)
     if problem.lse is not None:
