@@ -35,6 +35,11 @@ def test_products_fit(block, options):
 
 
 @pytest.mark.slow
+def test_a_result_of_the_other_16_bit_dtype_fits():
+    check_fit(*product(128, 2048, "float16", 16384, preferred_element_type="bfloat16"), {SPMM, SDDMM})
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [64, 128])
 def test_a_product_with_a_bias_fits(block):
     layout = blocks(block, 16384, dynamic=True)

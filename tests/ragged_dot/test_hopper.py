@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jbs
-from tests.ragged_dot.checks import check_ragged
-from tests.support.hopper import on
+from tests.ragged_dot.checks import check_offset, check_ragged
+from tests.support.hopper import fast_kernels, on
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_hopper")]
 
@@ -49,3 +49,19 @@ def test_ragged_dot_keeps_nan_in_its_group():
     for rows in (out, dx):
         np.testing.assert_array_equal(rows.T, np.tile(np.repeat([512, np.nan, 512, 512, 512, 0], 100), (512, 1)))
     np.testing.assert_array_equal(dw, np.array([100, np.nan, 300])[:, None, None] * np.ones((512, 512)))
+
+
+@pytest.mark.parametrize(
+    ("offset", "shape", "dtype", "result"),
+    [(1, (1200, 512, 512), "bfloat16", None), (-1, (1200, 456, 504), "float16", "float32")],
+    ids=["inside", "before the first group, into float32"],
+)
+def test_group_offset(rng, offset, shape, dtype, result):
+    def transform(fn):
+        def run(*args):
+            assert "ragged_dot" in fast_kernels(fn, *args)
+            return jax.jit(fn)(*args)
+
+        return run
+
+    check_offset(rng, [333, 1, 130, 0, 65, 600], offset, 4, shape, dtype, result=result, transform=transform)

@@ -29,3 +29,11 @@ def test_ragged_dot_fits(options):
 @pytest.mark.parametrize("options", [{"dtype": "float32"}, {"rows": 64}, {"shape": (64, 2048, 1023)}], ids=str)
 def test_ragged_dot_that_takes_the_portable_kernels(options):
     assert "hopper_ragged_dot_kernel" not in chosen(*experts(**options))
+
+
+def test_a_float32_result_with_an_offset_fits():
+    def product(x, w, sizes, offset):
+        return jbs.ragged_dot(x, w, sizes, preferred_element_type=jnp.float32, group_offset=offset)
+
+    args = [*experts()[1], jnp.zeros(128, jnp.int32), jnp.int32(64)]
+    check_fit(product, args, {"hopper_ragged_dot_kernel", "hopper_ragged_dot_dw_kernel"})

@@ -108,6 +108,7 @@ def patched(buffers: list[tuple[int, int]]) -> Iterator[None]:
     replacements: list[tuple[Any, str, Callable[..., Any]]] = [
         *((libdevice, name, _on_tensors(fn)) for name, fn in _STAND_INS.items()),
         (generated, "fast_tanh", _on_tensors(np.tanh)),
+        (generated, "fast_logistic", _on_tensors(lambda x: 1 / (1 + np.exp(-x)))),
         (builder, "create_masked_load", checked_load),
         (builder, "create_masked_store", checked_store),
         (builder, "create_atomic_rmw", checked_atomic),

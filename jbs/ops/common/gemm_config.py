@@ -31,6 +31,16 @@ class GemmConfig(LaunchConfig):
     use_tma: bool = False
     swizzle: int = 1  # the size of an L2 swizzle group, in rows or columns of tiles or blocks
     tiles_per_program: int = 1  # how many adjacent tiles along N a program computes, in `spmm_multi_tile_kernel`
+    shares_b: bool = False  # whether a cluster's programs divide its rows and share B, not its columns and share A
+
+    @property
+    def cluster_m(self) -> int:
+        """The rows of a cluster's tile."""
+        return self.block_m * (self.num_ctas if self.shares_b else 1)
+
+    @property
+    def cluster_n(self) -> int:
+        return self.block_n * (1 if self.shares_b else self.num_ctas)
 
     @classmethod
     def portable(cls, block_m: int, block_n: int, max_block_k: int, x: Operand, method: str, device: Device) -> Self:

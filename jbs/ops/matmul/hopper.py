@@ -15,6 +15,7 @@ from jbs.ops.matmul import config as configs
 from jbs.ops.matmul import hopper_row_order, portable
 from jbs.ops.matmul.config import MatmulConfig
 from jbs.sparse.layout import grid_of
+from jbs_kernels.common.epilogue import RowBias
 from jbs_kernels.common.specs import Gemm, Matrix
 from jbs_kernels.hopper.wgmma import WGMMA_M
 from jbs_kernels.matmul.hopper_sddmm import hopper_sddmm_kernel
@@ -48,7 +49,7 @@ def _spmm(a: Operand, b: Operand, out: Operand, batches: Batches, config: Matmul
     # For a static layout the order of the row tiles is computed while tracing, so it costs nothing at run time.
     order = (hopper_row_order.row_tile_order(a),) if a.pattern.is_static and batches.summed == 1 else ()
     work_tiles = batches.matrices * math.prod(grid_of(out.shape, (config.block_m, config.block_n * config.num_ctas)))
-    spec = Gemm(*_describe_all(a, b, out, batches), batches.summed, work_tiles)
+    spec = Gemm(*_describe_all(a, b, out, batches), batches.summed, work_tiles, epilogue=RowBias() if bias else None)
     return _launch(hopper_spmm_kernel, (a, b, out), (a.csr, order, bias), batches, spec, config)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jbs.base import checks
+from jbs.base import checks, sharding
 from jbs.core import backends
 from jbs.core.operand import Operand, Stack, Vectors
 from jbs.core.operation import apply
@@ -23,6 +23,7 @@ def ragged_dot(
     group_sizes: ArrayLike,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
 ) -> jax.Array:
     """Multiplies the first `group_sizes[0]` rows of `x` by `w[0]`, the next `group_sizes[1]` by `w[1]`, and so on.
 
@@ -36,6 +37,9 @@ def ragged_dot(
             traced, a negative size counts as 0, and the groups stop at the last row.
         precision: For float32, as in `jnp.matmul`.
         preferred_element_type: The result's dtype. By default, that of the operands.
+        group_offset: An integer, which may be traced, for a `w` that holds only some of the groups' matrices.
+            `group_sizes` then has all the groups, and `w[0]` belongs to group `group_offset`. The rows of the groups
+            that `w` lacks give 0.
 
     Returns:
         `[..., M, N]`.
@@ -56,13 +60,31 @@ def ragged_dot(
     checks.count("the longest axis of x or w", max(*x.shape[-2:], *w.shape[-3:]))
     dtype = x.dtype if preferred_element_type is None else jnp.dtype(preferred_element_type)
     checks.floating("preferred_element_type", dtype)
-    sizes = _checked_sizes(group_sizes, x.shape[-2], w.shape[-3])
+    sizes = _checked_sizes(group_sizes, x.shape[-2], w.shape[-3] if group_offset is None else None)
     checks.broadcast_batches(x=x.shape[:-2], w=w.shape[:-3], group_sizes=sizes.shape[:-1])
     product = RaggedDot(backends.choice(), dtype, resolve_precision(precision))
-    return apply(product, Operand(x), Stack(w), Vectors(_bounds(sizes, x.shape[-2])))
+    bounds = _bounds(sizes, x.shape[-2])
+    if group_offset is not None:
+        bounds = _bounds_from(bounds, _checked_offset(group_offset, sizes.shape[-1]), w.shape[-3])
+    return apply(product, Operand(x), Stack(w), Vectors(bounds))
 
 
-def _checked_sizes(group_sizes: Any, rows: int, groups: int) -> Any:
+def _checked_offset(group_offset: Any, groups: int) -> jax.Array:
+    if isinstance(group_offset, int | np.integer) and not isinstance(group_offset, bool):
+        group_offset = np.int32(min(max(int(group_offset), -checks.MAX_EXTENT), groups))  # JAX would wrap it around.
+    offset = checks.dense_array("group_offset", group_offset)
+    if offset.ndim or not jnp.issubdtype(offset.dtype, jnp.integer):
+        raise TypeError(f"group_offset must be an integer scalar, got {offset.dtype}{list(offset.shape)}")
+    return jnp.minimum(as_int32(offset), groups)
+
+
+@sharding.batched(1)
+def _bounds_from(bounds: jax.Array, offset: jax.Array, groups: int) -> jax.Array:
+    """The bounds of so many groups from `offset` on. Those that do not exist are empty."""
+    return jnp.take(bounds, jnp.maximum(offset + jnp.arange(groups + 1, dtype=jnp.int32), 0), -1, mode="clip")
+
+
+def _checked_sizes(group_sizes: Any, rows: int, groups: int | None) -> Any:
     sizes: Any
     if checks.is_traced(group_sizes):
         sizes = jnp.asarray(group_sizes)
@@ -70,7 +92,9 @@ def _checked_sizes(group_sizes: Any, rows: int, groups: int) -> Any:
         sizes = group_sizes if isinstance(group_sizes, jax.Array) else np.asarray(group_sizes)
     if not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise TypeError(f"group_sizes must hold integers, got {sizes.dtype}")
-    if sizes.shape[-1:] != (groups,):
+    if sizes.ndim == 0 and groups is None:
+        raise ValueError("group_sizes must be [..., groups], got a scalar")
+    if groups is not None and sizes.shape[-1:] != (groups,):
         raise ValueError(f"group_sizes must be [..., {groups}], a size for each matrix of w, got shape {sizes.shape}")
     if not checks.is_traced(sizes):
         with checks.keeping_concrete():

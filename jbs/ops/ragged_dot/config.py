@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+import jax.numpy as jnp
+
 from jbs.core.device import Device
 from jbs.core.operand import Operand
 from jbs.launch.config import power_of_2
@@ -14,64 +16,100 @@ from jbs.ops.common.gemm_config import (
     hopper_width_refusal,
     largest_tile,
 )
+from jbs.ops.ragged_dot.problem import Product, WeightGradient
 from jbs_kernels.hopper.gemm import MAX_CLIPPED_ROWS
 
 
 @dataclasses.dataclass(frozen=True)
 class RaggedDotConfig(GemmConfig):
-    """No tile spans two groups of rows. In the weight gradient, `block_k` counts rows of the group."""
+    """No tile spans two groups of rows. In the weight gradient, `block_k` counts rows of the group.
+
+    With two matrices side by side, each has half of `block_n`.
+    """
+
+    num_splits: int = 1  # split-K: the number of partial results
 
 
-def for_product(x: Operand, w: Operand, out: Operand, method: str, device: Device) -> RaggedDotConfig:
+def for_product(problem: Product, method: str, device: Device) -> RaggedDotConfig:
     """Chooses tiles about as tall as the average group, so that most small groups read their weights only once."""
-    groups = w.data.shape[-3]
-    block_m, block_n = largest_tile(power_of_2(1.5 * x.shape[0] / groups, 16, 128), x, method, device)
-    block_n = power_of_2(out.shape[1], 16, min(block_n, 256 if block_m == 128 else 128))
-    tiles_m = math.prod(out.data_batch) * max(x.shape[0] // block_m, min(groups, x.shape[0]))
-    while block_n > 64 and tiles_m * out.shape[1] < block_n * device.multiprocessors:
+    x, out, groups, sides = problem.x, problem.out, problem.groups, problem.sides
+    rows, width = out.shape[0], out.shape[1] * sides
+    block_m, block_n = largest_tile(power_of_2(1.5 * rows / groups, 16, 128), x, method, device)
+    block_n = power_of_2(width, 16 * sides, min(block_n, 256 if block_m == 128 else 128 * sides))
+    tiles_m, splits = math.prod(out.data_batch) * max(rows // block_m, min(groups, rows)), _splits(problem)
+    while block_n > 64 and splits * tiles_m * width < block_n * device.multiprocessors:
         block_n //= 2
-    return dataclasses.replace(
-        RaggedDotConfig.portable(block_m, block_n, power_of_2(x.shape[1], 16, 64), x, method, device), swizzle=8
-    )
+    config = RaggedDotConfig.portable(block_m, block_n, power_of_2(x.shape[1], 16, 64), x, method, device)
+    return dataclasses.replace(config, swizzle=8, num_splits=splits, swap_ab=config.swap_ab and block_n >= 64 * sides)
 
 
-def for_weight_gradient(x: Operand, out: Operand, method: str, device: Device) -> RaggedDotConfig:
+def _splits(problem: Product) -> int:
+    """Splits a K that is so long that the partial results are small beside `x`, where there may be few tiles."""
+    out, is_plain = problem.out, problem.epilogue is None and problem.into is None and not problem.biases
+    if not is_plain or out.data_batch or out.data.dtype != jnp.float32:
+        return 1
+    return min(max(problem.x.shape[1] // max(8 * out.shape[1], 4096), 1), 8)
+
+
+def for_weight_gradient(problem: WeightGradient, method: str, device: Device) -> RaggedDotConfig:
     """The config for `x.T @ y` in each group. The tiles shrink until there are enough of them to fill the GPU."""
+    x, out = problem.x, problem.out
     block_m, block_n = largest_tile(power_of_2(out.shape[0], 16, 128), x, method, device)
     block_n = power_of_2(out.shape[1], 16, min(block_n, 256))
     while max(block_m, block_n) > 64 and math.prod(out.data.shape) < 2 * block_m * block_n * device.multiprocessors:
         block_m, block_n = (block_m, block_n // 2) if block_n >= block_m else (block_m // 2, block_n)
-    max_block_k = power_of_2(x.shape[0] / out.data.shape[-3], 16, 64)
+    max_block_k = power_of_2(problem.y.shape[0] / out.data.shape[-3], 16, 64)
     return dataclasses.replace(RaggedDotConfig.portable(block_m, block_n, max_block_k, x, method, device), swizzle=8)
 
 
-def for_hopper_product(x: Operand, w: Operand, out: Operand, device: Device) -> RaggedDotConfig | str:
+def for_hopper_product(problem: Product, device: Device) -> RaggedDotConfig | str:
     """The config of Hopper's kernel, or the reason to use the portable one."""
-    config, groups = _for_hopper((x, w, out), (out,), device, swizzle=8), w.data.shape[-3]
+    out, groups = problem.out, problem.groups
+    config = dataclasses.replace(RaggedDotConfig.hopper(), swizzle=8, num_splits=_splits(problem))
+    # Sharing B saves more loads, but wastes more at the end of each group. Gathered rows cannot be shared.
+    config = _clustered(config, out, problem.sides, shares_b=problem.rows is not None or groups == 1)
+    refusal = _hopper_refusal(config, (problem.x, problem.w), out, (out,), problem.sides, device)
     # Groups of a few rows are bound by reading their weights, which the portable kernel's shorter tiles do as fast.
-    if not isinstance(config, str) and x.shape[0] < 32 * groups:
-        return f"groups must have 32 rows on average, and have {x.shape[0] // groups}"
-    return config
+    if not refusal and out.shape[0] < 32 * groups:
+        return f"groups must have 32 rows on average, and have {out.shape[0] // groups}"
+    return refusal or config
 
 
-def for_hopper_weight_gradient(x: Operand, y: Operand, out: Operand, device: Device) -> RaggedDotConfig | str:
-    return _for_hopper((x, y, out), (x, y), device, swizzle=4)
+def for_hopper_weight_gradient(problem: WeightGradient, device: Device) -> RaggedDotConfig | str:
+    config, out, operands = (
+        dataclasses.replace(RaggedDotConfig.hopper(), swizzle=4),
+        problem.out,
+        (problem.x, problem.y),
+    )
+    is_gathered, can_pair = problem.rows is not None, hopper_cluster_size(-(-out.shape[0] // config.block_m)) == 2
+    if can_pair or not is_gathered:
+        config = _clustered(config, out, 1, shares_b=can_pair and (is_gathered or out.data.shape[-3] == 1))
+    return _hopper_refusal(config, operands, out, operands, 1, device) or config
 
 
-def _for_hopper(
-    operands: tuple[Operand, ...], grouped: tuple[Operand, ...], device: Device, swizzle: int
-) -> RaggedDotConfig | str:
-    """The last of `operands` is the result. `grouped` holds those whose rows are grouped, which TMA must clip."""
-    config, out = RaggedDotConfig.hopper(), operands[-1]
-    if refusal := hopper_operand_refusal(device, *operands):
+def _clustered(config: RaggedDotConfig, out: Operand, sides: int, shares_b: bool) -> RaggedDotConfig:
+    num_ctas = 2 if shares_b else hopper_cluster_size(-(-out.shape[1] * sides // config.block_n))
+    return dataclasses.replace(config, num_ctas=num_ctas, shares_b=shares_b)
+
+
+def _hopper_refusal(
+    config: RaggedDotConfig,
+    operands: tuple[Operand, Operand],
+    out: Operand,
+    grouped: tuple[Operand, ...],
+    sides: int,
+    device: Device,
+) -> str | None:
+    """`grouped` holds the matrices whose rows are grouped, which TMA must clip."""
+    # The kernels store float32 too, but not transposed.
+    is_wide = out.data.dtype == jnp.float32 and not out.transposed
+    as_narrow = dataclasses.replace(out, data=out.data.update(dtype=jnp.bfloat16)) if is_wide else out
+    if refusal := hopper_operand_refusal(device, *operands, as_narrow):
         return refusal
-    limit = MAX_CLIPPED_ROWS.value - config.block_m
-    if any(math.prod(x.data.shape[:-1]) >= limit for x in grouped):
+    limit = MAX_CLIPPED_ROWS.value - config.cluster_m
+    if any(config.num_splits * math.prod(x.data.shape[:-1]) >= limit for x in grouped):
         return f"the whole batch must have fewer than {limit:,} rows"
-    num_ctas = hopper_cluster_size(-(-out.shape[1] // config.block_n))
-    tiles = math.prod(out.data.shape) // (config.block_m * config.block_n)
-    return (
-        hopper_size_refusal(tiles, 2 * device.multiprocessors, config)
-        or hopper_width_refusal(out.shape[1], config.block_n * num_ctas, waste=4)
-        or dataclasses.replace(config, swizzle=swizzle, num_ctas=num_ctas)
+    tiles = config.num_splits * sides * math.prod(out.data.shape) // (config.block_m * config.block_n)
+    return hopper_size_refusal(tiles, 2 * device.multiprocessors, config) or hopper_width_refusal(
+        out.shape[1], config.cluster_n // sides, waste=4
     )

@@ -3,22 +3,19 @@
 from typing import Protocol
 
 import jax
-from jax.lax import Precision
 
 from jbs.core.backends import Backend
-from jbs.core.operand import Operand
 from jbs.launch import toolchain
 from jbs.ops.ragged_dot import xla
+from jbs.ops.ragged_dot.problem import Arrays, Product, WeightGradient
 
 
 class Implementation(Protocol):
     """The functions of `xla.py`, `portable.py` and `hopper.py`."""
 
-    def ragged_dot(self, x: Operand, w: Operand, bounds: Operand, out: Operand, precision: Precision) -> jax.Array:
-        """Each group of rows of `x` times its matrix of `w`. Group `g` is rows `bounds[g]` to `bounds[g + 1]`."""
+    def product(self, problem: Product) -> tuple[Arrays, jax.Array | None]: ...
 
-    def weight_gradient(self, x: Operand, y: Operand, bounds: Operand, out: Operand, precision: Precision) -> jax.Array:
-        """`x.T @ y` over the rows of each group."""
+    def weight_gradient(self, problem: WeightGradient) -> jax.Array: ...
 
 
 def implementation(backend: Backend) -> Implementation:

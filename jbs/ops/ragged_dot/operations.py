@@ -16,6 +16,7 @@ from jbs.core.operand import Operand, Stack, joint_batch
 from jbs.core.operation import Operation, Wanted, after_summing, apply, product_rule, summed_axes
 from jbs.core.sharding_rule import Axes
 from jbs.ops.ragged_dot.dispatch import implementation
+from jbs.ops.ragged_dot.problem import Product, WeightGradient
 
 
 class _GroupedProduct(Operation):
@@ -51,7 +52,7 @@ class RaggedDot(_GroupedProduct):
         (x, w, bounds), out = operands, self.result(*operands)
         if w.data.size == 0:
             return jnp.zeros_like(out)
-        return implementation(backend).ragged_dot(x, w, bounds, Operand(out), self.precision)
+        return implementation(backend).product(Product([x], [w], bounds, self.precision, self.dtype))[0][0]
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
         x, w, bounds = residuals
@@ -86,7 +87,7 @@ class RaggedDotWeightGradient(_GroupedProduct):
         (x, y, bounds), out = operands, self.result(*operands)
         if 0 in (x.shape[0], *joint_batch(*operands)):
             return jnp.zeros_like(out)
-        return implementation(backend).weight_gradient(x, y, bounds, Stack(out), self.precision)
+        return implementation(backend).weight_gradient(WeightGradient(x, y, bounds, self.precision, Stack(out)))
 
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
         x, y, bounds = residuals

@@ -89,8 +89,8 @@ def swizzled_tile(program: tl.tensor, OUT: tl.constexpr, CONFIG: tl.constexpr) -
     Programs that run at the same time cover a group of `CONFIG.swizzle` tile columns, so that their part of B stays in
     L2. The adjacent tiles that one program or one cluster computes count as a single wide tile.
     """
-    WIDTH: tl.constexpr = CONFIG.block_n * CONFIG.tiles_per_program * CONFIG.num_ctas
-    TILES_M: tl.constexpr = (OUT.rows + CONFIG.block_m - 1) // CONFIG.block_m
+    WIDTH: tl.constexpr = CONFIG.cluster_n * CONFIG.tiles_per_program
+    TILES_M: tl.constexpr = (OUT.rows + CONFIG.cluster_m - 1) // CONFIG.cluster_m
     TILES_N: tl.constexpr = (OUT.columns + WIDTH - 1) // WIDTH
     tile = program % (TILES_M * TILES_N)
     group_start = tile // (TILES_M * CONFIG.swizzle) * CONFIG.swizzle

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from jbs_kernels.common.constants import LOG2_E
+
 
 @functools.cache
 def device_function(source: str) -> Any:
@@ -26,6 +28,13 @@ def device_function(source: str) -> Any:
 def fast_tanh(x: tl.tensor) -> tl.tensor:
     """The hardware's tanh. Its relative error is at most 2^-11, which is less than a 16-bit weight's rounding."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def fast_logistic(x: tl.tensor) -> tl.tensor:
+    """The logistic function in four instructions. A subnormal result becomes 0."""
+    divisor = 1.0 + tl.exp2(x * -LOG2_E)
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Compile-time descriptions of a kernel's operands: shapes, strides, block sizes and batch broadcasting."""
 
 import dataclasses
+from typing import Any, Protocol
 
 # Maps a kernel's batch index to a matrix of one array, which may broadcast. The matrix's index is the sum of
 # `batch // divisor % size * stride` over the map's `(divisor, size, stride)` entries.
@@ -57,6 +58,18 @@ class Matrix:
         return self.panel[0] if self.transposed else 1
 
 
+class Epilogue(Protocol):
+    """A dataclass that says what a GEMM does with each finished tile. `jbs_kernels.common.epilogue` calls it."""
+
+    @property
+    def function(self) -> Any:
+        """A device function of `(tiles, columns, row_values, epilogue)`.
+
+        It returns the tiles to store, and vectors with a value for each row. It must create no tile of its own, since
+        in Gluon that would need a layout.
+        """
+
+
 @dataclasses.dataclass(frozen=True)
 class Gemm:
     """The problem `out = a @ b.T`, as Hopper's GEMM kernels and the grouped GEMM kernels take it."""
@@ -68,11 +81,18 @@ class Gemm:
     work_tiles: int
     groups: int = 0  # for each matrix, the number of groups of blocks (SDDMM) or groups of rows (grouped GEMM)
     max_tiles_m: int = 0  # in a grouped GEMM, an upper bound on a matrix's number of tiles along M
+    gathers: bool = False  # whether the grouped rows of A are read through a list of row indices
+    terms: int = 1  # how many products, each with its own A and B, are summed
+    sides: int = 1  # how many matrices B one A is multiplied by, side by side in a tile
+    splits: int = 1  # split-K: if over 1, each matrix of the result is the sum over one part of K
+    bias_map: BatchMap = ()  # from a batch index to the biases of all the groups
+    epilogue: Epilogue | None = None
+    in_place: bool = False  # whether a portable kernel takes its outputs as one tuple
 
     @property
     def search_steps(self) -> int:
-        """The number of steps in a binary search of the groups, with one extra group for the rows that are in none."""
-        return self.groups.bit_length()
+        """The number of steps in a binary search of the groups, and of the rows before and after them."""
+        return (self.groups + 1).bit_length()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,13 +12,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from jbs_kernels.hopper import pipeline
-from jbs_kernels.hopper.wgmma import WGMMA_M, new_tiles
+from jbs_kernels.hopper.wgmma import WGMMA_M
 
 WGMMA_N = gl.constexpr(256)
 # How many TMA stores of 64 x 64 subtiles each warpgroup can have in flight, in the kernels whose warpgroups share B.
 EPILOGUE_STAGES = gl.constexpr(2)
 # The most rows that the memory of a `clipped` matrix may have.
 MAX_CLIPPED_ROWS = gl.constexpr(2**30)
+# The threads that gather A's rows. Each arrives at a stage's barrier when its own copies have.
+GATHER_THREADS = gl.constexpr(64)
 
 
 class GemmStorage(NamedTuple):
@@ -31,20 +33,19 @@ class GemmStorage(NamedTuple):
 
 
 @gluon.jit
-def new_storage(
-    descriptors: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr, FIELDS: gl.constexpr = 5
-) -> GemmStorage:
-    """Allocates the pipeline for the `descriptors` of A and B, and a mailbox for work tiles of `FIELDS` integers."""
+def new_storage(DTYPE: gl.constexpr, SPEC: gl.constexpr, CONFIG: gl.constexpr, FIELDS: gl.constexpr = 5) -> GemmStorage:
+    """Allocates the pipeline for A and B, and a mailbox for work tiles of `FIELDS` integers."""
     B_TILES: gl.constexpr = CONFIG.num_stages * CONFIG.block_n // WGMMA_N
     B_SHAPE: gl.constexpr = (
         [B_TILES, CONFIG.block_k, WGMMA_N] if SPEC.b.transposed else [B_TILES, WGMMA_N, CONFIG.block_k]
     )
-    a_tiles = new_tiles(CONFIG.num_stages * CONFIG.block_m // WGMMA_M, descriptors[0])
-    b_tiles = gl.allocate_shared_memory(a_tiles.dtype, B_SHAPE, a_tiles.layout)
-    # The mailbox has three consumers: the producer warp and the two warpgroups.
-    return GemmStorage(
-        pipeline.new_mailbox(FIELDS, 3), pipeline.new_pipeline(CONFIG.num_stages, 2 * CONFIG.num_ctas), a_tiles, b_tiles
-    )
+    A_SHAPE: gl.constexpr = [CONFIG.num_stages * CONFIG.block_m // WGMMA_M, WGMMA_M, CONFIG.block_k]
+    a_tiles = gl.allocate_shared_memory(DTYPE, A_SHAPE, gl.NVMMASharedLayout(128, 16))
+    b_tiles = gl.allocate_shared_memory(DTYPE, B_SHAPE, a_tiles.layout)
+    # The mailbox's consumers are the producer warp, the two warpgroups and any warps that gather.
+    mailbox = pipeline.new_mailbox(FIELDS, 4 if SPEC.gathers else 3)
+    stages = pipeline.new_pipeline(CONFIG.num_stages, 2 * CONFIG.num_ctas, 1 + GATHER_THREADS if SPEC.gathers else 1)
+    return GemmStorage(mailbox, stages, a_tiles, b_tiles)
 
 
 @gluon.jit
@@ -93,11 +94,11 @@ def issue_wgmma(
 
 
 @gluon.jit
-def subtiles_of(acc: gl.tensor) -> gl.tuple:
-    """Splits an accumulator into 64 x 64 subtiles, from left to right, without moving any register."""
-    if acc.shape[1] == WGMMA_M:
+def subtiles_of(acc: gl.tensor, COLUMNS: gl.constexpr = WGMMA_M) -> gl.tuple:
+    """Splits an accumulator into subtiles of so many columns, from left to right, without moving any register."""
+    if acc.shape[1] == COLUMNS:
         subtiles = (acc,)
     else:
         left, right = acc.reshape(WGMMA_M, 2, acc.shape[1] // 2).permute(0, 2, 1).split()
-        subtiles = subtiles_of(left) + subtiles_of(right)
+        subtiles = subtiles_of(left, COLUMNS) + subtiles_of(right, COLUMNS)
     return subtiles

@@ -19,3 +19,14 @@ def _comment(name: str, size: int | None) -> str:
 def request_rewrite(NAME: gl.constexpr, SIZE: gl.constexpr = None) -> None:
     """Marks the next plain instruction, which `jbs.launch.patches.ptx_rewrite` replaces with the named variant."""
     emit(_comment(NAME, SIZE))
+
+
+@gluon.constexpr_function
+def _label(number: int) -> str:
+    return f"/* branch {number} */"
+
+
+@gluon.jit
+def keep_apart(NUMBER: gl.constexpr) -> None:
+    """At both ends of branches that are alike, this keeps the compiler from merging them and losing their requests."""
+    emit(_label(NUMBER))

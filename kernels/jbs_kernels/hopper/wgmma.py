@@ -4,8 +4,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from jbs_kernels.hopper import ptx
-
 # The M of a wgmma instruction, and so the number of rows in one warpgroup's tile.
 WGMMA_M = gl.constexpr(64)
 
@@ -48,17 +46,11 @@ def new_tiles(COUNT: gl.constexpr, descriptor: tma.tensor_descriptor) -> gl.shar
 
 @gluon.jit
 def tma_store(
-    descriptor: tma.tensor_descriptor,
-    coords: gl.tuple,
-    tile: gl.shared_memory_descriptor,
-    values: gl.tensor,
-    EVICT_FIRST: gl.constexpr = False,
+    descriptor: tma.tensor_descriptor, coords: gl.tuple, tile: gl.shared_memory_descriptor, values: gl.tensor
 ) -> None:
     """Writes `values` to the shared-memory `tile` and starts its TMA store. `tile` is in use until `tma.store_wait`."""
     tile.store(values.to(descriptor.dtype))
     fence_async_shared()
-    if EVICT_FIRST:
-        ptx.request_rewrite("evict_first")
     tma.async_store(descriptor, coords, tile)
 
 

@@ -53,7 +53,7 @@ def hopper_sddmm_kernel(
     `metadata[2]` is empty or holds the overflow flags.
     """
     work_counter_ptr, out = outputs
-    storage = new_storage(descriptors, SPEC, CONFIG)
+    storage = new_storage(descriptors[0].dtype, SPEC, CONFIG)
     staging = new_tiles(2 * EPILOGUE_STAGES, out) if CONFIG.block_m > WGMMA_M else storage.b_tiles
     gl.warp_specialize(
         [

@@ -12,11 +12,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from jbs_kernels.common.access import clamp, csr_column, csr_row_range, csr_slot, indices_of, panel_index
+from jbs_kernels.common.epilogue import EpilogueInputs
 from jbs_kernels.common.gemm import swizzled_tile
 from jbs_kernels.hopper import cluster, dense_output, pipeline
 from jbs_kernels.hopper.dense_output import LOOKAHEAD, WorkTile
-from jbs_kernels.hopper.gemm import EPILOGUE_STAGES, WGMMA_N, GemmStorage, new_storage, tma_coordinates
-from jbs_kernels.hopper.wgmma import WGMMA_M, new_tiles
+from jbs_kernels.hopper.gemm import WGMMA_N, GemmStorage, new_storage, tma_coordinates
+from jbs_kernels.hopper.stores import new_outputs
+from jbs_kernels.hopper.wgmma import WGMMA_M
 
 
 class Cursor(NamedTuple):
@@ -30,28 +32,22 @@ class Cursor(NamedTuple):
 
 @gluon.jit
 def hopper_spmm_kernel(
-    descriptors: gl.tuple, metadata: gl.tuple, outputs: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr
+    descriptors: gl.tuple, metadata: gl.tuple, results: gl.tuple, SPEC: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     """Computes `A @ B.T` for a sparse A, a dense B and a dense result.
 
-    `descriptors` are those of A and B, and `outputs` holds the work counter and the result's descriptor. `metadata[0]`
+    `descriptors` are those of A and B, and `results` holds the work counter and the result's descriptor. `metadata[0]`
     is A's block CSR indices. The other three entries are each empty or hold one pointer: `metadata[1]` to the order in
     which to take the row tiles, `metadata[2]` to a bias for each row, and `metadata[3]` to the overflow flags.
     """
-    work_counter_ptr, out = outputs
-    storage, staging = new_storage(descriptors, SPEC, CONFIG), new_tiles(2 * EPILOGUE_STAGES, out)
-    consumer_masks = pipeline.new_scalars(CONFIG.num_stages)
+    work_counter_ptr, out = results
+    storage, consumer_masks = new_storage(descriptors[0].dtype, SPEC, CONFIG), pipeline.new_scalars(CONFIG.num_stages)
+    outputs = new_outputs((out,), (), EpilogueInputs((), metadata[2], ()), metadata[3])
     cluster.publish_barriers(CONFIG)
     gl.warp_specialize(
         [
-            (
-                dense_output.consumer_warpgroup,
-                (storage, consumer_masks, metadata[2], metadata[3], out, staging, 0, SPEC, CONFIG),
-            ),
-            (
-                dense_output.consumer_warpgroup,
-                (storage, consumer_masks, metadata[2], metadata[3], out, staging, 1, SPEC, CONFIG),
-            ),
+            (dense_output.consumer_warpgroup, (storage, consumer_masks, outputs, 0, SPEC, CONFIG)),
+            (dense_output.consumer_warpgroup, (storage, consumer_masks, outputs, 1, SPEC, CONFIG)),
             (_producer_warp, (storage, consumer_masks, descriptors, metadata[0], SPEC, CONFIG)),
             (_scheduler_warp, (storage, metadata, work_counter_ptr, SPEC, CONFIG)),
             (cluster.sync, (CONFIG,)),  # The idle warps of the third warpgroup must join the cluster barrier too.
@@ -149,7 +145,7 @@ def _producer_warp(
                         storage,
                         consumer_masks,
                         descriptors,
-                        (a_coords, b_coords, is_active),
+                        (a_coords, (b_coords,), is_active),
                         count,
                         mmas_left,
                         SPEC,
