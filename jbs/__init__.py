@@ -20,7 +20,9 @@ from jbs.ops.elementwise.api import block_norms, exp
 from jbs.ops.indexing.api import gather, scatter
 from jbs.ops.logits.api import entropy_from_logits, log_probs_and_entropy, selective_log_softmax
 from jbs.ops.matmul.api import matmul
+from jbs.ops.moe.api import moe
 from jbs.ops.operators import OPERATORS as _OPERATORS
+from jbs.ops.output_layer.api import linear_cross_entropy, linear_log_probs
 from jbs.ops.ragged_dot.api import ragged_dot
 from jbs.ops.rearrange.api import merge, relayout, repeat, split, tile
 from jbs.ops.rowwise.api import (
@@ -64,6 +66,8 @@ __all__ = [
     "gather",
     "kernels_used",
     "layouts",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "load",
     "log_probs_and_entropy",
     "map_rows",
@@ -72,6 +76,7 @@ __all__ = [
     "merge",
     "merge_attention",
     "migrate_checkpoint",
+    "moe",
     "mx4",
     "paged_attention",
     "plot",

@@ -30,7 +30,7 @@ from jbs.core import backends, contexts, partitioner
 from jbs.core.backends import Backend
 from jbs.core.derivative import Derivative, gradients_of
 from jbs.core.derivative import Wanted as Wanted
-from jbs.core.linear import active_tangents
+from jbs.core.linear import active_tangents, jvp_of_active
 from jbs.core.operand import Operand
 from jbs.core.sharding_rule import Axes, Name, Placement, ShardingRule, own_layout
 from jbs.sparse.padding import with_rank
@@ -60,8 +60,15 @@ class Operation(abc.ABC):
         return self
 
     def before_backward(self, wanted: Wanted) -> "Operation":
-        """The operation to run as the forward pass when these gradients are wanted. Its result has the same shapes."""
+        """The operation to run as the forward pass when these gradients are wanted.
+
+        Its result has the same leaves, and may have more after them, which only `residuals` gets.
+        """
         return self
+
+    def decomposition(self, wanted: Wanted, *operands: Any) -> Callable[..., Any] | None:
+        """If `backward` does not suit these gradients: a function of the operands for JAX to differentiate instead."""
+        return None
 
     @abc.abstractmethod
     def residuals(self, result: Any, *operands: Any) -> Any:
@@ -233,10 +240,13 @@ def _wanted(tree: Any, leaves: Sequence[Any], chosen: Container[int]) -> Wanted:
 def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, operation: Operation, tree: Any) -> Any:
     active = active_tangents(tangents)
     wanted = _wanted(tree, leaves, active)
+    if (fn := operation.decomposition(wanted, *tree.unflatten(leaves))) is not None:
+        return jvp_of_active(lambda values: jax.tree.leaves(fn(*tree.unflatten(values))), leaves, tangents)
     result = _bind(operation.before_backward(wanted), tree, leaves)
     if operation.checkpoint_name is not None:  # Here, the name covers both the result and the residuals made of it.
         result = jax.tree.map(lambda x: checkpoint_name(x, operation.checkpoint_name), result)
-    results, structure = jax.tree.flatten(result)
+    declared, structure = jax.tree.flatten(operation.result(*tree.unflatten(leaves)))
+    results = jax.tree.leaves(result)[: len(declared)]
     types = tuple(jax.typeof(x).to_tangent_aval() for x in results)
     if not active:
         return results, [ad.Zero(x) for x in types]

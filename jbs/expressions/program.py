@@ -157,4 +157,5 @@ def _with_derivatives(value: jax.Array, inputs: Sequence[jax.Array], derivatives
 @_with_derivatives.defjvp
 def _with_derivatives_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     value, _, derivatives = primals
-    return value, sum((slope * x).astype(value.dtype) for slope, x in zip(derivatives, tangents[1], strict=True))
+    tangent = sum((slope * x).astype(value.dtype) for slope, x in zip(derivatives, tangents[1], strict=True))
+    return _with_derivatives(*primals), tangent  # `value` itself has no gradient, which a higher order would need.

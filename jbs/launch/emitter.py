@@ -1,8 +1,9 @@
 """Writes a `Program` as a Triton function, which both the portable kernels and the Gluon kernels can inline.
 
 The function takes `(products, rows, columns, distances, values)`, where `values` has what the kernel loaded from each
-array, or a pointer for a table. It returns a tuple. Each value keeps the smallest shape that it can have, and the
-function creates no tile of its own, since in Gluon that would need a layout.
+array, or a pointer for a table. For a program that is not bound to a matrix, `values` has its arguments instead. The
+function returns a tuple. Each value keeps the smallest shape that it can have, and the function creates no tile of its
+own, since in Gluon that would need a layout.
 """
 
 from collections.abc import Mapping
@@ -63,7 +64,7 @@ _APPROXIMATE = {
     "div": "{0} / {1}",
     "exp": "tl.exp({0})",
     "tanh": "helpers.fast_tanh({0})",
-    "logistic": "1.0 / (1.0 + tl.exp(-{0}))",
+    "logistic": "helpers.fast_logistic({0})",
 }
 
 
@@ -71,15 +72,15 @@ def source_of(program: Program, last_entries: Mapping[int, int], *, is_approxima
     """The source of the function.
 
     Args:
-        program: A bound program.
+        program: A bound program, or one that reads no array.
         last_entries: For the number of a table, its last index. Give it if a tile can reach outside the matrix, where
             an index need not be in range.
-        is_approximate: Whether what depends on `q . k` may use the hardware's faster and coarser functions.
+        is_approximate: Whether what depends on `q . k` or an argument may use the hardware's coarser functions.
     """
     lines, nodes = ["def function(products, rows, columns, distances, values):"], program.nodes
     of_product: set[int] = set()
     for index, node in enumerate(nodes):
-        if node.op == "product" or of_product.intersection(node.args):
+        if node.op in ("product", "argument") or of_product.intersection(node.args):
             of_product.add(index)
         # Explicit multiply-adds make every kernel round a score in the same way.
         fused = [x for x in node.args if x in of_product and nodes[x].op == "mul" and nodes[x].is_float]
@@ -102,7 +103,7 @@ def _expression(node: Node, first: Node, is_approximate: bool) -> str:
     args, dtype = [f"v{arg}" for arg in node.args], _dtype(node.dtype)
     if node.op == "constant":
         return _constant(node.constant)
-    if node.op in ("load", "by_distance"):
+    if node.op in ("load", "by_distance", "argument"):
         return f"values[{node.value}].to({dtype})"
     if node.op == "convert":
         return _converted(args[0], first, node)

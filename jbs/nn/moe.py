@@ -1,10 +1,7 @@
-"""A dropless mixture of experts (MoE) for Flax, which sorts tokens by expert and runs grouped GEMMs."""
+"""A dropless mixture of experts (MoE) for Flax: a router, and the parameters for `jbs.moe`."""
 
-import dataclasses
-import functools
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,40 +12,60 @@ from jax.nn import initializers
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from jbs.base import checks, sharding
-from jbs.base.checks import Shape
-from jbs.core.linear import Arrays, LinearMap
-from jbs.ops.ragged_dot.api import ragged_dot
+from jbs.base import checks
+from jbs.ops.common.einsum import einsum_float32
+from jbs.ops.moe.api import default_activation, moe
+from jbs.ops.moe.top_k import take_chosen, top_k
 from jbs.sparse.targets import as_int32
 
 _LECUN = initializers.lecun_normal()
 
 
+class BalancingBias(nnx.Variable[jax.Array]):
+    """The variable that `MoE.rebalance` updates. It is not a Param, so an optimiser leaves it alone."""
+
+
 class MoE(nnx.Module):
     """A dropless mixture of experts, which sums the outputs of each token's `top_k` experts with router weights.
 
-    Expert `e` computes `(silu(x @ gate[e]) * (x @ up[e])) @ down[e]`. The router works in float32.
+    Expert `e` computes `activation(x @ gate[e], x @ up[e]) @ down[e]`. The router's scores are float32.
 
     Args:
         features: The size of a token.
         hidden_features: The size of an expert's hidden layer.
         num_experts: The number of experts.
-        top_k: The number of experts for each token, which are those of highest probability. Ties go to the lower index.
+        top_k: The number of experts for each token, which are those of highest score. Ties go to the lower index.
         normalize: Whether a token's weights are scaled to sum to 1. By default they are, unless `top_k` is 1, where
             that would leave the router without a gradient.
+        activation: As in `jbs.moe`, by default `silu(g) * u`.
+        gated: Whether the experts have a `gate`. If not, `activation` takes one argument.
+        use_bias: Whether each of the experts' matrices has a bias.
+        use_router_bias: Whether the router's logits have a bias.
+        scoring: What turns the router's logits into scores: "softmax" or "sigmoid".
+        use_balancing_bias: Whether a bias is added to the scores for choosing the experts, but not for weighting them.
+            `rebalance` updates it.
+        num_groups: The number of equal groups of consecutive experts, for `top_groups`.
+        top_groups: If given, a token's experts come from only so many groups: those whose two best scores have the
+            greatest sum.
+        routed_scale: A factor for the weights, after any normalisation.
+        shared_features: If not 0, the hidden size of one more expert, which every token uses with the weight 1.
         dtype: The dtype of the experts' computation. By default it is promoted from the input and the parameters.
         param_dtype: The dtype of the parameters.
         precision: The precision of float32 products, as in `jnp.matmul`.
         kernel_init: The initialiser for each matrix of each expert, by default LeCun normal.
         router_init: The initialiser for the router's matrix, by default LeCun normal.
         rngs: The random streams. Initialisation uses `params`.
-        kernel_metadata: Metadata for the experts' three Params, such as their sharding.
+        kernel_metadata: Metadata for the Params `gate`, `up` and `down`, such as their sharding.
 
     Attributes:
         router: A Param, `[features, num_experts]`.
         gate: A Param, `[num_experts, features, hidden_features]`.
         up: A Param of the same shape.
         down: A Param, `[num_experts, hidden_features, features]`.
+        gate_bias, up_bias, down_bias: Params with a row for each expert, or None.
+        router_bias: A `[num_experts]` Param, or None.
+        balancing_bias: A float32 `[num_experts]` variable, or None.
+        shared_gate, shared_up, shared_down: The shared expert's matrices as Params, or None. It has no biases.
 
     Example:
         >>> y, balance = jbs.nn.MoE(16, 32, num_experts=4, top_k=2, rngs=nnx.Rngs(0))(jnp.ones((3, 10, 16)))
@@ -64,6 +81,16 @@ class MoE(nnx.Module):
         top_k: int,
         *,
         normalize: bool | None = None,
+        activation: Callable[..., jax.Array] | None = None,
+        gated: bool = True,
+        use_bias: bool = False,
+        use_router_bias: bool = False,
+        scoring: Literal["softmax", "sigmoid"] = "softmax",
+        use_balancing_bias: bool = False,
+        num_groups: int = 1,
+        top_groups: int | None = None,
+        routed_scale: float = 1.0,
+        shared_features: int = 0,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: PrecisionLike = None,
@@ -77,6 +104,16 @@ class MoE(nnx.Module):
         self.num_experts, self.top_k = checks.count("num_experts", num_experts), checks.count("top_k", top_k)
         if not 1 <= top_k <= num_experts:
             raise ValueError(f"top_k must be from 1 to num_experts, {num_experts}, got {top_k}")
+        if scoring not in ("softmax", "sigmoid"):
+            raise ValueError(f"scoring must be 'softmax' or 'sigmoid', got {scoring!r}")
+        self.num_groups = checks.count("num_groups", num_groups)
+        if num_groups == 0 or num_experts % num_groups:
+            raise ValueError(f"num_groups must divide num_experts, {num_experts}, got {num_groups}")
+        self.top_groups = num_groups if top_groups is None else checks.count("top_groups", top_groups, num_groups)
+        if (reach := self.top_groups * (num_experts // num_groups)) < top_k:
+            raise ValueError(f"top_groups must cover top_k, {top_k} experts, but {top_groups} groups have {reach}")
+        self.shared_features = checks.count("shared_features", shared_features)
+        self.activation, self.scoring, self.routed_scale = activation, scoring, float(routed_scale)
         self.normalize = top_k > 1 if normalize is None else normalize
         self.dtype, self.param_dtype, self.precision = dtype, param_dtype, precision
 
@@ -86,9 +123,23 @@ class MoE(nnx.Module):
                 jax.vmap(lambda key: kernel_init(key, shape, param_dtype))(keys), **(kernel_metadata or {})
             )
 
+        def zeros(is_used: bool, *shape: int) -> Any:
+            return nnx.Param(jnp.zeros(shape, param_dtype)) if is_used else None
+
+        def shared(is_used: bool, *shape: int) -> Any:
+            return nnx.Param(kernel_init(rngs.params(), shape, param_dtype)) if is_used and shared_features else None
+
         self.router = nnx.Param(router_init(rngs.params(), (features, num_experts), param_dtype))
-        self.gate, self.up = experts(features, hidden_features), experts(features, hidden_features)
-        self.down = experts(hidden_features, features)
+        self.gate = experts(features, hidden_features) if gated else None
+        self.up, self.down = experts(features, hidden_features), experts(hidden_features, features)
+        self.gate_bias = zeros(use_bias and gated, num_experts, hidden_features)
+        self.up_bias = zeros(use_bias, num_experts, hidden_features)
+        self.down_bias = zeros(use_bias, num_experts, features)
+        self.router_bias = zeros(use_router_bias, num_experts)
+        self.balancing_bias = BalancingBias(jnp.zeros(num_experts, jnp.float32)) if use_balancing_bias else None
+        self.shared_gate = shared(gated, features, shared_features)
+        self.shared_up = shared(True, features, shared_features)
+        self.shared_down = shared(True, shared_features, features)
 
     def __call__(self, inputs: ArrayLike, mask: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
         """Takes `[..., features]` inputs, and returns outputs of that shape and the load-balancing loss of `route`.
@@ -97,26 +148,28 @@ class MoE(nnx.Module):
         whatever it holds.
         """
         experts, weights, balance = self.route(inputs, mask)
-        return self.mix(inputs, experts, weights), balance
+        outputs = self.mix(inputs, experts, weights)
+        return outputs + self.shared(inputs, mask) if self.shared_features else outputs, balance
 
     def route(self, inputs: ArrayLike, mask: ArrayLike | None = None) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns each token's experts and their float32 weights, both `[..., top_k]`, and the load-balancing loss.
 
         The loss is the Switch Transformer's. For each expert, multiply its fraction of the assignments by its mean
         router probability. The loss is the sum of those products times `num_experts`, so it is 1 if the load is even.
+        Sigmoid scores are scaled to sum to 1 for this.
 
         A token whose `mask` is False is left out of the loss, and gets the expert -1 with the weight 0.
         """
-        x = checks.features("inputs", inputs, self.features).astype(jnp.float32)
+        x, router = checks.features("inputs", inputs, self.features), self.router[...]
         is_real = _real_tokens(mask, x)
-        logits = jnp.tensordot(
-            jnp.where(is_real, x, 0), self.router[...].astype(jnp.float32), 1, precision=self.precision
-        )
-        probabilities = jax.nn.softmax(logits)
-        experts = sharding.top_k(jax.lax.stop_gradient(logits), self.top_k)
+        logits = _plus(_router_logits(jnp.where(is_real, x, 0), router, self.precision), self.router_bias)
+        log_scores = logits if self.scoring == "softmax" else jax.nn.log_sigmoid(logits)
+        probabilities = jax.nn.softmax(log_scores)
+        scores = probabilities if self.scoring == "softmax" else jax.nn.sigmoid(logits)
+        experts = self._choose(logits, scores)
         is_chosen = jax.nn.one_hot(experts, self.num_experts, dtype=jnp.float32)
-        weights = (is_chosen * probabilities[..., None, :]).sum(-1)
-        weights = weights / weights.sum(-1, keepdims=True) if self.normalize else weights
+        chosen = take_chosen(log_scores if self.normalize else scores, experts)
+        weights = self.routed_scale * (jax.nn.softmax(chosen) if self.normalize else chosen)
         tokens, axes = jnp.maximum(is_real.sum(dtype=jnp.float32), 1), range(x.ndim - 1)
         assignments, probability_sums = (
             jnp.where(is_real, each, 0).sum(axes) for each in (is_chosen.sum(-2), probabilities)
@@ -124,91 +177,91 @@ class MoE(nnx.Module):
         balance = self.num_experts * (assignments / (tokens * self.top_k) * probability_sums).sum() / tokens
         return jnp.where(is_real, experts, -1), jnp.where(is_real, weights, 0), balance
 
+    def _choose(self, logits: jax.Array, scores: jax.Array) -> jax.Array:
+        if self.balancing_bias is None and self.top_groups == self.num_groups:
+            return top_k(logits, self.top_k)  # Different logits can round to one score.
+        scores = _plus(jax.lax.stop_gradient(scores), self.balancing_bias)
+        if self.top_groups < self.num_groups:
+            size = self.num_experts // self.num_groups
+            groups = scores.reshape(*scores.shape[:-1], self.num_groups, size)
+            kept = top_k(take_chosen(groups, top_k(groups, min(size, 2))).sum(-1), self.top_groups)
+            is_kept = jax.nn.one_hot(kept, self.num_groups, dtype=bool).any(-2)
+            scores = jnp.where(is_kept[..., None], groups, -jnp.inf).reshape(scores.shape)
+        return top_k(scores, self.top_k)
+
+    def rebalance(self, experts: ArrayLike, rate: ArrayLike = 1e-3) -> None:
+        """Raises `balancing_bias` by `rate` for each expert with less than the mean load, and lowers it for more.
+
+        `experts` holds a training step's choices, as `route` gave them. Those out of range, such as -1, do not count.
+        """
+        if self.balancing_bias is None:
+            raise ValueError("rebalance needs a layer that was made with use_balancing_bias=True")
+        experts = checks.dense_array("experts", experts)
+        if not jnp.issubdtype(experts.dtype, jnp.integer):
+            raise TypeError(f"experts must hold integers, got {experts.dtype}")
+        is_chosen = jax.nn.one_hot(as_int32(experts), self.num_experts, dtype=bool)
+        loads = is_chosen.sum(range(experts.ndim), dtype=jnp.int32)
+        mean, remainder = jnp.divmod(loads.sum(dtype=jnp.int32), self.num_experts)
+        signs = jnp.where(loads == mean, jnp.sign(remainder), jnp.sign(mean - loads))
+        self.balancing_bias[...] += jnp.asarray(rate, jnp.float32) * signs.astype(jnp.float32)
+
     def mix(self, inputs: ArrayLike, experts: ArrayLike, weights: ArrayLike) -> jax.Array:
         """Runs each token through its `[..., k]` experts, and returns the weighted sum of their outputs.
 
         An expert index that is out of range, such as -1, adds nothing.
         """
         x = checks.features("inputs", inputs, self.features)
-        experts, weights = checks.dense_array("experts", experts, 1), checks.dense_array("weights", weights)
-        if not jnp.issubdtype(experts.dtype, jnp.integer):
-            raise TypeError(f"experts must hold integers, got {experts.dtype}")
-        if experts.shape[:-1] != x.shape[:-1] or experts.shape[-1] == 0 or weights.shape != experts.shape:
-            raise ValueError(
-                f"experts and weights must both be [..., k] for inputs {x.shape}, "
-                f"got {experts.shape} and {weights.shape}"
-            )
-        x, *matrices = promote_dtype((x, self.gate[...], self.up[...], self.down[...]), dtype=self.dtype)
-        for name, matrix in zip(("gate", "up", "down"), matrices, strict=True):
-            sharding.require(name, matrix, ((), *sharding.spec_of(matrix)[1:]))
-        return _run_experts(x, as_int32(experts), weights, matrices, sharding.parts_of(x)[:-1], self.precision)
+        x, *matrices = promote_dtype((x, *_values(self.gate, self.up, self.down)), dtype=self.dtype)
+        biases = _values(self.gate_bias, self.up_bias, self.down_bias)
+        return moe(x, experts, weights, *matrices, activation=self.activation, biases=biases, precision=self.precision)
+
+    def shared(self, inputs: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
+        """The output of the shared expert, which calling the layer adds to that of `mix`."""
+        if not self.shared_features:
+            raise ValueError("shared needs a layer that was made with shared_features")
+        x = checks.features("inputs", inputs, self.features)
+        is_real, matrices = _real_tokens(mask, x), _values(self.shared_gate, self.shared_up, self.shared_down)
+        x, *first, down = promote_dtype((jnp.where(is_real, x, 0), *matrices), dtype=self.dtype)
+        products = [
+            jnp.tensordot(x, w, 1, precision=self.precision).astype(jnp.float32) for w in first if w is not None
+        ]
+        hidden = (self.activation or default_activation)(*products).astype(x.dtype)
+        return jnp.where(is_real, jnp.tensordot(hidden, down, 1, precision=self.precision), 0)
+
+
+def _router_logits(x: jax.Array, router: jax.Array, precision: PrecisionLike) -> jax.Array:
+    if x.dtype == router.dtype == jnp.bfloat16:
+        return _bfloat16_logits(x, router)
+    return jnp.tensordot(x.astype(jnp.float32), router.astype(jnp.float32), 1, precision=precision)
+
+
+@jax.custom_jvp
+def _bfloat16_logits(x: jax.Array, router: jax.Array) -> jax.Array:
+    """The same float32 logits, with no float32 copy of `x` or of its gradient."""
+    return einsum_float32("...d,de->...e", x, router, jax.lax.Precision.DEFAULT)
+
+
+_bfloat16_logits.defjvps(
+    lambda dx, _, x, router: jnp.tensordot(dx, router, 1).astype(jnp.float32),
+    lambda d_router, _, x, router: jnp.tensordot(x, d_router, 1).astype(jnp.float32),
+)
+
+
+def _values(*variables: nnx.Variable[jax.Array] | None) -> list[Any]:
+    return [None if x is None else x[...] for x in variables]
+
+
+def _plus(scores: jax.Array, bias: nnx.Variable[jax.Array] | None) -> jax.Array:
+    return scores if bias is None else scores + jnp.expand_dims(bias[...].astype(jnp.float32), range(scores.ndim - 1))
 
 
 def _real_tokens(mask: ArrayLike | None, x: jax.Array) -> jax.Array:
     """Returns a boolean `[..., 1]` mask of the `[..., features]` tokens that are not padding."""
     if mask is None:
-        return jnp.ones_like(x, bool)[..., :1]
+        return jnp.ones_like(x.sum(-1, keepdims=True), bool)
     mask = checks.dense_array("mask", mask)
     if mask.dtype != jnp.bool_:
         raise TypeError(f"mask must be boolean, with False at padding, got {mask.dtype}; pass mask != 0")
     if mask.shape != x.shape[:-1]:
         raise ValueError(f"mask must have shape {x.shape[:-1]}, an entry for each token of inputs, got {mask.shape}")
     return mask[..., None]
-
-
-@sharding.batched(1, 1, 1, sharding.UNBATCHED)
-def _run_experts(
-    x: jax.Array,
-    experts: jax.Array,
-    weights: jax.Array,
-    matrices: list[jax.Array],
-    shards: Shape,
-    precision: PrecisionLike,
-) -> jax.Array:
-    """Sorts the tokens by expert, runs the experts as grouped GEMMs, and sums each token's weighted outputs.
-
-    `shards` says into how many pieces devices may divide each token axis. Each shard is sorted on its own.
-    """
-    (gate, up, down), rank = matrices, len(shards)
-    sizes = tuple(size // count for size, count in zip(x.shape, shards, strict=False))
-    split_shape = tuple(size for pair in zip(shards, sizes, strict=True) for size in pair)
-
-    def split_into_shards(tokens: jax.Array) -> jax.Array:
-        tokens = jnp.moveaxis(tokens.reshape(*split_shape, tokens.shape[-1]), range(0, 2 * rank, 2), range(rank))
-        return tokens.reshape(*shards, math.prod(sizes), tokens.shape[-1])
-
-    assignments = jax.lax.collapse(
-        split_into_shards(jnp.where((experts >= 0) & (experts < len(gate)), experts, len(gate))), -2
-    )
-    order = sharding.argsort(assignments)
-    inverse = sharding.argsort(order)
-    counts = jax.nn.one_hot(assignments, len(gate), dtype=jnp.int32).sum(-2)
-    product = functools.partial(ragged_dot, group_sizes=counts, precision=precision)
-    tokens, order, inverse = sharding.varying_alike(split_into_shards(x), order, inverse)
-    rows = _permute_rows(tokens, order, inverse, experts.shape[-1])
-    outputs = _permute_rows(product(jax.nn.silu(product(rows, gate)) * product(rows, up), down), inverse, order, 1)
-    outputs = jnp.moveaxis(
-        outputs.reshape(*shards, *sizes, experts.shape[-1], x.shape[-1]), range(rank), range(0, 2 * rank, 2)
-    )
-    outputs = outputs.reshape(*experts.shape, x.shape[-1]).astype(jnp.float32)
-    return (outputs * weights[..., None].astype(jnp.float32)).sum(-2).astype(x.dtype)
-
-
-def _permute_rows(rows: jax.Array, order: jax.Array, inverse: jax.Array, copies: int) -> jax.Array:
-    """Repeats each row `copies` times, and permutes the result by `order`."""
-    return _RowPermutation(copies)((order, inverse), (rows,))[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class _RowPermutation(LinearMap):
-    """Its transpose is a gather too. JAX's own would be a scatter-add, whose order of additions is not fixed."""
-
-    copies: int
-
-    def apply(self, constants: Arrays, inputs: Arrays) -> Arrays:
-        return [jnp.take_along_axis(inputs[0], constants[0][..., None] // self.copies, -2, mode="promise_in_bounds")]
-
-    def transpose(self, constants: Arrays, cotangents: Arrays) -> Arrays:
-        (order, inverse), (*shards, assignments, width) = constants, cotangents[0].shape
-        rows = _permute_rows(cotangents[0], inverse, order, 1)
-        return [rows.reshape(*shards, assignments // self.copies, self.copies, width).sum(-2)]

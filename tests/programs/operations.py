@@ -15,6 +15,8 @@ from jbs.ops.common.random_bits import murmur_mix
 from jbs.ops.matmul.api import linear
 from tests.attention.reference import dense_attention
 from tests.embedding.reference import adagrad
+from tests.moe.reference import dense_moe
+from tests.output_layer.reference import dense_cross_entropy, dense_log_probs
 from tests.rowwise.reference import dense_softmax
 from tests.support.reference import Pattern
 
@@ -251,6 +253,62 @@ def ragged(rows, size, kernels, backend="triton"):
     return Case(jbs.ragged_dot, reference, arguments, kernels, backend)
 
 
+def initialised(*shape):
+    """bfloat16 matrices that keep the size of what they multiply."""
+    return lambda rng: (normal(*shape)(rng) / shape[-2] ** 0.5).astype(jnp.bfloat16)
+
+
+def or_negative(limit, *shape):
+    """A fifth are negative."""
+    return lambda rng: rng.integers(-limit // 4, limit, shape, dtype=np.int32)
+
+
+def output_layer(tokens, features, classes, kernels, backend="triton", is_loss=False):
+    """The loss is rounded to bfloat16, because its tangent comes from gradients of that precision."""
+
+    def loss(fn, hidden, weight, bias, labels):
+        return fn(hidden, weight, labels, bias=bias, z_loss=1e-3)[None].astype(hidden.dtype)
+
+    def log_probs(fn, hidden, weight, bias, labels):
+        return fn(hidden, weight, labels, bias=bias, temperature=0.7, return_entropy=True)
+
+    fns = (jbs.linear_cross_entropy, dense_cross_entropy) if is_loss else (jbs.linear_log_probs, dense_log_probs)
+    arguments = [half(tokens, features), initialised(features, classes), half(classes), or_negative(classes, tokens)]
+    return Case(*(functools.partial(loss if is_loss else log_probs, fn) for fn in fns), arguments, kernels, backend)
+
+
+def experts(tokens, count, size, kernels, backend="triton"):
+    arguments = [
+        half(tokens, size),
+        or_negative(count, tokens, 4),
+        half(tokens, 4),
+        *[initialised(count, size, size)] * 3,
+    ]
+    return Case(jbs.moe, dense_moe, arguments, f"lookup {kernels}", backend, looseness=3)
+
+
+def router():
+    """Small integers give exact logits, so the reference chooses the same experts, and breaks ties alike."""
+
+    def ours(x, matrix):
+        from flax import nnx  # The other cases need no Flax.
+
+        layer = nnx.eval_shape(lambda: jbs.nn.MoE(64, 8, num_experts=100, top_k=8, rngs=nnx.Rngs(0)))
+        layer.router.set_value(matrix)
+        chosen, weights, _ = layer.route(x)
+        return chosen.astype(jnp.float32), weights
+
+    def reference(x, matrix):
+        logits = x @ matrix
+        chosen = jnp.argsort(-logits, stable=True)[:, :8]
+        return chosen.astype(x.dtype), jax.nn.softmax(jnp.take_along_axis(logits, chosen, -1))
+
+    def quarters(*shape):
+        return lambda rng: np.float32(rng.integers(-2, 3, shape) / 4)
+
+    return Case(ours, reference, [quarters(4099, 64), quarters(64, 100)], "router_top_k")
+
+
 WEIGHT, CHANGING = Matrix((4096, 4096), 128, 0.25), Matrix((4096, 4096), 128, 0.25, dynamic=True)
 TALL = Matrix((8192, 8192), 128, 0.3)
 A, B, C = (Matrix((2048, 2048), 32, 0.5, seed=seed) for seed in range(3))
@@ -356,6 +414,7 @@ TWO_PASSES = f"{FAST} hopper_attention_dq hopper_attention_dkv"
 FUSED = f"{FAST} hopper_attention_dqkv attention_round_dq"
 PORTABLE = "attention attention_dq attention_dkv"
 PAGED = "allocate attention_nan_retry hopper_paged_attention"
+GROUPED, FAST_GROUPED = "ragged_dot ragged_dot_dw", "allocate hopper_ragged_dot hopper_ragged_dot_dw"
 SUMS = "partial_sums row_sums"
 
 CASES = {
@@ -498,6 +557,13 @@ CASES = {
     ),
     "ragged_dot": ragged(9216, 1024, "allocate hopper_ragged_dot hopper_ragged_dot_dw"),
     "portable ragged_dot": ragged(4096, 512, "ragged_dot ragged_dot_dw", "portable"),
+    "moe": experts(2112, 9, 1024, FAST_GROUPED),
+    "portable moe": experts(512, 9, 256, GROUPED, "portable"),
+    "a router": router(),
+    "linear_cross_entropy": output_layer(4224, 2048, 4352, FAST_GROUPED, is_loss=True),
+    "portable linear_cross_entropy": output_layer(1024, 256, 2048, GROUPED, "portable", is_loss=True),
+    "linear_log_probs": output_layer(4224, 2048, 4352, FAST_GROUPED),
+    "portable linear_log_probs": output_layer(1024, 256, 2048, GROUPED, "portable"),
     "softmax": unary(jbs.softmax, lambda x: dense_softmax(x, X.stored), "softmax softmax_gradient", out=X, looseness=2),
     "to_dense": unary(jbs.to_dense, lambda x: x, "to_dense to_blocks", Y),
     "to_sparse": Case(

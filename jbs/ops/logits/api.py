@@ -12,12 +12,9 @@ from jbs.base import checks
 from jbs.core import backends
 from jbs.core.operand import Vectors
 from jbs.core.operation import apply
+from jbs.ops.logits import arguments
 from jbs.ops.logits.operations import LogProbs, undo_broadcast
-from jbs.sparse import padding
 from jbs.sparse.targets import as_int32
-
-# Within these limits, 1 / temperature is well inside the range of float32.
-_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-30, 1e30
 
 
 def entropy_from_logits(
@@ -89,38 +86,11 @@ def _checked(logits: Any, temperature: Any, dtype: Any) -> tuple[jax.Array, Any,
     checks.count("the size of the vocabulary, logits.shape[-1],", logits.shape[-1])
     dtype = logits.dtype if dtype is None else jnp.dtype(dtype)
     checks.floating("dtype", dtype)
-
-    # Only host values are checked, because reading a JAX array would wait for the device.
-    is_on_host = isinstance(temperature, np.ndarray | np.generic | float | int)
-    temperature = np.asarray(temperature) if is_on_host else checks.dense_array("temperature", temperature)
-    if not jnp.isdtype(temperature.dtype, ("real floating", "integral")):
-        raise TypeError(f"temperature must be a real number, got {temperature.dtype}")
-    if not checks.broadcasts_to(temperature.shape, logits.shape[:-1]):
-        raise ValueError(
-            f"temperature must be a scalar or broadcast to {logits.shape[:-1]}, the rows of logits {logits.shape}, "
-            f"got shape {temperature.shape}"
-        )
-    if is_on_host:
-        with np.errstate(over="ignore"):
-            given, temperature = temperature, temperature.astype(np.float32)
-        wrong = given[~_is_usable(temperature)]
-        if wrong.size:
-            raise ValueError(
-                f"temperature must be positive, from {_MIN_TEMPERATURE} to {_MAX_TEMPERATURE}, got {wrong[0]}"
-            )
-    return logits, temperature, dtype
-
-
-def _is_usable(temperature: Any) -> Any:
-    return (temperature >= _MIN_TEMPERATURE) & (temperature <= _MAX_TEMPERATURE)
+    return logits, arguments.temperature(temperature, "logits", logits.shape), dtype
 
 
 def _checked_index(index: Any, logits: jax.Array) -> jax.Array:
-    if isinstance(index, np.ndarray | np.integer | int) and np.asarray(index).dtype in (np.int64, np.uint64):
-        index = np.clip(index, -1, logits.shape[-1]).astype(np.int32)  # JAX would wrap it around, into range.
-    index = checks.dense_array("index", index)
-    if not jnp.issubdtype(index.dtype, jnp.integer):
-        raise TypeError(f"index must hold integers, got {index.dtype}")
+    index = arguments.classes("index", index, logits.shape[-1])
     rows = logits.shape[:-1]
     pairs = zip(rows, index.shape, strict=False)
     if index.ndim - len(rows) not in (0, 1) or any(1 not in pair and pair[0] != pair[1] for pair in pairs):
@@ -134,8 +104,7 @@ def _checked_index(index: Any, logits: jax.Array) -> jax.Array:
 def _run(
     operation: "LogProbs", dtype: np.dtype, logits: jax.Array, temperature: jax.Array, index: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    temperature = padding.with_rank(temperature.astype(jnp.float32)[..., None], logits.ndim)
-    temperature = jnp.where(_is_usable(temperature), temperature, jnp.nan)
+    temperature = arguments.usable(temperature, logits.ndim)
     rows, vocabulary = logits.shape[:-1], logits.shape[-1]
     shape = () if index is None else jnp.broadcast_shapes(rows, index.shape[: len(rows)]) + index.shape[len(rows) :]
     # With no indices, pass one ignored index, because XLA crashes on an empty residual that leaves a `shard_map`.

@@ -4,6 +4,7 @@ A shifted logit is `(logit - row_max) / temperature`, where `row_max` is the row
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -75,6 +76,17 @@ class SparseTerms:
 def clamp_shifted(shifted: jax.Array) -> jax.Array:
     """Clamps shifted logits from below, so that multiplying by a weight of 0 gives 0. NaN is clamped too."""
     return jnp.where(shifted > MIN_SHIFTED, shifted, MIN_SHIFTED)
+
+
+def merged_moments(maxes: jax.Array, moments: list[jax.Array], temperature: jax.Array) -> list[jax.Array]:
+    """Merges the `[..., parts]` maxima and moments of the parts of each row into `row_max` and the row's moments."""
+    if maxes.shape[-1] == 1:
+        return [maxes, *moments]
+    # Rescale each part from its own maximum to the row's. The powers of `shifted + shift` expand binomially.
+    row_max = maxes.max(-1, keepdims=True)
+    shift = clamp_shifted((maxes - row_max) / temperature)
+    rescaled = (sum(math.comb(n, k) * shift ** (n - k) * moments[k] for k in range(n + 1)) for n in range(len(moments)))
+    return [row_max, *((x * jnp.exp(shift)).sum(-1, keepdims=True) for x in rescaled)]
 
 
 def gather_logits(logits: jax.Array, index: jax.Array) -> jax.Array:

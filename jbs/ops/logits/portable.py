@@ -11,7 +11,7 @@ from jbs.core import device
 from jbs.launch.describe import Batches
 from jbs.launch.kernel import launch
 from jbs.ops.logits import config as configs
-from jbs.ops.logits.gradient_terms import DenseTerms, SparseTerms, clamp_shifted, gather_logits
+from jbs.ops.logits.gradient_terms import DenseTerms, SparseTerms, gather_logits, merged_moments
 from jbs_kernels.logits.online_softmax import logit_gradient_kernel, logit_moments_kernel
 from jbs_kernels.logits.specs import Rows
 
@@ -33,13 +33,7 @@ def logit_moments(logits: jax.Array, temperature: jax.Array, order: int) -> list
     )
     split_maxes, *moments = jnp.unstack(splits, axis=-1)
     moments = [x * math.log(2) ** power for power, x in enumerate(moments)]
-    if config.num_splits == 1:
-        return [split_maxes, *moments]
-    # Rescale each split from its own maximum to the row's. The powers of `shifted + shift` expand binomially.
-    row_max = split_maxes.max(-1, keepdims=True)
-    shift = clamp_shifted((split_maxes - row_max) / temperature)
-    rescaled = (sum(math.comb(n, k) * shift ** (n - k) * moments[k] for k in range(n + 1)) for n in range(order + 1))
-    return [row_max, *((x * jnp.exp(shift)).sum(-1, keepdims=True) for x in rescaled)]
+    return merged_moments(split_maxes, moments, temperature)
 
 
 def logit_gradient(logits: jax.Array, terms: DenseTerms, sparse: SparseTerms) -> jax.Array:

@@ -132,7 +132,7 @@ def _load(x_ptr: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _clamp_shifted(shifted: tl.tensor) -> tl.tensor:
+def clamp_shifted(shifted: tl.tensor) -> tl.tensor:
     """Clamps shifted logits from below, so that multiplying by a weight of 0 gives 0. NaN is clamped too."""
     return tl.maximum(shifted, MIN_SHIFTED)
 
@@ -141,7 +141,7 @@ def _clamp_shifted(shifted: tl.tensor) -> tl.tensor:
 def _rescale(moments: tl.tuple, shift: tl.tensor, ORDER: tl.constexpr) -> tl.tuple:
     """Returns the moments as they would be if `shift`, which is at most 0, were added to every shifted logit."""
     row_sum, moment1, moment2 = moments
-    shift = _clamp_shifted(shift)
+    shift = clamp_shifted(shift)
     factor = tl.exp2(shift)
     if ORDER > 1:
         moment2 = (moment2 + shift * (2 * moment1 + shift * row_sum)) * factor
@@ -175,10 +175,10 @@ def _online_update(state: tl.tuple, tiles: tl.tuple, scale: tl.tensor, ORDER: tl
         weights = tl.exp2(shifted)
         row_sum += tl.sum(weights, 2, keep_dims=True)
         if ORDER > 0:
-            weights *= _clamp_shifted(shifted)
+            weights *= clamp_shifted(shifted)
             moment1 += tl.sum(weights, 2, keep_dims=True)
         if ORDER > 1:
-            moment2 += tl.sum(weights * _clamp_shifted(shifted), 2, keep_dims=True)
+            moment2 += tl.sum(weights * clamp_shifted(shifted), 2, keep_dims=True)
     new = (moments[0] + row_sum, moments[1] + moment1, moments[2] + moment2)
     return (
         row_max,
@@ -204,5 +204,5 @@ def _load_term(term_ptr: tl.tensor) -> tl.tuple:
 @triton.jit
 def _evaluate_term(x: tl.tensor, term: tl.tuple) -> tl.tensor:
     row_max, scale, constant, slope = term
-    shifted = _clamp_shifted((x - row_max) * scale)
+    shifted = clamp_shifted((x - row_max) * scale)
     return tl.exp2(shifted) * (constant + slope * shifted)

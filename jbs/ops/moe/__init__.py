@@ -1,0 +1,1 @@
+"""A mixture of experts (MoE), as grouped GEMMs that gather their tokens."""

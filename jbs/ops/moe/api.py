@@ -1,0 +1,251 @@
+"""The public `moe`: runs each token through its experts, and sums their weighted outputs."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import Precision, PrecisionLike
+from jax.typing import ArrayLike
+
+from jbs.base import checks, sharding
+from jbs.base.checks import Shape
+from jbs.core import backends
+from jbs.core.operand import Operand, Stack, Vectors
+from jbs.core.operation import apply
+from jbs.core.precision import resolve_precision
+from jbs.expressions.program import Program
+from jbs.ops.embedding.operations import ABSENT, Lookup
+from jbs.ops.logits import arguments
+from jbs.ops.moe.activation import Activation, program_of
+from jbs.ops.moe.operations import Experts
+from jbs.ops.moe.products import Dispatch
+from jbs.ops.moe.routing import Routing, bags_of, route
+from jbs.ops.ragged_dot.operations import RaggedDot
+from jbs.sparse.targets import as_int32
+
+
+class _Layers(NamedTuple):
+    """The experts' matrices, or their biases. Any but the matrices `up` and `down` may be None."""
+
+    gate: Any
+    up: Any
+    down: Any
+
+
+def default_activation(*products: jax.Array) -> jax.Array:
+    """`silu(g) * u`, or `silu(u)` for an expert without a gate."""
+    return math.prod(products[1:], start=jax.nn.silu(products[0]))
+
+
+def moe(
+    x: ArrayLike,
+    experts: ArrayLike,
+    weights: ArrayLike,
+    gate: ArrayLike | None,
+    up: ArrayLike,
+    down: ArrayLike,
+    *,
+    activation: Callable[..., jax.Array] | None = None,
+    biases: Sequence[ArrayLike | None] | None = None,
+    precision: PrecisionLike = None,
+) -> jax.Array:
+    """Runs each token through its experts, and returns the weighted sum of their outputs. No token is dropped.
+
+    Expert `e` computes `activation(x @ gate[e], x @ up[e]) @ down[e]`. Products and sums accumulate in float32, always
+    in the same order.
+
+    Args:
+        x: The `[..., D]` tokens, in float32, bfloat16 or float16.
+        experts: `[..., k]` integers. One that is out of range, such as -1, takes no work and adds nothing.
+        weights: `[..., k]`: the weight of each of those experts.
+        gate: `[E, D, N]`, in the dtype of `x`, or None for experts with no gate.
+        up: `[E, D, N]`, in the same dtype.
+        down: `[E, N, D]`, in the same dtype.
+        activation: An elementwise `jax.numpy` function of the two float32 products, by default `silu(g) * u`. With no
+            gate it takes `u` alone, and is `silu` by default. It runs inside the first product's kernel, unless it
+            closes over arrays, has a custom derivative other than ReLU's, or cannot be compiled.
+        biases: One array or None for each of `gate`, `up` and `down`: `[E, N]`, `[E, N]` and `[E, D]`.
+        precision: For float32, as in `jnp.matmul`.
+
+    Returns:
+        `[..., D]`, in the dtype of `x`.
+
+    Example:
+        >>> up, down = jnp.ones((2, 1, 1)), jnp.array([[[10.0]], [[100.0]]])
+        >>> experts, weights = jnp.array([[0, 1], [1, -1]]), jnp.full((2, 2), 0.5)
+        >>> jbs.moe(jnp.ones((2, 1)), experts, weights, None, up, down, activation=jax.nn.relu).tolist()
+        [[55.0], [50.0]]
+    """
+    x = checks.dense_array("x", x, min_ndim=1)
+    x, matrices = _checked_matrices(x, _Layers(gate, up, down))
+    biases = _checked_biases(biases, matrices)
+    experts, weights = arguments.classes("experts", experts, len(matrices.up)), checks.dense_array("weights", weights)
+    if experts.ndim == 0 or experts.shape[:-1] != x.shape[:-1] or weights.shape != experts.shape:
+        raise ValueError(
+            f"experts and weights must both be [..., k] for tokens {x.shape}, got {experts.shape} and {weights.shape}"
+        )
+    if jnp.issubdtype(weights.dtype, jnp.complexfloating):
+        raise TypeError(f"weights must be real, got {weights.dtype}")
+    checks.count("the size of experts", experts.size)
+    activation = _checked_activation(activation, ("u",) if gate is None else ("g", "u"))
+    if 0 in (x.size, experts.size, len(matrices.up)):
+        return jnp.zeros_like(x)
+    program = program_of(activation, 1 + (gate is not None))
+    operation = Dispatch(backends.choice(), resolve_precision(precision))
+    arrays, shards = (x, as_int32(experts), weights, (matrices, biases)), sharding.parts_of(x)[:-1]
+    if program is None:
+        return _on_shards(*arrays, shards, operation, activation)
+    return _compiled(*arrays, shards, operation, program)
+
+
+def _checked_matrices(x: jax.Array, given: _Layers) -> tuple[jax.Array, _Layers]:
+    named = {name: w for name, w in given._asdict().items() if w is not None or name != "gate"}
+    named = {name: checks.dense_array(name, w) for name, w in named.items()}
+    x = checks.unless_weak(x, named["up"])
+    checks.floating("x", x.dtype)
+    shape = named["up"].shape
+    if len(shape) != 3 or shape[1] != x.shape[-1]:
+        raise ValueError(f"up must be [E, {x.shape[-1]}, N] for x of shape {x.shape}, got shape {shape}")
+    checks.count("the longest axis of up", max(shape), checks.MAX_EXTENT - 1)
+    for name, w in named.items():
+        if w.shape != (expected := (shape[0], shape[2], shape[1]) if name == "down" else shape):
+            raise ValueError(f"{name} must have shape {expected} to match up {shape}, got {w.shape}")
+        w = checks.unless_weak(w, x)
+        if w.dtype != x.dtype:
+            raise TypeError(f"x and {name} must have one dtype, got {x.dtype} and {w.dtype}; use astype")
+        sharding.require(name, w, ((), *sharding.spec_of(w)[1:]))
+        named[name] = w
+    return x, _Layers(named.get("gate"), named["up"], named["down"])
+
+
+def _checked_biases(biases: Any, matrices: _Layers) -> _Layers:
+    biases = (None,) * 3 if biases is None else biases
+    if not isinstance(biases, tuple | list) or len(biases) != 3:
+        raise TypeError("biases must be a tuple of three, with an array or None for each of gate, up and down")
+    checked = []
+    for name, bias, w in zip(_Layers._fields, biases, matrices, strict=True):
+        if bias is not None:
+            if w is None:
+                raise ValueError("biases[0] must be None, since gate is None")
+            bias = checks.dense_array(f"{name}'s entry of biases", bias)
+            checks.floating(f"{name}'s entry of biases", bias.dtype)
+            if bias.shape != w.shape[::2]:
+                raise ValueError(f"{name}'s entry of biases must have shape {w.shape[::2]}, got {bias.shape}")
+        checked.append(bias)
+    return _Layers(*checked)
+
+
+def _checked_activation(activation: Any, names: tuple[str, ...]) -> Callable[..., jax.Array]:
+    if activation is None:
+        return default_activation
+    expected = f"activation must be a function of ({', '.join(names)})"
+    if not callable(activation):
+        raise TypeError(f"{expected}, got {type(activation).__name__}")
+    try:
+        bound = inspect.signature(activation).bind(*names)
+    except TypeError as error:
+        raise TypeError(f"{expected}: {error}") from None
+    # `jax.nn.gelu`, for one, would take `u` as an option.
+    for name in list(bound.arguments)[1:]:
+        if isinstance(bound.signature.parameters[name].default, bool | int | float):
+            raise TypeError(f"{expected}, but its second parameter is the option {name}: try lambda g, u: f(g) * u")
+    return activation
+
+
+@sharding.batched(1, 1, 1, sharding.UNBATCHED)
+def _on_shards(
+    x: jax.Array,
+    experts: jax.Array,
+    weights: jax.Array,
+    parameters: tuple[_Layers, _Layers],
+    shards: Shape,
+    operation: Dispatch,
+    activation: Program | Callable[..., jax.Array],
+) -> jax.Array:
+    """`shards` says into how many pieces devices may divide each token axis. Each shard is sorted on its own."""
+    (matrices, biases), rank = parameters, len(shards)
+    sizes = tuple(size // count for size, count in zip(x.shape, shards, strict=False))
+    split_shape = tuple(size for pair in zip(shards, sizes, strict=True) for size in pair)
+
+    def split_into_shards(tokens: jax.Array) -> jax.Array:
+        tokens = jnp.moveaxis(tokens.reshape(*split_shape, tokens.shape[-1]), range(0, 2 * rank, 2), range(rank))
+        return tokens.reshape(*shards, math.prod(sizes), tokens.shape[-1])
+
+    tokens, experts, weights = map(split_into_shards, sharding.varying_alike(x, experts, weights))
+    weights, units = _in_units(experts, weights.astype(jnp.float32), len(matrices.up), x.dtype)
+    routing, row_weights = route(experts, weights, len(matrices.up))
+    first = [(w, bias) for w, bias in zip(matrices[:2], biases, strict=False) if w is not None]
+    if not matrices.up.size:
+        y = jnp.zeros_like(tokens)
+    elif isinstance(activation, Program):
+        y = _fused(operation, activation, routing, tokens, row_weights, first, matrices.down)
+    else:
+        y = _unfused(operation, activation, routing, tokens, row_weights, first, matrices.down)
+    if biases.down is not None:
+        table = biases.down.astype(x.dtype if biases.down.dtype == x.dtype else jnp.float32)
+        indices, weights = jax.lax.collapse(experts, -2), jax.lax.collapse(weights, -2)
+        plan, offsets = bags_of(table, indices, tokens.shape[-2])
+        request = map(Vectors, (indices, offsets, weights))
+        y += apply(Lookup(operation.backend, plan, table.dtype), *request, ABSENT, Operand(table)).astype(y.dtype)
+    y = y if units is None else (y.astype(jnp.float32) * units).astype(y.dtype)
+    return jnp.moveaxis(y.reshape(*shards, *sizes, x.shape[-1]), range(rank), range(0, 2 * rank, 2)).reshape(x.shape)
+
+
+_compiled = jax.jit(_on_shards, static_argnums=(4, 5, 6))
+
+
+def _in_units(experts: jax.Array, weights: jax.Array, count: int, dtype: Any) -> tuple[jax.Array, jax.Array | None]:
+    """For float16, divides each token's weights by a power of two, since small ones would make its rows underflow."""
+    if dtype != jnp.float16:
+        return weights, None
+    sizes = jnp.where((experts >= 0) & (experts < count), abs(jax.lax.stop_gradient(weights)), 0)
+    units = jnp.ldexp(jnp.float32(1), jnp.clip(jnp.frexp(sizes.max(-1, keepdims=True))[1], -10, 0))
+    return weights / units, units
+
+
+def _fused(
+    operation: Dispatch,
+    program: Program,
+    routing: Routing,
+    x: jax.Array,
+    weights: jax.Array,
+    first: list[tuple[jax.Array, jax.Array | None]],
+    down: jax.Array,
+) -> jax.Array:
+    biases = []
+    if given := [bias for _, bias in first if bias is not None]:
+        biases = [
+            Operand((jnp.zeros_like(given[0]) if bias is None else bias).astype(jnp.float32)) for _, bias in first
+        ]
+    fused = Experts(operation.backend, operation.precision, Activation(program), len(first))
+    return apply(fused, *routing, Operand(x), Vectors(weights), Stack(down), *(Stack(w) for w, _ in first), *biases)[0]
+
+
+def _unfused(
+    operation: Dispatch,
+    activation: Callable[..., jax.Array],
+    routing: Routing,
+    x: jax.Array,
+    weights: jax.Array,
+    first: list[tuple[jax.Array, jax.Array | None]],
+    down: jax.Array,
+) -> jax.Array:
+    def product(w: jax.Array, bias: jax.Array | None) -> jax.Array:
+        found = operation.dispatch(routing, x, Stack(w)).astype(jnp.float32)
+        if bias is None:
+            return found
+        # As a product, the bias gets a gradient whose sums have a fixed order.
+        repeat = RaggedDot(operation.backend, found.dtype, Precision.HIGHEST)
+        ones = Operand(jnp.ones_like(weights)[..., None])
+        return found + apply(repeat, ones, Stack(bias[:, None].astype(jnp.float32)), routing.bounds)
+
+    products = [product(*pair) for pair in first]
+    with jax.numpy_rank_promotion("allow"):
+        hidden = checks.dense_array("the result of activation", activation(*products))
+    if hidden.shape != products[0].shape:
+        raise ValueError(f"activation must be elementwise, but turned shape {products[0].shape} into {hidden.shape}")
+    hidden = (hidden.astype(jnp.float32) * weights[..., None]).astype(x.dtype)
+    return operation.combine(routing, [hidden], [Stack(down)], x.shape[-2])

@@ -1,0 +1,211 @@
+"""The public `linear_log_probs` and `linear_cross_entropy`."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
+
+from jbs.base import checks
+from jbs.core import backends
+from jbs.core.operand import Operand, Vectors
+from jbs.core.operation import apply
+from jbs.core.precision import resolve_precision
+from jbs.ops.logits import arguments
+from jbs.ops.output_layer.cross_entropy import LinearCrossEntropy
+from jbs.ops.output_layer.layer import Options
+from jbs.ops.output_layer.log_probs import LinearLogProbs
+from jbs.sparse import padding
+from jbs.sparse.targets import as_int32
+
+type _Layer = tuple[Operand, Operand, Operand]  # hidden, weight and bias
+
+
+def linear_log_probs(
+    hidden: ArrayLike,
+    weight: ArrayLike,
+    index: ArrayLike,
+    *,
+    transpose_weight: bool = False,
+    bias: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    softcap: float | None = None,
+    return_entropy: bool = False,
+    precision: PrecisionLike = None,
+) -> Any:
+    """Each token's log-probability of one class, straight from the hidden states. The logits are made in chunks.
+
+    The logits are `hidden @ weight + bias`, then capped, then divided by the temperature. They stay in float32.
+
+    Args:
+        hidden: `[..., D]`, in float32, bfloat16 or float16.
+        weight: `[D, V]`, in the same dtype.
+        index: `[...]` integer classes. A row with a negative index, such as -100, is skipped: it takes no work, gives
+            0 and has no gradient, whatever it holds. An index of `V` or more gives NaN, and no gradient.
+        transpose_weight: Whether `weight` is `[V, D]`, as a tied embedding is.
+        bias: `[V]`. A bias of -inf gives its class a probability of zero, unless there is a cap.
+        temperature: A positive scalar, or an array that broadcasts to `[...]`. It may be traced, and has a gradient.
+        softcap: A positive Python number. A logit `x` becomes `softcap * tanh(x / softcap)`.
+        return_entropy: Whether to return each row's entropy too, in nats. It is 0 for a skipped row.
+        precision: For float32, as in `jnp.matmul`.
+
+    Returns:
+        The float32 `[...]` log-probabilities, or a pair of them and the entropies.
+
+    Example:
+        >>> weight = jnp.log(jnp.array([[1.0, 3.0]]))
+        >>> print(jnp.exp(jbs.linear_log_probs(jnp.ones((2, 1)), weight, jnp.array([1, 0]))).round(2))
+        [0.75 0.25]
+    """
+    layer, options = _checked(hidden, weight, bias, transpose_weight, softcap, precision)
+    rows, classes = layer[0].data_batch, layer[1].data.shape[options.class_axis]
+    temperature = arguments.temperature(temperature, "hidden", layer[0].data.shape)
+    operation = LinearLogProbs(backends.choice(), options, bool(return_entropy), has_mean=False)
+    log_probs, entropy = _log_probs(operation, layer, temperature, _checked_index("index", index, rows, classes))
+    return (log_probs, entropy) if return_entropy else log_probs
+
+
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    transpose_weight: bool = False,
+    bias: ArrayLike | None = None,
+    softcap: float | None = None,
+    weights: ArrayLike | None = None,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
+    precision: PrecisionLike = None,
+) -> jax.Array:
+    """The mean cross-entropy of an output layer, straight from the hidden states. The logits are made in chunks.
+
+    With gradients it is faster than a mean of `linear_log_probs`, because it need not compute the logits twice. It
+    computes its gradients in the forward pass instead. Each step of a differentiated `scan` would keep its own, so take
+    the gradient inside the `scan`, or wrap the step in `jax.checkpoint`.
+
+    Args:
+        hidden: `[..., D]`, in float32, bfloat16 or float16.
+        weight: `[D, V]`, in the same dtype.
+        labels: `[...]` integer classes. A row with a negative label, such as -100, is skipped: it takes no work and
+            has no gradient, whatever it holds. A label of `V` or more makes the loss NaN, and its row has no gradient.
+        transpose_weight: Whether `weight` is `[V, D]`, as a tied embedding is.
+        bias: `[V]`, which is added to the logits.
+        softcap: A positive Python number. A logit `x`, with its bias, becomes `softcap * tanh(x / softcap)`.
+        weights: The rows' weights in the mean, which broadcast to `[...]`. A row of weight 0 is skipped too.
+        label_smoothing: From 0 to 1: the share of the target that is spread evenly over all the classes.
+        z_loss: Adds this times the square of the logits' log-sum-exp to each row's loss.
+        precision: For float32, as in `jnp.matmul`.
+
+    Returns:
+        A float32 scalar: the weighted mean over the rows that are not skipped, or 0 if there are none.
+
+    Example:
+        >>> loss = jbs.linear_cross_entropy(jnp.ones((3, 8)), jnp.zeros((8, 4)), jnp.array([2, -100, 0]))
+        >>> print(f"{loss:.3f}")
+        1.386
+    """
+    layer, options = _checked(hidden, weight, bias, transpose_weight, softcap, precision)
+    rows, classes = layer[0].data_batch, layer[1].data.shape[options.class_axis]
+    labels = _checked_index("labels", labels, rows, classes)
+    weights = checks.dense_array("weights", np.float32(1) if weights is None else weights)
+    if jnp.issubdtype(weights.dtype, jnp.complexfloating) or not checks.broadcasts_to(weights.shape, rows):
+        raise ValueError(f"weights must be real and broadcast to {rows}, got {weights.dtype}{list(weights.shape)}")
+    smoothing, z_loss = _number("label_smoothing", label_smoothing, 1), _number("z_loss", z_loss, math.inf)
+    smoothing = smoothing if checks.is_traced(smoothing) or smoothing else None
+    operation = LinearCrossEntropy(backends.choice(), options, len(rows))
+    return _cross_entropy(operation, layer, weights, labels, smoothing, z_loss)
+
+
+def _checked(
+    hidden: Any, weight: Any, bias: Any, transposed: Any, softcap: Any, precision: Any
+) -> tuple[_Layer, Options]:
+    hidden, weight = checks.dense_array("hidden", hidden, min_ndim=1), checks.dense_array("weight", weight)
+    checks.floating("hidden", hidden.dtype)
+    checks.floating("weight", weight.dtype)
+    hidden, weight = checks.unless_weak(hidden, weight), checks.unless_weak(weight, hidden)
+    if hidden.dtype != weight.dtype:
+        raise TypeError(f"hidden and weight must have one dtype, got {hidden.dtype} and {weight.dtype}; use astype")
+    features, transposed = hidden.shape[-1], bool(transposed)
+    if weight.ndim != 2 or weight.shape[transposed] != features:
+        fits_the_other_way = weight.ndim == 2 and weight.shape[not transposed] == features
+        raise ValueError(
+            f"weight must be {f'[V, {features}]' if transposed else f'[{features}, V]'} for hidden {hidden.shape}, "
+            f"got shape {weight.shape}" + (f"; pass transpose_weight={not transposed}" if fits_the_other_way else "")
+        )
+    classes = checks.count("the size of weight's vocabulary", weight.shape[not transposed], checks.MAX_EXTENT - 512)
+    checks.count("the number of rows in hidden", math.prod(hidden.shape[:-1]))
+    if bias is not None:
+        bias = checks.dense_array("bias", bias)
+        checks.floating("bias", bias.dtype)
+        if bias.shape != (classes,):
+            raise ValueError(f"bias must have shape ({classes},), an entry for each class, got {bias.shape}")
+    if softcap is not None:
+        if checks.is_traced(softcap):
+            raise TypeError("softcap is compiled into the kernels, so it must be a Python number, not a traced value")
+        if (softcap := _number("softcap", softcap, math.inf)) == 0:
+            raise ValueError("softcap must be positive, or None for no cap, got 0")
+    layer = Vectors(hidden), Operand(weight), Operand(None) if bias is None else Vectors(bias)
+    return layer, Options(transposed, softcap, resolve_precision(precision))
+
+
+def _number(name: str, value: Any, most: float) -> Any:
+    """A Python float from 0 to `most`, or a traced float32 scalar that is NaN outside that range."""
+    with checks.keeping_concrete(value):
+        array = checks.dense_array(name, value)
+    if array.ndim or not jnp.isdtype(array.dtype, ("real floating", "integral")):
+        raise TypeError(f"{name} must be a real scalar, got {array.dtype}{list(array.shape)}")
+    if checks.is_traced(array):
+        array = array.astype(jnp.float32)
+        return jnp.where((array >= 0) & (array <= most), array, jnp.nan)
+    if not (0 <= (number := float(value)) <= most and math.isfinite(number)):
+        raise ValueError(f"{name} must be {'from 0 to 1' if most == 1 else 'finite and not negative'}, got {value}")
+    return number
+
+
+def _checked_index(name: str, index: Any, rows: checks.Shape, classes: int) -> jax.Array:
+    index = arguments.classes(name, index, classes)
+    if index.ndim != len(rows) or not checks.broadcasts_to(index.shape, rows):
+        raise ValueError(f"{name} must have shape {rows}, an entry for each row of hidden, got {index.shape}")
+    return index
+
+
+def _nonempty(layer: _Layer) -> _Layer:
+    """Gives a layer with no features, or with no classes, one of zeros."""
+
+    def padded(x: jax.Array, axes: int) -> jax.Array:
+        return jnp.pad(x, [(0, int(size == 0 and axis >= x.ndim - axes)) for axis, size in enumerate(x.shape)])
+
+    if layer[1].data.size:
+        return layer
+    hidden, weight, bias = layer
+    return Vectors(padded(hidden.data, 1)), Operand(padded(weight.data, 2)), jax.tree.map(lambda x: padded(x, 1), bias)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _log_probs(operation: LinearLogProbs, layer: _Layer, temperature: jax.Array, index: jax.Array) -> Any:
+    classes = layer[1].data.shape[operation.options.class_axis]
+    index, temperature = jnp.clip(as_int32(index), -1, classes), arguments.usable(temperature, index.ndim + 1)
+    rows, _ = apply(operation, *_nonempty(layer), Vectors(temperature), Vectors(index[..., None]))
+    return jnp.where(index < classes, rows.log_prob[..., 0], jnp.nan), rows.entropy[..., 0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _cross_entropy(
+    operation: LinearCrossEntropy, layer: _Layer, weights: jax.Array, labels: jax.Array, *options: jax.Array | None
+) -> jax.Array:
+    classes, labels = layer[1].data.shape[operation.options.class_axis], as_int32(labels)
+    weights = padding.with_rank(weights.astype(jnp.float32), labels.ndim)
+    zeros = jnp.zeros_like(layer[0].data.sum(-1), jnp.float32)  # one for each row, and sharded as the rows are
+    weights = jnp.where(labels >= 0, weights, zeros)
+    total, is_wrong = weights.sum(), ((labels >= classes) & (weights != 0)).any()
+    shares = jnp.where(total == 0, 0, weights / jnp.where(total == 0, 1, total))
+    labels = jnp.where(labels < classes, labels, -1)
+    options = jax.tree.map(lambda x: x.astype(jnp.float32), options)
+    per_row = [Operand(None) if x is None else Vectors(x[..., None]) for x in (shares, labels, *options)]
+    losses, _ = apply(operation, *_nonempty(layer), *per_row)
+    return losses.sum() + jnp.where(is_wrong, jnp.nan, 0)
