@@ -53,17 +53,17 @@ class Model:
         params = jax.tree.map(lambda weight: weight.astype(self.dtype), params)
         x = jax.nn.one_hot(text[:, :-1], VOCABULARY, dtype=self.dtype) @ params["embed"]
         x, _ = jax.lax.scan(self._layer, x, params["layers"])
-        return -self._log_probs(_rms_norm(x) @ params["read"], text[:, 1:]).mean()
+        return self._cross_entropy(_rms_norm(x), params["read"], text[:, 1:])
 
     def _layer(self, x: jax.Array, layer: Params) -> tuple[jax.Array, None]:
         x += self._attention(_rms_norm(x) @ layer["qkv"]) @ layer["mix"]
         return x + jax.nn.gelu(_rms_norm(x) @ layer["up"]) @ layer["down"], None
 
-    def _log_probs(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+    def _cross_entropy(self, hidden: jax.Array, weight: jax.Array, targets: jax.Array) -> jax.Array:
         if self.dense:
-            log_probs = jax.nn.log_softmax(logits.astype(jnp.float32))
-            return jnp.take_along_axis(log_probs, targets[..., None].astype(jnp.int32), axis=-1)[..., 0]
-        return jbs.selective_log_softmax(logits, targets, dtype=jnp.float32)
+            log_probs = jax.nn.log_softmax((hidden @ weight).astype(jnp.float32))
+            return -jnp.take_along_axis(log_probs, targets[..., None].astype(jnp.int32), axis=-1).mean()
+        return jbs.linear_cross_entropy(hidden, weight, targets)
 
     def _attention(self, qkv: jax.Array) -> jax.Array:
         q, k, v = jnp.unstack(qkv.reshape((len(qkv), self.context, 3, self.heads, -1)), axis=2)
