@@ -46,6 +46,7 @@ def arguments() -> argparse.Namespace:
     runs.add_argument("--resume", action="store_true", help="keep what that folder holds, and measure only the rest")
     runs.add_argument("--seconds", type=positive, help="stop after this long; --resume goes on from there")
     runs.add_argument("--match", default="", help="run only the jobs whose names contain this text")
+    runs.add_argument("--optional", action="store_true", help="also run the jobs in which a peer autotunes for minutes")
     runs.add_argument("--processes", type=positive, default=min(CORES, 15), help="how many work at once")
     runs.add_argument("--commit", help="the commit to record, where git cannot tell")
     runs.add_argument("--tiny", action="store_true", help="use small operands, to try the benchmarks, even on a CPU")
@@ -80,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
         if differing := [f"{key} {getattr(own, key)}" for key, value in setup.items() if getattr(own, key) != value]:
             sys.exit(f"cannot resume {name}, which was measured with {' and '.join(differing)}")
 
-    jobs = {name: [job for job in jobs_of(name) if args.match in job.name] for name in families}
+    jobs = {name: [job for job in jobs_of(name, args.optional) if args.match in job.name] for name in families}
     if not any(jobs.values()):
         sys.exit(f"no job's name contains {args.match!r}")
     pythons = {"jax": [sys.executable], **({"torch": args.torch_python} if args.torch_python else {})}

@@ -11,6 +11,8 @@ FAMILIES = (
     "programmable",
     "paged",
     "selected",
+    "output_layer",
+    "moe",
     "matmul",
     "ragged_dot",
     "logits",
@@ -29,8 +31,9 @@ FAMILIES = (
 )
 
 
-def jobs_of(family: str) -> Sequence[Job]:
-    return importlib.import_module(f"benchmarks.{family}.workloads").JOBS
+def jobs_of(family: str, with_optional: bool = False) -> Sequence[Job]:
+    jobs = importlib.import_module(f"benchmarks.{family}.workloads").JOBS
+    return [job for job in jobs if with_optional or not job.is_optional]
 
 
 def report_of(family: str) -> Report:

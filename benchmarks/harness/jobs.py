@@ -28,7 +28,8 @@ class Job:
         after: The name of a job that must end first.
         environment: Variables to set for the process.
         cores: If not 0, the process may use only that many CPU cores.
-        guest_gib: The GPU memory that the job's `guest.Guest` needs, if it starts one.
+        guest_gib: The GPU memory that the job's `guest.Guest`s need, if it starts any.
+        is_optional: Whether it takes so long that only a run with `--optional` starts it.
     """
 
     target: str
@@ -39,6 +40,7 @@ class Job:
     environment: tuple[tuple[str, str], ...] = ()
     cores: int = 0
     guest_gib: float = 0
+    is_optional: bool = False
 
     @property
     def name(self) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ import jbs
 from benchmarks.harness import channel, timing
 from benchmarks.harness.jobs import TINY, Job
 from benchmarks.harness.results import Record
+
+_compiler = ThreadPoolExecutor(1)  # Programs that autotuned at the same time would disturb each other.
 
 
 def start(job: Job) -> dict[str, str]:
@@ -62,6 +65,32 @@ def memory_of(compiled: jax.stages.Compiled) -> dict[str, int]:
 def compiling(autotuned: bool) -> contextlib.AbstractContextManager[None]:
     """XLA times candidate kernels as it compiles, so a peer in plain JAX must compile while the GPU is idle."""
     return channel.alone() if autotuned else contextlib.nullcontext()
+
+
+def compile_ahead(fn: Callable[..., Any], *args: Any) -> Future[jax.stages.Compiled]:
+    """Lowers `fn` now. XLA then compiles and autotunes it on another thread, while the caller lowers the next one."""
+
+    def compile_alone(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        with channel.alone():
+            return lowered.compile()
+
+    return _compiler.submit(compile_alone, jax.jit(fn).lower(*args))
+
+
+def compiled_contender(label: Record, program: jax.stages.Compiled, args: Sequence[Any]) -> timing.Contender:
+    """The caller has checked the program's result, and put its error in `label`."""
+    batch = functools.partial(timing.batch, lambda: program(*args), jax.block_until_ready)
+    return timing.Contender(label._replace(**memory_of(program)), batch)
+
+
+def reference_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """For a reference, whose products must be exact, and need not be autotuned."""
+
+    def exact(*args: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return fn(*args)
+
+    return jax.jit(exact, compiler_options={"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False})
 
 
 def checked(

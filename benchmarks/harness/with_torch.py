@@ -91,6 +91,20 @@ def relative_error(results: Tensors, expected: Tensors, part: Callable[[Any], An
     return float(torch.stack(errors).max())
 
 
+def temporaries(call: Callable[[], Tensors]) -> int:
+    """The most bytes that a call holds beyond its arguments and results."""
+    if DEVICE != "cuda":
+        return 0
+    torch.cuda.reset_peak_memory_stats()
+    _results = call()
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+def contender(label: Record, call: Callable[[], Tensors]) -> timing.Contender:
+    """The caller has checked the result, and put its error in `label`."""
+    return timing.Contender(label._replace(temporaries=temporaries(call)), functools.partial(timing.batch, call, wait))
+
+
 def record(
     label: Record, call: Callable[[], Tensors], expected: Tensors, part: Callable[[Any], Any] = lambda x: x
 ) -> None:

@@ -65,6 +65,21 @@ def test_a_score_function_is_set_against_its_baseline_and_its_peers():
     assert tables["losses"].splitlines()[2:] == [f"| `programmable` {row} Tokamax | 0.75x |"]
 
 
+def test_an_optional_job_is_not_missed():
+    results = dataclasses.replace(results_of(), finished=[job.name for job in jobs_of("moe")])
+    assert len(jobs_of("moe", with_optional=True)) > len(results.finished)
+    assert "`moe`" not in pages.tables({"moe": results})["setup"]
+
+
+def test_the_moe_headline_says_if_the_peer_was_not_autotuned():
+    def race(work: str, seconds: float) -> list[Record]:
+        return [Record(work, JBS, seconds=1), Record(work, "SonicMoE", seconds=seconds)]
+
+    untuned, tuned = race("even routing, forward", 3), race("even routing, forward, SonicMoE autotuned", 2)
+    assert "| 3.00x SonicMoE without autotuning |" in pages.headlines({"moe": results_of(*untuned)})
+    assert "| 2.00x SonicMoE |" in pages.headlines({"moe": results_of(*untuned, *tuned)})
+
+
 def test_results_survive_their_file(tmp_path):
     results = results_of(Record("work", JBS, seconds=0.25, error=0.0, amount=8), Record("work", "JAX", "a", seconds=1))
     results.save(tmp_path / "logits.json")
@@ -80,7 +95,7 @@ def test_only_the_text_between_markers_is_rewritten():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_job_names_a_function(family):
-    jobs = jobs_of(family)
+    jobs = jobs_of(family, with_optional=True)
     assert len({job.name for job in jobs}) == len(jobs)
     for job in jobs:
         *module, function = job.target.split(".")
