@@ -58,6 +58,8 @@ nav:
       - operations.md
       - flax.md
       - sharding.md
+      - experts.md
+      - output-layer.md
       - logits.md
       - embedding.md
       - requests.md
@@ -89,6 +91,7 @@ nav:
       - internals/paged.md
       - internals/selected.md
       - internals/functions.md
+      - internals/fused-gemms.md
       - internals/kernels.md
       - internals/hopper.md
       - internals/development.md
