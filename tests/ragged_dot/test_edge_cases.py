@@ -47,3 +47,11 @@ def test_ragged_dot_of_more_than_2_to_the_31_elements(width):
     np.testing.assert_allclose(
         np.float32(last_entries(jnp.bfloat16(2))), [[0, 2 * width], [0, 2 * width], [0, 4]], 1e-2
     )
+
+
+@pytest.mark.slow
+def test_a_float32_result_that_is_split_along_a_long_k(rng):
+    """The sums are of small integers, so they are exact however they are split."""
+    x, w = rng.integers(-2, 3, (40, 12_500)), rng.integers(-2, 3, (2, 12_500, 24))
+    result = jbs.ragged_dot(jnp.bfloat16(x), jnp.bfloat16(w), [17, 20], preferred_element_type=jnp.float32)
+    np.testing.assert_array_equal(result, np.concatenate([x[:17] @ w[0], x[17:37] @ w[1], np.zeros((3, 24))]))

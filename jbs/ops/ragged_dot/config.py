@@ -36,19 +36,20 @@ def for_product(problem: Product, method: str, device: Device) -> RaggedDotConfi
     rows, width = out.shape[0], out.shape[1] * sides
     block_m, block_n = largest_tile(power_of_2(1.5 * rows / groups, 16, 128), x, method, device)
     block_n = power_of_2(width, 16 * sides, min(block_n, 256 if block_m == 128 else 128 * sides))
-    tiles_m, splits = math.prod(out.data_batch) * max(rows // block_m, min(groups, rows)), _splits(problem)
+    tiles_m, splits = math.prod(out.data_batch) * max(rows // block_m, min(groups, rows)), _splits(problem, device)
     while block_n > 64 and splits * tiles_m * width < block_n * device.multiprocessors:
         block_n //= 2
     config = RaggedDotConfig.portable(block_m, block_n, power_of_2(x.shape[1], 16, 64), x, method, device)
     return dataclasses.replace(config, swizzle=8, num_splits=splits, swap_ab=config.swap_ab and block_n >= 64 * sides)
 
 
-def _splits(problem: Product) -> int:
-    """Splits a K that is so long that the partial results are small beside `x`, where there may be few tiles."""
+def _splits(problem: Product, device: Device) -> int:
+    """Splits K until the tiles fill the GPU a few times, as long as the partial results stay small beside `x`."""
     out, is_plain = problem.out, problem.epilogue is None and problem.into is None and not problem.biases
     if not is_plain or out.data_batch or out.data.dtype != jnp.float32:
         return 1
-    return min(max(problem.x.shape[1] // max(8 * out.shape[1], 4096), 1), 8)
+    wanted = math.ceil(2.5 * device.multiprocessors * 128 * 256 / math.prod(out.shape))
+    return max(min(wanted, problem.x.shape[1] // max(8 * out.shape[1], 4096), 8), 1)
 
 
 def for_weight_gradient(problem: WeightGradient, method: str, device: Device) -> RaggedDotConfig:
@@ -65,7 +66,7 @@ def for_weight_gradient(problem: WeightGradient, method: str, device: Device) ->
 def for_hopper_product(problem: Product, device: Device) -> RaggedDotConfig | str:
     """The config of Hopper's kernel, or the reason to use the portable one."""
     out, groups = problem.out, problem.groups
-    config = dataclasses.replace(RaggedDotConfig.hopper(), swizzle=8, num_splits=_splits(problem))
+    config = dataclasses.replace(RaggedDotConfig.hopper(), swizzle=8, num_splits=_splits(problem, device))
     # Sharing B saves more loads, but wastes more at the end of each group. Gathered rows cannot be shared.
     config = _clustered(config, out, problem.sides, shares_b=problem.rows is not None or groups == 1)
     refusal = _hopper_refusal(config, (problem.x, problem.w), out, (out,), problem.sides, device)

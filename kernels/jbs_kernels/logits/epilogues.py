@@ -33,10 +33,21 @@ def _times_cap_slope(values: tl.tensor, logits: tl.tensor, EPILOGUE: tl.constexp
 
 
 @triton.jit
+def _logit_at(index: tl.tensor, logits: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Each row's logit in the column `index`, or 0. Few tiles have any, and the others skip the search."""
+    offsets = index - tl.min(tl.min(columns, 1), 0)
+    is_inside = tl.max(((offsets >= 0) & (offsets < logits.shape[1])).to(tl.int32), 1)
+    found = is_inside * 0.0
+    if tl.max(is_inside, 0) != 0:
+        found = tl.sum(tl.where(columns == index, logits, 0.0), 1)
+    return found
+
+
+@triton.jit
 def _statistics(tiles: tl.tuple, columns: tl.tensor, row_values: tl.tuple, EPILOGUE: tl.constexpr) -> tl.tuple:
     index, scale = row_values[0], row_values[1] * LOG2_E
     logits = _capped(tiles[0], EPILOGUE)
-    sums: tl.tuple = (tl.sum(tl.where(columns == index, logits, 0.0), 1),)
+    sums: tl.tuple = (_logit_at(index, logits, columns),)
     IS_PARTIAL: tl.constexpr = EPILOGUE.classes % 256 != 0  # No tile is wider.
     if EPILOGUE.sums_logits:
         sums = sums + (tl.sum(tl.where(columns < EPILOGUE.classes, logits, 0.0) if IS_PARTIAL else logits, 1),)
