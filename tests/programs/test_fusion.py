@@ -112,7 +112,19 @@ def test_xla_logs_nothing_about_two_learned_arrays(capfd):
 
 
 @pytest.mark.quick(name="portable product")
-@pytest.mark.parametrize("name", ["decoding", "portable product", "dense @ sparse", "embedding_bag", "softmax"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "decoding",
+        "portable product",
+        "dense @ sparse",
+        "embedding_bag",
+        "softmax",
+        "moe",
+        "linear_log_probs",
+        "linear_cross_entropy",
+    ],
+)
 def test_no_launch_is_handed_part_of_a_vector(name):
     assert not fused_launches(program_of(name, "slices of vectors"))
 

@@ -48,7 +48,8 @@ class Experts(nnx.Module):
 
     def __call__(self, x, ids):
         features = jax.nn.one_hot((ids * 97 + jnp.arange(ids.shape[-1])) % WIDTH, WIDTH) * 30
-        experts, weights, balance = self.moe.route(features)
+        with jbs.use_backend("xla" if self.is_dense else jbs.current_backend()):
+            experts, weights, balance = self.moe.route(features)
         if not self.is_dense:
             return x + self.moe.mix(jax.nn.standardize(x), experts, weights), balance
         gate, up, down = (w[...].astype(x.dtype) for w in (self.moe.gate, self.moe.up, self.moe.down))

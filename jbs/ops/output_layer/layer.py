@@ -9,6 +9,7 @@ from jax.lax import Precision
 
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, Stack, Vectors
+from jbs.launch.buffers import unsliced
 from jbs.ops.ragged_dot.dispatch import implementation
 from jbs.ops.ragged_dot.problem import Arrays, Epilogue, Product, WeightGradient
 
@@ -67,14 +68,15 @@ class Layer:
         self, x: jax.Array, d_logits: jax.Array, count: jax.Array, dtype: Any, **accumulation: Any
     ) -> jax.Array:
         """`x.T @ d_logits`, shaped like the weight with a leading axis of 1."""
-        left, right = self._matrix.oriented((Operand(x), Operand(d_logits)))
+        left, right = map(Operand, (d_logits, x) if self.options.transposed else (x, d_logits))
         out = Stack(jax.ShapeDtypeStruct((1, *self.weight.shape), dtype))
         problem = WeightGradient(left, right, _bounds(count), self.options.precision, out, **accumulation)
         return implementation(self.backend).weight_gradient(problem)
 
     @property
     def _matrix(self) -> Operand:
-        return Stack(self.weight[None], transposed=self.options.transposed)
+        # `buffers.aligned` cannot see through a loop, and XLA may remove one of a single step after it has decided.
+        return Stack(unsliced(self.weight[None]), transposed=self.options.transposed)
 
     def _product(self, x: jax.Array, w: Operand, count: jax.Array, dtype: Any, **fused: Any) -> tuple[Arrays, Any]:
         problem = Product([Operand(x)], [w], _bounds(count), self.options.precision, dtype, fills=False, **fused)
