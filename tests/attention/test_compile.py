@@ -51,6 +51,7 @@ def test_attention(compile_all, device, rng, recipe, queries, size, dtype, preci
     assert kernels == ATTENTION_KERNELS | merge | PLAN_KERNELS.get(recipe, set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_widest_heads_fit_in_the_least_shared_memory(device, dtype):
     q, v = (jax.ShapeDtypeStruct((1024, 2, size), dtype) for size in (576, 512))

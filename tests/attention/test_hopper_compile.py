@@ -131,6 +131,7 @@ def test_wide_heads_fit(sizes, name):
     check_attention_fits(attend, tokens(sizes=sizes), {FORWARD, QUERIES, KEYS}, 256, holds_queries=holds_queries)
 
 
+@pytest.mark.quick(sizes=(512, 64))
 @pytest.mark.parametrize(
     "sizes", [(512, 512), (512, 64), (160, 136), (64, 256), (248, 72), (320, 64), (40, 400)], ids=str
 )
@@ -179,6 +180,7 @@ def test_which_masks_take_the_fused_backward_kernel(name):
     assert [chosen(attend, tokens()) for attend in attends] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mask function", "boolean arrays", "positions", "ranges"])
 def test_the_fused_kernel_fits_with_any_mask(name):
     options = {"mask": masks.window(2000)} if name == "positions" else {}

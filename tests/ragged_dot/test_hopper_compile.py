@@ -31,6 +31,7 @@ def test_ragged_dot_that_takes_the_portable_kernels(options):
     assert "hopper_ragged_dot_kernel" not in chosen(*experts(**options))
 
 
+@pytest.mark.slow
 def test_a_float32_result_with_an_offset_fits():
     def product(x, w, sizes, offset):
         return jbs.ragged_dot(x, w, sizes, preferred_element_type=jnp.float32, group_offset=offset)
