@@ -58,15 +58,20 @@ def trace(name: str, fn: Callable[..., Any], dtypes: Sequence[Any], *, is_differ
         raise type(error)(f"{name}: {error}") from None
 
 
-def call_checked(name: str, fn: Any, **arguments: jax.Array) -> jax.Array:
-    """Calls a user's function with the arguments in order, and checks that it returns a scalar."""
+def bound_arguments(name: str, fn: Any, arguments: Sequence[str]) -> inspect.BoundArguments:
+    """Checks that a user's function takes those arguments in order, and binds its parameters to their names."""
     expected = f"{name} must be a function of ({', '.join(arguments)})"
     if not callable(fn):
         raise TypeError(f"{expected}, got {type(fn).__name__}")
     try:
-        inspect.signature(fn).bind(*arguments)
+        return inspect.signature(fn).bind(*arguments)
     except TypeError as error:
         raise TypeError(f"{expected}: {error}") from None
+
+
+def call_checked(name: str, fn: Any, **arguments: jax.Array) -> jax.Array:
+    """Calls a user's function with the arguments in order, and checks that it returns a scalar."""
+    bound_arguments(name, fn, list(arguments))
     result = fn(*arguments.values())
     if not isinstance(result, jax.Array | np.ndarray | np.generic | int | float):
         raise TypeError(f"{name} must return a scalar, got {type(result).__name__}")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.moe.checks import POSITIONAL, positional_arguments
-from tests.support.float64 import assert_all_close, check_program, in_float64
+from tests.support.float64 import assert_all_close, check_program, in_float64, other_derivatives
 
 pytestmark = pytest.mark.slow
 
@@ -62,18 +62,7 @@ def test_jacobians(rng, jacobian):
     check_program(lambda fn, *x: jacobian(fn, FLOATS)(*x), *POSITIONAL, *positional_arguments(rng, (3,), (2, 3, 4)))
 
 
-def jvp(fn, floats, tangents, experts):
-    return jax.jvp(lambda *floats: fn(*floats, experts), floats, tangents)
-
-
-DERIVATIVES = {
-    "jvp": jvp,
-    "jvp of grad": lambda fn, *x: jvp(with_gradients(fn), *x),
-    "grad of jvp": lambda fn, *x: jax.grad(lambda *x: jvp(scalar(fn), *x)[1], (0, 1))(*x),
-    "grad of grad": lambda fn, floats, tangents, experts: jax.vjp(
-        lambda *floats: with_gradients(fn)(*floats, experts)[1], *floats
-    )[1](tangents),
-}
+DERIVATIVES = other_derivatives(with_gradients, scalar)
 
 
 @pytest.mark.parametrize("derivative", DERIVATIVES)

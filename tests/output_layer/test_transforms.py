@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.output_layer.checks import POSITIONAL, normal, positional_arguments
-from tests.support.float64 import check_program
+from tests.support.float64 import check_program, other_derivatives
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("form", POSITIONAL)]
 
@@ -73,18 +73,7 @@ def test_jacobians(rng, form, jacobian):
     check_program(lambda fn, *x: jacobian(fn, FLOATS)(*x), *POSITIONAL[form], *arguments, floor=0.1)
 
 
-def jvp(fn, floats, tangents, labels):
-    return jax.jvp(lambda *floats: fn(*floats, labels), floats, tangents)
-
-
-DERIVATIVES = {
-    "jvp": jvp,
-    "jvp of grad": lambda fn, *x: jvp(with_gradients(fn), *x),
-    "grad of jvp": lambda fn, *x: jax.grad(lambda *x: jvp(scalar(fn), *x)[1], (0, 1))(*x),
-    "grad of grad": lambda fn, floats, tangents, labels: jax.vjp(
-        lambda *floats: with_gradients(fn)(*floats, labels)[1], *floats
-    )[1](tangents),
-}
+DERIVATIVES = other_derivatives(with_gradients, scalar)
 
 
 @pytest.mark.parametrize("derivative", DERIVATIVES)

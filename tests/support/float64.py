@@ -24,3 +24,22 @@ def check_program(program, fn, reference, *args, **options):
     """`program` takes `fn` or `reference`, and then `args`. Unlike `check`, this adds no derivative of its own."""
     expected = in_float64(lambda *args: program(reference, *args), *args)
     assert_all_close(jax.jit(lambda *args: program(fn, *args))(*args), expected, **options)
+
+
+def other_derivatives(with_gradients, scalar):
+    """Programs of `(fn, floats, tangents, integers)` for forward mode and second order, by name.
+
+    `scalar(fn)` reduces `fn` to a number, and `with_gradients(fn)` returns its gradients second.
+    """
+
+    def jvp(fn, floats, tangents, integers):
+        return jax.jvp(lambda *floats: fn(*floats, integers), floats, tangents)
+
+    return {
+        "jvp": jvp,
+        "jvp of grad": lambda fn, *x: jvp(with_gradients(fn), *x),
+        "grad of jvp": lambda fn, *x: jax.grad(lambda *x: jvp(scalar(fn), *x)[1], (0, 1))(*x),
+        "grad of grad": lambda fn, floats, tangents, integers: jax.vjp(
+            lambda *floats: with_gradients(fn)(*floats, integers)[1], *floats
+        )[1](tangents),
+    }

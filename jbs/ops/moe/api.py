@@ -1,6 +1,5 @@
 """The public `moe`: runs each token through its experts, and sums their weighted outputs."""
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from jbs.core.operand import Operand, Stack, Vectors
 from jbs.core.operation import apply
 from jbs.core.precision import resolve_precision
 from jbs.expressions.program import Program
+from jbs.expressions.tracing import bound_arguments
 from jbs.ops.embedding.operations import ABSENT, Lookup
 from jbs.ops.logits import arguments
 from jbs.ops.moe.activation import Activation, program_of
@@ -141,17 +141,14 @@ def _checked_biases(biases: Any, matrices: _Layers) -> _Layers:
 def _checked_activation(activation: Any, names: tuple[str, ...]) -> Callable[..., jax.Array]:
     if activation is None:
         return default_activation
-    expected = f"activation must be a function of ({', '.join(names)})"
-    if not callable(activation):
-        raise TypeError(f"{expected}, got {type(activation).__name__}")
-    try:
-        bound = inspect.signature(activation).bind(*names)
-    except TypeError as error:
-        raise TypeError(f"{expected}: {error}") from None
+    bound = bound_arguments("activation", activation, names)
     # `jax.nn.gelu`, for one, would take `u` as an option.
     for name in list(bound.arguments)[1:]:
         if isinstance(bound.signature.parameters[name].default, bool | int | float):
-            raise TypeError(f"{expected}, but its second parameter is the option {name}: try lambda g, u: f(g) * u")
+            raise TypeError(
+                f"activation must be a function of (g, u), but its second parameter is the option {name}: "
+                "try lambda g, u: f(g) * u"
+            )
     return activation
 
 

@@ -24,7 +24,7 @@ class Routing(NamedTuple):
 
 
 def route(experts: jax.Array, weights: jax.Array, num_experts: int) -> tuple[Routing, jax.Array]:
-    """Takes `[..., T, k]` arrays, and returns the routing as operands, with each row's float32 weight."""
+    """Takes `[..., T, k]` arrays, and returns the routing as operands, with each row's weight."""
     k, experts, weights = experts.shape[-1], jax.lax.collapse(experts, -2), jax.lax.collapse(weights, -2)
     is_valid = (experts >= 0) & (experts < num_experts)
     # A radix sort makes one pass for each byte of the keys.
@@ -33,7 +33,7 @@ def route(experts: jax.Array, weights: jax.Array, num_experts: int) -> tuple[Rou
     rows = sharding.argsort(order)
     numbers = jax.lax.broadcasted_iota(keys.dtype, (*keys.shape[:-1], num_experts + 1, 1), keys.ndim - 1)
     bounds = (keys[..., None, :] < numbers).sum(-1, dtype=jnp.int32)
-    weights = jnp.where(is_valid, weights.astype(jnp.float32), 0)
+    weights = jnp.where(is_valid, weights, 0)
     routing = Routing(Vectors(bounds), Vectors(order // k), Vectors(jnp.where(is_valid, rows, -1)))
     return routing, _Permutation()((order, rows), (weights,))[0]
 
