@@ -55,3 +55,10 @@ GOOD = {
 )
 def test_errors(change, error, message):
     check_refused(lambda: jbs.moe(**GOOD | change), error, message)
+
+
+@pytest.mark.parametrize("fn", [lambda g: g / g.max(), lambda g: jax.nn.standardize(g, axis=None)], ids=["max", "mean"])
+def test_an_activation_that_reduces_over_the_tokens(fn):
+    x, w = jnp.ones((3, 4)), jnp.ones((2, 4, 4))
+    with pytest.raises(ValueError, match="activation must be elementwise"):
+        jbs.moe(x, jnp.zeros((3, 1), int), jnp.ones((3, 1)), w, w, w, activation=lambda g, u: fn(g) * u)

@@ -13,6 +13,8 @@ from jbs.expressions.tracing import trace
 from jbs.launch.emitter import source_of
 from jbs.ops.ragged_dot.problem import Arrays
 
+_ROWS = 7919  # a size by which the axis of rows is recognised while tracing
+
 
 def program_of(activation: Callable[..., Any], arguments: int) -> Program | None:
     """The program of the products and the weight, or None if the activation cannot be fused."""
@@ -29,6 +31,26 @@ def program_of(activation: Callable[..., Any], arguments: int) -> Program | None
     except (NotImplementedError, TypeError, ValueError, IndexError):
         return None  # It may still work on arrays, and otherwise raises its error there.
     return None if function.arrays else function.program
+
+
+def refuse_reductions(activation: Callable[..., Any], arguments: int) -> None:
+    """A reduction over all axes would change nothing on scalars, and on arrays would mix the tokens."""
+    try:
+        closed = jax.make_jaxpr(activation)(*[jax.ShapeDtypeStruct((_ROWS, 1), jnp.float32)] * arguments)
+    except (NotImplementedError, TypeError, ValueError, IndexError):
+        return  # It takes only scalars, or only its layer's width.
+    if (name := _reduction_of_rows(closed.jaxpr)) is not None:
+        raise ValueError(f"activation must be elementwise, but its `{name}` combines the values of different tokens")
+
+
+def _reduction_of_rows(jaxpr: Any) -> str | None:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name.startswith(("reduce_", "argm")) and "axes" in eqn.params:
+            if any(eqn.invars[0].aval.shape[axis] == _ROWS for axis in eqn.params["axes"]):
+                return eqn.primitive.name
+        elif name := next(filter(None, map(_reduction_of_rows, jaxprs_in_params(eqn.params))), None):
+            return name
+    return None
 
 
 def _has_custom_derivative(jaxpr: Any) -> bool:

@@ -19,7 +19,7 @@ from jbs.expressions.program import Program
 from jbs.expressions.tracing import bound_arguments
 from jbs.ops.embedding.operations import ABSENT, Lookup
 from jbs.ops.logits import arguments
-from jbs.ops.moe.activation import Activation, program_of
+from jbs.ops.moe.activation import Activation, program_of, refuse_reductions
 from jbs.ops.moe.operations import Experts
 from jbs.ops.moe.products import Dispatch
 from jbs.ops.moe.routing import Routing, bags_of, route
@@ -149,6 +149,7 @@ def _checked_activation(activation: Any, names: tuple[str, ...]) -> Callable[...
                 f"activation must be a function of (g, u), but its second parameter is the option {name}: "
                 "try lambda g, u: f(g) * u"
             )
+    refuse_reductions(activation, len(names))
     return activation
 
 
