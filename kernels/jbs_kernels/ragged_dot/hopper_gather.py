@@ -50,20 +50,28 @@ def _source_rows(
 
 
 @gluon.jit
+def _columns(first: gl.tensor) -> gl.tensor:
+    # Rounding `first`, which changes nothing, shows the compiler that the copies are aligned.
+    return first // WGMMA_M * WGMMA_M + gl.arange(0, WGMMA_M, gl.SliceLayout(0, _LAYOUT))[None, :]
+
+
+@gluon.jit
+def _pointers(matrix_ptr: gl.tensor, rows: gl.tensor, column: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
+    """The addresses of 64 columns of some rows."""
+    return (matrix_ptr + _columns(column)) + rows.to(gl.int64)[:, None] * WIDTH
+
+
+@gluon.jit
 def _copy(
-    tile: gl.shared_memory_descriptor,
-    matrix_ptr: gl.tensor,
-    rows: gl.tensor,
-    column: gl.tensor,
-    exists: gl.tensor,
-    WIDTH: gl.constexpr,
+    tile: gl.shared_memory_descriptor, pointers: gl.tensor, column: gl.tensor, height: gl.tensor, WIDTH: gl.constexpr
 ) -> None:
-    """Starts copying 64 columns of some rows, with zeros beyond a row's `WIDTH` and where any `exists` is false."""
-    # Rounding `column`, which changes nothing, shows the compiler that the copies are aligned.
-    columns = column // WGMMA_M * WGMMA_M + gl.arange(0, WGMMA_M, gl.SliceLayout(0, _LAYOUT))[None, :]
-    pointers = (matrix_ptr + columns) + rows.to(gl.int64)[:, None] * WIDTH
+    """Starts copying the first `height` rows of a tile that begins at `column`, with zeros beyond those and `WIDTH`.
+
+    The other rows must not be read. They all have one address, and one slice of L2 would serve them in turn.
+    """
+    exists = gl.arange(0, WGMMA_M, _ROWS)[:, None] < height
     if WIDTH % WGMMA_N != 0:
-        exists = columns < WIDTH if exists is None else exists & (columns < WIDTH)
+        exists &= _columns(column) < WIDTH
     async_copy.async_load(tile, pointers, exists)
 
 
@@ -80,14 +88,14 @@ def _product_tiles(
     """In the product, a work tile keeps its rows and steps along them."""
     work, batch = WorkTile(*fields[:5]), fields[5]
     base, a_ptr = batch * SPEC.out.rows, a_ptr + panel_index(SPEC.a, batch, 0).to(gl.int64) * SPEC.a.panel_size
-    rows = gl.arange(0, WGMMA_M, _ROWS) - base
-    upper = _source_rows(metadata, batch, work.upper_row + rows, work.matrix - base, SPEC.out.rows, SPEC)
-    lower = _source_rows(metadata, batch, work.lower_row + rows, work.matrix - base, SPEC.out.rows, SPEC)
+    rows, firsts = gl.arange(0, WGMMA_M, _ROWS) - base, (work.upper_row, work.lower_row)
+    sources = [_source_rows(metadata, batch, first + rows, work.matrix - base, SPEC.out.rows, SPEC) for first in firsts]
     first_step, end_step = product_steps(batch, fields[6], SPEC, CONFIG)
     for k in range(first_step * CONFIG.block_k, end_step * CONFIG.block_k, CONFIG.block_k):
         stage = pipeline.producer_acquire(storage.stages, count)
-        _copy(storage.a_tiles.index(2 * stage), a_ptr, upper, k, None, SPEC.a.columns)
-        _copy(storage.a_tiles.index(2 * stage + 1), a_ptr, lower, k, None, SPEC.a.columns)
+        for half in gl.static_range(2):
+            pointers, height = _pointers(a_ptr, sources[half], k, SPEC.a.columns), work.matrix - firsts[half]
+            _copy(storage.a_tiles.index(2 * stage + half), pointers, k, height, SPEC.a.columns)
         async_copy.mbarrier_arrive(storage.stages.full.index(stage), increment_count=False)
         count += 1
     return count
@@ -104,7 +112,7 @@ def _dw_tiles(
     CONFIG: gl.constexpr,
 ) -> gl.tensor:
     """In the weight gradient, each step takes the group's next rows."""
-    work, lanes = WorkTile(*fields[:5]), gl.arange(0, WGMMA_M, _ROWS)[:, None]
+    work = WorkTile(*fields[:5])
     for batch in range(fields[5], fields[5] + SPEC.summed):
         matrix_ptr = a_ptr + panel_index(SPEC.a, batch, 0).to(gl.int64) * SPEC.a.panel_size
         begin, end = group_bounds(metadata, batch, fields[6], SPEC.groups + 1, SPEC)
@@ -112,10 +120,11 @@ def _dw_tiles(
         for first in range(begin, end, _STEPS * WGMMA_M):
             queue, following = following, _rows_of_steps(metadata, batch, first + _STEPS * WGMMA_M, end, SPEC)
             for k in range(first, gl.minimum(first + _STEPS * WGMMA_M, end), WGMMA_M):
-                rows, exists = gl.convert_layout(queue[0], _ROWS), lanes < end - k
-                stage = pipeline.producer_acquire(storage.stages, count)
-                _copy(storage.a_tiles.index(2 * stage), matrix_ptr, rows, work.upper_row, exists, SPEC.a.rows)
-                _copy(storage.a_tiles.index(2 * stage + 1), matrix_ptr, rows, work.lower_row, exists, SPEC.a.rows)
+                upper = _pointers(matrix_ptr, gl.convert_layout(queue[0], _ROWS), work.upper_row, SPEC.a.rows)
+                # At a constant distance, both tiles' addresses share registers, so no copy waits for one to be free.
+                lower, stage = upper + CONFIG.cluster_m // 2, pipeline.producer_acquire(storage.stages, count)
+                _copy(storage.a_tiles.index(2 * stage), upper, work.upper_row, end - k, SPEC.a.rows)
+                _copy(storage.a_tiles.index(2 * stage + 1), lower, work.lower_row, end - k, SPEC.a.rows)
                 async_copy.mbarrier_arrive(storage.stages.full.index(stage), increment_count=False)
                 queue, count = queue[1:] + queue[:1], count + 1
     return count
