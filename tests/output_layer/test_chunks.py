@@ -16,8 +16,10 @@ def with_gradients(fn):
     return jax.value_and_grad(lambda *args: jnp.exp(fn(*args) / 4).sum(), (0, 1, 2, 3))
 
 
+@pytest.mark.parametrize("per_round", [3, 4], ids=["two rounds", "one round"])
 @pytest.mark.parametrize("form", POSITIONAL)
-def test_every_count_of_labelled_rows_with_one_program(rng, form):
+def test_every_count_of_labelled_rows_with_one_program(rng, chunks_of, form, per_round):
+    chunks_of(32, CHUNKS_PER_ROUND=per_round)
     ours, reference = (jax.jit(with_gradients(fn)) for fn in POSITIONAL[form])
     hidden, *others, _ = positional_arguments(rng, (100,), 16, 70)
     for count in (0, 1, 16, 17, 31, 32, 33, 63, 64, 65, 96, 97, 99, 100):

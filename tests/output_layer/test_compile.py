@@ -85,6 +85,15 @@ def step(fn, *args):
     return jax.value_and_grad(lambda *x: sum(jnp.square(y).sum() for y in jax.tree.leaves(fn(*x))), (0, 1))(*args)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["loss", "entropy"])
+def test_at_the_benchmarks_size_the_host_never_waits_to_learn_a_loops_length(form):
+    fn, args = layer(form)
+    lines = lowered(jax.jit(functools.partial(step, fn)), *args).compile().as_text().splitlines()
+    loops = [line for line in lines if " while(" in line or " conditional(" in line]
+    assert loops and all("known_trip_count" in line for line in loops)
+
+
 def temporaries(form, **options):
     fn, args = layer(form, **options)
     return lowered(jax.jit(functools.partial(step, fn)), *args).compile().memory_analysis().temp_size_in_bytes

@@ -73,12 +73,12 @@ def gradients(
             if part.classes > width:
                 d_logits = d_logits.at[:, width:].set(0)
             if wanted.weight:
-                accumulation = {} if has_one_chunk else {"into": d_weight, "adds": number > 0}
+                accumulation = {} if has_one_chunk else {"into": [d_weight], "adds": number > 0}
                 d_weight = part.weight_gradient(own(x), d_logits, count, d_weight.dtype, **accumulation)
             if wanted.bias:
                 d_bias += bias_gradient(d_logits, count)
             if wanted.hidden:
-                found = new_part.input_gradient(d_logits, count, into=own(d_hidden), adds=chunk > 0)
+                found = new_part.input_gradient(d_logits, count, into=[own(d_hidden)], adds=chunk > 0)
                 d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, found, number * height, 0)
             return Gradients(d_hidden, d_weight, d_bias)
 

@@ -15,7 +15,7 @@ from jbs.ops.common.einsum import einsum_float32
 from jbs.ops.output_layer import config, epilogues
 from jbs.ops.output_layer.by_classes import Gradients, bias_gradient
 from jbs.ops.output_layer.layer import Layer
-from jbs.ops.output_layer.rows import Compaction, put, take
+from jbs.ops.output_layer.rows import Compaction, for_each_chunk, put, take
 from jbs.ops.output_layer.statistics import RowResults, RowStatistics
 
 _SAMPLED_CLASSES = 128
@@ -48,12 +48,9 @@ def weighted(weights: Any, values: jax.Array) -> jax.Array:
 
 
 class _State(NamedTuple):
-    first: jax.Array  # the next row in the list of those that are used
-    is_second_try: jax.Array
-    offsets: jax.Array
     exponentials: jax.Array  # the buffer that each chunk overwrites
     losses: jax.Array
-    sums: Gradients  # with the rows in the order of that list, and room for a chunk's padding
+    sums: Gradients  # with the rows that are used at the front, and room for a chunk's padding
 
 
 def loss_and_gradients(
@@ -63,20 +60,17 @@ def loss_and_gradients(
     epilogue, padded = epilogues.Statistics(layer.classes, layer.options.softcap, 0, loss.is_smoothed), layer.aligned()
     used, size = Compaction.of(labels[:, 0] >= 0), config.rows_per_chunk(len(hidden), layer.classes, hidden.dtype)
     # Even chunks, because a short one would take as long to add to the weight's gradient.
-    chunks = jnp.maximum(-(-used.length // size), 1)
+    chunks = jnp.maximum(-(-used.length // size), 1)  # The first writes the gradient even if it is 0.
     height = jnp.clip(config.round_up(-(-used.length // chunks), config.TILE), 1, size)
+    estimates = _estimated_maxima(layer, hidden)
 
-    def step(state: _State) -> _State:
-        count = jnp.clip(used.length - state.first, 0, height)
-        rows = used.chunk(state.first, count, size)
-        arrays = hidden, labels, weights, state.offsets, loss
+    def step(chunk: jax.Array, state: _State) -> _State:
+        count = jnp.clip(used.length - chunk * height, 0, height)
+        rows = used.chunk(chunk * height, count, size)
+        arrays = hidden, labels, weights, estimates, loss
         x, index, shares, offsets, own_loss = jax.tree.map(lambda each: take(each, rows), arrays)
-        row_values = index[:, 0], jnp.ones(size, jnp.float32), offsets[:, 0]
-        (exponentials,), parts = padded.logits(x, count, epilogue, row_values, state.exponentials)
+        offsets, exponentials, parts = _exponentials(padded, epilogue, x, count, index, offsets, state.exponentials)
         stats = RowStatistics.of(parts, epilogue, 1.0)
-        is_close = (abs(stats.row_max - offsets)[:, 0] <= _MAX_GAP) | (rows == len(hidden))
-        is_done = is_close.all() | state.is_second_try
-        count = jnp.where(is_done, count, 0)
 
         factors, at_label = _factors(stats, offsets, shares, own_loss, layer.options.softcap)
         lanes = jnp.arange(size, dtype=jnp.int32)
@@ -84,36 +78,23 @@ def loss_and_gradients(
         d_hidden, d_weight, d_bias = state.sums
         if wanted.hidden:
             found = padded.input_gradient(exponentials, count) * factors
-            d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, found, state.first, 0)
+            d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, found, chunk * height, 0)
         if wanted.weight:
             scaled = (x.astype(jnp.float32) * factors).astype(x.dtype)
-            accumulation = {"into": d_weight, "adds": state.first > 0}
+            accumulation = {"into": [d_weight], "adds": chunk > 0}
             d_weight = padded.weight_gradient(scaled, exponentials, count, jnp.float32, **accumulation)
         if wanted.bias:
             d_bias += bias_gradient(exponentials, count, factors)
-        return _State(
-            state.first + jnp.where(is_done, height, 0),
-            ~is_done,
-            put(state.offsets, rows, stats.row_max),
-            exponentials,
-            put(state.losses, rows, own_loss.of(stats.results(1.0))),
-            Gradients(d_hidden, d_weight, d_bias),
-        )
+        losses = put(state.losses, rows, own_loss.of(stats.results(1.0)))
+        return _State(exponentials, losses, Gradients(d_hidden, d_weight, d_bias))
 
     sums = Gradients(
         jnp.empty((len(hidden) + size * (size < len(hidden)), hidden.shape[1]), jnp.float32) if wanted.hidden else None,
         jnp.empty((1, *padded.weight.shape), jnp.float32) if wanted.weight else None,
         jnp.zeros(padded.classes, jnp.float32) if wanted.bias else None,
     )
-    buffer, zeros = jnp.empty((size, padded.classes), hidden.dtype), jnp.zeros(labels.shape, jnp.float32)
-    state = _State(jnp.int32(0), jnp.bool(False), _estimated_maxima(layer, hidden), buffer, zeros, sums)
-    # The GPU idles whenever the host reads the loop's condition, for about as long as a step with no rows takes.
-    steps = 1 if layer.backend == "xla" else min(-(-len(hidden) // size), config.CHUNKS_PER_ROUND)
-    state = jax.lax.while_loop(
-        lambda state: state.first < jnp.maximum(used.length, 1),  # The first step writes the gradient even if it is 0.
-        lambda state: jax.lax.fori_loop(0, steps, lambda _, state: step(state), state),
-        state,
-    )
+    state = _State(jnp.empty((size, padded.classes), hidden.dtype), jnp.zeros(labels.shape, jnp.float32), sums)
+    state = for_each_chunk(layer.backend, step, state, chunks, most=-(-len(hidden) // size))
     d_hidden, d_weight, d_bias = state.sums
     sums = Gradients(
         take(d_hidden[: len(hidden)], used.positions) if wanted.hidden else None,
@@ -123,6 +104,31 @@ def loss_and_gradients(
     if loss.is_smoothed:
         sums = _with_smoothing(sums, layer, hidden, jnp.where(labels >= 0, weights, 0) * loss.label_smoothing)
     return state.losses, sums
+
+
+def _exponentials(
+    layer: Layer,
+    epilogue: epilogues.Statistics,
+    x: jax.Array,
+    count: jax.Array,
+    index: jax.Array,
+    estimates: jax.Array,
+    buffer: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A chunk's offsets, its exponentials and the epilogue's reductions. A bad estimate takes a second try."""
+
+    def attempt(count: jax.Array, offsets: jax.Array, *into: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        row_values = index[:, 0], jnp.ones(len(x), jnp.float32), offsets[:, 0]
+        (exponentials,), parts = layer.logits(x, count, epilogue, row_values, into)
+        return offsets, exponentials, parts
+
+    _, exponentials, parts = first = attempt(count, estimates, buffer)
+    row_max, is_padding = parts[0].max(0)[:, None], jnp.arange(len(x), dtype=jnp.int32)[:, None] >= count
+    is_done = ((abs(row_max - estimates) <= _MAX_GAP) | is_padding).all()
+    if layer.backend == "xla":
+        return jax.lax.cond(is_done, lambda: first, lambda: attempt(count, row_max))
+    # A branch would wait for the host, which takes longer than a launch with no rows.
+    return attempt(jnp.where(is_done, 0, count), jnp.where(is_done, estimates, row_max), exponentials, parts)
 
 
 def _estimated_maxima(layer: Layer, hidden: jax.Array) -> jax.Array:

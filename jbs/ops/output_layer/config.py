@@ -12,8 +12,8 @@ LEAST_ROWS = 2048
 STATISTICS_ROWS = 8192
 # The most rows in a chunk of the vocabulary. With more, it would have too few classes for efficient GEMMs.
 MOST_ROWS = 16384
-# The chunks that are launched together, before the host waits to learn whether any rows are left.
-CHUNKS_PER_ROUND = 4
+# The most chunks that are launched together, before the host waits to learn whether any rows are left.
+CHUNKS_PER_ROUND = 16
 # Chunks are whole multiples of this, which is the longest side of a GEMM's tile.
 TILE = 256
 

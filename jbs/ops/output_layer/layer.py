@@ -52,7 +52,7 @@ class Layer:
         return dataclasses.replace(self, weight=weight, bias=bias)
 
     def logits(
-        self, x: jax.Array, count: jax.Array, epilogue: Epilogue, row_values: Arrays, into: jax.Array | None = None
+        self, x: jax.Array, count: jax.Array, epilogue: Epilogue, row_values: Arrays, into: Arrays = ()
     ) -> tuple[Arrays, Any]:
         """What the epilogue makes of `x @ weight + bias`."""
         biases = [] if self.bias is None else [self.bias[None]]

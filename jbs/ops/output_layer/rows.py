@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbs.base.checks import Shape
+from jbs.core.backends import Backend
+from jbs.ops.output_layer import config
 
 
 def for_each_layer(fn: Callable[[Any, Any], tuple[Any, Any]], batch: Shape, layers: Any, rows: Any) -> tuple[Any, Any]:
@@ -63,6 +65,23 @@ class Compaction(NamedTuple):
         """`count` rows of the list from `first` on, padded to `size`."""
         lanes = jnp.arange(size, dtype=jnp.int32)
         return jnp.where(lanes < count, self.rows.at[first + lanes].get(mode="clip"), len(self.rows))
+
+
+def for_each_chunk[State](
+    backend: Backend, step: Callable[[jax.Array, State], State], state: State, chunks: jax.Array, *, most: int
+) -> State:
+    """Applies `state = step(chunk, state)` for at least `chunks` chunks. Any further ones must have no rows.
+
+    The GPU idles whenever the host reads a traced number of steps, and the host cannot launch later work until then.
+    So the steps are launched in rounds of a fixed length, and the number is read only if one round may not be enough.
+    """
+    rounds = most if backend == "xla" else -(-most // config.CHUNKS_PER_ROUND)
+    length = -(-most // rounds)
+
+    def steps(number: jax.Array, state: State) -> State:
+        return jax.lax.fori_loop(0, length, lambda chunk, state: step(jnp.int32(number * length + chunk), state), state)
+
+    return steps(jnp.int32(0), state) if rounds == 1 else jax.lax.fori_loop(0, -(-chunks // length), steps, state)
 
 
 def take(x: jax.Array, rows: jax.Array) -> jax.Array:

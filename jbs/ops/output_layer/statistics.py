@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jbs.ops.logits.gradient_terms import merged_moments
 from jbs.ops.output_layer import config, epilogues
 from jbs.ops.output_layer.layer import Layer
-from jbs.ops.output_layer.rows import Compaction, put, take
+from jbs.ops.output_layer.rows import Compaction, for_each_chunk, put, take
 
 
 class RowResults(NamedTuple):
@@ -66,7 +66,4 @@ def statistics(
         return RowStatistics(*(put(x, rows, values) for x, values in zip(results, found, strict=True)))
 
     zeros = RowStatistics(*[jnp.zeros((len(hidden), 1), jnp.float32)] * len(RowStatistics._fields))
-    # A few steps with no rows take less time than the host needs to read a traced number of steps.
-    most = -(-len(hidden) // size)
-    chunks = most if most <= config.CHUNKS_PER_ROUND else -(-used.length // size)
-    return jax.lax.fori_loop(0, chunks, lambda chunk, results: step(jnp.int32(chunk), results), zeros)
+    return for_each_chunk(layer.backend, step, zeros, -(-used.length // size), most=-(-len(hidden) // size))

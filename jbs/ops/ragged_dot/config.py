@@ -45,7 +45,7 @@ def for_product(problem: Product, method: str, device: Device) -> RaggedDotConfi
 
 def _splits(problem: Product, device: Device) -> int:
     """Splits K until the tiles fill the GPU a few times, as long as the partial results stay small beside `x`."""
-    out, is_plain = problem.out, problem.epilogue is None and problem.into is None and not problem.biases
+    out, is_plain = problem.out, problem.epilogue is None and not problem.into and not problem.biases
     if not is_plain or out.data_batch or out.data.dtype != jnp.float32:
         return 1
     wanted = math.ceil(2.5 * device.multiprocessors * 128 * 256 / math.prod(out.shape))
@@ -67,8 +67,8 @@ def for_hopper_product(problem: Product, device: Device) -> RaggedDotConfig | st
     """The config of Hopper's kernel, or the reason to use the portable one."""
     out, groups = problem.out, problem.groups
     config = dataclasses.replace(RaggedDotConfig.hopper(), swizzle=8, num_splits=_splits(problem, device))
-    # Sharing B saves more loads, but wastes more at the end of each group. Gathered rows cannot be shared.
-    config = _clustered(config, out, problem.sides, shares_b=problem.rows is not None or groups == 1)
+    # Sharing B saves more loads, but wastes more at the end of each group.
+    config = _clustered(config, problem, problem.sides, shares_b=groups == 1)
     refusal = _hopper_refusal(config, (problem.x, problem.w), out, (out,), problem.sides, device)
     # Groups of a few rows are bound by reading their weights, which the portable kernel's shorter tiles do as fast.
     if not refusal and out.shape[0] < 32 * groups:
@@ -82,14 +82,17 @@ def for_hopper_weight_gradient(problem: WeightGradient, device: Device) -> Ragge
         problem.out,
         (problem.x, problem.y),
     )
-    is_gathered, can_pair = problem.rows is not None, hopper_cluster_size(-(-out.shape[0] // config.block_m)) == 2
-    if can_pair or not is_gathered:
-        config = _clustered(config, out, 1, shares_b=can_pair and (is_gathered or out.data.shape[-3] == 1))
+    can_pair = hopper_cluster_size(-(-out.shape[0] // config.block_m)) == 2
+    config = _clustered(config, problem, 1, shares_b=can_pair and out.data.shape[-3] == 1)
     return _hopper_refusal(config, operands, out, operands, 1, device) or config
 
 
-def _clustered(config: RaggedDotConfig, out: Operand, sides: int, shares_b: bool) -> RaggedDotConfig:
-    num_ctas = 2 if shares_b else hopper_cluster_size(-(-out.shape[1] * sides // config.block_n))
+def _clustered(
+    config: RaggedDotConfig, problem: Product | WeightGradient, sides: int, shares_b: bool
+) -> RaggedDotConfig:
+    if problem.rows is not None:  # Gathered rows cannot be shared, and programs that share only B are slower.
+        return config
+    num_ctas = 2 if shares_b else hopper_cluster_size(-(-problem.out.shape[1] * sides // config.block_n))
     return dataclasses.replace(config, num_ctas=num_ctas, shares_b=shares_b)
 
 

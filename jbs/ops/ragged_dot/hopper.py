@@ -62,9 +62,9 @@ def weight_gradient(problem: WeightGradient) -> jax.Array:
     return jax.freeze(buffer)
 
 
-def _buffers(anchors: Arrays, work_tiles: int, shapes: Sequence[Any], into: jax.Array | None) -> tuple[Any, list[Any]]:
-    """Refs to the work counter and to the results. The first of those is `into`, if that is given."""
-    given = [] if into is None else [jax.new_ref(into)]
+def _buffers(anchors: Arrays, work_tiles: int, shapes: Sequence[Any], into: Arrays) -> tuple[Any, list[Any]]:
+    """Refs to the work counter and to the results, of which the first are `into`."""
+    given = [jax.new_ref(x) for x in into]
     work_counter, *others = allocate(anchors, 1 + work_tiles, *shapes[len(given) :])
     return work_counter, given + others
 

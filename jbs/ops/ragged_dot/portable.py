@@ -28,15 +28,15 @@ def product(problem: Product) -> tuple[Arrays, jax.Array | None]:
     metadata, inputs, spec, (stored, reductions) = plan_product(problem, config, config.block_n // problem.sides)
     sources = [tile_source(w.T, spec.b, config.block_n // spec.sides, config, method) for w in problem.ws]
     # `launch` passes outputs as one tuple only if they exist already.
-    in_place = problem.into is not None or problem.counts != (1, 0)
-    out = jax.tree.map(lambda x: jnp.empty(x.shape, x.dtype), (stored, reductions)) if in_place else stored[0]
+    in_place = bool(problem.into) or problem.counts != (1, 0)
+    buffers = *problem.into, *(jnp.empty(x.shape, x.dtype) for x in (*stored, *reductions)[len(problem.into) :])
     results = launch(
         ragged_dot_kernel,
         tuple(x.data for x in problem.xs),
         tuple(source for source, _ in sources),
         metadata,
         inputs,
-        out=out if problem.into is None else ((problem.into,), out[1]),
+        out=(buffers[: len(stored)], buffers[len(stored) :]) if in_place else stored[0],
         programs=spec.work_tiles,
         config=config,
         SPEC=dataclasses.replace(spec, b=sources[0][1], in_place=in_place),
@@ -55,7 +55,7 @@ def weight_gradient(problem: WeightGradient) -> jax.Array:
     config = configs.for_weight_gradient(problem, method, device.target())
     metadata, inputs, spec = plan_weight_gradient(problem, config)
     arguments = problem.x.data, problem.y.data, metadata, inputs
-    out, options = problem.out.data if problem.into is None else problem.into, {"SPEC": spec, "PRECISION": method}
+    out, options = problem.into[0] if problem.into else problem.out.data, {"SPEC": spec, "PRECISION": method}
     return launch(ragged_dot_dw_kernel, *arguments, out=out, programs=spec.work_tiles, config=config, **options)
 
 

@@ -37,8 +37,9 @@ class Product:
         biases: Empty, or `[..., G, N]` for each product that the epilogue gets.
         row_values: `[..., M]` arrays for the epilogue.
         fills: Whether the rows in no group are written. They get 0 if there is neither a bias nor an epilogue.
-        into: If given, an array whose memory the one stored result may take.
-        adds: If given, a boolean that says whether to add to `into` instead. There is then no batch.
+        into: Arrays whose memory the first results may take, where the reductions come last. The kernels always take
+            it, and leave the rows that they do not write as they are.
+        adds: If given, a boolean that says whether to add to the one array of `into` instead. There is then no batch.
     """
 
     xs: Sequence[Operand]
@@ -51,7 +52,7 @@ class Product:
     epilogue: Epilogue | None = None
     row_values: Arrays = ()
     fills: bool = True
-    into: jax.Array | None = None
+    into: Arrays = ()
     adds: jax.Array | None = None
 
     @property
@@ -106,5 +107,5 @@ class WeightGradient:
     precision: Precision
     out: Operand
     rows: jax.Array | None = None
-    into: jax.Array | None = None
+    into: Arrays = ()
     adds: jax.Array | None = None

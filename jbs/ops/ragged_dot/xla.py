@@ -128,4 +128,4 @@ def weight_gradient(problem: WeightGradient) -> jax.Array:
 def _initial(problem: Product | WeightGradient) -> jax.Array:
     """A result is built in float32, because XLA's CPU backend would convert a whole 16-bit array for each update."""
     zeros = jnp.zeros(problem.out.data.shape, jnp.float32)
-    return zeros if problem.adds is None or problem.into is None else jnp.where(problem.adds, problem.into, zeros)
+    return zeros if problem.adds is None else jnp.where(problem.adds, problem.into[0], zeros)
