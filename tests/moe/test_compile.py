@@ -11,12 +11,14 @@ import jbs
 from jbs.core.device import BY_NAME, Device
 from tests.moe.checks import call, clamped_swiglu, squared_relu
 from tests.moe.hopper_cases import CASES
+from tests.moe.test_sort import sort
 from tests.programs.test_fusion import lowered
 from tests.support.compiling import check_fit, compile_kernels, with_gradient
 
 pytestmark = pytest.mark.compile
 
 PORTABLE = {"ragged_dot_kernel", "ragged_dot_dw_kernel"}
+SORTING = {"count_experts_kernel", "sort_experts_kernel"}
 FAST = {f"hopper_{name}" for name in PORTABLE}
 
 
@@ -62,7 +64,8 @@ def test_hoppers_kernels_fit(variant):
 @pytest.mark.parametrize("gpu", ["H100", "A100", "A10", "B200"])
 def test_the_portable_kernels(gpu, variant):
     kernels = compile_kernels(*experts(**VARIANTS[variant]), BY_NAME[gpu], "portable" if gpu == "H100" else "triton")
-    assert {kernel.name for kernel in kernels} == PORTABLE | {"lookup_kernel"}
+    sorting = {"sort_experts_kernel"} if variant == "decoding" else SORTING
+    assert {kernel.name for kernel in kernels} == PORTABLE | sorting | {"lookup_kernel"}
     for kernel in kernels:
         assert f"for 'sm_{BY_NAME[gpu].capability}" in kernel.assemble()[0]
 
@@ -96,6 +99,17 @@ def test_the_router(gpu, options):
     args = state, jax.ShapeDtypeStruct((9999, 2048), jnp.bfloat16)
     kernels = compile_kernels(lambda state, x: nnx.merge(graph, state).route(x), args, BY_NAME[gpu], "triton", False)
     assert {kernel.name for kernel in kernels} == {"router_top_k_kernel"}
+    for kernel in kernels:
+        assert " 0 bytes spill stores" in kernel.assemble()[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("length", "count"), [(2**18, 1023), (2**20, 8), (2**20, 255)])
+@pytest.mark.parametrize("gpu", ["H100", "A10"])
+def test_the_largest_sorts(gpu, length, count):
+    args = [jax.ShapeDtypeStruct((length,), jnp.int32)]
+    kernels = compile_kernels(lambda experts: sort(experts, count), args, BY_NAME[gpu], "triton", False)
+    assert {kernel.name for kernel in kernels} == SORTING
     for kernel in kernels:
         assert " 0 bytes spill stores" in kernel.assemble()[0]
 

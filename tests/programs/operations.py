@@ -284,7 +284,7 @@ def experts(tokens, count, size, kernels, backend="triton"):
         half(tokens, 4),
         *[initialised(count, size, size)] * 3,
     ]
-    return Case(jbs.moe, dense_moe, arguments, f"lookup {kernels}", backend, looseness=3)
+    return Case(jbs.moe, dense_moe, arguments, f"count_experts sort_experts lookup {kernels}", backend, looseness=3)
 
 
 def router():

@@ -174,7 +174,7 @@ def _on_shards(
 
     tokens, experts, weights = map(split_into_shards, sharding.varying_alike(x, experts, weights))
     weights, units = _in_units(experts, weights.astype(jnp.float32), len(matrices.up), x.dtype)
-    routing, row_weights = route(experts, weights, len(matrices.up))
+    routing, row_weights = route(operation.backend, experts, weights, len(matrices.up))
     first = [(w, bias) for w, bias in zip(matrices[:2], biases, strict=False) if w is not None]
     if not matrices.up.size:
         y = jnp.zeros_like(tokens)

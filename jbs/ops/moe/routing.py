@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jbs.base import sharding
-from jbs.core.backends import Backend
+from jbs.core.backends import Backend, Choice
 from jbs.core.linear import Arrays, LinearMap
 from jbs.core.operand import Vectors
+from jbs.core.operation import apply
 from jbs.ops.embedding import dispatch
 from jbs.ops.embedding.problem import Bags, Catalog, Plan
+from jbs.ops.moe.sort import SortByExpert
 
 
 class Routing(NamedTuple):
@@ -23,16 +23,11 @@ class Routing(NamedTuple):
     rows: Any  # `[..., T * k]`: each assignment's row, or -1 if it has no expert
 
 
-def route(experts: jax.Array, weights: jax.Array, num_experts: int) -> tuple[Routing, jax.Array]:
+def route(backend: Choice, experts: jax.Array, weights: jax.Array, num_experts: int) -> tuple[Routing, jax.Array]:
     """Takes `[..., T, k]` arrays, and returns the routing as operands, with each row's weight."""
     k, experts, weights = experts.shape[-1], jax.lax.collapse(experts, -2), jax.lax.collapse(weights, -2)
     is_valid = (experts >= 0) & (experts < num_experts)
-    # A radix sort makes one pass for each byte of the keys.
-    keys = jnp.where(is_valid, experts, num_experts).astype(np.min_scalar_type(num_experts))
-    order = sharding.argsort(keys)
-    rows = sharding.argsort(order)
-    numbers = jax.lax.broadcasted_iota(keys.dtype, (*keys.shape[:-1], num_experts + 1, 1), keys.ndim - 1)
-    bounds = (keys[..., None, :] < numbers).sum(-1, dtype=jnp.int32)
+    bounds, order, rows = apply(SortByExpert(backend, num_experts), Vectors(experts))
     weights = jnp.where(is_valid, weights, 0)
     routing = Routing(Vectors(bounds), Vectors(order // k), Vectors(jnp.where(is_valid, rows, -1)))
     return routing, _Permutation()((order, rows), (weights,))[0]

@@ -1,1 +1,1 @@
-"""What a mixture of experts adds to the grouped GEMM: the router's top-k, and the activation as an epilogue."""
+"""What a mixture of experts adds to the grouped GEMM: its top-k, its sort, and the activation as an epilogue."""
