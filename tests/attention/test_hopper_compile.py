@@ -108,7 +108,7 @@ FUNCTIONS = {
 LOAD_MUCH = ("a table by distance", "bias", "dropout", "boolean arrays", "ranges")
 
 
-@pytest.mark.quick(name="soft cap")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_fit(name):
     options, shapes = FUNCTIONS[name]
@@ -131,7 +131,7 @@ def test_wide_heads_fit(sizes, name):
     check_attention_fits(attend, tokens(sizes=sizes), {FORWARD, QUERIES, KEYS}, 256, holds_queries=holds_queries)
 
 
-@pytest.mark.quick(sizes=(512, 64))
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes", [(512, 512), (512, 64), (160, 136), (64, 256), (248, 72), (320, 64), (40, 400)], ids=str
 )
