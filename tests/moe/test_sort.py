@@ -18,7 +18,7 @@ def sort(experts, count):
     return apply(SortByExpert(backends.choice(), count), Vectors(experts))
 
 
-def check_sort(rng, shape, count, skew=1):
+def check_sort(rng, shape, count, skew):
     """A tenth of the assignments name no expert. The greater `skew`, the more of the others go to the first."""
     experts = (rng.random(shape) ** skew * count).astype(np.int32)
     experts = np.where(rng.random(shape) < 0.1, rng.choice([*NO_EXPERT, np.int32(count)], shape), experts)

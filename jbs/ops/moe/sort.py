@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbs.base import sharding
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand
 from jbs.core.operation import Operation, Wanted
@@ -68,9 +69,9 @@ class SortByExpert(Operation):
         # A radix sort makes one pass for each byte of the keys.
         keys = jnp.where((experts >= 0) & (experts < self.experts), experts, self.experts)
         keys = keys.astype(np.min_scalar_type(self.experts))
-        order = jnp.argsort(keys, stable=True).astype(jnp.int32)
+        order = sharding.argsort(keys)
         numbers = jax.lax.broadcasted_iota(keys.dtype, (*keys.shape[:-1], self.experts + 1, 1), keys.ndim - 1)
-        return (keys[..., None, :] < numbers).sum(-1, dtype=jnp.int32), order, jnp.argsort(order).astype(jnp.int32)
+        return (keys[..., None, :] < numbers).sum(-1, dtype=jnp.int32), order, sharding.argsort(order)
 
     def residuals(self, result: Any, *operands: Operand) -> None:
         return None

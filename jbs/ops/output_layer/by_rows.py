@@ -125,7 +125,7 @@ def _exponentials(
     _, exponentials, parts = first = attempt(count, estimates, buffer)
     row_max, is_padding = parts[0].max(0)[:, None], jnp.arange(len(x), dtype=jnp.int32)[:, None] >= count
     is_done = ((abs(row_max - estimates) <= _MAX_GAP) | is_padding).all()
-    if layer.backend == "xla":
+    if layer.backend == "xla":  # It ignores `into`, so a try with no rows would lose the first.
         return jax.lax.cond(is_done, lambda: first, lambda: attempt(count, row_max))
     # A branch would wait for the host, which takes longer than a launch with no rows.
     return attempt(jnp.where(is_done, 0, count), jnp.where(is_done, estimates, row_max), exponentials, parts)
