@@ -21,6 +21,7 @@ _RESERVED_BYTES = 2048
 _CACHED_BYTES = 2**25
 _LAST_ROUNDS = 4
 _ORDERED_HEADS = 32
+_ORDERED_TOKENS = 2**18  # of all those heads together
 MERGED_ENTRIES = 4096
 
 
@@ -209,13 +210,13 @@ def with_swizzle(
     GPU, or those rows would still be running after all the others.
 
     Tile rows that add to dQ in a fixed order queue behind those of the same head, so many heads run together. Rows that
-    follow each other closely need little of L2.
+    follow each other closely need little of L2, but very long ones drift apart.
     """
     reach = problem.shape[not kv_major]
     if all(map(is_local, problem.rule.terms)):
         reach = min(reach, 2048)
     cached = max(_CACHED_BYTES // (reach * sum(padded_dims(problem)) * problem.q.dtype.itemsize), 1)
-    cached = _ORDERED_HEADS if config.is_ordered else cached
+    cached = min(max(_ORDERED_TOKENS // reach, 1), _ORDERED_HEADS) if config.is_ordered else cached
     swizzle = max(cached // problem.heads[1], 1) if kv_major else cached * problem.heads[1]
     per_matrix = -(-problem.shape[kv_major] // config.block_m) * config.num_slices
     last_group = max(_LAST_ROUNDS * device.multiprocessors // per_matrix, 1)
