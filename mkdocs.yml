@@ -92,6 +92,7 @@ nav:
       - internals/selected.md
       - internals/functions.md
       - internals/fused-gemms.md
+      - internals/sharding.md
       - internals/kernels.md
       - internals/hopper.md
       - internals/development.md

@@ -14,6 +14,7 @@ from jbs.ops.attention.api import attention
 from jbs.ops.attention.merge import merge_attention
 from jbs.ops.attention.paged.api import append_to_pages, paged_attention
 from jbs.ops.attention.relative import Relative
+from jbs.ops.attention.ring.api import ring_attention, zigzag
 from jbs.ops.attention.selected.api import selected_attention, top_keys
 from jbs.ops.convert.api import from_dense, to_dense, to_sparse, transpose
 from jbs.ops.elementwise.api import block_norms, exp
@@ -83,6 +84,7 @@ __all__ = [
     "ragged_dot",
     "relayout",
     "repeat",
+    "ring_attention",
     "row_add",
     "row_max",
     "row_sub",
@@ -100,6 +102,7 @@ __all__ = [
     "top_keys",
     "transpose",
     "use_backend",
+    "zigzag",
 ]
 
 

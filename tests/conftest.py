@@ -14,10 +14,12 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
+from jax._src.core import extend_axis_env_nd
 
 import jbs
 from jbs.core.device import Device, assume, attached
 from tests.support.compiling import compile_kernels
+from tests.support.ranks import AXIS
 from tests.support.reference import portable
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -59,6 +61,13 @@ def rng():
 def default_promotion():
     """JAX's own rules, which Flax's layers and the docs' examples rely on."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.fixture
+def ranks_axis():
+    """Keeps the axis of `on_ranks` bound on one GPU, where JAX traces custom derivatives after its `vmap` has ended."""
+    with extend_axis_env_nd([(AXIS, 4)] if jax.device_count() < 8 else []):
         yield
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jbs.base.checks import is_traced
 
 type MeshAxes = tuple[str, ...]
+type AxisName = str | MeshAxes | None
 
 UNBATCHED = -1  # Tells `batched` that an argument has no batch axes, and that the caller has checked its sharding.
 
@@ -41,8 +42,9 @@ def require(name: str, x: Any, spec: Sequence[MeshAxes]) -> None:
         if used != allowed[: len(used)]:
             raise ValueError(
                 f"{name}, {jax.typeof(x).str_short()}, cannot be sharded over {', '.join(map(repr, used))} along axis "
-                f"{axis - len(spec)}. jbs divides batch axes, heads, and the axes of a product that no sparse matrix "
-                "has, if all the arrays agree. Gather it with jax.reshard, or call jbs inside jax.shard_map"
+                f"{axis - len(spec)}. jbs divides batch axes, heads, a vocabulary, and the axes of a product that no "
+                "sparse matrix has, if all the arrays agree and no mesh axis divides two of those. Gather it with "
+                "jax.reshard, or call jbs inside jax.shard_map"
             )
 
 
@@ -50,6 +52,21 @@ def gathered(x: jax.Array) -> jax.Array:
     """All-gathers `x`, so that it is replicated along every Explicit axis."""
     mesh = explicit_mesh(x)
     return x if mesh is None else jax.reshard(x, jax.NamedSharding(mesh, jax.P()))
+
+
+def empty(shape: Any, dtype: Any) -> jax.Array:
+    """`jnp.empty`, but on the current mesh. Under Explicit axes, an array on no mesh refuses an update from one."""
+    return jnp.empty(shape, dtype, out_sharding=jax.P() if jax.sharding.get_abstract_mesh().explicit_axes else None)
+
+
+def named_axes(axis_name: Any, argument: str = "axis_name") -> MeshAxes:
+    """Checks an argument that is None, the name of a mesh axis, or several names."""
+    axes = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    try:
+        jax.lax.axis_size(axes)
+    except NameError as error:
+        raise ValueError(f"{argument} must name axes of an enclosing jax.shard_map, got {axis_name!r}") from error
+    return axes
 
 
 def varying_alike(*arrays: Any) -> list[Any]:

@@ -45,7 +45,8 @@ def jvp_of_active(fn: Callable[[list[Any]], Any], primals: Sequence[Any], tangen
 
 def active_tangents(tangents: Sequence[Any]) -> dict[int, jax.Array]:
     """The tangents that may be other than zero, by their positions."""
-    return {n: x for n, x in enumerate(tangents) if not isinstance(x, ad.Zero) and x.dtype != jax.dtypes.float0}
+    zeros = ad.Zero, jax.custom_derivatives.SymbolicZero
+    return {n: x for n, x in enumerate(tangents) if not isinstance(x, zeros) and x.dtype != jax.dtypes.float0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +56,17 @@ class _Batched(LinearMap):
     fn: LinearMap
     constant_axes: tuple[int | None, ...]
     input_axes: tuple[int | None, ...]
+    axis_name: Any  # for the map's collectives
 
     def apply(self, constants: Arrays, inputs: Arrays) -> Arrays:
-        return jax.vmap(self.fn.apply, (self.constant_axes, self.input_axes))(tuple(constants), tuple(inputs))
+        return jax.vmap(self.fn.apply, (self.constant_axes, self.input_axes), axis_name=self.axis_name)(
+            tuple(constants), tuple(inputs)
+        )
 
     def transpose(self, constants: Arrays, cotangents: Arrays) -> Sequence[jax.Array | None]:
-        each = jax.vmap(self.fn.transpose, (self.constant_axes, 0))(tuple(constants), cotangents)
+        each = jax.vmap(self.fn.transpose, (self.constant_axes, 0), axis_name=self.axis_name)(
+            tuple(constants), cotangents
+        )
         return [
             None if x is None else x.sum(0) if axis is None else jnp.moveaxis(x, 0, axis)
             for x, axis in zip(each, self.input_axes, strict=True)
@@ -71,8 +77,10 @@ def _apply(*values: jax.Array, fn: LinearMap, count: int, types: Any) -> Arrays:
     return fn.apply(values[:count], values[count:])
 
 
-def _batch(values: Arrays, axes: Sequence[int | None], *, fn: LinearMap, count: int, types: Any) -> Any:
-    batched = _Batched(fn, tuple(axes[:count]), tuple(axes[count:]))
+def _batch(mapped: Any, values: Arrays, axes: Sequence[int | None], *, fn: LinearMap, count: int, types: Any) -> Any:
+    if all(axis is None for axis in axes):
+        return fn(values[:count], values[count:], types), [None] * len(types)
+    batched = _Batched(fn, tuple(axes[:count]), tuple(axes[count:]), mapped.name)
     return batched(values[:count], values[count:]), [0] * len(types)
 
 
@@ -94,6 +102,6 @@ _primitive.multiple_results = True
 _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
 _primitive.def_abstract_eval(lambda *_, types, **__: types)
 mlir.register_lowering(_primitive, mlir.lower_fun(_apply, multiple_results=True))
-batching.primitive_batchers[_primitive] = _batch
+batching.fancy_primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose

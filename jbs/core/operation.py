@@ -59,6 +59,10 @@ class Operation(abc.ABC):
         """The operation that one device runs on its shards. `parts` has the number of shards of each sharded axis."""
         return self
 
+    def across(self, placement: Placement) -> "Operation":
+        """The operation for one device, told which mesh axes divide the work so that it can run collectives."""
+        return self
+
     def before_backward(self, wanted: Wanted) -> "Operation":
         """The operation to run as the forward pass when these gradients are wanted.
 
@@ -157,7 +161,7 @@ def _on_device(operation: Operation, tree: Any, rule: ShardingRule, placement: P
     """Runs the operation on one device's shards, and all-reduces the results that are partial sums."""
     operands = [own_layout(x, placement) for x in tree.unflatten(leaves)]
     local = operation.on_device({name: jax.lax.axis_size(axes) for name, axes in placement.items()}, *operands)
-    return rule.summed(jax.tree.leaves(_apply(local, operands)), placement)
+    return rule.summed(jax.tree.leaves(_apply(local.across(placement), operands)), placement)
 
 
 @functools.partial(jax.jit, static_argnames=("operation", "tree"))

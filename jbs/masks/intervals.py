@@ -52,6 +52,8 @@ class Interval:
     stop: jax.Array
     positions: jax.Array | None  # int32 [..., 1, S]. None stands for the columns.
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})  # whether a plan's rows are the keys
+    # Whether the positions are expected to ascend, so that one range of tiles for each tile row wastes nothing.
+    is_sorted: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __and__(self, other: Interval) -> Interval:
         checks.broadcast_batches(**{"one mask": self.batch, "another": other.batch})
@@ -77,7 +79,8 @@ class Interval:
 
     def is_listed(self, shape: Pair, tile: Pair) -> bool:
         """Whether a plan tests each tile, rather than finding one range of tiles for each tile row."""
-        return not self.is_of_columns and math.prod(grid_of(shape, tile)) <= _TILES_PER_TOKEN * sum(shape)
+        is_range = self.is_of_columns or self.is_sorted
+        return not is_range and math.prod(grid_of(shape, tile)) <= _TILES_PER_TOKEN * sum(shape)
 
     def coverage(self, shape: Pair, tile: Pair, rows: IndexArray, columns: IndexArray) -> list[jax.Array]:
         """Whether it may hold anywhere in each of some tiles, and whether it surely fills each."""

@@ -75,6 +75,10 @@ class Causal(ByPosition):
     def rule(self, at: Coordinates) -> Rule:
         return _band(at, None, 0)
 
+    @property
+    def extent(self) -> Pair:
+        return FARTHEST, 0
+
 
 def causal() -> Mask:
     """`j <= i`. With `q_offset=0` it is aligned at the top left, as in `jax.nn.dot_product_attention`."""
@@ -98,6 +102,11 @@ class Window(ByPosition):
             for fixed, array in zip(self.fixed, self.arrays, strict=True)
         )
         return _band(at, None if left is None else -left, right)
+
+    @property
+    def extent(self) -> Pair:
+        before, after = (FARTHEST if side is None else side for side in self.fixed)
+        return before, after
 
 
 def window(left: ArrayLike | None, right: ArrayLike | None = 0) -> Mask:

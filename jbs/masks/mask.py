@@ -44,6 +44,11 @@ class Mask(abc.ABC):
         """For the library: whether the mask has no data for each key, so that it applies to a paged cache."""
         return False
 
+    @property
+    def extent(self) -> Pair:
+        """For the library: how far before and after its position a query may see, as far as is known while tracing."""
+        return FARTHEST, FARTHEST
+
     def sources(self) -> Any:
         """For the library: a pytree of all that the mask is made from, to tell whether any of it is traced."""
         return self
@@ -290,6 +295,13 @@ class Combined(Mask):
     @property
     def is_by_position(self) -> bool:
         return all(part.is_by_position for part in self.parts)
+
+    @property
+    def extent(self) -> Pair:
+        if self.symbol == "~":
+            return super().extent
+        before, after = map(min if self.symbol == "&" else max, zip(*(x.extent for x in self.parts), strict=True))
+        return before, after
 
     def sources(self) -> Any:
         return [part.sources() for part in self.parts]

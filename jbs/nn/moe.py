@@ -12,7 +12,8 @@ from jax.nn import initializers
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from jbs.base import checks
+from jbs.base import checks, sharding
+from jbs.base.sharding import AxisName
 from jbs.ops.common.einsum import einsum_float32
 from jbs.ops.moe.api import default_activation, moe
 from jbs.ops.moe.top_k import take_chosen, top_k
@@ -56,6 +57,10 @@ class MoE(nnx.Module):
         router_init: The initialiser for the router's matrix, by default LeCun normal.
         rngs: The random streams. Initialisation uses `params`.
         kernel_metadata: Metadata for the Params `gate`, `up` and `down`, such as their sharding.
+        axis_name: For a layer that is called inside `jax.shard_map`, the mesh axis that divides the experts, as in
+            `jbs.moe`. Of a Param that a device holds whole, it uses its own experts' part.
+        load_axis_name: The axes of that `shard_map` over which the load-balancing loss and `rebalance` count the
+            tokens, by default `axis_name`. Name all that divide the tokens to get one device's results.
 
     Attributes:
         router: A Param, `[features, num_experts]`.
@@ -98,6 +103,8 @@ class MoE(nnx.Module):
         router_init: Initializer = _LECUN,
         rngs: nnx.Rngs,
         kernel_metadata: Mapping[str, Any] | None = None,
+        axis_name: AxisName = None,
+        load_axis_name: AxisName = None,
     ) -> None:
         self.features = checks.count("features", features)
         self.hidden_features = checks.count("hidden_features", hidden_features)
@@ -116,6 +123,7 @@ class MoE(nnx.Module):
         self.activation, self.scoring, self.routed_scale = activation, scoring, float(routed_scale)
         self.normalize = top_k > 1 if normalize is None else normalize
         self.dtype, self.param_dtype, self.precision = dtype, param_dtype, precision
+        self.axis_name, self.load_axis_name = axis_name, axis_name if load_axis_name is None else load_axis_name
 
         def experts(*shape: int) -> nnx.Param[jax.Array]:
             keys = jax.random.split(rngs.params(), num_experts)
@@ -170,12 +178,16 @@ class MoE(nnx.Module):
         is_chosen = jax.nn.one_hot(experts, self.num_experts, dtype=jnp.float32)
         chosen = take_chosen(log_scores if self.normalize else scores, experts)
         weights = self.routed_scale * (jax.nn.softmax(chosen) if self.normalize else chosen)
-        tokens, axes = jnp.maximum(is_real.sum(dtype=jnp.float32), 1), range(x.ndim - 1)
-        assignments, probability_sums = (
-            jnp.where(is_real, each, 0).sum(axes) for each in (is_chosen.sum(-2), probabilities)
-        )
+        sums = [jnp.where(is_real, each, 0).sum(range(x.ndim - 1)) for each in (is_chosen.sum(-2), probabilities)]
+        tokens, assignments, probability_sums = self._of_all_devices(is_real.sum(dtype=jnp.float32), *sums)
+        tokens = jnp.maximum(tokens, 1)
         balance = self.num_experts * (assignments / (tokens * self.top_k) * probability_sums).sum() / tokens
         return jnp.where(is_real, experts, -1), jnp.where(is_real, weights, 0), balance
+
+    def _of_all_devices(self, *sums: jax.Array) -> tuple[jax.Array, ...]:
+        if not (axes := sharding.named_axes(self.load_axis_name, "load_axis_name")):
+            return sums
+        return jax.lax.psum(tuple(sharding.varying_alike(jax.lax.axis_index(axes), *sums)[1:]), axes)
 
     def _choose(self, logits: jax.Array, scores: jax.Array) -> jax.Array:
         if self.balancing_bias is None and self.top_groups == self.num_groups:
@@ -200,7 +212,7 @@ class MoE(nnx.Module):
         if not jnp.issubdtype(experts.dtype, jnp.integer):
             raise TypeError(f"experts must hold integers, got {experts.dtype}")
         is_chosen = jax.nn.one_hot(as_int32(experts), self.num_experts, dtype=bool)
-        loads = is_chosen.sum(range(experts.ndim), dtype=jnp.int32)
+        (loads,) = self._of_all_devices(is_chosen.sum(range(experts.ndim), dtype=jnp.int32))
         mean, remainder = jnp.divmod(loads.sum(dtype=jnp.int32), self.num_experts)
         signs = jnp.where(loads == mean, jnp.sign(remainder), jnp.sign(mean - loads))
         self.balancing_bias[...] += jnp.asarray(rate, jnp.float32) * signs.astype(jnp.float32)
@@ -211,9 +223,32 @@ class MoE(nnx.Module):
         An expert index that is out of range, such as -1, adds nothing.
         """
         x = checks.features("inputs", inputs, self.features)
-        x, *matrices = promote_dtype((x, *_values(self.gate, self.up, self.down)), dtype=self.dtype)
-        biases = _values(self.gate_bias, self.up_bias, self.down_bias)
-        return moe(x, experts, weights, *matrices, activation=self.activation, biases=biases, precision=self.precision)
+        x, *matrices = promote_dtype((x, *self._own(self.gate, self.up, self.down)), dtype=self.dtype)
+        return moe(
+            x,
+            experts,
+            weights,
+            *matrices,
+            activation=self.activation,
+            biases=self._own(self.gate_bias, self.up_bias, self.down_bias),
+            precision=self.precision,
+            axis_name=self.axis_name,
+        )
+
+    def _own(self, *variables: nnx.Variable[jax.Array] | None) -> list[Any]:
+        """The values of Params that have a row for each expert, for this device's experts."""
+        if not (axes := sharding.named_axes(self.axis_name)):
+            return _values(*variables)
+        size, rest = divmod(self.num_experts, devices := jax.lax.axis_size(axes))
+        if rest:
+            raise ValueError(f"the {devices} devices along axis_name must divide num_experts, {self.num_experts}")
+
+        def own(x: jax.Array) -> jax.Array:
+            if len(x) not in (size, self.num_experts):
+                raise ValueError(f"the experts must be sharded along axis_name alone, but a device has {len(x)}")
+            return x if len(x) == size else jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(axes) * size, size)
+
+        return jax.tree.map(own, _values(*variables))
 
     def shared(self, inputs: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         """The output of the shared expert, which calling the layer adds to that of `mix`."""

@@ -194,7 +194,6 @@ def test_an_explicit_axis_that_splits_a_key_head_is_refused():
 @pytest.mark.quick(kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_the_sequence_sharded_with_gathered_keys(rng, kind):
-    """The recipe in the docs."""
     mesh, ids, along = mesh_of(kind), np.sort(integers(3, 2, 64)), P("model", "data")
 
     @jax.shard_map(mesh=mesh, in_specs=along, out_specs=along)

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import jbs
 
 
-def fused(logits, temperature, index):
+def fused(logits, temperature, index, **options):
     """`[..., K + 1]`, with the entropy last."""
-    return _joined(*jbs.log_probs_and_entropy(logits, index, temperature=temperature, dtype=jnp.float32))
+    return _joined(*jbs.log_probs_and_entropy(logits, index, temperature=temperature, dtype=jnp.float32, **options))
 
 
 def reference(logits, temperature, index):

@@ -4,16 +4,7 @@ import numpy as np
 import pytest
 
 import jbs
-from tests.support.sharding import (
-    BATCH,
-    COLUMNS,
-    P,
-    check_batch_axes,
-    check_gathered,
-    check_refused,
-    check_vmap,
-    integers,
-)
+from tests.support.sharding import BATCH, COLUMNS, check_batch_axes, check_vmap, integers
 
 CASES = {
     "entropy": (lambda x, t: jbs.entropy_from_logits(x, temperature=t), COLUMNS, [np.float32(0.7)]),
@@ -33,19 +24,3 @@ def test_batch_axes_stay_sharded(name, kind):
 @pytest.mark.parametrize("name", ["entropy"])
 def test_vmap_over_sharded_axes(name, kind):
     check_vmap(CASES[name], kind)
-
-
-INDIVISIBLE = {
-    "the vocabulary": (jbs.entropy_from_logits, [COLUMNS], [P(None, None, "data")]),
-}
-
-
-@pytest.mark.parametrize("name", INDIVISIBLE)
-def test_auto_axes_gather_what_cannot_be_divided(name):
-    check_gathered(*INDIVISIBLE[name])
-
-
-@pytest.mark.once
-@pytest.mark.parametrize("name", INDIVISIBLE)
-def test_explicit_axes_refuse_what_cannot_be_divided(name):
-    check_refused(*INDIVISIBLE[name])

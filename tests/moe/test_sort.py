@@ -44,7 +44,7 @@ def test_around_the_sizes_of_a_block_and_of_its_histogram(rng, shape, count, ske
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("length", "count"), [(2**18, 128), (2**18, 1023), (2**20 - 1, 255), (2**20, 8), (2**20 + 1, 8)]
+    ("length", "count"), [(2**18, 128), (2**18, 1023), (2**20 - 1, 255), (2**21, 8), (2**21 + 1, 8)]
 )
 def test_the_longest_lists_of_the_kernels(rng, length, count):
     check_sort(rng, (length,), count, skew=3)

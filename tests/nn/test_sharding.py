@@ -1,4 +1,4 @@
-"""The layers on a mesh, and the docs' recipes for sharded experts and tables."""
+"""The layers on a mesh, and the docs' recipe for sharded tables."""
 
 import contextlib
 
@@ -112,24 +112,69 @@ def test_a_model_trains_on_a_mesh_as_on_one_device(kind):
     assert not used & MOVES
 
 
-@pytest.mark.quick(kind="explicit")
-def test_experts_sharded(rng, kind):
-    mesh, layer, specs = mesh_of(kind), MoE(8, 16, 6, 2, rngs=nnx.Rngs(0)), [P("data"), P(), *[P("model")] * 3]
+@pytest.mark.quick(kind="explicit", stored="sharded")
+@pytest.mark.parametrize("stored", ["sharded", "whole"])
+def test_experts_inside_shard_map(rng, kind, stored):
+    mesh, tokens = mesh_of(kind), P(("data", "model"))
+    layer = MoE(8, 16, 6, 2, rngs=nnx.Rngs(0), axis_name="model", load_axis_name=("data", "model"))
+    specs = (tokens, P(), *[P("model") if stored == "sharded" else P()] * 3)
+
+    @jax.shard_map(mesh=mesh, in_specs=specs, out_specs=(tokens, P()))
+    def own(x, *params):
+        return with_params(layer, **dict(zip(EXPERT_PARAMS, params, strict=True)))(x)
 
     def call(*arrays):
-        x, router, *matrices = put(mesh, arrays, specs)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return sum(own(*put(mesh, arrays, specs)))
 
-        @jax.shard_map(mesh=mesh, in_specs=(P("data"),) * 3 + (P("model"),), out_specs=P("data"))
-        def mix(x, experts, weights, matrices):
-            own = with_params(layer, **dict(zip(EXPERT_PARAMS[1:], matrices, strict=True)))
-            first = jax.lax.axis_index("model") * len(own.gate)
-            return jax.lax.psum(own.mix(x, experts - first, weights), "model")
+    inputs = Input.random(rng, (8, 5, 8)), *params_of(layer, EXPERT_PARAMS)
+    transform = on_mesh(mesh, specs, tokens, allowed={"all-to-all"})
+    check(call, lambda *arrays: sum(dense_moe(*arrays, 2)), *inputs, transform=transform)
 
-        experts, weights, balance = with_params(layer, router=router).route(x)
-        return mix(x, experts, weights, matrices) + balance
 
-    inputs = Input.random(rng, (4, 9, 8)), *params_of(layer, EXPERT_PARAMS)
-    check(call, lambda *arrays: sum(dense_moe(*arrays, 2)), *inputs, transform=on_mesh(mesh, specs, P("data")))
+@pytest.mark.slow
+def test_biases_padding_and_rebalancing_inside_shard_map(kind):
+    mesh, axes = mesh_of(kind), ("model", "data")
+    x, mask, biases = normal(8, 5, 8), integers(4, 8, 5) > 0, (normal(8, 16), normal(8, 8))
+
+    def build(**options):
+        layer = MoE(8, 16, 8, 2, use_bias=True, use_balancing_bias=True, shared_features=4, rngs=nnx.Rngs(0), **options)
+        layer.up_bias[...], layer.down_bias[...] = biases
+        return layer
+
+    def step(layer, x, mask):
+        layer = nnx.clone(layer)
+        layer.rebalance(layer.route(x, mask)[0], rate=0.1)
+        return *layer(x, mask), layer.balancing_bias[...]
+
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(axes), P(axes)), out_specs=(P(axes), P(), P()))
+    args = put(mesh, [build(axis_name=axes), x, mask], [P(), P(axes), P(axes)])
+    assert_same(jax.jit(mapped)(*args), jax.jit(step)(build(), x, mask))
+
+
+@pytest.mark.slow
+def test_the_balance_loss_of_tokens_that_an_axis_repeats(kind):
+    mesh, x = mesh_of(kind), normal(8, 8)
+    layers = [MoE(8, 16, 4, 2, rngs=nnx.Rngs(0), load_axis_name=axes) for axes in (("data", "model"), None)]
+    mapped = jax.shard_map(lambda layer, x: layer.route(x)[2], mesh=mesh, in_specs=(P(), P("model")), out_specs=P())
+    assert_same(jax.jit(mapped)(*put(mesh, [layers[0], x], [P(), P("model")])), layers[1].route(x)[2])
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("count", "spec", "message"), [(3, P(), "must divide num_experts, 3"), (8, P("data"), "along axis_name alone")]
+)
+def test_experts_that_the_axis_does_not_divide_are_refused(kind, count, spec, message):
+    if (mesh := mesh_of(kind)).size == 1:
+        pytest.skip("needs several devices")
+    layer = MoE(8, 16, count, 2, rngs=nnx.Rngs(0), axis_name="model")
+
+    @jax.shard_map(mesh=mesh, in_specs=spec, out_specs=P(("data", "model")))
+    def own(up):
+        return with_params(layer, up=up)(normal(2, 8))[0]
+
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(own, *put(mesh, [layer.up[...]], [spec]))
 
 
 @pytest.mark.slow
@@ -139,11 +184,21 @@ def test_the_hidden_axis_of_experts_sharded(kind):
 
 
 @pytest.mark.quick(kind="explicit")
-def test_experts_sharded_outside_shard_map_are_gathered_or_refused(kind):
+def test_sharded_experts_need_tokens_that_are_sharded_alike(kind):
     layer, specs = MoE(8, 16, 4, 2, rngs=nnx.Rngs(0)), dict.fromkeys(EXPERT_PARAMS[1:], P("model"))
     is_refused = kind == "explicit" and mesh_of(kind).size > 1
-    with pytest.raises(ValueError, match=r"gate, .* over 'model'") if is_refused else contextlib.nullcontext():
+    with pytest.raises(ValueError, match="'model', so the tokens must") if is_refused else contextlib.nullcontext():
         check_layer(kind, layer, [normal(4, 6, 8)], P("data"), specs, allowed=MOVES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "spec"), [((4, 6), P("data", "model")), ((8, 300), P(("model", "data")))], ids=["few", "many"]
+)
+def test_sharded_experts_stay_on_explicit_axes_and_are_gathered_on_auto_axes(kind, shape, spec):
+    layer = MoE(8, 16, 4, 2, use_bias=True, rngs=nnx.Rngs(0))
+    specs = dict.fromkeys([*EXPERT_PARAMS[1:], "gate_bias", "up_bias", "down_bias"], P("model"))
+    check_layer(kind, layer, [normal(*shape, 8)], spec, specs, allowed=MOVES if kind == "auto" else {"all-to-all"})
 
 
 BAGS = Case([(16, 4)], [0], [4], np.array([9, 0, 3, -1, 15, 3, 16, 8, 9]), np.array([0, 4, 4, 7, 9]))

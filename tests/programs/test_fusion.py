@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import importlib
 import pkgutil
 import re
@@ -12,36 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import topologies
 from jax.flatten_util import ravel_pytree
 
 import jbs
+from benchmarks.harness.mocked_mesh import mesh_of
 from jbs.core import device
 from jbs.launch import builds
 from tests.programs.contexts import CONTEXTS, EXAMPLES, kernels_in
 from tests.programs.operations import CASES
 
 pytestmark = pytest.mark.compile
-
-H100 = """
-platform_name: "CUDA"
-gpu_device_info {
-  cuda_compute_capability { major: 9 }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 2
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  registers_per_block_limit: 65536  registers_per_core_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  device_memory_size: 80000000000  memory_bandwidth: 3000000000000  l2_cache_size: 50000000
-}
-"""
-
-
-@functools.cache
-def mesh_of(count):
-    """It needs JAX's CUDA plugin, which `make dev` installs, and no driver."""
-    topology = topologies.get_topology_desc("H100", "cuda", target_config=H100, topology=f"1x1x{count}")
-    return jax.sharding.Mesh(np.array(topology.devices), ("x",))
 
 
 @contextlib.contextmanager

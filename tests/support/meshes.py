@@ -1,5 +1,6 @@
 """Checks a function on sharded arrays against itself on one device, which the other tests compare with float64."""
 
+import math
 import re
 
 import jax
@@ -27,8 +28,15 @@ def put(mesh, args, specs):
     return [jax.device_put(x, jax.NamedSharding(mesh, spec)) for x, spec in zip(args, specs, strict=True)]
 
 
+def collective_sizes(compiled):
+    """The name of each collective, with the number of entries in each of its arrays."""
+    found = re.findall(rf" = (.+?) ({'|'.join(MOVES)}|all-reduce|reduce-scatter)(?:-start)?\(", compiled.as_text())
+    shapes = [(name, shape) for types, name in found for shape in re.findall(r"\[([\d,]*)\]", types)]
+    return [(name, math.prod(map(int, filter(None, shape.split(","))))) for name, shape in shapes]
+
+
 def collectives(compiled):
-    return set(re.findall(rf"\b({'|'.join(MOVES)}|all-reduce|reduce-scatter)(?:-start)?\(", compiled.as_text()))
+    return {name for name, _ in collective_sizes(compiled)}
 
 
 def with_gradients(fn):
@@ -69,7 +77,7 @@ def check_sharded(mesh, fn, args, specs, out=None, whole=None, allowed=()):
         assert first.sharding.is_equivalent_to(jax.NamedSharding(mesh, out), first.ndim)
 
 
-def on_mesh(mesh, specs, out):
+def on_mesh(mesh, specs, out, allowed=()):
     """A `transform` for `reference.check` that shards the inputs and the cotangent, and lets no array move."""
 
     def transform(fn):
@@ -77,7 +85,7 @@ def on_mesh(mesh, specs, out):
             args = put(mesh, leaves, specs), layouts, *put(mesh, [cotangent], [out])
             with jax.set_mesh(mesh):
                 compiled = jax.jit(fn).lower(*args).compile()
-            assert not collectives(compiled) & MOVES
+            assert collectives(compiled) & MOVES <= set(allowed)
             return compiled(*args)
 
         return run

@@ -1,5 +1,6 @@
 """`jbs.attention`: FlashAttention under a sparse mask, with GQA, score modifiers and dropout."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +13,9 @@ from jbs.core.precision import resolve_precision
 from jbs.masks.mask import MaskLike
 from jbs.ops.attention.arguments import Arguments
 from jbs.ops.attention.operations import Attention
-from jbs.ops.attention.problem import Problem, Structure, fold_heads
+from jbs.ops.attention.problem import Structure
 from jbs.ops.attention.relative import Relative
-from jbs.ops.attention.scores import ScoreTerms, dropout_function, score_function, traced_score_mod
+from jbs.ops.attention.scores import ScoreTerms, dropout_function
 from jbs.sparse.array import BlockSparse
 
 
@@ -91,25 +92,16 @@ def attention(
         checked.bias(bias),
         checked.per_head("alibi_slopes", alibi_slopes),
         checked.relative(relative),
-        # With no scores, the arrays that it indexes may be empty too.
-        None if score_mod is None or 0 in (*checked.batch, *checked.shape) else traced_score_mod(score_mod),
+        checked.score_mod(score_mod),
     )
     sinks, rule = checked.sinks(sinks), checked.rule(mask, is_causal, at)
     # The batch shape is now known.
     at, seeds = checked.placed(at), checked.seeds(dropout_rate, dropout_key, broadcast_dropout)
-    factor, score = score_function(terms, at)
-    problem = Problem(
-        q=fold_heads(checked.q),
-        k=fold_heads(checked.k),
-        v=fold_heads(checked.v),
-        rule=rule,
-        score=checked.function(score),
+    problem = dataclasses.replace(
+        checked.problem(rule, terms, at),
         dropout=None if seeds is None else checked.function(dropout_function(seeds, float(dropout_rate), at)),
         sinks=sinks,
-        scale=factor,
-        heads=checked.heads,
         dropout_rate=float(dropout_rate),
-        precision=checked.precision,
         reproducible=bool(reproducible),
     )
     structure, operands = Structure.of(problem)

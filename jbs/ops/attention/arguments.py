@@ -20,8 +20,9 @@ from jbs.expressions.program import Function
 from jbs.masks.mask import along, as_array, as_mask, coordinates, integers, lowered, saturated
 from jbs.masks.predicate import Predicate
 from jbs.masks.rule import Rule
+from jbs.ops.attention.problem import Problem, fold_heads
 from jbs.ops.attention.relative import Relative
-from jbs.ops.attention.scores import Distances
+from jbs.ops.attention.scores import Distances, ScoreTerms, score_function, traced_score_mod
 from jbs.sparse import padding
 from jbs.sparse.array import BlockSparse, checked
 from jbs.sparse.layout import Layout
@@ -218,22 +219,27 @@ class Arguments:
         for axis, side in enumerate(("q", "kv")):
             name = f"Relative.{side}_positions"
             given = integers(name, getattr(relative, f"{side}_positions"))
-            positions.append(self._per_token(name, _as_int32(given), axis))
+            positions.append(self.per_token(name, _as_int32(given), axis))
             if not jnp.can_cast(given.dtype, jnp.int32):  # Traced positions have not been checked to fit.
                 is_clipped.append((given != _as_int32(given).astype(given.dtype)).any().astype(jnp.int32))
             name, flags = f"Relative.{side}_valid", getattr(relative, f"{side}_valid")
             if flags is not None:
                 if (flags := as_array(name, flags)).dtype != bool:
                     raise TypeError(f"{name} must be boolean, got {flags.dtype}")
-                valid.append(self._per_token(name, flags, axis))
+                valid.append(self.per_token(name, flags, axis))
         # NaN in an unused query must not reach the table's gradient. In a used query it still shows through `q . k`.
         q = jnp.where(jnp.isfinite(self.q), self.q, 0).astype(jnp.float32)
         scores = jnp.einsum("...tnh,nrh->...ntr", q, self._table(relative), precision=self.precision)
         return Distances(functools.reduce(padding.poison, is_clipped, scores), positions, valid, int(low), int(high))
 
-    def _per_token(self, name: str, x: jax.Array, axis: int) -> jax.Array:
+    def per_token(self, name: str, x: jax.Array, axis: int) -> jax.Array:
+        """Checks `[..., T]` data and returns it as a column, or for axis 1, `[..., S]` data as a row."""
         self._adds_no_axis(name, x.shape[:-1])
         return self._broadcast(name, along(name, x, self.shape, axis))
+
+    def score_mod(self, score_mod: Any) -> Function | None:
+        """With no scores, the arrays that it indexes may be empty too, so it is then left out."""
+        return None if score_mod is None or 0 in (*self.batch, *self.shape) else traced_score_mod(score_mod)
 
     def seeds(self, rate: Any, key: Any, is_shared: bool) -> jax.Array | None:
         if checks.is_traced(rate):
@@ -250,10 +256,32 @@ class Arguments:
         except (TypeError, ValueError) as error:
             raise TypeError(f"dropout_key must be one PRNG key, such as jax.random.key(0): {error}") from error
 
+    def problem(self, rule: Rule, terms: ScoreTerms, at: Coordinates) -> Problem:
+        """The problem without dropout and sinks. `at` must have been `placed`."""
+        factor, score = score_function(terms, at)
+        return Problem(
+            q=fold_heads(self.q),
+            k=fold_heads(self.k),
+            v=fold_heads(self.v),
+            rule=rule,
+            score=self.function(score),
+            dropout=None,
+            sinks=None,
+            scale=factor,
+            heads=self.heads,
+            dropout_rate=0.0,
+            precision=self.precision,
+            reproducible=True,
+        )
+
     def results(self, out: jax.Array, lse: jax.Array, head_dim_v: int, return_lse: bool) -> Any:
         """A `Problem`'s output, and its log-sum-exp if that is asked for, in the caller's shapes."""
         out = out.reshape((*self.batch, self.shape[0], self.query_heads, head_dim_v))
-        return (out, lse.reshape((*self.batch, self.query_heads, self.shape[0])).mT) if return_lse else out
+        return (out, self.by_token(lse)) if return_lse else out
+
+    def by_token(self, x: jax.Array) -> jax.Array:
+        """A `Problem`'s `[..., K, G, 1, T]` statistic as `[..., T, N]`."""
+        return x.reshape((*self.batch, self.query_heads, self.shape[0])).mT
 
 
 def checked_value_size(name: str, is_given: bool, shape: Shape, value_size: Any) -> int:

@@ -12,6 +12,7 @@ from jbs.core.operand import Operand
 from jbs.core.operation import Operation, Wanted, after_summing, apply, summed_axes
 from jbs.core.sharding_rule import Axes, Axis, Name, divided
 from jbs.ops.attention import dispatch
+from jbs.ops.attention.merge import log_sum_exp
 from jbs.ops.attention.problem import Problem, Statistics, Structure
 from jbs.sparse import padding
 
@@ -49,34 +50,31 @@ class Attention(Operation):
             out = jnp.zeros(problem.output.shape, problem.output.dtype)
             row_sum = jnp.ones(problem.per_query.shape, jnp.float32)
             row_max = row_sum * (-jnp.inf if problem.sinks is None else problem.sinks)
-        lse = jax.lax.optimization_barrier(row_max + jnp.log(row_sum))
-        residue = jnp.where(jnp.isfinite(lse), (row_max - lse) + jnp.log(row_sum), 0)
+        lse, residue = log_sum_exp(row_max, row_sum)
         return out, padding.poison(lse, problem.overflow(problem.batch)), residue
 
     def residuals(self, result: Any, *operands: Operand) -> Any:
         return operands, result
 
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
-        operands, (out, lse, residue) = residuals
+        operands, result = residuals
+        stats = Statistics.of(result, cotangent[0], cotangent[1], self.structure.join(operands).heads)
+        return self.gradients(operands, cotangent[0], stats, wanted)
+
+    def gradients(
+        self, operands: Sequence[Operand], dout: jax.Array, stats: Statistics, wanted: Wanted
+    ) -> list[jax.Array | None]:
         problem, indices = self.structure.join(operands), self.structure.operand_indices(operands)
         index_of = indices.differentiable
         batches = {name: batch for name, index in index_of.items() if (batch := wanted[index]) is not None}
-
-        by_head = (*out.shape[:-4], problem.shape[0], *problem.heads, problem.head_dim_v)
-        # With sinks, only an output of 0 shows that a query sees no key, and its cotangent may be NaN.
-        # cotangent[0] is dout and cotangent[1] is dlse.
-        weighted = jnp.where(out == 0, 0, out.astype(jnp.float32) * cotangent[0].astype(jnp.float32))
-        delta = weighted.reshape(by_head).sum(-1)
-        is_empty = lse == -jnp.inf
-        delta = jnp.where(is_empty, 0, jnp.moveaxis(delta, -3, -1)[..., None, :] - cotangent[1])
-        stats = Statistics(jnp.where(is_empty, jnp.inf, lse), delta, residue, out, cotangent[1])
-
         gradients = {}
         if batches.pop("sinks", None) is not None:
-            gradients["sinks"] = -(jnp.exp(problem.sinks - stats.lse - residue) * delta).sum(-1, keepdims=True)
+            gradients["sinks"] = -(jnp.exp(problem.sinks - stats.lse - stats.residue) * stats.delta).sum(
+                -1, keepdims=True
+            )
         if batches:
             summed = tuple((name, summed_axes(batch, problem.batch)) for name, batch in batches.items())
-            structure, inputs = Structure.of((problem, cotangent[0], stats))
+            structure, inputs = Structure.of((problem, dout, stats))
             gradients |= apply(AttentionGradients(self.backend, type(self), structure, summed), *inputs)
         by_index = {index_of[name]: gradient for name, gradient in gradients.items()}
         return [by_index.get(index) for index in range(len(operands))]

@@ -39,6 +39,17 @@ class Statistics(NamedTuple):
     out: jax.Array  # in the shape of `Problem.output`
     dlse: jax.Array  # the cotangent of the log-sum-exp
 
+    @classmethod
+    def of(cls, result: Sequence[jax.Array], dout: jax.Array, dlse: jax.Array, heads: Pair) -> Statistics:
+        """`result` is the forward pass's output, log-sum-exp and residue."""
+        out, lse, residue = result
+        by_head = (*out.shape[:-4], out.shape[-2], *heads, out.shape[-1] // max(heads[0] * heads[1], 1))
+        # With sinks, only an output of 0 shows that a query sees no key, and its cotangent may be NaN.
+        weighted = jnp.where(out == 0, 0, out.astype(jnp.float32) * dout.astype(jnp.float32))
+        delta, is_empty = weighted.reshape(by_head).sum(-1), lse == -jnp.inf
+        delta = jnp.where(is_empty, 0, jnp.moveaxis(delta, -3, -1)[..., None, :] - dlse)
+        return cls(jnp.where(is_empty, jnp.inf, lse), delta, residue, out, dlse)
+
 
 type Cotangent = tuple[jax.Array, Statistics]
 

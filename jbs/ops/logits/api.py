@@ -9,16 +9,18 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jbs.base import checks
+from jbs.base.sharding import AxisName
 from jbs.core import backends
 from jbs.core.operand import Vectors
 from jbs.core.operation import apply
 from jbs.ops.logits import arguments
 from jbs.ops.logits.operations import LogProbs, undo_broadcast
+from jbs.ops.logits.vocabulary import Vocabulary
 from jbs.sparse.targets import as_int32
 
 
 def entropy_from_logits(
-    logits: ArrayLike, *, temperature: ArrayLike = 1.0, dtype: DTypeLike | None = None
+    logits: ArrayLike, *, temperature: ArrayLike = 1.0, dtype: DTypeLike | None = None, axis_name: AxisName = None
 ) -> jax.Array:
     """The entropy, in nats, of `softmax(logits / temperature)` along the last axis.
 
@@ -28,6 +30,8 @@ def entropy_from_logits(
         logits: `[..., V]`, in float32, bfloat16 or float16. The arithmetic is in float32.
         temperature: A positive scalar, or an array that broadcasts to `[...]`. It may be traced, and has a gradient.
         dtype: The result's dtype, by default that of `logits`. Use float32 if the result feeds a loss.
+        axis_name: Inside `jax.shard_map`, the mesh axis along which each device holds a run of the vocabulary. The
+            other arguments must be the same on all those devices, and so is the result.
 
     Returns:
         The entropy of each row, with shape `[...]`.
@@ -36,12 +40,17 @@ def entropy_from_logits(
         >>> print(jbs.entropy_from_logits(jnp.array([[0, 0, -jnp.inf], [5, -jnp.inf, -jnp.inf]])).round(3))
         [0.693 0.   ]
     """
-    logits, temperature, dtype = _checked(logits, temperature, dtype)
-    return _run(LogProbs(backends.choice(), True), dtype, logits, temperature, None)[1]
+    logits, temperature, dtype, vocabulary = _checked(logits, temperature, dtype, axis_name)
+    return _run(LogProbs(backends.choice(), True, vocabulary), dtype, logits, temperature, None)[1]
 
 
 def selective_log_softmax(
-    logits: ArrayLike, index: ArrayLike, *, temperature: ArrayLike = 1.0, dtype: DTypeLike | None = None
+    logits: ArrayLike,
+    index: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    dtype: DTypeLike | None = None,
+    axis_name: AxisName = None,
 ) -> jax.Array:
     """Computes `log_softmax(logits / temperature)` along the last axis, but only for the classes in `index`.
 
@@ -51,6 +60,8 @@ def selective_log_softmax(
             `V` or more gives NaN. Neither kind contributes to the gradient.
         temperature: A positive scalar, or an array that broadcasts to `[...]`. It may be traced, and has a gradient.
         dtype: The result's dtype, by default that of `logits`. Use float32 if the result feeds a loss.
+        axis_name: Inside `jax.shard_map`, the mesh axis along which each device holds a run of the vocabulary. The
+            other arguments must be the same on all those devices, and so is the result.
 
     Returns:
         The log-probabilities, shaped like `index`.
@@ -59,12 +70,18 @@ def selective_log_softmax(
         >>> print(jbs.selective_log_softmax(jnp.zeros((2, 4)), jnp.array([3, -100])).round(3))
         [-1.386  0.   ]
     """
-    logits, temperature, dtype = _checked(logits, temperature, dtype)
-    return _run(LogProbs(backends.choice(), False), dtype, logits, temperature, _checked_index(index, logits))[0]
+    logits, temperature, dtype, vocabulary = _checked(logits, temperature, dtype, axis_name)
+    index = _checked_index(index, logits, vocabulary)
+    return _run(LogProbs(backends.choice(), False, vocabulary), dtype, logits, temperature, index)[0]
 
 
 def log_probs_and_entropy(
-    logits: ArrayLike, index: ArrayLike, *, temperature: ArrayLike = 1.0, dtype: DTypeLike | None = None
+    logits: ArrayLike,
+    index: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    dtype: DTypeLike | None = None,
+    axis_name: AxisName = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the results of both `selective_log_softmax` and `entropy_from_logits`.
 
@@ -76,21 +93,23 @@ def log_probs_and_entropy(
         >>> print(f"{log_prob:.4f} {entropy:.4f}")
         -0.2877 0.5623
     """
-    logits, temperature, dtype = _checked(logits, temperature, dtype)
-    return _run(LogProbs(backends.choice(), True), dtype, logits, temperature, _checked_index(index, logits))
+    logits, temperature, dtype, vocabulary = _checked(logits, temperature, dtype, axis_name)
+    index = _checked_index(index, logits, vocabulary)
+    return _run(LogProbs(backends.choice(), True, vocabulary), dtype, logits, temperature, index)
 
 
-def _checked(logits: Any, temperature: Any, dtype: Any) -> tuple[jax.Array, Any, np.dtype]:
+def _checked(logits: Any, temperature: Any, dtype: Any, axis_name: Any) -> tuple[jax.Array, Any, np.dtype, Vocabulary]:
     logits = checks.dense_array("logits", logits, min_ndim=1)
     checks.floating("logits", logits.dtype)
-    checks.count("the size of the vocabulary, logits.shape[-1],", logits.shape[-1])
+    vocabulary = Vocabulary.of(axis_name)
+    checks.count("the size of the vocabulary, logits.shape[-1],", vocabulary.size(logits.shape[-1]))
     dtype = logits.dtype if dtype is None else jnp.dtype(dtype)
     checks.floating("dtype", dtype)
-    return logits, arguments.temperature(temperature, "logits", logits.shape), dtype
+    return logits, arguments.temperature(temperature, "logits", logits.shape), dtype, vocabulary
 
 
-def _checked_index(index: Any, logits: jax.Array) -> jax.Array:
-    index = arguments.classes("index", index, logits.shape[-1])
+def _checked_index(index: Any, logits: jax.Array, vocabulary: Vocabulary) -> jax.Array:
+    index = arguments.classes("index", index, vocabulary.size(logits.shape[-1]))
     rows = logits.shape[:-1]
     pairs = zip(rows, index.shape, strict=False)
     if index.ndim - len(rows) not in (0, 1) or any(1 not in pair and pair[0] != pair[1] for pair in pairs):
@@ -105,7 +124,7 @@ def _run(
     operation: "LogProbs", dtype: np.dtype, logits: jax.Array, temperature: jax.Array, index: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     temperature = arguments.usable(temperature, logits.ndim)
-    rows, vocabulary = logits.shape[:-1], logits.shape[-1]
+    rows, vocabulary = logits.shape[:-1], operation.vocabulary.size(logits.shape[-1])
     shape = () if index is None else jnp.broadcast_shapes(rows, index.shape[: len(rows)]) + index.shape[len(rows) :]
     # With no indices, pass one ignored index, because XLA crashes on an empty residual that leaves a `shard_map`.
     if index is None or index.size == 0:
@@ -114,9 +133,11 @@ def _run(
         classes = as_int32(index)
         classes = jnp.where((classes >= 0) & (classes < vocabulary), classes, vocabulary)
         classes = classes[..., None] if index.ndim < logits.ndim else classes
-    log_probs, entropy, _ = apply(operation, Vectors(logits), Vectors(temperature), Vectors(classes))
+    logits = operation.vocabulary.varying(logits)
+    log_probs, entropy, *_ = apply(operation, Vectors(logits), Vectors(temperature), Vectors(classes))
     if index is None or index.size == 0:
-        log_probs = jnp.zeros(shape)
+        log_probs, entropy = jnp.zeros(shape), operation.vocabulary.sum(entropy)
     else:
         log_probs = jnp.where(as_int32(index) < vocabulary, log_probs.reshape(shape), jnp.nan)
+        log_probs, entropy = operation.vocabulary.sum((log_probs, entropy))
     return log_probs.astype(dtype), undo_broadcast(entropy, rows)[..., 0].astype(dtype)

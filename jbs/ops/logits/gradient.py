@@ -20,8 +20,10 @@ from jbs.base.checks import Shape
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, joint_batch
 from jbs.core.operation import Operation, Wanted, after_summing, summed_axes
+from jbs.core.sharding_rule import Axes, Placement
 from jbs.ops.logits.dispatch import implementation
 from jbs.ops.logits.gradient_terms import LOWEST, MIN_SHIFTED, DenseTerms, SparseTerms, gather_logits
+from jbs.ops.logits.vocabulary import CLASSES, Vocabulary
 
 
 class SoftmaxStats(NamedTuple):
@@ -42,6 +44,7 @@ class LogitsGradient(Operation):
 
     summed: tuple[int, ...] | None  # the batch axes to sum the logits' gradient over, or None if it is not wanted
     wants_temperature: bool
+    vocabulary: Vocabulary
 
     def result(self, *operands: Operand) -> Any:
         joint, logits = joint_batch(*operands), operands[0].data
@@ -51,18 +54,25 @@ class LogitsGradient(Operation):
             jax.ShapeDtypeStruct((*joint, 1), jnp.float32) if self.wants_temperature else None,
         )
 
+    def axes(self, *operands: Operand) -> Axes:
+        return Axes(operands={0: CLASSES}, results={} if self.summed is None else {0: CLASSES})
+
+    def across(self, placement: Placement) -> "LogitsGradient":
+        return dataclasses.replace(self, vocabulary=self.vocabulary.across(placement))
+
     def forward(self, backend: Backend, *operands: Operand) -> Any:
         logits, temperature, index, g, h, *rest = (x.data for x in operands)
-        stats, joint, vocabulary = SoftmaxStats(*rest), joint_batch(*operands), logits.shape[-1]
-        if 0 in (*joint, vocabulary):
+        stats, joint, own = SoftmaxStats(*rest), joint_batch(*operands), logits.shape[-1]
+        if 0 in (*joint, own):
             return jax.tree.map(jnp.zeros_like, self.result(*operands))
-        g, h = _mask_cotangents(g, h, index < vocabulary, stats.row_sum != 0, joint)
+        g, h = _mask_cotangents(g, h, index < self.vocabulary.size(own), stats.row_sum != 0, joint)
+        index = self.vocabulary.own_index(index, own)
         d_logits = d_temperature = None
         if self.summed is not None:
             batch = after_summing(joint, self.summed)
             values = jnp.where(g == 0, 0, g / temperature)
             sparse = SparseTerms.coalesced(
-                _fold_batch_axes(index, joint, batch), _fold_batch_axes(values, joint, batch), vocabulary
+                _fold_batch_axes(index, joint, batch), _fold_batch_axes(values, joint, batch), own
             )
             d_logits = implementation(backend).logit_gradient(
                 logits, _dense_terms(g, h, temperature, stats, batch), sparse
@@ -70,8 +80,9 @@ class LogitsGradient(Operation):
         if self.wants_temperature:
             centred = (gather_logits(logits, index) - stats.row_max) / temperature - stats.mean
             # A class of probability zero keeps that probability at every temperature, so it adds nothing.
-            from_g = jnp.where((g == 0) | (centred == -jnp.inf), 0, g * centred / temperature)
-            d_temperature = jnp.where(h == 0, 0, h * stats.variance / temperature) - from_g.sum(-1, keepdims=True)
+            from_g = jnp.where((g == 0) | (index == own) | (centred == -jnp.inf), 0, g * centred / temperature)
+            from_h = self.vocabulary.share(jnp.where(h == 0, 0, h * stats.variance / temperature))
+            d_temperature = from_h - from_g.sum(-1, keepdims=True)
         return d_logits, d_temperature
 
     def is_linear(self, operands: set[int]) -> bool:
@@ -82,10 +93,11 @@ class LogitsGradient(Operation):
 
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
         """Differentiates the formulas in plain JAX, so that JAX can derive every higher order itself."""
-        logits, temperature, index, g, h = (x.data for x in residuals)
+        (logits, temperature, index, g, h), vocabulary = (x.data for x in residuals), self.vocabulary
 
         def gradients(logits: jax.Array, temperature: jax.Array, g: jax.Array, h: jax.Array) -> Any:
-            d_logits, d_temperature = _dense_gradients(logits, temperature, index, g, h)
+            d_logits, d_temperature = _dense_gradients(vocabulary.gathered(logits, -1), temperature, index, g, h)
+            d_logits, d_temperature = vocabulary.own_part(d_logits, -1), vocabulary.share(d_temperature)
             axes = [axis - 1 for axis in self.summed or ()]
             return (
                 None if self.summed is None else d_logits.sum(axes, keepdims=True).astype(logits.dtype),

@@ -5,11 +5,13 @@ A shifted logit is `(logit - row_max) / temperature`, where `row_max` is the row
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jbs.ops.logits.vocabulary import UNDIVIDED, Vocabulary
 
 # The row_max of a row that is all -inf.
 LOWEST = np.finfo(np.float32).min
@@ -78,15 +80,20 @@ def clamp_shifted(shifted: jax.Array) -> jax.Array:
     return jnp.where(shifted > MIN_SHIFTED, shifted, MIN_SHIFTED)
 
 
-def merged_moments(maxes: jax.Array, moments: list[jax.Array], temperature: jax.Array) -> list[jax.Array]:
-    """Merges the `[..., parts]` maxima and moments of the parts of each row into `row_max` and the row's moments."""
-    if maxes.shape[-1] == 1:
+def merged_moments(
+    maxes: jax.Array, moments: list[jax.Array], temperature: Any, vocabulary: Vocabulary = UNDIVIDED
+) -> list[jax.Array]:
+    """Merges the `[..., parts]` maxima and moments of the parts of each row into `row_max` and the row's moments.
+
+    The other devices of `vocabulary` have further parts.
+    """
+    if maxes.shape[-1] == 1 and not vocabulary.axes:
         return [maxes, *moments]
     # Rescale each part from its own maximum to the row's. The powers of `shifted + shift` expand binomially.
-    row_max = maxes.max(-1, keepdims=True)
+    row_max = vocabulary.max(maxes.max(-1, keepdims=True))
     shift = clamp_shifted((maxes - row_max) / temperature)
     rescaled = (sum(math.comb(n, k) * shift ** (n - k) * moments[k] for k in range(n + 1)) for n in range(len(moments)))
-    return [row_max, *((x * jnp.exp(shift)).sum(-1, keepdims=True) for x in rescaled)]
+    return [row_max, *vocabulary.sum([(x * jnp.exp(shift)).sum(-1, keepdims=True) for x in rescaled])]
 
 
 def gather_logits(logits: jax.Array, index: jax.Array) -> jax.Array:

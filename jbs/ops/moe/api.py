@@ -1,5 +1,6 @@
 """The public `moe`: runs each token through its experts, and sums their weighted outputs."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jbs.base import checks, sharding
 from jbs.base.checks import Shape
+from jbs.base.sharding import AxisName, MeshAxes
 from jbs.core import backends
 from jbs.core.operand import Operand, Stack, Vectors
 from jbs.core.operation import apply
@@ -19,7 +21,8 @@ from jbs.expressions.program import Program
 from jbs.expressions.tracing import bound_arguments
 from jbs.ops.embedding.operations import ABSENT, Lookup
 from jbs.ops.logits import arguments
-from jbs.ops.moe.activation import Activation, program_of, refuse_reductions
+from jbs.ops.moe.activation import Activation, program_of, refuse_closure_on_explicit_axes, refuse_reductions
+from jbs.ops.moe.exchange import Exchange
 from jbs.ops.moe.operations import Experts
 from jbs.ops.moe.products import Dispatch
 from jbs.ops.moe.routing import Routing, bags_of, route
@@ -51,6 +54,7 @@ def moe(
     activation: Callable[..., jax.Array] | None = None,
     biases: Sequence[ArrayLike | None] | None = None,
     precision: PrecisionLike = None,
+    axis_name: AxisName = None,
 ) -> jax.Array:
     """Runs each token through its experts, and returns the weighted sum of their outputs. No token is dropped.
 
@@ -69,6 +73,8 @@ def moe(
             closes over arrays, has a custom derivative other than ReLU's, or cannot be compiled.
         biases: One array or None for each of `gate`, `up` and `down`: `[E, N]`, `[E, N]` and `[E, D]`.
         precision: For float32, as in `jnp.matmul`.
+        axis_name: Inside `jax.shard_map`, the mesh axis along which each device has its own tokens and a run of the
+            experts. `experts` then counts those of all the devices, and tokens travel to their experts and back.
 
     Returns:
         `[..., D]`, in the dtype of `x`.
@@ -82,7 +88,9 @@ def moe(
     x = checks.dense_array("x", x, min_ndim=1)
     x, matrices = _checked_matrices(x, _Layers(gate, up, down))
     biases = _checked_biases(biases, matrices)
-    experts, weights = arguments.classes("experts", experts, len(matrices.up)), checks.dense_array("weights", weights)
+    axes = sharding.named_axes(axis_name)
+    count = checks.count("the number of experts", len(matrices.up) * jax.lax.axis_size(axes), checks.MAX_EXTENT - 1)
+    experts, weights = arguments.classes("experts", experts, count), checks.dense_array("weights", weights)
     if experts.ndim == 0 or experts.shape[:-1] != x.shape[:-1] or weights.shape != experts.shape:
         raise ValueError(
             f"experts and weights must both be [..., k] for tokens {x.shape}, got {experts.shape} and {weights.shape}"
@@ -95,10 +103,27 @@ def moe(
         return jnp.zeros_like(x)
     program = program_of(activation, 1 + (gate is not None))
     operation = Dispatch(backends.choice(), resolve_precision(precision))
-    arrays, shards = (x, as_int32(experts), weights, (matrices, biases)), sharding.parts_of(x)[:-1]
+    arrays = x, as_int32(experts), weights, (matrices, biases)
+    run, division = _division(x, matrices, axes)
     if program is None:
-        return _on_shards(*arrays, shards, operation, activation)
-    return _compiled(*arrays, shards, operation, program)
+        if run is _on_explicit_axes or (run is _on_shards and checks.is_traced(arrays)):
+            refuse_closure_on_explicit_axes(activation, 1 + (gate is not None))
+        return run(*arrays, division, operation, activation)
+    return _COMPILED[run](*arrays, division, operation, program)
+
+
+def _division(x: jax.Array, matrices: _Layers, axes: MeshAxes) -> tuple[Callable[..., jax.Array], Any]:
+    """The function for this way of dividing the work among devices, and its argument that describes the way."""
+    mesh, of_tokens = sharding.explicit_mesh(matrices), set().union(*sharding.spec_of(x)[:-1])
+    named = [axis for w in jax.tree.leaves(matrices) for axis in sharding.spec_of(w)[0]]
+    if not (owners := tuple(axis for axis in dict.fromkeys(named) if mesh.shape[axis] > 1)):
+        return (_exchanged, axes) if axes else (_on_shards, sharding.parts_of(x)[:-1])
+    if axes or not of_tokens.issuperset(owners):
+        raise ValueError(
+            f"the experts are sharded over {', '.join(map(repr, owners))}, so the tokens must be too, with no "
+            f"axis_name. Got x as {jax.typeof(x).str_short()}: use jax.reshard to shard it or to gather the experts"
+        )
+    return _on_explicit_axes, owners
 
 
 def _checked_matrices(x: jax.Array, given: _Layers) -> tuple[jax.Array, _Layers]:
@@ -116,7 +141,6 @@ def _checked_matrices(x: jax.Array, given: _Layers) -> tuple[jax.Array, _Layers]
         w = checks.unless_weak(w, x)
         if w.dtype != x.dtype:
             raise TypeError(f"x and {name} must have one dtype, got {x.dtype} and {w.dtype}; use astype")
-        sharding.require(name, w, ((), *sharding.spec_of(w)[1:]))
         named[name] = w
     return x, _Layers(named.get("gate"), named["up"], named["down"])
 
@@ -164,7 +188,7 @@ def _on_shards(
     activation: Program | Callable[..., jax.Array],
 ) -> jax.Array:
     """`shards` says into how many pieces devices may divide each token axis. Each shard is sorted on its own."""
-    (matrices, biases), rank = parameters, len(shards)
+    rank = len(shards)
     sizes = tuple(size // count for size, count in zip(x.shape, shards, strict=False))
     split_shape = tuple(size for pair in zip(shards, sizes, strict=True) for size in pair)
 
@@ -173,26 +197,71 @@ def _on_shards(
         return tokens.reshape(*shards, math.prod(sizes), tokens.shape[-1])
 
     tokens, experts, weights = map(split_into_shards, sharding.varying_alike(x, experts, weights))
-    weights, units = _in_units(experts, weights.astype(jnp.float32), len(matrices.up), x.dtype)
-    routing, row_weights = route(operation.backend, experts, weights, len(matrices.up))
-    first = [(w, bias) for w, bias in zip(matrices[:2], biases, strict=False) if w is not None]
-    if not matrices.up.size:
-        y = jnp.zeros_like(tokens)
-    elif isinstance(activation, Program):
-        y = _fused(operation, activation, routing, tokens, row_weights, first, matrices.down)
-    else:
-        y = _unfused(operation, activation, routing, tokens, row_weights, first, matrices.down)
-    if biases.down is not None:
-        table = biases.down.astype(x.dtype if biases.down.dtype == x.dtype else jnp.float32)
-        indices, weights = jax.lax.collapse(experts, -2), jax.lax.collapse(weights, -2)
-        plan, offsets = bags_of(table, indices, tokens.shape[-2])
-        request = map(Vectors, (indices, offsets, weights))
-        y += apply(Lookup(operation.backend, plan, table.dtype), *request, ABSENT, Operand(table)).astype(y.dtype)
-    y = y if units is None else (y.astype(jnp.float32) * units).astype(y.dtype)
+    y = _on_device(operation, activation, tokens, experts, weights, parameters)
     return jnp.moveaxis(y.reshape(*shards, *sizes, x.shape[-1]), range(rank), range(0, 2 * rank, 2)).reshape(x.shape)
 
 
-_compiled = jax.jit(_on_shards, static_argnums=(4, 5, 6))
+def _exchanged(
+    x: jax.Array,
+    experts: jax.Array,
+    weights: jax.Array,
+    parameters: tuple[_Layers, _Layers],
+    axes: MeshAxes,
+    operation: Dispatch,
+    activation: Program | Callable[..., jax.Array],
+) -> jax.Array:
+    local = functools.partial(_on_device, operation, activation)
+    tokens, experts, weights = (jax.lax.collapse(each[None], 0, -1) for each in (x, experts, weights))
+    exchange = Exchange(operation.backend, axes, len(parameters[0].up), local)
+    return exchange(tokens, experts, weights.astype(jnp.float32), parameters).reshape(x.shape)
+
+
+def _on_explicit_axes(
+    x: jax.Array,
+    experts: jax.Array,
+    weights: jax.Array,
+    parameters: tuple[_Layers, _Layers],
+    axes: MeshAxes,
+    operation: Dispatch,
+    activation: Program | Callable[..., jax.Array],
+) -> jax.Array:
+    """`_exchanged`, in a `shard_map` of its own."""
+    tokens = sharding.spec_of(x)[:-1]
+    own = functools.partial(_exchanged, axes=axes, operation=operation, activation=activation)
+    mapped = sharding.on_each_device(own, sharding.explicit_mesh(x), [tokens] * 3 + [(axes,)], jax.P(*tokens))
+    return mapped(x, experts, weights, parameters)
+
+
+_COMPILED = {run: jax.jit(run, static_argnums=(4, 5, 6)) for run in (_on_shards, _exchanged, _on_explicit_axes)}
+
+
+def _on_device(
+    operation: Dispatch,
+    activation: Program | Callable[..., jax.Array],
+    x: jax.Array,
+    experts: jax.Array,
+    weights: jax.Array,
+    parameters: tuple[_Layers, _Layers],
+    capacity: int | None = None,
+) -> jax.Array:
+    """Each `[T, D]` matrix of `x` is sorted on its own. `capacity` is as in `route`."""
+    matrices, biases = parameters
+    weights, units = _in_units(experts, weights.astype(jnp.float32), len(matrices.up), x.dtype)
+    routing, row_weights = route(operation.backend, experts, weights, len(matrices.up), capacity)
+    first = [(w, bias) for w, bias in zip(matrices[:2], biases, strict=False) if w is not None]
+    if not matrices.up.size:
+        y = jnp.zeros_like(x)
+    elif isinstance(activation, Program):
+        y = _fused(operation, activation, routing, x, row_weights, first, matrices.down)
+    else:
+        y = _unfused(operation, activation, routing, x, row_weights, first, matrices.down)
+    if biases.down is not None:
+        table = biases.down.astype(x.dtype if biases.down.dtype == x.dtype else jnp.float32)
+        indices, weights = jax.lax.collapse(experts, -2), jax.lax.collapse(weights, -2)
+        plan, offsets = bags_of(table, indices, x.shape[-2])
+        request = map(Vectors, (indices, offsets, weights))
+        y += apply(Lookup(operation.backend, plan, table.dtype), *request, ABSENT, Operand(table)).astype(y.dtype)
+    return y if units is None else (y.astype(jnp.float32) * units).astype(y.dtype)
 
 
 def _in_units(experts: jax.Array, weights: jax.Array, count: int, dtype: Any) -> tuple[jax.Array, jax.Array | None]:

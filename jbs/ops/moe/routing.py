@@ -19,18 +19,23 @@ class Routing(NamedTuple):
     """An assignment is one of a token's `k` experts. Sorted by expert, the assignments are the grouped GEMMs' rows."""
 
     bounds: Any  # `[..., E + 1]`: each expert's first row. The assignments to no expert come last.
-    tokens: Any  # `[..., T * k]`: each row's token
+    tokens: Any  # `[..., rows]`: each row's token
     rows: Any  # `[..., T * k]`: each assignment's row, or -1 if it has no expert
 
 
-def route(backend: Choice, experts: jax.Array, weights: jax.Array, num_experts: int) -> tuple[Routing, jax.Array]:
-    """Takes `[..., T, k]` arrays, and returns the routing as operands, with each row's weight."""
+def route(
+    backend: Choice, experts: jax.Array, weights: jax.Array, num_experts: int, capacity: int | None = None
+) -> tuple[Routing, jax.Array]:
+    """Takes `[..., T, k]` arrays, and returns the routing as operands, with each row's weight.
+
+    If at most `capacity` assignments name an expert, there are only so many rows.
+    """
     k, experts, weights = experts.shape[-1], jax.lax.collapse(experts, -2), jax.lax.collapse(weights, -2)
     is_valid = (experts >= 0) & (experts < num_experts)
     bounds, order, rows = apply(SortByExpert(backend, num_experts), Vectors(experts))
     weights = jnp.where(is_valid, weights, 0)
-    routing = Routing(Vectors(bounds), Vectors(order // k), Vectors(jnp.where(is_valid, rows, -1)))
-    return routing, _Permutation()((order, rows), (weights,))[0]
+    routing = Routing(Vectors(bounds), Vectors(order[..., :capacity] // k), Vectors(jnp.where(is_valid, rows, -1)))
+    return routing, _Permutation()((order, rows), (weights,))[0][..., :capacity]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ from jbs.launch.config import LaunchConfig, power_of_2
 _MAX_BLOCK = 4096
 _MAX_BINS = 1024
 # Each program reads the histograms of all its list's blocks, which limits their number and their total size.
-_MAX_BLOCKS = 256
+_MAX_BLOCKS = 512
 _MAX_COUNTS = 2**16
 
 

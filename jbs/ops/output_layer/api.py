@@ -11,11 +11,13 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jbs.base import checks
+from jbs.base.sharding import AxisName
 from jbs.core import backends
 from jbs.core.operand import Operand, Vectors
 from jbs.core.operation import apply
 from jbs.core.precision import resolve_precision
 from jbs.ops.logits import arguments
+from jbs.ops.logits.vocabulary import Vocabulary
 from jbs.ops.output_layer.cross_entropy import LinearCrossEntropy
 from jbs.ops.output_layer.layer import Options
 from jbs.ops.output_layer.log_probs import LinearLogProbs
@@ -36,6 +38,7 @@ def linear_log_probs(
     softcap: float | None = None,
     return_entropy: bool = False,
     precision: PrecisionLike = None,
+    axis_name: AxisName = None,
 ) -> Any:
     """Each token's log-probability of one class, straight from the hidden states. The logits are made in chunks.
 
@@ -52,6 +55,8 @@ def linear_log_probs(
         softcap: A positive Python number. A logit `x` becomes `softcap * tanh(x / softcap)`.
         return_entropy: Whether to return each row's entropy too, in nats. It is 0 for a skipped row.
         precision: For float32, as in `jnp.matmul`.
+        axis_name: Inside `jax.shard_map`, the mesh axis along which each device holds a run of the vocabulary, in
+            `weight` and `bias`. The other arguments must be the same on all those devices, and so is the result.
 
     Returns:
         The float32 `[...]` log-probabilities, or a pair of them and the entropies.
@@ -61,8 +66,8 @@ def linear_log_probs(
         >>> print(jnp.exp(jbs.linear_log_probs(jnp.ones((2, 1)), weight, jnp.array([1, 0]))).round(2))
         [0.75 0.25]
     """
-    layer, options = _checked(hidden, weight, bias, transpose_weight, softcap, precision)
-    rows, classes = layer[0].data_batch, layer[1].data.shape[options.class_axis]
+    layer, options = _checked(hidden, weight, bias, transpose_weight, softcap, precision, axis_name)
+    rows, classes = layer[0].data_batch, options.classes(layer[1].data)
     temperature = arguments.temperature(temperature, "hidden", layer[0].data.shape)
     operation = LinearLogProbs(backends.choice(), options, bool(return_entropy), has_mean=False)
     log_probs, entropy = _log_probs(operation, layer, temperature, _checked_index("index", index, rows, classes))
@@ -81,6 +86,7 @@ def linear_cross_entropy(
     label_smoothing: ArrayLike = 0.0,
     z_loss: ArrayLike = 0.0,
     precision: PrecisionLike = None,
+    axis_name: AxisName = None,
 ) -> jax.Array:
     """The mean cross-entropy of an output layer, straight from the hidden states. The logits are made in chunks.
 
@@ -100,6 +106,8 @@ def linear_cross_entropy(
         label_smoothing: From 0 to 1: the share of the target that is spread evenly over all the classes.
         z_loss: Adds this times the square of the logits' log-sum-exp to each row's loss.
         precision: For float32, as in `jnp.matmul`.
+        axis_name: Inside `jax.shard_map`, the mesh axis along which each device holds a run of the vocabulary, in
+            `weight` and `bias`. The other arguments must be the same on all those devices, and so is the result.
 
     Returns:
         A float32 scalar: the weighted mean over the rows that are not skipped, or 0 if there are none.
@@ -109,8 +117,8 @@ def linear_cross_entropy(
         >>> print(f"{loss:.3f}")
         1.386
     """
-    layer, options = _checked(hidden, weight, bias, transpose_weight, softcap, precision)
-    rows, classes = layer[0].data_batch, layer[1].data.shape[options.class_axis]
+    layer, options = _checked(hidden, weight, bias, transpose_weight, softcap, precision, axis_name)
+    rows, classes = layer[0].data_batch, options.classes(layer[1].data)
     labels = _checked_index("labels", labels, rows, classes)
     weights = checks.dense_array("weights", np.float32(1) if weights is None else weights)
     if jnp.issubdtype(weights.dtype, jnp.complexfloating) or not checks.broadcasts_to(weights.shape, rows):
@@ -122,7 +130,7 @@ def linear_cross_entropy(
 
 
 def _checked(
-    hidden: Any, weight: Any, bias: Any, transposed: Any, softcap: Any, precision: Any
+    hidden: Any, weight: Any, bias: Any, transposed: Any, softcap: Any, precision: Any, axis_name: Any
 ) -> tuple[_Layer, Options]:
     hidden, weight = checks.dense_array("hidden", hidden, min_ndim=1), checks.dense_array("weight", weight)
     checks.floating("hidden", hidden.dtype)
@@ -137,7 +145,8 @@ def _checked(
             f"weight must be {f'[V, {features}]' if transposed else f'[{features}, V]'} for hidden {hidden.shape}, "
             f"got shape {weight.shape}" + (f"; pass transpose_weight={not transposed}" if fits_the_other_way else "")
         )
-    classes = checks.count("the size of weight's vocabulary", weight.shape[not transposed], checks.MAX_EXTENT - 512)
+    classes, vocabulary = weight.shape[not transposed], Vocabulary.of(axis_name)
+    checks.count("the size of weight's vocabulary", vocabulary.size(classes), checks.MAX_EXTENT - 512)
     checks.count("the number of rows in hidden", math.prod(hidden.shape[:-1]))
     if bias is not None:
         bias = checks.dense_array("bias", bias)
@@ -149,8 +158,8 @@ def _checked(
             raise TypeError("softcap is compiled into the kernels, so it must be a Python number, not a traced value")
         if (softcap := _number("softcap", softcap, math.inf)) == 0:
             raise ValueError("softcap must be positive, or None for no cap, got 0")
-    layer = Vectors(hidden), Operand(weight), Operand(None) if bias is None else Vectors(bias)
-    return layer, Options(transposed, softcap, resolve_precision(precision))
+    layer = Vectors(hidden), Operand(vocabulary.varying(weight)), Operand(None) if bias is None else Vectors(bias)
+    return layer, Options(transposed, softcap, resolve_precision(precision), vocabulary)
 
 
 def _number(name: str, value: Any, most: float) -> Any:
@@ -188,17 +197,18 @@ def _nonempty(layer: _Layer) -> _Layer:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _log_probs(operation: LinearLogProbs, layer: _Layer, temperature: jax.Array, index: jax.Array) -> Any:
-    classes = layer[1].data.shape[operation.options.class_axis]
+    classes = operation.options.classes(layer[1].data)
     index, temperature = jnp.clip(as_int32(index), -1, classes), arguments.usable(temperature, index.ndim + 1)
     rows, _ = apply(operation, *_nonempty(layer), Vectors(temperature), Vectors(index[..., None]))
-    return jnp.where(index < classes, rows.log_prob[..., 0], jnp.nan), rows.entropy[..., 0]
+    log_probs = jnp.where(index < classes, rows[0][..., 0], jnp.nan)
+    return operation.options.vocabulary.sum((log_probs, rows[1][..., 0]))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _cross_entropy(
     operation: LinearCrossEntropy, layer: _Layer, weights: jax.Array, labels: jax.Array, *options: jax.Array | None
 ) -> jax.Array:
-    classes, labels = layer[1].data.shape[operation.options.class_axis], as_int32(labels)
+    classes, labels = operation.options.classes(layer[1].data), as_int32(labels)
     weights = padding.with_rank(weights.astype(jnp.float32), labels.ndim)
     zeros = jnp.zeros_like(layer[0].data.sum(-1), jnp.float32)  # one for each row, and sharded as the rows are
     weights = jnp.where(labels >= 0, weights, zeros)
@@ -208,4 +218,4 @@ def _cross_entropy(
     options = jax.tree.map(lambda x: x.astype(jnp.float32), options)
     per_row = [Operand(None) if x is None else Vectors(x[..., None]) for x in (shares, labels, *options)]
     losses, _ = apply(operation, *_nonempty(layer), *per_row)
-    return losses.sum() + jnp.where(is_wrong, jnp.nan, 0)
+    return operation.options.vocabulary.sum(losses.sum() + jnp.where(is_wrong, jnp.nan, 0))

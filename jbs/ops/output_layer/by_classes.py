@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jbs.base import sharding
 from jbs.ops.output_layer import config, epilogues
 from jbs.ops.output_layer.layer import Layer
 from jbs.ops.output_layer.rows import Compaction, take
@@ -51,10 +52,13 @@ def gradients(
     unit = _unit(x.dtype, abs(g) + 16 * abs(h) + abs(lse) + abs(mean))
     g, h, lse, mean = (each / unit for each in (g, h, lse, mean))
     row_values = [stats.row_max, 1 / temperature, (lse - g + h * stats.mean) / stats.row_sum]
-    row_values += [-h / stats.row_sum] * epilogue.has_entropy + [mean / layer.classes] * epilogue.has_mean
+    row_values += [-h / stats.row_sum] * epilogue.has_entropy + [
+        mean / layer.vocabulary.size(layer.classes)
+    ] * epilogue.has_mean
     # The two parts of the label's entry can nearly cancel, so it is computed in float32 and rounded once.
     at_label = epilogue.before_cap(stats.label_logit, row_values) + g
     at_label = (at_label * epilogues.cap_slope(stats.label_logit, epilogue.softcap)).astype(dtype)
+    index = layer.vocabulary.own_index(index, layer.classes)
     axis, lanes, has_one_chunk = layer.options.class_axis % 2, jnp.arange(height, dtype=jnp.int32), height == total
 
     def of_classes(chunk: jax.Array, sums: Gradients) -> Gradients:
@@ -83,7 +87,7 @@ def gradients(
             return Gradients(d_hidden, d_weight, d_bias)
 
         is_final = has_one_chunk and dtype != jnp.float16
-        d_weight = jnp.empty((1, *part.weight.shape), dtype if is_final else jnp.float32)
+        d_weight = sharding.empty((1, *part.weight.shape), dtype if is_final else jnp.float32)
         found = Gradients(sums.hidden, d_weight, jnp.zeros(part.classes, jnp.float32))
         chunks = jnp.maximum(-(-used.length // height), 1)  # The first writes zeros even if it has no rows.
         found = (
@@ -99,9 +103,9 @@ def gradients(
         return Gradients(found.hidden, written(sums.weight, found.weight[0], axis), written(sums.bias, found.bias, 0))
 
     sums = Gradients(
-        jnp.empty(x.shape, jnp.float32) if wanted.hidden else None,
-        jnp.empty(layer.weight.shape, dtype) if wanted.weight else None,
-        jnp.empty(layer.classes, jnp.float32) if wanted.bias else None,
+        sharding.empty(x.shape, jnp.float32) if wanted.hidden else None,
+        sharding.empty(layer.weight.shape, dtype) if wanted.weight else None,
+        sharding.empty(layer.classes, jnp.float32) if wanted.bias else None,
     )
     sums = jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-layer.classes // width)), of_classes, sums)
     return sums._replace(hidden=take(sums.hidden[:total], used.positions) * unit if wanted.hidden else None)

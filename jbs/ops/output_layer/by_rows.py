@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jbs.base import sharding
 from jbs.ops.common.einsum import einsum_float32
 from jbs.ops.output_layer import config, epilogues
 from jbs.ops.output_layer.by_classes import Gradients, bias_gradient
@@ -62,19 +63,22 @@ def loss_and_gradients(
     # Even chunks, because a short one would take as long to add to the weight's gradient.
     chunks = jnp.maximum(-(-used.length // size), 1)  # The first writes the gradient even if it is 0.
     height = jnp.clip(config.round_up(-(-used.length // chunks), config.TILE), 1, size)
-    estimates = _estimated_maxima(layer, hidden)
+    estimates = layer.vocabulary.max(_estimated_maxima(layer, hidden))
+    own_labels = layer.vocabulary.own_index(labels, layer.classes)
 
     def step(chunk: jax.Array, state: _State) -> _State:
         count = jnp.clip(used.length - chunk * height, 0, height)
         rows = used.chunk(chunk * height, count, size)
-        arrays = hidden, labels, weights, estimates, loss
+        arrays = hidden, own_labels, weights, estimates, loss
         x, index, shares, offsets, own_loss = jax.tree.map(lambda each: take(each, rows), arrays)
         offsets, exponentials, parts = _exponentials(padded, epilogue, x, count, index, offsets, state.exponentials)
-        stats = RowStatistics.of(parts, epilogue, 1.0)
+        stats = RowStatistics.of(parts, epilogue, 1.0, layer.vocabulary)
 
         factors, at_label = _factors(stats, offsets, shares, own_loss, layer.options.softcap)
         lanes = jnp.arange(size, dtype=jnp.int32)
-        exponentials = exponentials.at[lanes, index[:, 0]].set(at_label[:, 0].astype(x.dtype), unique_indices=True)
+        exponentials = exponentials.at[lanes, index[:, 0]].set(
+            at_label[:, 0].astype(x.dtype), mode="drop", unique_indices=True
+        )
         d_hidden, d_weight, d_bias = state.sums
         if wanted.hidden:
             found = padded.input_gradient(exponentials, count) * factors
@@ -88,12 +92,13 @@ def loss_and_gradients(
         losses = put(state.losses, rows, own_loss.of(stats.results(1.0)))
         return _State(exponentials, losses, Gradients(d_hidden, d_weight, d_bias))
 
+    length = len(hidden) + size * (size < len(hidden))
     sums = Gradients(
-        jnp.empty((len(hidden) + size * (size < len(hidden)), hidden.shape[1]), jnp.float32) if wanted.hidden else None,
-        jnp.empty((1, *padded.weight.shape), jnp.float32) if wanted.weight else None,
+        sharding.empty((length, hidden.shape[1]), jnp.float32) if wanted.hidden else None,
+        sharding.empty((1, *padded.weight.shape), jnp.float32) if wanted.weight else None,
         jnp.zeros(padded.classes, jnp.float32) if wanted.bias else None,
     )
-    state = _State(jnp.empty((size, padded.classes), hidden.dtype), jnp.zeros(labels.shape, jnp.float32), sums)
+    state = _State(sharding.empty((size, padded.classes), hidden.dtype), jnp.zeros(labels.shape, jnp.float32), sums)
     state = for_each_chunk(layer.backend, step, state, chunks, most=-(-len(hidden) // size))
     d_hidden, d_weight, d_bias = state.sums
     sums = Gradients(
@@ -123,7 +128,8 @@ def _exponentials(
         return offsets, exponentials, parts
 
     _, exponentials, parts = first = attempt(count, estimates, buffer)
-    row_max, is_padding = parts[0].max(0)[:, None], jnp.arange(len(x), dtype=jnp.int32)[:, None] >= count
+    row_max = layer.vocabulary.max(parts[0].max(0)[:, None])
+    is_padding = jnp.arange(len(x), dtype=jnp.int32)[:, None] >= count
     is_done = ((abs(row_max - estimates) <= _MAX_GAP) | is_padding).all()
     if layer.backend == "xla":  # It ignores `into`, so a try with no rows would lose the first.
         return jax.lax.cond(is_done, lambda: first, lambda: attempt(count, row_max))
@@ -157,7 +163,7 @@ def _factors(
 
 def _with_smoothing(sums: Gradients, layer: Layer, hidden: jax.Array, shares: jax.Array) -> Gradients:
     """Without a cap, label smoothing takes the same amount, `shares / V`, from the gradient of each logit of a row."""
-    axis, each = layer.options.class_axis, shares / layer.classes
+    axis, each = layer.options.class_axis, shares / layer.vocabulary.size(layer.classes)
     terms = Gradients(
         weighted(each, layer.weight.sum(axis, jnp.float32)[None]),
         jnp.expand_dims(weighted(each, hidden.astype(jnp.float32)).sum(0), axis),

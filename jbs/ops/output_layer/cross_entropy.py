@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, Vectors, joint_batch
 from jbs.core.operation import Operation, Wanted, after_summing, apply
+from jbs.core.sharding_rule import Axes, Placement
 from jbs.ops.output_layer.by_classes import Gradients
 from jbs.ops.output_layer.by_rows import Loss, loss_and_gradients, weighted
 from jbs.ops.output_layer.layer import Layer, Options
@@ -54,11 +55,19 @@ class LinearCrossEntropy(Operation):
 
     def result(self, *operands: Operand) -> Any:
         joint, kept = joint_batch(*operands), self._kept(operands)
+        # The gradient of `hidden` has its dtype already, because devices that divide the vocabulary must sum it.
+        batches, dtypes = (joint, kept, kept, joint), (operands[0].data.dtype, *[jnp.float32] * 3)
         gradients = [
-            jax.ShapeDtypeStruct((*batch, *x.data.shape[len(joint) :]), jnp.float32) if is_saved else None
-            for x, batch, is_saved in zip(operands, (joint, kept, kept, joint), self.saves, strict=False)
+            jax.ShapeDtypeStruct((*batch, *x.data.shape[len(joint) :]), dtype) if is_saved else None
+            for x, batch, dtype, is_saved in zip(operands, batches, dtypes, self.saves, strict=False)
         ]
         return jax.ShapeDtypeStruct((*kept, 1), jnp.float32), gradients
+
+    def axes(self, *operands: Operand) -> Axes:
+        return self.options.axes(self.result(*operands)[1], first=1)
+
+    def across(self, placement: Placement) -> "LinearCrossEntropy":
+        return dataclasses.replace(self, options=self.options.across(placement))
 
     def forward(self, backend: Backend, *operands: Operand) -> Any:
         if 0 in joint_batch(*operands):
@@ -71,10 +80,11 @@ class LinearCrossEntropy(Operation):
         def of_layer(arrays: Any, rows: Any) -> Any:
             layer, wanted = Layer(backend, self.options, *arrays), Gradients(*self.saves[:3])
             losses, found = loss_and_gradients(layer, *rows, wanted=wanted)
-            return (losses, found.hidden), found[1:]
+            return (losses, found.hidden.astype(inputs.hidden.dtype) if wanted.hidden else None), found[1:]
 
         rows = Loss(*inputs[5:]), inputs.hidden, labels, inputs.weights
         (losses, d_hidden), others = for_each_layer(of_layer, self._kept(operands), inputs[1:3], rows)
+        losses = self.options.vocabulary.share(losses)
         return self._summed(weighted(inputs.weights, losses)), [d_hidden, *others, losses if self.saves[3] else None]
 
     def _summed(self, losses: jax.Array) -> jax.Array:
@@ -86,7 +96,8 @@ class LinearCrossEntropy(Operation):
         index, loss = Vectors(_worked_on(arrays, skips)), Loss(*arrays[5:])
         operation = LinearLogProbs(self.backend, self.options, has_entropy=False, has_mean=loss.is_smoothed)
         rows, _ = apply(operation, *inputs[:3], Vectors(jnp.ones(1, jnp.float32)), index)
-        return self._summed(weighted(arrays.weights, loss.of(rows)))
+        vocabulary = self.options.vocabulary
+        return vocabulary.share(self._summed(weighted(arrays.weights, loss.of(vocabulary.sum(rows)))))
 
     def decomposition(self, wanted: Wanted, *operands: Operand) -> Callable[..., Any] | None:
         inputs, batches = Inputs(*operands), Inputs(*wanted)
@@ -134,6 +145,6 @@ class LinearCrossEntropy(Operation):
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
         def scaled(gradient: jax.Array, like: jax.Array) -> jax.Array:
             factor = jnp.expand_dims(cotangent[0], range(cotangent[0].ndim, gradient.ndim))
-            return (factor * gradient).astype(like.dtype)
+            return (factor * gradient.astype(jnp.float32)).astype(like.dtype)
 
         return [*(None if saved is None else scaled(*saved) for saved in residuals), None, None, None]

@@ -1,6 +1,7 @@
 """One output layer's three GEMMs. Each is a grouped GEMM with one group, so that its number of rows can be traced."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -9,7 +10,9 @@ from jax.lax import Precision
 
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, Stack, Vectors
+from jbs.core.sharding_rule import Axes, Placement
 from jbs.launch.buffers import unsliced
+from jbs.ops.logits.vocabulary import CLASSES, Vocabulary
 from jbs.ops.ragged_dot.dispatch import implementation
 from jbs.ops.ragged_dot.problem import Arrays, Epilogue, Product, WeightGradient
 
@@ -21,10 +24,27 @@ class Options:
     transposed: bool  # whether the weight is `[V, D]`
     softcap: float | None
     precision: Precision
+    vocabulary: Vocabulary
 
     @property
     def class_axis(self) -> int:
         return -2 if self.transposed else -1
+
+    def classes(self, weight: jax.Array) -> int:
+        """The size of the whole vocabulary."""
+        return self.vocabulary.size(weight.shape[self.class_axis])
+
+    def across(self, placement: Placement) -> Self:
+        return dataclasses.replace(self, vocabulary=self.vocabulary.across(placement))
+
+    def axes(self, gradients: Sequence[Any] = (), first: int = 0) -> Axes:
+        """For an operation whose operands start with hidden, weight and bias, as do `gradients`.
+
+        Those are its results from leaf number `first` on.
+        """
+        names = {1: (*CLASSES, ()) if self.transposed else CLASSES, 2: CLASSES}
+        present = [number for number, x in enumerate(gradients) if x is not None]
+        return Axes(operands=names, results={leaf: names[n] for leaf, n in enumerate(present, first) if n in names})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +59,10 @@ class Layer:
     @property
     def classes(self) -> int:
         return self.weight.shape[self.options.class_axis]
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.options.vocabulary
 
     def aligned(self) -> Self:
         """The layer with a few more classes, whose weights are 0, if the fastest kernels need that."""

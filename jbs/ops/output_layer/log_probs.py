@@ -15,6 +15,7 @@ from jbs.core import backends
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, Vectors, joint_batch
 from jbs.core.operation import Operation, Wanted, after_summing, apply, summed_axes
+from jbs.core.sharding_rule import Axes, Placement
 from jbs.ops.logits.operations import LogProbs
 from jbs.ops.output_layer import by_classes, config, epilogues
 from jbs.ops.output_layer.by_classes import Gradients
@@ -51,6 +52,12 @@ class LinearLogProbs(Operation):
         per_row = jax.ShapeDtypeStruct((*joint_batch(*operands), 1), jnp.float32)
         return RowResults(*[per_row] * len(RowResults._fields)), RowStatistics(*[per_row] * len(RowStatistics._fields))
 
+    def axes(self, *operands: Operand) -> Axes:
+        return self.options.axes()
+
+    def across(self, placement: Placement) -> "LinearLogProbs":
+        return dataclasses.replace(self, options=self.options.across(placement))
+
     def forward(self, backend: Backend, *operands: Operand) -> Any:
         inputs, order = Inputs(*(x.data for x in operands)), self.has_entropy + self.for_temperature_gradient
 
@@ -60,13 +67,14 @@ class LinearLogProbs(Operation):
 
         rows = inputs.hidden, inputs.temperature, inputs.index
         stats, _ = for_each_layer(of_layer, layers_batch(Inputs(*operands)), (inputs.weight, inputs.bias), rows)
-        return RowResults(*(jnp.where(inputs.index < 0, 0, x) for x in stats.results(inputs.temperature))), stats
+        results = RowResults(*(jnp.where(inputs.index < 0, 0, x) for x in stats.results(inputs.temperature)))
+        return self.options.vocabulary.share((results, stats))
 
     def before_backward(self, wanted: Wanted) -> "LinearLogProbs":
         return dataclasses.replace(self, for_temperature_gradient=Inputs(*wanted).temperature is not None)
 
     def residuals(self, result: Any, *operands: Operand) -> Any:
-        return operands, [Vectors(jax.lax.stop_gradient(x)) for x in result[1]]
+        return operands, [*map(Vectors, self.options.vocabulary.sum(jax.lax.stop_gradient(result[1])))]
 
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
         (operands, stats), batches = residuals, Inputs(*wanted)
@@ -97,6 +105,12 @@ class LinearLogProbsGradient(Operation):
         )
         return tuple(x if is_wanted else None for x, is_wanted in zip(types, self.wanted, strict=True))
 
+    def axes(self, *operands: Operand) -> Axes:
+        return self.of.options.axes(self.result(*operands))
+
+    def across(self, placement: Placement) -> "LinearLogProbsGradient":
+        return dataclasses.replace(self, of=self.of.across(placement))
+
     def forward(self, backend: Backend, *operands: Operand) -> Any:
         arrays, types, of = [x.data for x in operands], self.result(*operands), self.of
         if 0 in joint_batch(*operands):
@@ -113,14 +127,15 @@ class LinearLogProbsGradient(Operation):
         rows = (inputs.hidden, inputs.temperature, inputs.index), stats, cotangent
         kept = after_summing(joint_batch(*operands), self.summed)
         d_hidden, others = for_each_layer(of_layer, kept, (inputs.weight, inputs.bias), rows)
-        gradients = d_hidden, *others, _temperature_gradient(stats, cotangent, inputs.temperature)
+        d_temperature = of.options.vocabulary.share(_temperature_gradient(stats, cotangent, inputs.temperature))
+        gradients = d_hidden, *others, d_temperature
         return tuple(
             None if like is None else jnp.broadcast_to(x, like.shape).astype(like.dtype)
             for x, like in zip(gradients, types, strict=True)
         )
 
     def _masked(self, cotangent: RowResults, inputs: Inputs, is_used: jax.Array) -> RowResults:
-        has_class = inputs.index < inputs.weight.shape[self.of.options.class_axis]
+        has_class = inputs.index < self.of.options.classes(inputs.weight)
         masks = has_class, self.of.has_entropy, True, self.of.has_mean
         return RowResults(*(jnp.where(is_used & mask, x, 0) for x, mask in zip(cotangent, masks, strict=True)))
 
@@ -134,6 +149,7 @@ class LinearLogProbsGradient(Operation):
         """Differentiates the unfused layer, a few rows at a time, so that JAX can derive every higher order itself."""
         arrays, types = [x.data for x in residuals], self.result(*residuals)
         inputs, joint = Inputs(*arrays[:5]), joint_batch(*residuals)
+        vocabulary, class_axis = self.of.options.vocabulary, self.of.options.class_axis
         kept, is_used = (
             after_summing(joint, self.summed),
             (inputs.index >= 0) & (RowStatistics(*arrays[9:]).row_sum != 0),
@@ -145,13 +161,18 @@ class LinearLogProbsGradient(Operation):
             # A row that has no effect must not produce NaN, whatever it holds.
             hidden = jnp.where(has_effect | jnp.isfinite(hidden), hidden, 0)
             temperature = jnp.where(has_effect | (temperature > 0), temperature, 1)
+            weight = vocabulary.gathered(weight, class_axis)
+            bias = None if bias is None else vocabulary.gathered(bias, -1)
             primals = [
                 None if x is None else jnp.broadcast_to(x, (*batch, *x.shape[len(joint) :])).astype(jnp.float32)
                 for x, batch in zip((hidden, weight, bias, temperature), (joint, kept, kept, joint), strict=True)
             ]
             unfused = functools.partial(_unfused, self.backend, self.of.options, kept, inputs.index)
             found = jax.vjp(unfused, *primals)[1](RowResults(*(jnp.broadcast_to(x, (*joint, 1)) for x in given)))
-            return tuple(None if like is None else x.astype(like.dtype) for x, like in zip(found, types, strict=True))
+            d_bias = None if bias is None else vocabulary.own_part(found[2], -1)
+            d_hidden, d_temperature = vocabulary.share((found[0], found[3]))
+            own: Any = d_hidden, vocabulary.own_part(found[1], class_axis), d_bias, d_temperature
+            return tuple(None if like is None else x.astype(like.dtype) for x, like in zip(own, types, strict=True))
 
         found = jax.vjp(gradients, *inputs[:4], *arrays[5:9])[1](cotangent)
         return [*found[:4], None, *found[4:], *[None] * len(RowStatistics._fields)]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jbs.ops.logits.gradient_terms import merged_moments
+from jbs.ops.logits.vocabulary import Vocabulary
 from jbs.ops.output_layer import config, epilogues
 from jbs.ops.output_layer.layer import Layer
 from jbs.ops.output_layer.rows import Compaction, for_each_chunk, put, take
@@ -31,14 +32,18 @@ class RowStatistics(NamedTuple):
     mean_logit: Any
 
     @classmethod
-    def of(cls, parts: jax.Array, epilogue: epilogues.Statistics, temperature: Any) -> "RowStatistics":
-        """Merges an epilogue's reductions. A statistic that they lack is 0."""
+    def of(
+        cls, parts: jax.Array, epilogue: epilogues.Statistics, temperature: Any, vocabulary: Vocabulary
+    ) -> "RowStatistics":
+        """Merges an epilogue's reductions, on all the devices of `vocabulary`. A statistic that they lack is 0."""
         maxes, *sums = (x.T for x in parts)
-        row_max, row_sum, *moments = merged_moments(maxes, sums[: epilogue.order + 1], temperature)
+        row_max, row_sum, *moments = merged_moments(maxes, sums[: epilogue.order + 1], temperature, vocabulary)
         zeros = [jnp.zeros_like(row_sum)] * 2
         mean, mean_square, *_ = [x / jnp.where(row_sum == 0, 1, row_sum) for x in moments] + zeros
-        label_logit, logit_sum, *_ = [x.sum(-1, keepdims=True) for x in sums[epilogue.order + 1 :]] + zeros
-        return cls(row_max, row_sum, mean, mean_square - mean * mean, label_logit, logit_sum / epilogue.classes)
+        of_logits = vocabulary.sum([x.sum(-1, keepdims=True) for x in sums[epilogue.order + 1 :]])
+        label_logit, logit_sum, *_ = of_logits + zeros
+        mean_logit = logit_sum / vocabulary.size(epilogue.classes)
+        return cls(row_max, row_sum, mean, mean_square - mean * mean, label_logit, mean_logit)
 
     def results(self, temperature: Any) -> RowResults:
         log_sum = jnp.log(jnp.where(self.row_sum == 0, 1, self.row_sum))
@@ -55,6 +60,7 @@ def statistics(
 ) -> RowStatistics:
     """The statistics of the rows whose index is not negative. The others get 0."""
     epilogue, layer = epilogues.Statistics(layer.classes, layer.options.softcap, order, sums_logits), layer.aligned()
+    index = layer.vocabulary.own_index(index, epilogue.classes)
     used, size = Compaction.of(index[:, 0] >= 0), min(config.STATISTICS_ROWS, len(hidden))
 
     def step(chunk: jax.Array, results: RowStatistics) -> RowStatistics:
@@ -62,7 +68,7 @@ def statistics(
         rows = used.chunk(chunk * size, count, size)
         row_values = take(index[:, 0], rows), take(1 / temperature[:, 0], rows)
         _, parts = layer.logits(take(hidden, rows), count, epilogue, row_values)
-        found = RowStatistics.of(parts, epilogue, take(temperature, rows))
+        found = RowStatistics.of(parts, epilogue, take(temperature, rows), layer.vocabulary)
         return RowStatistics(*(put(x, rows, values) for x, values in zip(results, found, strict=True)))
 
     zeros = RowStatistics(*[jnp.zeros((len(hidden), 1), jnp.float32)] * len(RowStatistics._fields))
