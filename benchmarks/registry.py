@@ -13,6 +13,7 @@ FAMILIES = (
     "selected",
     "output_layer",
     "moe",
+    "sharding",
     "matmul",
     "ragged_dot",
     "logits",

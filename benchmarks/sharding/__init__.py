@@ -1,0 +1,1 @@
+"""Ring attention, expert parallelism and a sharded vocabulary: one device's kernels, and programs for many."""
