@@ -54,11 +54,6 @@ def gathered(x: jax.Array) -> jax.Array:
     return x if mesh is None else jax.reshard(x, jax.NamedSharding(mesh, jax.P()))
 
 
-def empty(shape: Any, dtype: Any) -> jax.Array:
-    """`jnp.empty`, but on the current mesh. Under Explicit axes, an array on no mesh refuses an update from one."""
-    return jnp.empty(shape, dtype, out_sharding=jax.P() if jax.sharding.get_abstract_mesh().explicit_axes else None)
-
-
 def named_axes(axis_name: Any, argument: str = "axis_name") -> MeshAxes:
     """Checks an argument that is None, the name of a mesh axis, or several names."""
     axes = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
@@ -96,7 +91,7 @@ def as_auto(fn: Callable[..., Any], mesh: Any, out_specs: Sequence[Any]) -> Call
     """Wraps `fn`, which maps arrays to a list of arrays, so that it runs with the Explicit axes as Auto axes."""
 
     def call(*arrays: Any) -> list[Any]:
-        with jax.sharding.use_abstract_mesh(auto := _made_auto(mesh)):
+        with jax.sharding.use_abstract_mesh(auto := made_auto(mesh)):
             results = fn(*_resharded(arrays, auto, ()))
         with jax.sharding.use_abstract_mesh(mesh):
             return [_resharded(x, mesh, spec) for x, spec in zip(results, out_specs, strict=True)]
@@ -104,7 +99,8 @@ def as_auto(fn: Callable[..., Any], mesh: Any, out_specs: Sequence[Any]) -> Call
     return call
 
 
-def _made_auto(mesh: Any) -> Any:
+def made_auto(mesh: Any) -> Any:
+    """An abstract mesh, with its Explicit axes turned into Auto axes."""
     return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto))
 
 
@@ -131,7 +127,7 @@ def batched[**P, R](*takes: int | None, gives: int = 1) -> Callable[[Callable[P,
             if mesh is None:
                 return fn(*args, **kwargs)
             batch = _joint_spec([pair for x, core in arrays if core != UNBATCHED for pair in _with_core_ranks(x, core)])
-            auto = _made_auto(mesh)
+            auto = made_auto(mesh)
             with jax.sharding.use_abstract_mesh(auto):
                 given: Any = [
                     x if core is None else _resharded(x, auto, ()) for x, core in zip(args, takes, strict=False)

@@ -198,9 +198,16 @@ def _lower(ctx: Any, *values: Any, operation: Operation, tree: Any, on_cuda: boo
             return [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out]
         return jax.tree.leaves(operation.forward(backend, *tree.unflatten(leaves)))
 
-    # A backend works on one device's arrays, and need not know the axes that they vary over.
-    local = [aval.update(manual_axis_type=type(aval.manual_axis_type)()) for aval in ctx.avals_in]
-    return mlir.lower_fun(forward, multiple_results=True)(ctx.replace(avals_in=local), *values)
+    # A backend works on one device's arrays, and need not know the axes that they vary over. Nor is any Explicit axis
+    # in use by now, and such an axis would keep them from being combined with a kernel's results, which are on no mesh.
+    def local(aval: Any) -> Any:
+        if aval.sharding.mesh.explicit_axes:
+            aval = aval.update(sharding=aval.sharding.update(mesh=sharding.made_auto(aval.sharding.mesh)))
+        return aval.update(manual_axis_type=type(aval.manual_axis_type)())
+
+    ctx = ctx.replace(avals_in=[local(aval) for aval in ctx.avals_in])
+    with jax.sharding.use_abstract_mesh(sharding.made_auto(jax.sharding.get_abstract_mesh())):
+        return mlir.lower_fun(forward, multiple_results=True)(ctx, *values)
 
 
 def _lower_on_auto_axes(ctx: Any, values: Sequence[Any], operation: Operation, tree: Any) -> Any:

@@ -240,8 +240,8 @@ def test_gathered_tokens_count_once_in_a_gradient_inside_shard_map(rng, name):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_shard_map_over_the_vocabulary_alone(rng, name, kind):
-    if kind == "auto" and jbs.current_backend() == "interpret":
-        pytest.skip("the interpreter cannot run under Auto axes inside a shard_map")
+    if jbs.current_backend() == "interpret":
+        pytest.skip("the interpreter's callbacks need a shard_map over all the axes")
     (args, expected), specs = plain_loss(rng), (P(), P(None, "model"), P())
     with jax.set_mesh(mesh := mesh_of(kind)):
         own = functools.partial(LOSSES[name], axis_name="model")

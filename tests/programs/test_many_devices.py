@@ -1,16 +1,18 @@
-"""Programs that XLA optimises for a mocked mesh of H100s. They are compiled, and never run."""
+"""Programs that XLA optimises for meshes of H100s that are not there. They are compiled, and never run."""
 
 import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jbs
 from benchmarks.harness.mocked_mesh import mesh_of
 from tests.programs.contexts import kernels_in
+from tests.programs.operations import CASES
 from tests.programs.test_fusion import hollow_launches
-from tests.support.meshes import collectives
+from tests.support.meshes import collectives, with_gradients
 
 pytestmark = [pytest.mark.compile, pytest.mark.slow]
 
@@ -58,3 +60,13 @@ def test_experts_exchange_their_tokens_and_nothing_else():
     program = lowered(layer, 8, shapes, shapes[1])
     assert {"hopper_ragged_dot", "hopper_ragged_dot_dw", "sort_experts"} <= kernels_in(program)
     assert collectives(program.compile()) == {"all-to-all", "all-reduce"}
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_every_operation_lowers_with_nothing_sharded_on_an_explicit_mesh(name, is_set):
+    case, mesh = CASES[name], jax.make_mesh((1,), ("x",), devices=jax.devices()[:1])
+    args = jax.device_put([draw(np.random.default_rng(0)) for draw in case.arguments], jax.NamedSharding(mesh, jax.P()))
+    with hollow_launches(), jbs.use_backend(case.backend), jax.set_mesh(mesh if is_set else None):
+        traced = jax.jit(with_gradients(case.fn) if case.has_gradient else case.fn).trace(*args)
+        assert kernels_in(traced.lower(lowering_platforms=("cuda",))) == set(case.kernels.split())

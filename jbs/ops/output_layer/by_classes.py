@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jbs.base import sharding
 from jbs.ops.output_layer import config, epilogues
 from jbs.ops.output_layer.layer import Layer
 from jbs.ops.output_layer.rows import Compaction, take
@@ -87,7 +86,7 @@ def gradients(
             return Gradients(d_hidden, d_weight, d_bias)
 
         is_final = has_one_chunk and dtype != jnp.float16
-        d_weight = sharding.empty((1, *part.weight.shape), dtype if is_final else jnp.float32)
+        d_weight = jnp.empty((1, *part.weight.shape), dtype if is_final else jnp.float32)
         found = Gradients(sums.hidden, d_weight, jnp.zeros(part.classes, jnp.float32))
         chunks = jnp.maximum(-(-used.length // height), 1)  # The first writes zeros even if it has no rows.
         found = (
@@ -103,9 +102,9 @@ def gradients(
         return Gradients(found.hidden, written(sums.weight, found.weight[0], axis), written(sums.bias, found.bias, 0))
 
     sums = Gradients(
-        sharding.empty(x.shape, jnp.float32) if wanted.hidden else None,
-        sharding.empty(layer.weight.shape, dtype) if wanted.weight else None,
-        sharding.empty(layer.classes, jnp.float32) if wanted.bias else None,
+        jnp.empty(x.shape, jnp.float32) if wanted.hidden else None,
+        jnp.empty(layer.weight.shape, dtype) if wanted.weight else None,
+        jnp.empty(layer.classes, jnp.float32) if wanted.bias else None,
     )
     sums = jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-layer.classes // width)), of_classes, sums)
     return sums._replace(hidden=take(sums.hidden[:total], used.positions) * unit if wanted.hidden else None)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jbs.base import sharding
 from jbs.ops.common.einsum import einsum_float32
 from jbs.ops.output_layer import config, epilogues
 from jbs.ops.output_layer.by_classes import Gradients, bias_gradient
@@ -94,11 +93,11 @@ def loss_and_gradients(
 
     length = len(hidden) + size * (size < len(hidden))
     sums = Gradients(
-        sharding.empty((length, hidden.shape[1]), jnp.float32) if wanted.hidden else None,
-        sharding.empty((1, *padded.weight.shape), jnp.float32) if wanted.weight else None,
+        jnp.empty((length, hidden.shape[1]), jnp.float32) if wanted.hidden else None,
+        jnp.empty((1, *padded.weight.shape), jnp.float32) if wanted.weight else None,
         jnp.zeros(padded.classes, jnp.float32) if wanted.bias else None,
     )
-    state = _State(sharding.empty((size, padded.classes), hidden.dtype), jnp.zeros(labels.shape, jnp.float32), sums)
+    state = _State(jnp.empty((size, padded.classes), hidden.dtype), jnp.zeros(labels.shape, jnp.float32), sums)
     state = for_each_chunk(layer.backend, step, state, chunks, most=-(-len(hidden) // size))
     d_hidden, d_weight, d_bias = state.sums
     sums = Gradients(

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jbs.base import checks, sharding
+from jbs.base import checks
 from jbs.core import device
 from jbs.core.operand import dense_result
 from jbs.launch.describe import Batches, input_precision
@@ -29,7 +29,7 @@ def product(problem: Product) -> tuple[Arrays, jax.Array | None]:
     sources = [tile_source(w.T, spec.b, config.block_n // spec.sides, config, method) for w in problem.ws]
     # `launch` passes outputs as one tuple only if they exist already.
     in_place = bool(problem.into) or problem.counts != (1, 0)
-    buffers = *problem.into, *(sharding.empty(x.shape, x.dtype) for x in (*stored, *reductions)[len(problem.into) :])
+    buffers = *problem.into, *(jnp.empty(x.shape, x.dtype) for x in (*stored, *reductions)[len(problem.into) :])
     results = launch(
         ragged_dot_kernel,
         tuple(x.data for x in problem.xs),

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jbs.base import sharding
 from jbs.base.checks import Shape
 from jbs.core import device
 from jbs.launch.kernel import launch
@@ -56,7 +55,7 @@ def forward(problem: SelectedProblem, block: int) -> tuple[jax.Array, jax.Array,
         kernel, programs = kernels.selected_merge_kernel, -(-spec.chunk * call.group // merging.block_m)
         return launch(kernel, (counts, first), partials, out=results, programs=programs, config=merging, **common)
 
-    results = tuple(sharding.empty(x.shape, x.dtype) for x in (problem.output, problem.per_query, problem.per_query))
+    results = tuple(jnp.empty(x.shape, x.dtype) for x in (problem.output, problem.per_query, problem.per_query))
     out, row_max, row_sum = chunks.for_each_chunk(spec, update, results)
     return out, row_max, row_sum
 
@@ -81,10 +80,6 @@ def backward(
         dq = launch(kernel, (counts, first), partials, out=state[0], programs=programs, config=summing, **common)
         return dq, chunks.with_carries(sums, inverted[0], spec), partials
 
-    initial = (
-        sharding.empty(work.results[0].shape, problem.q.dtype),
-        chunks.new_sums(spec),
-        sharding.empty(dqs.shape, dqs.dtype),
-    )
+    initial = jnp.empty(work.results[0].shape, problem.q.dtype), chunks.new_sums(spec), jnp.empty(dqs.shape, dqs.dtype)
     dq, sums, _ = chunks.for_each_chunk(spec, update, initial)
     return chunks.gradients(problem, dq, sums, batch, spec, wanted)

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jbs.base import sharding
 from jbs.base.checks import Shape
 from jbs.core import device
 from jbs.launch.kernel import launch
@@ -64,7 +63,7 @@ def forward(problem: SelectedProblem, hopper: AttentionConfig | None = None) -> 
             return launch(selected_by_token_kernel, *arguments, programs=indices, **common)
         return launch_persistent(hopper_selected_latent_kernel, *arguments, work_tiles=indices, WORK=indices, **common)
 
-    results = tuple(sharding.empty(x.shape, x.dtype) for x in work.forward_results)
+    results = tuple(jnp.empty(x.shape, x.dtype) for x in work.forward_results)
     return merged_splits(work, *chunks.for_each_chunk(spec, update, results))
 
 
@@ -102,6 +101,6 @@ def backward(problem: SelectedProblem, cotangent: Cotangent, batch: Shape, wante
             sums = chunks.with_carries(sums, inverted[0], spec)
         return dq, sums
 
-    initial = sharding.empty(work.results[0].shape, problem.q.dtype), chunks.new_sums(spec)
+    initial = jnp.empty(work.results[0].shape, problem.q.dtype), chunks.new_sums(spec)
     dq, sums = chunks.for_each_chunk(spec, update, initial)
     return chunks.gradients(problem, dq, sums, batch, spec, wanted)
