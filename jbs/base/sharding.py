@@ -77,6 +77,14 @@ def varying_alike(*arrays: Any) -> list[Any]:
     ]
 
 
+def varying_along[Tree](axes: MeshAxes, tree: Tree) -> Tree:
+    """`varying_alike` for the arrays of a pytree, which then vary over `axes` too. With no axes it casts nothing."""
+    if not axes:
+        return tree
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, varying_alike(jax.lax.axis_index(axes), *leaves)[1:])
+
+
 def on_each_device(fn: Callable[..., Any], mesh: Any, in_specs: Sequence[Any], out_specs: Any) -> Callable[..., Any]:
     """A `shard_map` over the Explicit axes that first reshards its arguments, which may still be replicated."""
     specs = tuple(jax.P(*spec) for spec in in_specs)

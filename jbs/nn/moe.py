@@ -185,9 +185,8 @@ class MoE(nnx.Module):
         return jnp.where(is_real, experts, -1), jnp.where(is_real, weights, 0), balance
 
     def _of_all_devices(self, *sums: jax.Array) -> tuple[jax.Array, ...]:
-        if not (axes := sharding.named_axes(self.load_axis_name, "load_axis_name")):
-            return sums
-        return jax.lax.psum(tuple(sharding.varying_alike(jax.lax.axis_index(axes), *sums)[1:]), axes)
+        axes = sharding.named_axes(self.load_axis_name, "load_axis_name")
+        return jax.lax.psum(sharding.varying_along(axes, sums), axes) if axes else sums
 
     def _choose(self, logits: jax.Array, scores: jax.Array) -> jax.Array:
         if self.balancing_bias is None and self.top_groups == self.num_groups:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jbs.base import checks
+from jbs.base import checks, sharding
 from jbs.base.sharding import AxisName
 from jbs.core import backends
 from jbs.core.operand import Vectors
@@ -133,7 +133,7 @@ def _run(
         classes = as_int32(index)
         classes = jnp.where((classes >= 0) & (classes < vocabulary), classes, vocabulary)
         classes = classes[..., None] if index.ndim < logits.ndim else classes
-    logits = operation.vocabulary.varying(logits)
+    logits = sharding.varying_along(operation.vocabulary.axes, logits)
     log_probs, entropy, *_ = apply(operation, Vectors(logits), Vectors(temperature), Vectors(classes))
     if index is None or index.size == 0:
         log_probs, entropy = jnp.zeros(shape), operation.vocabulary.sum(entropy)

@@ -59,10 +59,6 @@ class Vocabulary:
         """A share of values that all the devices have. The first device's is the whole, so that the sum is exact."""
         return jax.tree.map(lambda x: jnp.where(self._rank() == 0, x, 0), tree) if self.axes else tree
 
-    def varying[Tree](self, tree: Tree) -> Tree:
-        """Under `shard_map`, casts arrays to vary along the axes, as shares do."""
-        return jax.tree.map(lambda x: sharding.varying_alike(x, self._rank())[0], tree) if self.axes else tree
-
     def gathered(self, x: jax.Array, axis: int) -> jax.Array:
         """All the classes of an array."""
         return jax.lax.all_gather(x, self.axes, axis=axis % x.ndim, tiled=True) if self.axes else x

@@ -33,7 +33,7 @@ def program_of(activation: Callable[..., Any], arguments: int) -> Program | None
     return None if function.arrays else function.program
 
 
-def traced_on_rows(activation: Callable[..., Any], arguments: int) -> Any:
+def _traced_on_rows(activation: Callable[..., Any], arguments: int) -> Any:
     """Its closed jaxpr, or None if it takes only scalars, or only its layer's width."""
     try:
         return jax.make_jaxpr(activation)(*[jax.ShapeDtypeStruct((_ROWS, 1), jnp.float32)] * arguments)
@@ -43,13 +43,13 @@ def traced_on_rows(activation: Callable[..., Any], arguments: int) -> Any:
 
 def refuse_reductions(activation: Callable[..., Any], arguments: int) -> None:
     """A reduction over all axes would change nothing on scalars, and on arrays would mix the tokens."""
-    if (closed := traced_on_rows(activation, arguments)) and (name := _reduction_of_rows(closed.jaxpr)):
+    if (closed := _traced_on_rows(activation, arguments)) and (name := _reduction_of_rows(closed.jaxpr)):
         raise ValueError(f"activation must be elementwise, but its `{name}` combines the values of different tokens")
 
 
 def refuse_closure_on_explicit_axes(activation: Callable[..., Any], arguments: int) -> None:
     """The experts run on Auto or Manual axes, where JAX cannot use a captured array that is on Explicit ones."""
-    closed = traced_on_rows(activation, arguments)
+    closed = _traced_on_rows(activation, arguments)
     if closed and any(isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes for x in closed.consts):
         raise TypeError(
             "on an Explicit mesh, activation cannot close over JAX arrays. Call moe inside jax.shard_map, with those "

@@ -64,12 +64,11 @@ class Exchange:
     def __call__(self, x: jax.Array, experts: jax.Array, weights: jax.Array, parameters: Any) -> jax.Array:
         """Takes `[T, D]` tokens, and `[T, k]` global experts and float32 weights."""
         (tokens, k), devices = experts.shape, jax.lax.axis_size(self.axes)
-        rank, is_valid = jax.lax.axis_index(self.axes), (experts >= 0) & (experts < devices * self.experts)
+        is_valid = (experts >= 0) & (experts < devices * self.experts)
         # A cast inside the later rounds would sum a gradient there, across devices that make other numbers of rounds.
-        leaves, tree = jax.tree.flatten(
-            (jnp.where(is_valid, experts, -1), x, jnp.where(is_valid, weights, 0), parameters)
+        experts, x, *others = sharding.varying_along(
+            self.axes, (jnp.where(is_valid, experts, -1), x, jnp.where(is_valid, weights, 0), parameters)
         )
-        experts, x, *others = jax.tree.unflatten(tree, sharding.varying_alike(rank, *leaves)[1:])
         capacity = Capacity.first(tokens, k, devices, self.experts)
         if capacity == (tokens, tokens * k):
             return self._round(capacity, experts, x, *others)[0]

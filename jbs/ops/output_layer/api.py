@@ -10,7 +10,7 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jbs.base import checks
+from jbs.base import checks, sharding
 from jbs.base.sharding import AxisName
 from jbs.core import backends
 from jbs.core.operand import Operand, Vectors
@@ -158,7 +158,8 @@ def _checked(
             raise TypeError("softcap is compiled into the kernels, so it must be a Python number, not a traced value")
         if (softcap := _number("softcap", softcap, math.inf)) == 0:
             raise ValueError("softcap must be positive, or None for no cap, got 0")
-    layer = Vectors(hidden), Operand(vocabulary.varying(weight)), Operand(None) if bias is None else Vectors(bias)
+    weight = sharding.varying_along(vocabulary.axes, weight)
+    layer = Vectors(hidden), Operand(weight), Operand(None) if bias is None else Vectors(bias)
     return layer, Options(transposed, softcap, resolve_precision(precision), vocabulary)
 
 
@@ -200,8 +201,8 @@ def _log_probs(operation: LinearLogProbs, layer: _Layer, temperature: jax.Array,
     classes = operation.options.classes(layer[1].data)
     index, temperature = jnp.clip(as_int32(index), -1, classes), arguments.usable(temperature, index.ndim + 1)
     rows, _ = apply(operation, *_nonempty(layer), Vectors(temperature), Vectors(index[..., None]))
-    log_probs = jnp.where(index < classes, rows[0][..., 0], jnp.nan)
-    return operation.options.vocabulary.sum((log_probs, rows[1][..., 0]))
+    log_probs = jnp.where(index < classes, rows.log_prob[..., 0], jnp.nan)
+    return operation.options.vocabulary.sum((log_probs, rows.entropy[..., 0]))
 
 
 @functools.partial(jax.jit, static_argnums=0)

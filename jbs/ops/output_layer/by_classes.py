@@ -51,9 +51,8 @@ def gradients(
     unit = _unit(x.dtype, abs(g) + 16 * abs(h) + abs(lse) + abs(mean))
     g, h, lse, mean = (each / unit for each in (g, h, lse, mean))
     row_values = [stats.row_max, 1 / temperature, (lse - g + h * stats.mean) / stats.row_sum]
-    row_values += [-h / stats.row_sum] * epilogue.has_entropy + [
-        mean / layer.vocabulary.size(layer.classes)
-    ] * epilogue.has_mean
+    row_values += [-h / stats.row_sum] * epilogue.has_entropy
+    row_values += [mean / layer.vocabulary.size(layer.classes)] * epilogue.has_mean
     # The two parts of the label's entry can nearly cancel, so it is computed in float32 and rounded once.
     at_label = epilogue.before_cap(stats.label_logit, row_values) + g
     at_label = (at_label * epilogues.cap_slope(stats.label_logit, epilogue.softcap)).astype(dtype)

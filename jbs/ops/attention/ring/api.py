@@ -102,7 +102,7 @@ def ring_attention(
     q = jnp.broadcast_to(checked.q, checked.batch + checked.q.shape[-3:])
     structure, operands = Structure.of(Queries(q, positions, ids, mask, terms))
     step, block = Step(backends.choice(), checked.precision, structure), Block(checked.k, checked.v, positions, ids)
-    out, lse = _run(ring, step, [x.data for x in operands], block, sinks, rank)
+    out, lse = _run(ring, step, [x.data for x in operands], block, sinks)
     return (out, lse) if return_lse else out
 
 
@@ -153,10 +153,9 @@ def _devices_seen(mask: Mask | None, length: int) -> Pair:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(
-    ring: Ring, step: Step, arrays: list[jax.Array], block: Block, sinks: jax.Array | None, rank: jax.Array
+    ring: Ring, step: Step, arrays: list[jax.Array], block: Block, sinks: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    leaves, tree = jax.tree.flatten((arrays, block.broadcast()))
-    arrays, block = jax.tree.unflatten(tree, sharding.varying_alike(rank, *leaves)[1:])
+    arrays, block = sharding.varying_along(ring.axes, (arrays, block.broadcast()))
     if (q := step.q(arrays)).size == 0:  # XLA crashes on an empty residual that leaves a `shard_map`.
         return jnp.zeros_like(q, shape=(*q.shape[:-1], block.v.shape[-1])), jnp.zeros_like(q[..., 0], jnp.float32)
     out, lse = around_the_ring(ring, step, arrays, block)
