@@ -17,6 +17,7 @@ from jbs.ops.attention.relative import Relative
 from jbs.ops.attention.ring.api import ring_attention, zigzag
 from jbs.ops.attention.selected.api import selected_attention, top_keys
 from jbs.ops.convert.api import from_dense, to_dense, to_sparse, transpose
+from jbs.ops.coordinates.api import from_coordinates, from_jax, to_jax
 from jbs.ops.elementwise.api import block_norms, exp
 from jbs.ops.indexing.api import gather, scatter
 from jbs.ops.logits.api import entropy_from_logits, log_probs_and_entropy, selective_log_softmax
@@ -62,7 +63,9 @@ __all__ = [
     "embedding_bag",
     "entropy_from_logits",
     "exp",
+    "from_coordinates",
     "from_dense",
+    "from_jax",
     "from_scipy",
     "gather",
     "kernels_used",
@@ -97,6 +100,7 @@ __all__ = [
     "split",
     "tile",
     "to_dense",
+    "to_jax",
     "to_scipy",
     "to_sparse",
     "top_keys",

@@ -14,7 +14,9 @@ from jax._src.sharding_impls import _internal_use_concrete_mesh
 type Shape = tuple[int, ...]
 type Pair = tuple[int, int]
 
-BLOCK_SIZES = (16, 32, 64, 128, 256)
+BLOCK_SIZES = tuple(1 << power for power in range(9))
+# The shortest side of a tile on the tensor cores. A block with a shorter side is "small", and goes entry by entry.
+MIN_TILE = 16
 # Coordinates are int32, with room for the tile that overhangs the last row or column.
 MAX_EXTENT = 2**31 - 2**16
 FLOATS = (jnp.dtype("float32"), jnp.dtype("bfloat16"), jnp.dtype("float16"))
@@ -84,7 +86,7 @@ def block_shape(block: Any) -> Pair:
     """Returns `block` as `(bm, bn)`."""
     sizes = tuple(block) if isinstance(block, tuple | list) else (block, block)
     if len(sizes) != 2 or any(count("block", size) not in BLOCK_SIZES for size in sizes):
-        raise ValueError(f"block must be a power of two from 16 to 256, or a pair of them, got {block!r}")
+        raise ValueError(f"block must be a power of two from 1 to 256, or a pair of them, got {block!r}")
     return int(sizes[0]), int(sizes[1])
 
 
@@ -118,12 +120,21 @@ def features(name: str, value: Any, size: int) -> jax.Array:
     return array
 
 
-def floating(name: str, dtype: Any) -> None:
+def floating(name: str, dtype: Any, *, or_float64: bool = False) -> None:
     """Requires a dtype that the kernels compute in."""
-    if dtype not in FLOATS:
+    if dtype not in FLOATS and not (or_float64 and dtype == np.float64):
         is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
         advice = "compute with its real and imaginary parts apart" if is_complex else "convert it with astype"
-        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}; {advice}")
+        raise TypeError(f"{name} must be {'float64, ' * or_float64}float32, bfloat16 or float16, got {dtype}; {advice}")
+
+
+def arithmetic(name: str, dtype: Any) -> None:
+    """Requires a dtype that products and sums take, which is any but the floats and integers of under 16 and 8 bits."""
+    if dtype not in FLOATS and not (np.dtype(dtype).kind in "biufc" and np.dtype(dtype).isbuiltin == 1):
+        raise TypeError(
+            f"{name} must hold booleans, integers of at least 8 bits, or real or complex floats of at least 16, "
+            f"got {dtype}; convert it with astype"
+        )
 
 
 def unless_weak(x: jax.Array, other: jax.Array) -> jax.Array:

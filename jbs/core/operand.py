@@ -16,7 +16,7 @@ from jbs.sparse import block_csr
 from jbs.sparse.block_csr import IndexArray
 from jbs.sparse.layout import Layout
 
-# Up to this many grid cells for each slot, a dense slot grid is still small compared with the blocks.
+# Up to this many grid cells for each slot, a dense slot grid is still small compared with large blocks.
 _CELLS_PER_SLOT = 64
 
 
@@ -118,6 +118,16 @@ def joint_batch(*operands: Operand) -> Shape:
     return np.broadcast_shapes(*(batch for x in operands for batch in (x.data_batch, x.layout_batch)))
 
 
+def has_small_blocks(*operands: Operand) -> bool:
+    """Whether some operand is sparse, with blocks that are too small for the tensor cores."""
+    return any(x.is_sparse and x.pattern.has_small_blocks for x in operands)
+
+
+def goes_by_entries(*operands: Operand) -> bool:
+    """Whether arithmetic on the operands goes entry by entry, because of their blocks or the dtype of the first."""
+    return has_small_blocks(*operands) or operands[0].data.dtype not in checks.FLOATS
+
+
 def of_one_rank(*operands: Operand) -> list[Operand]:
     """Gives every layout as many batch axes as the data. A static layout may have had fewer."""
     rank = max(len(batch) for x in operands for batch in (x.data_batch, x.layout_batch))
@@ -150,7 +160,8 @@ def slot_map(x: Operand) -> tuple[IndexArray, ...]:
     This is the dense slot grid of the matrix as it lies in memory or, if that would be large, `x.csr` for a binary
     search.
     """
-    if math.prod(x.pattern.grid) <= min(_CELLS_PER_SLOT * x.pattern.capacity, checks.MAX_EXTENT):
+    per_slot = min(_CELLS_PER_SLOT, math.prod(x.block))
+    if math.prod(x.pattern.grid) <= min(per_slot * x.pattern.capacity, checks.MAX_EXTENT):
         return (block_csr.slot_grid(x.pattern.tables),)
     return x.csr
 

@@ -140,9 +140,10 @@ def _with_batch_rank(operand: Operand, rank: int) -> Operand:
         missing = rank - len(batch)
         return jax.tree.map(lambda leaf: with_rank(leaf, leaf.ndim + missing), tree) if missing else tree
 
-    layout = None if operand.layout is None else operand.layout.sealed()
-    data, layout = extend(operand.data, operand.data_batch), extend(layout, operand.layout_batch)
-    return dataclasses.replace(operand, data=data, layout=layout)
+    if (layout := operand.layout) is not None:
+        layout = layout.shared if layout.batch_shape == operand.data_batch else layout
+        layout = extend(layout.sealed(), layout.batch_shape)
+    return dataclasses.replace(operand, data=extend(operand.data, operand.data_batch), layout=layout)
 
 
 def _bind(operation: Operation, tree: Any, leaves: Sequence[Any]) -> Any:

@@ -1,6 +1,7 @@
-"""Converts between SciPy's sparse matrices and BlockSparse on the host, through COO entries."""
+"""Converts between SciPy's sparse matrices and BlockSparse on the host."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,26 +9,33 @@ import numpy as np
 import scipy.sparse
 
 from jbs.base import checks
-from jbs.base.checks import Shape
+from jbs.base.checks import Pair, Shape
 from jbs.io import host
+from jbs.sparse import block_csr
 from jbs.sparse.array import BlockSparse, checked
-from jbs.sparse.layout import Block, Layout, grid_of
+from jbs.sparse.layout import Block, Layout, checked_capacity, grid_of
 
 type Index = tuple[np.ndarray, ...]  # the coordinates of some entries, an array for each axis
 
 
-def from_scipy(matrix: scipy.sparse.sparray | scipy.sparse.spmatrix | np.ndarray, block: Block) -> BlockSparse:
-    """Converts a SciPy matrix to a BlockSparse on a static layout, storing the blocks that have a nonzero entry.
+def from_scipy(
+    matrix: scipy.sparse.sparray | scipy.sparse.spmatrix | np.ndarray, block: Block = 1, *, capacity: int | None = None
+) -> BlockSparse:
+    """Converts a SciPy matrix to a BlockSparse. The dense matrix is never built, and repeated entries are summed.
 
-    The dense matrix is never built. Repeated entries are summed, and explicit zeros store no block. Without x64, 64-bit
-    values are narrowed as `jnp.asarray` narrows them, but a value that does not fit raises ValueError.
+    In blocks of 1, the result stores the entries that SciPy does, so an explicit zero stays an edge of a graph. Larger
+    blocks are stored if they have a nonzero entry. Without x64, 64-bit values are narrowed as `jnp.asarray` narrows
+    them, but a value that does not fit raises ValueError.
 
     Args:
         matrix: A sparse matrix or array of any format, or a NumPy array. Leading axes are batch axes.
         block: An int or `(bm, bn)`.
+        capacity: The most blocks that one matrix may store. Makes the layout dynamic.
 
     Example:
         >>> import scipy.sparse
+        >>> jbs.from_scipy(scipy.sparse.eye_array(100))
+        BlockSparse(float32[100, 100], block=(1, 1), nnz=100)
         >>> jbs.from_scipy(scipy.sparse.eye_array(100), 32)
         BlockSparse(float32[100, 100], block=(32, 32), nnz=4)
     """
@@ -43,34 +51,56 @@ def from_scipy(matrix: scipy.sparse.sparray | scipy.sparse.spmatrix | np.ndarray
     batch = tuple(map(int, matrix.shape[:-2]))
     shape = checks.count("matrix.shape[-2]", matrix.shape[-2]), checks.count("matrix.shape[-1]", matrix.shape[-1])
     grid, count = grid_of(shape, block), math.prod(batch)
-    host.require_room_for_tables(batch, grid, 0)
+    capacity = checked_capacity("matrix", None, capacity)
+    host.require_room_for_tables(batch, grid, capacity or 0)
+    if block == (1, 1) and not batch and scipy.sparse.issparse(matrix):
+        return _from_csr(matrix.tocsr(), shape, capacity)
 
-    index, values = _nonzero_entries(matrix)
-    values = _narrowed(values, index)
+    index, values = _entries(matrix, keeps_zeros=block == (1, 1))
+    values = _narrowed(values, lambda entry: tuple(int(axis[entry]) for axis in index))
     (rows, in_rows), (columns, in_columns) = np.divmod(index[-2], block[0]), np.divmod(index[-1], block[1])
     # A cell is the flat index of a block in the batch of block grids. Sorted cells are in the order of the slots.
     cells, cell_of = np.unique(np.ravel_multi_index((*index[:-2], rows, columns), batch + grid), return_inverse=True)
     matrices, rows, columns = np.unravel_index(cells, (count, *grid))
     slots = np.arange(cells.size) - np.searchsorted(matrices, matrices)
-    capacity = int(slots.max(initial=-1)) + 1
+    used = int(slots.max(initial=-1)) + 1
+    coordinates = np.full((2, count, used), -1, np.int32)
+    coordinates[:, matrices, slots] = rows, columns
+    rows, columns = coordinates.reshape((2, *batch, used))
+    with checks.keeping_concrete():
+        layout = Layout.from_entries(rows, columns, shape, block, capacity)
+    capacity = layout.capacity
     host.require_room(
         f"the {count * capacity:,} blocks of {block} for the {values.size:,} entries of matrix",
         count * capacity * math.prod(block) * values.itemsize,
         "; use a smaller block, or reorder the matrix so that its entries share blocks",
     )
 
-    coordinates = np.full((2, count, capacity), -1, np.int32)
-    coordinates[:, matrices, slots] = rows, columns
-    rows, columns = coordinates.reshape((2, *batch, capacity))
     blocks = np.zeros((count * capacity, *block), values.dtype)
     blocks[(matrices * capacity + slots)[cell_of], in_rows, in_columns] = values
     with checks.keeping_concrete():
-        layout = Layout.from_entries(rows, columns, shape, block, None)
         return BlockSparse(blocks.reshape((*batch, capacity, *block)), layout)
 
 
-def _nonzero_entries(matrix: Any) -> tuple[Index, np.ndarray]:
-    """The coordinates and values of the entries that are nonzero after duplicates are summed."""
+def _from_csr(given: Any, shape: Pair, capacity: int | None) -> BlockSparse:
+    """One matrix in blocks of 1, whose CSR arrays already are what a BlockSparse holds."""
+    # A new array leaves the caller's unchanged, and ignores any claim of its that it is sorted.
+    matrix = scipy.sparse.csr_array((given.data, given.indices.copy(), given.indptr.copy()), shape)
+    matrix.check_format()
+    if not matrix.has_canonical_format:
+        matrix.data = matrix.data.copy()
+        matrix.sum_duplicates()
+    values = _narrowed(
+        matrix.data, lambda entry: (int(matrix.indptr.searchsorted(entry, "right")) - 1, int(matrix.indices[entry]))
+    )
+    with checks.keeping_concrete():
+        indices = block_csr.from_csr(matrix.indptr, matrix.indices, shape, capacity)
+        layout = Layout.from_tables(shape, (1, 1), capacity is None, indices)
+        return BlockSparse(np.pad(values, (0, layout.capacity - len(values)))[:, None, None], layout)
+
+
+def _entries(matrix: Any, keeps_zeros: bool) -> tuple[Index, np.ndarray]:
+    """The coordinates and values of the entries, after duplicates are summed. A NumPy array's zeros are not entries."""
     if isinstance(matrix, np.ndarray):
         index = np.nonzero(matrix)
         return index, np.asarray(matrix)[index]
@@ -78,11 +108,11 @@ def _nonzero_entries(matrix: Any) -> tuple[Index, np.ndarray]:
     # Building a new array leaves the caller's unchanged, and ignores any claim of its that it has no duplicates.
     summed = scipy.sparse.coo_array((given.data, given.coords), shape=given.shape)
     summed.sum_duplicates()
-    keep = summed.data != 0
+    keep = (summed.data != 0) | keeps_zeros
     return tuple(axis[keep] for axis in summed.coords), summed.data[keep]
 
 
-def _narrowed(values: np.ndarray, index: Index) -> np.ndarray:
+def _narrowed(values: np.ndarray, place_of: Callable[[int], Shape]) -> np.ndarray:
     """`values` in JAX's dtype for them. They may be rounded, but must not wrap around or become infinite."""
     dtype = host.jax_dtype(values.dtype)
     if dtype == values.dtype:
@@ -94,18 +124,19 @@ def _narrowed(values: np.ndarray, index: Index) -> np.ndarray:
     else:
         lost = (np.isinf(narrow.real) & np.isfinite(values.real)) | (np.isinf(narrow.imag) & np.isfinite(values.imag))
     if lost.any():
-        first = lost.argmax()
+        first = int(lost.argmax())
         raise ValueError(
-            f"matrix holds {values[first]} at {tuple(int(axis[first]) for axis in index)}, which does not fit {dtype}: "
+            f"matrix holds {values[first]} at {place_of(first)}, which does not fit {dtype}: "
             f"keep {values.dtype} with jax.enable_x64() or JAX_ENABLE_X64=1, or scale the matrix"
         )
     return narrow
 
 
 def to_scipy(x: BlockSparse) -> scipy.sparse.coo_array:
-    """The stored entries that are not zero, as a `scipy.sparse.coo_array` of `x.shape`, batch axes included.
+    """The stored entries, as a `scipy.sparse.coo_array` of `x.shape`, batch axes included.
 
-    The dense matrix is never built. A dtype that SciPy lacks is widened exactly: bfloat16 and float16 to float32.
+    Zeros are left out, unless the blocks are single entries. The dense matrix is never built. A dtype that SciPy lacks
+    is widened exactly: bfloat16 and float16 to float32.
 
     Args:
         x: Concrete, on a static or dynamic layout that has not overflowed.
@@ -124,7 +155,9 @@ def to_scipy(x: BlockSparse) -> scipy.sparse.coo_array:
         _entry_positions(np.asarray(coordinates), block, size, blocks.shape[:-2])
         for coordinates, block, size in zip(x.layout.coordinates, x.layout.block, x.layout.shape, strict=True)
     )
-    keep = (blocks != 0) & row_is_inside[..., :, None] & column_is_inside[..., None, :]
+    keep = row_is_inside[..., :, None] & column_is_inside[..., None, :]
+    if x.layout.block != (1, 1):
+        keep &= blocks != 0
     *batch, slot, i, j = np.nonzero(keep)
     index = (*batch, rows[(*batch, slot, i)], columns[(*batch, slot, j)])
     return scipy.sparse.coo_array((blocks[keep], index), shape=x.shape)

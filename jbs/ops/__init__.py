@@ -5,6 +5,7 @@
 - `dispatch.py` states what a backend must implement, and picks the module that does.
 - `xla.py` computes in plain JAX.
 - `portable.py` launches the Triton kernels that any GPU since Ampere runs.
+- `portable_csr.py` takes its place for small blocks, which go entry by entry.
 - `hopper.py` launches the Gluon kernels of the fast path, or else calls `portable.py`.
 - `config.py` chooses tile sizes and launch options.
 

@@ -126,7 +126,7 @@ def _block_counter(
 def _block_for(rule: Rule) -> Pair:
     """About 16 blocks along the longer side, but none larger than attention's tiles or the mask's own blocks."""
     fitting = min(max(1 << (max(rule.shape) // 32).bit_length(), 16), 128)
-    blocks = [(fitting, fitting), *(layout.block for layout in rule.layouts)]
+    blocks = [(fitting, fitting), *(layout.tile for layout in rule.layouts)]
     return min(height for height, _ in blocks), min(width for _, width in blocks)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jax
@@ -26,6 +26,8 @@ class Operators(NamedTuple):
     on_union: Callable[[Callable[..., jax.Array], str, BlockSparse, BlockSparse], BlockSparse]
     multiply: Callable[[BlockSparse, BlockSparse], BlockSparse]
     scale: Callable[[Callable[..., jax.Array], str, BlockSparse, ArrayLike], BlockSparse]
+    sum: Callable[[BlockSparse, int | Sequence[int] | None, bool], Any]
+    diagonal: Callable[[BlockSparse, int], jax.Array]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -94,6 +96,31 @@ class BlockSparse:
         """The transposed matrices. In a product, `matmul`'s `transpose_a` and `transpose_b` avoid this copy."""
         return self._operators.transpose(self)
 
+    @property
+    def T(self) -> BlockSparse:
+        """The transpose of one matrix. For a batch, use `mT`."""
+        if self.ndim > 2:
+            raise ValueError(
+                f".T reverses every axis, and a BlockSparse of shape {self.shape} is sparse only in its last two: "
+                "use .mT to transpose each matrix"
+            )
+        return self.mT
+
+    def sum(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> Any:
+        """Sums the stored entries along some axes, or all, as `jnp.sum` does.
+
+        The result is dense if the rows or the columns are summed. A sum along batch axes alone is a BlockSparse.
+
+        Example:
+            >>> jbs.from_dense(jnp.array([[1, 0, 2], [0, 0, 4]]), 1).sum(0)
+            Array([1, 0, 6], dtype=int32)
+        """
+        return self._operators.sum(self, axis, keepdims)
+
+    def diagonal(self, offset: int = 0) -> jax.Array:
+        """The dense `[..., length]` diagonal of each matrix, or the one `offset` above it. Absent entries give 0."""
+        return self._operators.diagonal(self, offset)
+
     def astype(self, dtype: DTypeLike) -> BlockSparse:
         """The same matrices in another dtype."""
         return self.map(lambda blocks: blocks.astype(dtype))
@@ -107,6 +134,9 @@ class BlockSparse:
 
     def __neg__(self) -> BlockSparse:
         return self.map(jnp.negative)
+
+    def __abs__(self) -> BlockSparse:
+        return self.map(jnp.abs)
 
     def __add__(self, other: BlockSparse) -> BlockSparse:
         return self._operators.on_union(jnp.add, "+", self, other)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
-from jbs.base import sharding
+from jbs.base import checks, sharding
 from jbs.base.checks import Pair, is_traced
 from jbs.base.sharding import batched
 
@@ -22,6 +23,8 @@ type IndexArray = Any  # an integer or boolean array, of NumPy or of JAX
 _COMPARE_ALL = 2**22
 # Above this many cells, traced masks are packed into words before they are counted.
 _PACK = 2**16
+# How many of a matrix's slots are checked for damage. Checking them all would take longer than a product with a vector.
+_CHECKED_SLOTS = 2**10
 
 
 class BlockIndices(NamedTuple):
@@ -219,44 +222,97 @@ def sort_entries(rows: IndexArray, columns: IndexArray) -> tuple[IndexArray, Ind
 def from_entries(rows: IndexArray, columns: IndexArray, grid: Pair, capacity: int | None) -> BlockIndices:
     """The indices for `[..., n]` block coordinates in any order. Duplicates and those off the grid are ignored."""
     rows, columns = namespace(rows, columns).broadcast_arrays(*_aligned(rows, columns))
+    if rows.ndim == 1 and not is_traced(rows, columns):  # SciPy's counting sort is faster, and takes less memory.
+        if not (on_grid := _is_on_grid(rows, columns, grid)).all():
+            rows, columns = rows[on_grid], columns[on_grid]
+        pattern = scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), grid)
+        return from_csr(pattern.indptr, pattern.indices, grid, capacity)
     order, is_first = sort_entries(rows, columns)
     rows, columns = take(rows, order), take(columns, order)
-    on_grid = (rows >= 0) & (rows < grid[0]) & (columns >= 0) & (columns < grid[1])
-    kept, nnz = select(is_first & on_grid, capacity)
+    kept, nnz = select(is_first & _is_on_grid(rows, columns, grid), capacity)
     rows, columns = take(rows, kept), take(columns, kept)
     return _from_row_major(_starts(rows, grid[0]), rows, columns, grid[1], nnz)
+
+
+def _is_on_grid(rows: IndexArray, columns: IndexArray, grid: Pair) -> IndexArray:
+    return (rows >= 0) & (rows < grid[0]) & (columns >= 0) & (columns < grid[1])
+
+
+def from_csr(row_starts: np.ndarray, columns: np.ndarray, grid: Pair, capacity: int | None) -> BlockIndices:
+    """The indices of one matrix, from concrete CSR arrays whose rows are sorted and hold no duplicates."""
+    nnz = checks.count("the number of stored blocks", len(columns))
+    spare = _fit_capacity(np.asarray(nnz), capacity) - nnz
+    row_starts, columns = (x.astype(np.int32, copy=False) for x in (row_starts, columns))
+    by_column = scipy.sparse.csr_array((np.arange(nnz, dtype=np.int32), columns, row_starts), grid).tocsc()
+
+    def padded(table: np.ndarray, fill: Any = -1) -> np.ndarray:
+        table = table.astype(np.int32, copy=False)
+        return np.concatenate([table, np.full(spare, fill, np.int32)]) if spare else table
+
+    return BlockIndices(
+        row_starts=row_starts,
+        rows=padded(np.repeat(np.arange(grid[0], dtype=np.int32), np.diff(row_starts))),
+        columns=padded(columns),
+        column_starts=by_column.indptr.astype(np.int32, copy=False),
+        column_rows=padded(by_column.indices),
+        column_slots=padded(by_column.data, np.arange(nnz, nnz + spare)),
+        overflowed=np.zeros((), np.int32),
+    )
+
+
+@batched(1)
+def one_in_each_row(columns: IndexArray, width: int) -> BlockIndices:
+    """The indices of matrices whose row `i` stores only the block at `columns[..., i]`, which must be on the grid."""
+    xp, (*batch, height) = namespace(columns), columns.shape
+    row_starts = xp.zeros_like(columns, shape=(*batch, height + 1)) + arange_like(columns, height + 1)
+    return _from_row_major(row_starts, row_starts[..., :-1], columns, width, row_starts[..., -1])
 
 
 @batched(1)
 def transpose(tables: BlockIndices) -> BlockIndices:
     """The indices of the transposed matrices, in which CSR and CSC swap roles."""
-    xp = namespace(tables)
     return BlockIndices(
         row_starts=tables.column_starts,
         rows=take(tables.columns, tables.column_slots),
         columns=tables.column_rows,
         column_starts=tables.row_starts,
         column_rows=tables.columns,
-        column_slots=argsort(xp.asarray(tables.column_slots)),
+        column_slots=_inverse(tables.column_slots),
         overflowed=tables.overflowed,
     )
 
 
+def _inverse(permutation: IndexArray) -> IndexArray:
+    """The inverse of permutations along the last axis."""
+    positions = arange_like(permutation, permutation.shape[-1])
+    if is_traced(permutation):
+        scatter = jnp.vectorize(lambda x: jnp.zeros_like(x).at[x].set(positions.ravel()), signature="(n)->(n)")
+        return scatter(permutation)
+    inverse = np.zeros(permutation.shape, np.int32)
+    np.put_along_axis(inverse, np.clip(np.asarray(permutation), 0, inverse.shape[-1] - 1), positions, -1)
+    return inverse
+
+
 @batched(1, gives=0)
 def are_lost(tables: BlockIndices) -> IndexArray:
-    """1 for each matrix that overflowed, or whose indices are inconsistent, as after arithmetic on the leaves."""
-    xp = namespace(tables)
+    """1 for each matrix that overflowed, or whose indices are inconsistent, as after arithmetic on the leaves.
+
+    Such arithmetic changes every slot, so in a large matrix only a sample is checked, spaced evenly back from the last.
+    """
+    xp, capacity = namespace(tables), tables.rows.shape[-1]
     row_starts, rows, columns, column_starts, column_rows, column_slots, overflowed = map(xp.asarray, tables)
-    if rows.shape[-1] == 0:
+    if capacity == 0:
         return (overflowed != 0).astype(np.int32)
-    slots, nnz = arange_like(rows, rows.shape[-1]), row_starts[..., -1:]
+    step, nnz = -(-capacity // _CHECKED_SLOTS), row_starts[..., -1:]
+    slots = (capacity - 1) % step + step * arange_like(rows, -(-capacity // step))
+    own_rows, column_rows, column_slots = (take(table, slots) for table in (rows, column_rows, column_slots))
 
     def lies_in(starts: IndexArray, segments: IndexArray) -> IndexArray:
         return (segments >= 0) & (take(starts, segments) <= slots) & (slots < take(starts, segments + 1))
 
     by_column = lies_in(column_starts, take(columns, column_slots)) & (take(rows, column_slots) == column_rows)
-    is_consistent = xp.where(slots < nnz, lies_in(row_starts, rows) & by_column, rows == -1)
-    is_consistent &= (nnz <= rows.shape[-1]) & (overflowed[..., None] == 0)
+    is_consistent = xp.where(slots < nnz, lies_in(row_starts, own_rows) & by_column, own_rows == -1)
+    is_consistent &= (nnz <= capacity) & (overflowed[..., None] == 0)
     return (~is_consistent).astype(np.int32).max(-1)  # Any step after the reduction would be one more launch.
 
 
@@ -265,6 +321,10 @@ def find(tables: BlockIndices, rows: IndexArray, columns: IndexArray) -> IndexAr
     """The slot of the block at each of the `[..., n]` coordinates, or -1 if it is not stored."""
     xp = namespace(tables, rows, columns)
     starts, stored, rows, columns = _aligned(tables.row_starts, tables.columns, rows, columns)
+    if xp is np and stored.ndim == 1 and stored.size:  # One search of wide keys takes fewer passes.
+        keys = (np.asarray(tables.rows, np.int64)[: starts[-1]] << 32) + stored[: starts[-1]]
+        slot = np.searchsorted(keys, (rows.astype(np.int64) << 32) + columns).astype(np.int32)
+        return np.where((rows >= 0) & (take(tables.rows, slot) == rows) & (take(stored, slot) == columns), slot, -1)
     slot, end = take(starts, rows), take(starts, rows + 1)
     longest_row = min(stored.shape[-1], tables.column_starts.shape[-1] - 1)
     for bit in reversed(range(longest_row.bit_length())):

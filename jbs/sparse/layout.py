@@ -7,7 +7,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,11 @@ type Block = int | tuple[int, int]
 def grid_of(shape: Pair, block: Pair) -> Pair:
     """The number of block rows and block columns that cover `shape`."""
     return -(-shape[0] // block[0]), -(-shape[1] // block[1])
+
+
+def tile_of(block: Pair) -> Pair:
+    """The smallest tile of the tensor cores that holds whole blocks."""
+    return max(block[0], checks.MIN_TILE), max(block[1], checks.MIN_TILE)
 
 
 def covered_shape(name: str, grid: Shape, block: Pair, shape: Any) -> Pair:
@@ -55,6 +60,13 @@ def checked_capacity(name: str, value: Any, capacity: Any) -> int | None:
 
 def _as_table(value: Any) -> IndexArray:
     return block_csr.namespace(value).asarray(value)
+
+
+class Facts(NamedTuple):
+    """What the backends know of a static layout whose indices reach them as data."""
+
+    longest: Pair  # powers of two that bound the blocks in a block row, and in a block column
+    fills_slots: bool
 
 
 _lost_on_device = jax.jit(block_csr.are_lost)
@@ -88,6 +100,7 @@ class Layout:
     # Whether traced indices come straight from a constructor, and so need no consistency check. Any pytree
     # transformation clears this flag.
     _is_fresh: bool = False
+    _facts: Facts | None = None  # Set only by `sealed`.
 
     _repr_html_: ClassVar[Callable[[Layout], str | None]]  # `jbs/__init__.py` attaches it.
 
@@ -102,7 +115,7 @@ class Layout:
         Args:
             block_mask: `[..., ceil(M / bm), ceil(N / bn)]`, boolean or 0/1. A traced mask cannot be
                 checked, and anything but 0 counts as 1.
-            block: An int or `(bm, bn)`, each a power of two from 16 to 256.
+            block: An int or `(bm, bn)`, each a power of two from 1 to 256.
             shape: `(M, N)`. By default, the grid times the block.
             capacity: The most blocks that one matrix may store. Makes the layout dynamic.
 
@@ -121,7 +134,8 @@ class Layout:
                     f"block_mask must be boolean or 0/1, but holds {wrong[0]}; "
                     "pass a comparison such as block_mask != 0"
                 )
-        return cls._fresh(shape, block, capacity is None, block_csr.from_mask(mask.astype(bool, copy=False), capacity))
+        indices = block_csr.from_mask(mask.astype(bool, copy=False), capacity)
+        return cls.from_tables(shape, block, capacity is None, indices)
 
     @classmethod
     def from_indices(cls, columns: ArrayLike, block: Block, *, shape: Pair, capacity: int | None = None) -> Layout:
@@ -167,10 +181,11 @@ class Layout:
     ) -> Layout:
         """For the library's constructors: a layout from unchecked `[..., n]` int32 block coordinates."""
         indices = block_csr.from_entries(rows, columns, grid_of(shape, block), capacity)
-        return cls._fresh(shape, block, capacity is None, indices)
+        return cls.from_tables(shape, block, capacity is None, indices)
 
     @classmethod
-    def _fresh(cls, shape: Pair, block: Pair, is_static: bool, indices: BlockIndices) -> Layout:
+    def from_tables(cls, shape: Pair, block: Pair, is_static: bool, indices: BlockIndices) -> Layout:
+        """For the library's constructors: a layout from indices that `block_csr` has just built."""
         return dataclasses.replace(cls._assemble(shape, block, is_static, indices), _is_fresh=is_traced(indices))
 
     @classmethod
@@ -201,6 +216,27 @@ class Layout:
     def grid(self) -> Pair:
         """The number of block rows and block columns."""
         return grid_of(self.shape, self.block)
+
+    @property
+    def has_small_blocks(self) -> bool:
+        """For the library: whether the blocks are too small for the tensor cores."""
+        return self.tile != self.block
+
+    @property
+    def tile(self) -> Pair:
+        """For the library: `tile_of` the block."""
+        return tile_of(self.block)
+
+    @property
+    def facts(self) -> Facts | None:
+        """For the library: what is known of the pattern while tracing, which for a dynamic layout is nothing."""
+        return self._static_facts if self.is_static else self._facts
+
+    @functools.cached_property
+    def _static_facts(self) -> Facts:
+        starts = self.tables.row_starts, self.tables.column_starts
+        row, column = (1 << (int(np.diff(x).max(initial=1)) - 1).bit_length() for x in starts)
+        return Facts((row, column), bool(np.all(self.nnz == self.capacity)))
 
     @property
     def batch_shape(self) -> Shape:
@@ -240,11 +276,23 @@ class Layout:
             return _lost_on_device(self.tables)
 
     def sealed(self) -> Layout:
-        """For the library: a layout that still needs no consistency check after it is flattened as a pytree.
+        """For the library: the form in which an operation takes the layout.
 
-        This applies only to a traced layout that comes straight from a constructor. Any other is returned unchanged.
+        A traced layout that comes straight from a constructor still needs no consistency check after it is flattened
+        as a pytree. A static layout of small blocks has indices as large as its values, so they become leaves, which
+        all the operations of a program share. Any other layout is returned unchanged.
         """
-        return _Sealed(self.shape, self.block, False, self.tables, _is_fresh=True) if self._is_fresh else self
+        if self.is_static:
+            return self._on_device if self.has_small_blocks else self
+        if not self._is_fresh:
+            return self
+        return _Sealed(self.shape, self.block, False, self.tables, _is_fresh=True, _facts=self._facts)
+
+    @functools.cached_property
+    def _on_device(self) -> Layout:
+        with checks.keeping_concrete(), jax.transfer_guard_host_to_device("allow"):
+            tables = BlockIndices(*map(jnp.asarray, self.tables))
+        return _Sealed(self.shape, self.block, False, tables, _is_fresh=True, _facts=self.facts)
 
     def require_undamaged(self, name: str) -> None:
         """For the library: refuses a concrete layout whose CSR and CSC indices are inconsistent."""
@@ -276,9 +324,9 @@ class Layout:
         return self._transpose()
 
     def _transpose(self) -> Layout:
-        return self._assemble(
-            self.shape[::-1], self.block[::-1], self.is_static, block_csr.transpose(self.tables), self
-        )
+        indices = block_csr.transpose(self.tables)
+        layout = self._assemble(self.shape[::-1], self.block[::-1], self.is_static, indices, self)
+        return dataclasses.replace(layout, _is_fresh=is_traced(indices))  # A second check would need every index.
 
     def to_mask(self) -> IndexArray:
         """The boolean block mask: a NumPy array if the layout is static, and a JAX array if not."""
@@ -330,7 +378,7 @@ class Layout:
         with checks.keeping_concrete(layout, overflowed):
             layout = layout.broadcast_to(np.broadcast_shapes(layout.batch_shape, overflowed.shape))
             flags = layout.tables.overflowed | jnp.broadcast_to(overflowed, layout.batch_shape).astype(np.int32)
-        return dataclasses.replace(layout, tables=layout.tables._replace(overflowed=flags))
+        return dataclasses.replace(layout, tables=layout.tables._replace(overflowed=flags), _facts=None)
 
     def broadcast_to(self, batch_shape: Shape) -> Layout:
         """For the library: broadcasts a dynamic layout's indices to `batch_shape`. A static layout is unchanged."""
@@ -338,7 +386,17 @@ class Layout:
             return self
         rank = len(self.batch_shape)
         repeated = (jnp.broadcast_to(table, batch_shape + table.shape[rank:]) for table in self.tables)
-        return dataclasses.replace(self, tables=BlockIndices(*repeated))
+        layout = dataclasses.replace(self, tables=BlockIndices(*repeated))
+        vars(layout)["_shared"] = self.shared  # It is not a field, so any change of the layout drops it.
+        return layout
+
+    @property
+    def shared(self) -> Layout:
+        """For the library: the layout of small blocks that this one was just broadcast from, or else this one.
+
+        Blocks with batch axes of their own can use it in this one's place, which saves a copy of its large indices.
+        """
+        return vars(self).get("_shared", self) if self.has_small_blocks else self
 
     def reshape_batch(self, batch_shape: Shape) -> Layout:
         """For the library: the same matrices in the same order, on other batch axes."""
@@ -350,10 +408,13 @@ class Layout:
         if (self.shape, self.block) != (other.shape, other.block):
             raise ValueError(f"layouts joined by {symbol} need one shape and block, got {self} and {other}")
 
-    def _derive(self, other: Layout, shape: Pair, block: Pair, build: patterns.Builder, bound: int) -> Layout:
+    def _derive(self, other: Layout, shape: Pair, block: Pair, build: patterns.Builder, bound: int | None) -> Layout:
+        """What `build` makes of two layouts. A dynamic result has room for `bound` blocks or, for None, just enough."""
         checks.broadcast_batches(left=self.batch_shape, right=other.batch_shape)
         is_static, grid = self.is_static and other.is_static, grid_of(shape, block)
-        capacity = None if is_static else checks.count("the result's capacity", min(bound, math.prod(grid)))
+        capacity = None
+        if not is_static and bound is not None:
+            capacity = checks.count("the result's capacity", min(bound, math.prod(grid)))
         return self._assemble(shape, block, is_static, build(self.tables, other.tables, grid, capacity), self, other)
 
     def __or__(self, other: Layout) -> Layout:
@@ -376,20 +437,37 @@ class Layout:
         return self._derive(other, self.shape, self.block, patterns.intersection, bound)
 
     def __matmul__(self, other: Layout) -> Layout:
-        """The blocks that a matrix product can fill. If the result is dynamic, the capacities multiply."""
+        """The blocks that a matrix product can fill.
+
+        If the result is dynamic, the capacities multiply. For concrete layouts of small blocks that would be far too
+        many slots, so their product has as many as it fills.
+        """
         if not isinstance(other, Layout):
             return NotImplemented
         if (self.shape[1], self.block[1]) != (other.shape[0], other.block[0]):
             raise ValueError(f"layouts joined by @ need the same inner size and block, got {self} and {other}")
         shape, block = (self.shape[0], other.shape[1]), (self.block[0], other.block[1])
-        return self._derive(other, shape, block, patterns.product, self.capacity * other.capacity)
+        if (self.has_small_blocks or other.has_small_blocks) and not is_traced(self, other):
+            return self._derive(other, shape, block, patterns.product, None)
+        bound = self.capacity * other.capacity
+        if (
+            not (self.is_static and other.is_static)
+            and min(bound, math.prod(grid_of(shape, block))) > checks.MAX_EXTENT
+        ):
+            raise ValueError(
+                f"the product of {self} and {other} would need room for every block that it might fill, which is over "
+                f"{checks.MAX_EXTENT:,}. Multiply static layouts instead, and pass the result to matmul as out_layout"
+            )
+        return self._derive(other, shape, block, patterns.product, bound)
 
     @functools.cached_property
     def digest(self) -> str:
         """For the library: the hash that identifies a static layout. Checkpoints record it, so it must never change."""
         sizes = np.array([*self.shape, *self.block, len(self.batch_shape), *self.batch_shape], "<i8")
-        coordinates = (table.astype("<i4", copy=False).tobytes() for table in self.coordinates)
-        return hashlib.sha256(b"".join([sizes.tobytes(), *coordinates])).hexdigest()[:32]
+        digest = hashlib.sha256(sizes.tobytes())
+        for table in self.coordinates:
+            digest.update(table.astype("<i4", copy=False).ravel().data)
+        return digest.hexdigest()[:32]
 
     @functools.cached_property
     def _fingerprint(self) -> tuple[Any, ...]:
@@ -422,13 +500,13 @@ class Layout:
         key = jax.tree_util.GetAttrKey("tables")  # Shared by both kinds, so a partial restore sees a mismatch.
         if self.is_static:
             return [(key, self._fingerprint if self._child is ... else self._child)], self
-        return [(key, self.tables)], (self.shape, self.block)
+        return [(key, self.tables)], (self.shape, self.block, self._facts)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Layout:
         (child,) = children
         if not isinstance(static, Layout):
-            return cls(static[0], static[1], False, child, _is_fresh=cls is _Sealed)
+            return cls(static[0], static[1], False, child, _is_fresh=cls is _Sealed, _facts=static[2])
         match child:
             case (((), *_), *_) if static._child is ...:  # still the fingerprint
                 return static

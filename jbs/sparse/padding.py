@@ -21,7 +21,7 @@ def with_rank(array: Any, rank: int) -> jax.Array:
 def has_padding(layout: Layout) -> bool:
     """Whether some entry of the blocks may lie outside the matrix."""
     has_partial_blocks = any(size % block for size, block in zip(layout.shape, layout.block, strict=True))
-    return has_partial_blocks or not layout.is_static or bool(np.any(layout.nnz != layout.capacity))
+    return has_partial_blocks or layout.facts is None or not layout.facts.fills_slots
 
 
 def positions(layout: Layout, rank: int) -> tuple[jax.Array, jax.Array]:
@@ -71,7 +71,7 @@ def overflow(batch: Shape, *layouts: Layout | None) -> jax.Array | None:
 
 def overflow_flags(*layouts: Layout | None) -> list[jax.Array]:
     """The int32 flags, over their own batch axes, of the layouts that can overflow."""
-    return [x.lost for x in layouts if x is not None and not x.is_static]
+    return [x.lost for x in layouts if x is not None and x.facts is None]
 
 
 def any_flag(batch: Shape, flags: list[jax.Array]) -> jax.Array | None:

@@ -111,7 +111,7 @@ def _unpack_bitset(words: jax.Array, count: int) -> jax.Array:
 def _targets(blocks: jax.Array, layout: Layout, size: int, step: int) -> jax.Array:
     """`[..., capacity, n]`: the bins of size `step` that each block points into. They may repeat, and -1 is none."""
     count, bins = -(-size // step), _bins(blocks, layout, size, step)
-    if not 0 < count <= _BITS:
+    if not 0 < count <= min(_BITS, bins.shape[-1]):
         return jnp.where((bins >= 0) & (bins < count), bins, -1)
     return jnp.where(_unpack_bitset(_bitset([bins], count), count), block_csr.arange_like(bins, count), -1)
 
@@ -158,7 +158,8 @@ def _within_matrix(blocks: jax.Array, source: Layout, axis: int, shape: Shape, c
     """`from_targets` for an index that selects rows or columns."""
     matrix, block = checks.matrix_shape(shape[-2:]), source.block
     longest, segments = _max_blocks_along(source, axis), source.grid[-3 - axis]
-    if 0 < matrix[axis] <= _BITS * block[axis] and 0 < longest * segments <= 16 * source.capacity:
+    has_few_bins = 0 < matrix[axis] <= _BITS * block[axis] and not source.has_small_blocks
+    if has_few_bins and 0 < longest * segments <= 16 * source.capacity:
         mask = _mask_from_bitsets(blocks, source, axis, matrix[axis], longest)
         return Layout.from_mask(mask, block, shape=matrix, capacity=capacity)
     coordinates = [jnp.asarray(block_indices)[..., None] for block_indices in source.coordinates]

@@ -26,7 +26,9 @@ def test_embedding_bags(compile_all, dtype, widths):
         return result, opt.update(tables, opt.init(tables), request, cotangent)[0]
 
     names = compile_all(train, tables, jax.ShapeDtypeStruct((2048,), jnp.float32))
-    assert names == {"lookup_kernel", "weight_gradient_kernel", "partial_sums_kernel", "row_sums_kernel"}
+    assert names == {
+        f"{name}_kernel" for name in ("lookup", "lookup_pieces", "weight_gradient", "partial_sums", "row_sums")
+    }
 
 
 @pytest.mark.quick(is_plain=True, device=HOPPER)

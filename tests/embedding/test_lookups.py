@@ -62,6 +62,39 @@ def test_bags_that_are_summed_lowest_row_first(rng, monkeypatch, mode, weighted,
     check_case(case, rng, mode, weighted=weighted)
 
 
+@pytest.fixture
+def short_pieces(monkeypatch):
+    if jbs.current_backend() != "xla":
+        monkeypatch.setattr("jbs.ops.embedding.config.piece_size", lambda *_: 8)
+
+
+@pytest.mark.slow
+@pytest.mark.interpret(mode="mean")
+@pytest.mark.parametrize(
+    ("mode", "dtype", "widths"), [("mean", "float32", (3, 0, 130)), ("sum", "bfloat16", (600, 8))], ids=str
+)
+def test_bags_that_are_cut_into_pieces(rng, short_pieces, mode, dtype, widths):
+    case = Case.random(rng, [(6, width) for width in widths], sizes=2, longest=30)
+    assert np.diff(case.offsets).max() > 16
+    check_case(case, rng, mode, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.large
+@pytest.mark.parametrize("form", ["plain", "sorted", "MX4"])
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_a_few_very_long_bags_among_many(rng, form, mode):
+    height, lengths = 2**17 if form == "sorted" else 1000, rng.integers(40, size=(2, 3000))
+    lengths[0, [0, 7, 8, -1]], lengths[1, 5] = (129, 70_000, 257, 128), 3000
+    offsets = np.cumulative_sum(lengths, axis=1, include_initial=True)
+    table, indices = rng.integers(-2, 3, (height, 96)).astype("f4"), rng.integers(-1, height, offsets.max())
+    given = mx4.quantize(table) if form == "MX4" else table
+    result = jax.vmap(lambda offsets: jbs.embedding_bag(given, indices, offsets, mode=mode))(offsets)
+    terms = np.concatenate([table[indices], np.ones((len(indices), 1))], 1) * (indices >= 0)[:, None]
+    sums = np.diff(np.cumulative_sum(terms, axis=0, include_initial=True)[offsets], axis=1)
+    np.testing.assert_allclose(result, sums[..., :-1] / (np.maximum(sums[..., -1:], 1) if mode == "mean" else 1), 1e-6)
+
+
 @pytest.mark.large
 def test_many_bags_from_a_tall_table(rng):
     table, indices = rng.integers(-8, 8, (2**17, 68)).astype("f4"), rng.integers(-1, 2**17 + 1, (1000, 40))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jbs
 from jbs.core.operand import Operand
 from jbs.ops.matmul import xla_slabs
-from jbs.ops.matmul.xla_work_list import work_lists
+from jbs.ops.matmul.xla_work_list import for_each_chunk
 from tests.matmul.checks import check_product
 from tests.support.reference import Input, Pattern, assert_close, check
 
@@ -279,6 +279,6 @@ def test_xla_lists_no_more_pairs_than_meet(dynamic):
     @jax.jit
     def items(row):
         sparse = {"mk": Operand(None, row), "mn": Operand(None, row), "kn": Operand(None, band)}
-        return sum(count for count, _ in work_lists(sparse, rank=0))
+        return for_each_chunk(sparse, rank=0, chunk=1, step=lambda _, count: count + 1, state=jnp.int32(0))
 
     assert items(row) == band.nnz

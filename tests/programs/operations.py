@@ -417,6 +417,29 @@ PAGED = "allocate attention_nan_retry hopper_paged_attention"
 GROUPED, FAST_GROUPED = "ragged_dot ragged_dot_dw", "allocate hopper_ragged_dot hopper_ragged_dot_dw"
 SUMS = "partial_sums row_sums"
 
+
+def graph(dynamic):
+    """Single entries, with a few rows and columns that are long enough to be cut into pieces."""
+    return Matrix(
+        (2048, 2048),
+        1,
+        np.where(np.arange(2048) % 500 == 3, 0.7, 0.002) + (np.arange(2048) % 700 == 5)[:, None],
+        dynamic,
+    )
+
+
+GRAPH, DYNAMIC_GRAPH, CSR = graph(False), graph(True), "csr_reduce csr_sddmm"
+
+
+def graph_layer(bias, h):
+    scores = jbs.broadcast_add(h[..., 0], h[..., 1], GRAPH.layout).map(jnp.tanh) + GRAPH.sparse(bias)
+    return jbs.softmax(scores) @ h
+
+
+def dense_graph_layer(bias, h):
+    return dense_softmax(jnp.tanh(h[..., :, None, 0] + h[..., None, :, 1]) + GRAPH.dense(bias), GRAPH.stored) @ h
+
+
 CASES = {
     "causal attention": attention(
         (2, 1024, 18, 128), (2, 1024, 18, 128), TWO_PASSES, lambda: causal(1024), masks.causal
@@ -605,6 +628,34 @@ CASES = {
         [normal(*X.shape), normal(*Y.shape)],
         "",
     ),
+    "graph layer": Case(graph_layer, dense_graph_layer, [normal(*GRAPH.shape), normal(2, 2048, 32)], CSR, looseness=4),
+    "graph attention": Case(
+        lambda *qkv: jax.lax.collapse(jbs.attention(*qkv, GRAPH.layout), -2),
+        lambda *qkv: jax.lax.collapse(dense_attention(*qkv, GRAPH.stored)[0], -2),
+        [normal(2048, 2, 32)] * 3,
+        CSR,
+        looseness=4,
+    ),
+    "graph @ vector": Case(
+        lambda a, u: DYNAMIC_GRAPH.sparse(a) @ u,
+        lambda a, u: DYNAMIC_GRAPH.dense(a) @ u,
+        [normal(*DYNAMIC_GRAPH.shape), normal(2048)],
+        CSR,
+    ),
+    "graph @ graph": Case(
+        lambda a, b: jbs.matmul(GRAPH.sparse(a), DYNAMIC_GRAPH.sparse(b), out_layout=GRAPH.layout).blocks.ravel(),
+        lambda a, b: GRAPH.blocks(GRAPH.dense(a) @ DYNAMIC_GRAPH.dense(b)).ravel(),
+        [normal(*GRAPH.shape), normal(*DYNAMIC_GRAPH.shape)],
+        "csr_reduce",
+    ),
+    "from_coordinates": Case(
+        lambda values, rows, columns: jbs.to_dense(
+            jbs.from_coordinates(values, rows, columns, shape=(64, 64), capacity=4096)
+        ),
+        lambda values, rows, columns: jnp.zeros((64, 64)).at[rows, columns].add(values),
+        [normal(20_000), integers(64, 20_000), integers(64, 20_000)],
+        "csr_reduce",
+    ),
     "gather": Case(
         lambda b, index: jbs.gather(Y.sparse(b), X.sparse(index), -1).blocks,
         lambda b, index: X.blocks(jnp.take_along_axis(Y.dense(b), X.dense(index), -1)),
@@ -624,7 +675,7 @@ CASES = {
         lambda table, weights, indices: jbs.embedding_bag(table, indices, OFFSETS, weights=weights),
         lambda table, weights, indices: pooled(table, indices, weights),
         [normal(ROWS, WIDTH), normal(BAGS * BAG), bag_indices],
-        f"lookup weight_gradient {SUMS}",
+        f"lookup lookup_pieces weight_gradient {SUMS}",
     ),
     "sparse_grad": Case(lambda *x: sparse_grad(*x).values, used_rows, [*STEP, bag_indices], SUMS, has_gradient=False),
     "Adagrad's update": Case(
@@ -652,7 +703,7 @@ CASES = {
         lambda x, indices: jbs.embedding_bag(mx4.quantize(x, rounding="floor"), indices, OFFSETS),
         lambda x, indices: pooled(through_mx4(x), indices),
         [normal(ROWS, WIDTH), bag_indices],
-        "quantize lookup",
+        "quantize lookup lookup_pieces",
         has_gradient=False,
     ),
 }

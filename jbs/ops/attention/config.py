@@ -1,7 +1,7 @@
 """Chooses the tile sizes, split-KV, GQA packing and L2 swizzle of attention's portable kernels.
 
 The tile sizes for 16-bit and TF32 inputs without score modifiers were measured on Hopper, and the rest follow from
-hardware limits. A tile never spans two blocks of a layout, so that an absent block is never read.
+hardware limits. A tile spans two blocks of a layout only if they are small, so an absent block is not read.
 """
 
 import dataclasses
@@ -87,7 +87,7 @@ def padded_dims(problem: Problem, for_hopper: bool = False) -> Pair:
 def _tile_limits(problem: Problem, kv_major: bool) -> list[int]:
     """The largest useful `block_m` and `block_n`, given the sequence lengths and the layouts' blocks."""
     limits = [
-        min([power_of_2(length, 16, 256), *(layout.block[axis] for layout in problem.layouts)])
+        min([power_of_2(length, 16, 256), *(layout.tile[axis] for layout in problem.layouts)])
         for axis, length in enumerate(problem.shape)
     ]
     return limits[::-1] if kv_major else limits

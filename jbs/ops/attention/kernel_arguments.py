@@ -256,7 +256,7 @@ class Pass:
     def _term(self, term: Term, searches_layouts: bool) -> tuple[specs.TermInputs, specs.Term]:
         stacked = plan_kernels.stacked_bounds(term) if any(x is not None for x in term.bounds) else None
         flags = [None if x is None else x.astype(jnp.int32) for x in (term.row_flags, term.column_flags)]
-        layouts = [Operand(None, _with_a_slot(layout)) for layout in term.layouts if searches_layouts]
+        layouts = [Operand(None, _with_a_slot(x)) for x in term.layouts if searches_layouts or x.has_small_blocks]
         ids, shape = term.ids, self.problem.shape
         functions, excluded = (
             [*map(self._function, term.functions(shape))],

@@ -29,10 +29,10 @@ _SCORES_PER_STEP = 2**18
 def _tile(problem: Problem, batch: Shape) -> Pair:
     """The tile size. It shrinks as the batch grows, since a step holds a tile of every matrix.
 
-    No tile spans two blocks of a layout.
+    No tile spans two blocks of a layout, unless they are small.
     """
     side = next((side for side in (128, 64) if math.prod(batch) * side**2 <= 8 * _SCORES_PER_STEP), 32)
-    blocks = [layout.block for layout in problem.layouts]
+    blocks = [layout.tile for layout in problem.layouts]
     return min([side, *(bm for bm, _ in blocks)]), min([side, *(bn for _, bn in blocks)])
 
 

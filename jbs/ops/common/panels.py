@@ -6,6 +6,7 @@ its batch axes broadcast against those of the array.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +15,9 @@ import jax.numpy as jnp
 from jbs.base.checks import Pair, Shape
 from jbs.sparse.block_csr import IndexArray
 from jbs.sparse.padding import with_rank
+
+# Sums `[n, width]` values by their segments into that many rows, in a fixed order. It drops negative segments.
+type SegmentSum = Callable[[jax.Array, jax.Array, int], jax.Array]
 
 # A panel with at least this many elements is worth a loop iteration of its own.
 _LARGE_PANEL = 2**14
@@ -51,13 +55,13 @@ def unstack(stacked: jax.Array) -> jax.Array:
     return jax.lax.collapse(stacked.swapaxes(-3, -2), -2)
 
 
-def accumulator(shape: Shape, *inputs: jax.Array) -> jax.Array:
-    """float32 zeros in which to accumulate a result that is computed from `inputs`.
+def accumulator(shape: Shape, *inputs: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
+    """Zeros in which to accumulate a result that is computed from `inputs`.
 
     The barrier ties the zeros to the inputs. XLA would otherwise share one array of zeros between several accumulators,
     keep it alive, and copy it for each.
     """
-    return jnp.full(shape, jax.lax.optimization_barrier((jnp.float32(0), inputs))[0])
+    return jnp.full(shape, jax.lax.optimization_barrier((jnp.zeros((), dtype), inputs))[0])
 
 
 def gather(array: jax.Array, index: jax.Array, panel: Shape) -> jax.Array:
@@ -100,6 +104,21 @@ def scatter(array: jax.Array, index: jax.Array, panels: jax.Array, combine: Any 
     return _over_batches(unbatched, array.ndim - rank, 2, 3, result=array.ndim - rank)(array, index, panels)
 
 
+def add(array: jax.Array, index: jax.Array, panels: jax.Array, segment_sum: SegmentSum | None) -> jax.Array:
+    """`scatter`, through `segment_sum` if there is one. The panels must then tile the array."""
+    if segment_sum is None:
+        return scatter(array, index, panels)
+    rank, (height, width) = index.ndim - 2, panels.shape[-2:]
+    is_dense, batch = array.ndim == rank + 2, array.shape[:rank]
+    grid = (array.shape[-2] // height, array.shape[-1] // width) if is_dense else (array.shape[-3],)
+    cells = index[..., 0] // height * grid[1] + index[..., 1] // width if is_dense else index[..., 0]
+    firsts = jnp.arange(math.prod(batch), dtype=jnp.int32).reshape((*batch, 1)) * math.prod(grid)
+    segments = jnp.broadcast_to(jnp.where(index.min(-1) >= 0, firsts + cells, -1), panels.shape[:-2])
+    sums = segment_sum(panels.reshape(segments.size, -1), segments.ravel(), math.prod(batch + grid))
+    sums = sums.reshape((*batch, *grid, height, width))
+    return array + (sums.swapaxes(-3, -2) if is_dense else sums).reshape(array.shape)
+
+
 def _add_sequentially(array: jax.Array, corners: jax.Array, panels: jax.Array) -> jax.Array:
     """`scatter` as a loop over the panels, for `[n, k]` starts that all matrices share.
 
@@ -108,11 +127,11 @@ def _add_sequentially(array: jax.Array, corners: jax.Array, panels: jax.Array) -
     rank, zero = panels.ndim - 3, jnp.int32(0)
     shape = panels.shape[:rank] + (1,) * (array.ndim - rank - 2) + panels.shape[-2:]
 
-    def add(item: jax.Array, array: jax.Array) -> jax.Array:
+    def add_one(item: jax.Array, array: jax.Array) -> jax.Array:
         starts = [zero] * rank + list(corners[item]) + [zero] * (array.ndim - rank - corners.shape[1])
         old = jax.lax.dynamic_slice(array, starts, shape, allow_negative_indices=False)
         panel = jax.lax.dynamic_index_in_dim(panels, item, rank).reshape(shape)
         new = jnp.where(corners[item].min() >= 0, old + panel, old)
         return jax.lax.dynamic_update_slice(array, new, starts, allow_negative_indices=False)
 
-    return jax.lax.fori_loop(0, len(corners), add, array)
+    return jax.lax.fori_loop(0, len(corners), add_one, array)

@@ -5,13 +5,13 @@ from typing import Protocol
 import jax
 
 from jbs.core.backends import Backend
-from jbs.core.operand import Operand
+from jbs.core.operand import Operand, has_small_blocks
 from jbs.launch import toolchain
 from jbs.ops.convert import xla
 
 
 class Implementation(Protocol):
-    """The functions of `xla.py` and `portable.py`."""
+    """The functions of `xla.py`, `portable.py` and `portable_csr.py`."""
 
     def to_sparse(self, source: Operand, out: Operand) -> jax.Array:
         """The blocks of a dense matrix that the layout of `out` stores."""
@@ -23,10 +23,10 @@ class Implementation(Protocol):
         """The blocks of `x.T`, in the order of the layout of `out`."""
 
 
-def implementation(backend: Backend) -> Implementation:
+def implementation(backend: Backend, *operands: Operand) -> Implementation:
     if backend == "xla":
         return xla
     toolchain.load()
-    from jbs.ops.convert import portable
+    from jbs.ops.convert import portable, portable_csr
 
-    return portable
+    return portable_csr if has_small_blocks(*operands) else portable

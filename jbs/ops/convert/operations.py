@@ -27,7 +27,7 @@ class ToSparse(LinearOperation):
         source, out = operands[0], Operand(self.result(*operands), operands[1].layout)
         if source.data.size == 0:
             return padding.clean(jnp.zeros(out.data.shape, out.data.dtype), out.pattern)
-        return implementation(backend).to_sparse(source, out)
+        return implementation(backend, out).to_sparse(source, out)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         return operands[1].layout
@@ -54,7 +54,7 @@ class ToDense(LinearOperation):
             return padding.poison(
                 jnp.broadcast_to(fill.data, out.data.shape), padding.overflow(out.data_batch, x.layout)
             )
-        return implementation(backend).to_dense(x, fill, out)
+        return implementation(backend, x).to_dense(x, fill, out)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         return operands[0].layout
@@ -76,7 +76,8 @@ class Transpose(ToSparse):
     """Transposes a sparse operand. The second operand holds the layout of the result."""
 
     def forward(self, backend: Backend, *operands: Operand) -> jax.Array:
-        return implementation(backend).transpose(operands[0], Operand(self.result(*operands), operands[1].layout))
+        x, out = operands[0], Operand(self.result(*operands), operands[1].layout)
+        return implementation(backend, x).transpose(x, out)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         return operands[0].layout, operands[1].layout

@@ -19,14 +19,14 @@ def to_sparse(source: Operand, out: Operand) -> jax.Array:
     return padding.clean(blocks, out.pattern)
 
 
-def to_dense(x: Operand, fill: Operand, out: Operand) -> jax.Array:
+def to_dense(x: Operand, fill: Operand, out: Operand, segment_sum: panels.SegmentSum | None = None) -> jax.Array:
     batch, dtype = joint_batch(x, fill), out.data.dtype
     blocks, shape = jnp.broadcast_to(x.data, batch + x.data.shape[-3:]), panels.padded_shape(out.data.shape, x.block)
     if batch == out.data_batch:
         dense = panels.scatter(jnp.broadcast_to(fill.data, shape), _corners(x), blocks, jax.lax.scatter)
     else:  # Only a gradient sums over batch axes, and its fill value is 0.
-        acc_dtype = sum_dtype(dtype)
-        dense = panels.scatter(jnp.zeros(shape, acc_dtype), _corners(x), blocks.astype(acc_dtype)).astype(dtype)
+        zeros = jnp.zeros(shape, sum_dtype(dtype))
+        dense = panels.add(zeros, _corners(x), blocks.astype(zeros.dtype), segment_sum).astype(dtype)
     return padding.poison(dense[..., : x.shape[0], : x.shape[1]], padding.overflow(out.data_batch, x.layout))
 
 

@@ -1,5 +1,6 @@
 """Launches the Triton kernels for pooled lookups, and for the segment sums of their backward pass."""
 
+import functools
 import itertools
 import math
 from typing import Any
@@ -16,10 +17,11 @@ from jbs.launch.kernel import launch
 from jbs.ops.embedding import config as configs
 from jbs.ops.embedding import xla
 from jbs.ops.embedding.config import EmbeddingConfig
-from jbs.ops.embedding.problem import Arrays, Bags, Plan
+from jbs.ops.embedding.problem import Arrays, BagMembership, Bags, Plan
 from jbs.ops.embedding.sorted_entries import SortedEntries
 from jbs.ops.quantize.config import GROUP_SIZES
-from jbs_kernels.embedding.lookup import lookup_kernel, weight_gradient_kernel
+from jbs.sparse import block_csr
+from jbs_kernels.embedding.lookup import lookup_kernel, lookup_pieces_kernel, weight_gradient_kernel
 from jbs_kernels.embedding.specs import LookupSpec, Metadata, SegmentSumSpec
 from jbs_kernels.embedding.update import partial_sums_kernel, row_sums_kernel
 
@@ -30,18 +32,27 @@ def pooled_lookup(plan: Plan, tables: Arrays, bags: Bags, dtype: Any) -> jax.Arr
         return xla.pooled_lookup(plan, tables, bags, dtype)
     shapes = plan.catalog.heights, plan.catalog.widths
     sorts_indices = configs.sorts_indices(*shapes, tables[0].dtype, bags.indices.shape[-1], _bag_length(bags))
-    if group_size:
-        config = configs.for_mx4_lookup(_bag_length(bags), group_size)
-    elif sorts_indices:
+    batch, dtype_in = bags.batch(tables[0].shape[:-2]), tables[0].dtype
+
+    def plain_config(length: float) -> EmbeddingConfig:
+        return configs.for_mx4_lookup(length, group_size) if group_size else configs.for_lookup(length, dtype_in)
+
+    partials, config = (), plain_config(_piece_size(bags))
+    arguments, spec = _describe(plan, tables, bags, batch, config)
+    if spec.pieces:
+        count = spec.batch_count * spec.pieces
+        shapes = jax.ShapeDtypeStruct((count, spec.pitch), jnp.float32), jax.ShapeDtypeStruct((count,), jnp.int32)
+        owners, programs = _owners(bags, batch, spec), configs.piece_programs(count, device.target())
+        partials = launch(
+            lookup_pieces_kernel, *arguments, owners, out=shapes, programs=programs, config=config, SPEC=spec
+        )
+
+    config = plain_config(_bag_length(bags))
+    if sorts_indices and not group_size:
         config = configs.for_sorted_lookup(bags.weights is None and not plan.is_mean)
-    else:
-        config = configs.for_lookup(_bag_length(bags), tables[0].dtype)
-    batch = bags.batch(tables[0].shape[:-2])
     arguments, spec = _describe(plan, tables, bags, batch, config, sorts_indices=sorts_indices)
-    out = jax.ShapeDtypeStruct((*batch, plan.units, plan.unit), dtype)
-    return launch(
-        lookup_kernel, *arguments, out=out, programs=math.prod(batch) * spec.work_items, config=config, SPEC=spec
-    )
+    out, programs = jax.ShapeDtypeStruct((*batch, plan.units, plan.unit), dtype), spec.batch_count * spec.work_items
+    return launch(lookup_kernel, *arguments, tuple(partials), out=out, programs=programs, config=config, SPEC=spec)
 
 
 def weight_gradient(plan: Plan, tables: Arrays, bags: Bags, cotangent: jax.Array) -> jax.Array:
@@ -50,8 +61,21 @@ def weight_gradient(plan: Plan, tables: Arrays, bags: Bags, cotangent: jax.Array
     config = configs.for_weight_gradient(_bag_length(bags), tables[0].dtype)
     batch = bags.batch(tables[0].shape[:-2], cotangent.shape[:-2])
     arguments, spec = _describe(plan, tables, bags, batch, config, cotangent)
-    out, programs = jnp.zeros((*batch, spec.indices), jnp.float32), math.prod(batch) * spec.work_items
-    return launch(weight_gradient_kernel, *arguments, cotangent, out=out, programs=programs, config=config, SPEC=spec)
+    run = functools.partial(launch, weight_gradient_kernel, *arguments, cotangent, config=config, SPEC=spec)
+    out = run(None, out=jnp.zeros((*batch, spec.indices), jnp.float32), programs=spec.batch_count * spec.work_items)
+    if spec.pieces:
+        programs = configs.piece_programs(spec.batch_count * spec.pieces, device.target())
+        out = run(_owners(bags, batch, spec), out=out, programs=programs)
+    divisor = BagMembership.of(plan, bags).divisor if plan.is_mean else None
+    return out if divisor is None else out / divisor
+
+
+def _owners(bags: Bags, batch: Shape, spec: LookupSpec) -> jax.Array:
+    """`[*batch, pieces]`: the long bag in which each piece begins, or -1 if there is none."""
+    offsets = bags.offsets
+    owners = block_csr.count_below(offsets, block_csr.arange_like(offsets, spec.pieces) * spec.piece + 1) - 1
+    start, end = (block_csr.take(offsets, owners + side) for side in (0, 1))
+    return jnp.broadcast_to(jnp.where(end - start > spec.piece, owners, -1), (*batch, spec.pieces))
 
 
 def table_slots(heights: Shape) -> list[int]:
@@ -61,6 +85,10 @@ def table_slots(heights: Shape) -> list[int]:
 
 def _bag_length(bags: Bags) -> float:
     return bags.indices.shape[-1] / (bags.offsets.shape[-1] - 1)
+
+
+def _piece_size(bags: Bags) -> int:
+    return configs.piece_size(bags.indices.shape[-1], _bag_length(bags))
 
 
 def _progression(values: Shape) -> Shape:
@@ -95,6 +123,9 @@ def _describe(
         column_tiles = -(-width // tile_shapes[shape_index].block_d) if cotangent is None else 1
         work_items += -(-meta[-1].bags // tile_shapes[shape_index].block_m) * column_tiles
     nonempty = tuple(table for table in tables if table.size)
+    pieces = -(-bags.indices.shape[-1] // _piece_size(bags))
+    checks.count("the number of pieces of bags in the whole batch", pieces * math.prod(batch))
+    longest = _bag_length(bags) if plan.has_equal_bags else bags.indices.shape[-1]
     spec = LookupSpec(
         tile_shapes=tile_shapes,
         features=len(features),
@@ -102,6 +133,10 @@ def _describe(
         work_items=checks.count("the number of tiles in the result", work_items),
         indices=bags.indices.shape[-1],
         bags=bags.offsets.shape[-1] - 1,
+        pieces=pieces if longest > _piece_size(bags) else 0,
+        piece=_piece_size(bags),
+        pitch=catalog.width + -catalog.width % 8,
+        batch_count=math.prod(batch),
         unit=plan.unit,
         units=plan.units,
         is_mean=plan.is_mean,

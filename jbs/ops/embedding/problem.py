@@ -69,6 +69,7 @@ class Plan:
     batch_sizes: Shape
     is_concatenated: bool  # whether the features' results are side by side in one matrix, not one after another
     is_mean: bool
+    has_equal_bags: bool = False  # whether all the bags are known to have one length
 
     @functools.cached_property
     def widths(self) -> Shape:

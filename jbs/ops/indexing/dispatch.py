@@ -5,13 +5,13 @@ from typing import Protocol
 import jax
 
 from jbs.core.backends import Backend
-from jbs.core.operand import Operand
+from jbs.core.operand import Operand, has_small_blocks
 from jbs.launch import toolchain
 from jbs.ops.indexing import xla
 
 
 class Implementation(Protocol):
-    """The functions of `xla.py` and `portable.py`."""
+    """The functions of `xla.py`, `portable.py` and `portable_csr.py`."""
 
     def gather(
         self, x: Operand, fill: Operand, out: Operand, *, index: Operand, axis: int, flags: jax.Array | None
@@ -24,10 +24,10 @@ class Implementation(Protocol):
         """The entries of `x`, added or written where `index` points. Overflow `flags` make a matrix NaN."""
 
 
-def implementation(backend: Backend) -> Implementation:
+def implementation(backend: Backend, *operands: Operand) -> Implementation:
     if backend == "xla":
         return xla
     toolchain.load()
-    from jbs.ops.indexing import portable
+    from jbs.ops.indexing import portable, portable_csr
 
-    return portable
+    return portable_csr if has_small_blocks(*operands) else portable

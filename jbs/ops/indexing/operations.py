@@ -66,7 +66,7 @@ class Gather(LinearOperation):
             size = (*joint_batch(x), *x.shape)[self.axis]
             blocks = jnp.where(wrapped(index.data, size) < 0, fill, zero) if self.fills else zero
             return padding.poison(padding.clean(jnp.broadcast_to(blocks, out.data.shape), out.pattern), flags)
-        return implementation(backend).gather(
+        return implementation(backend, x, out).gather(
             x, Operand(fill.reshape(1, 1)), out, index=index, axis=self.axis, flags=flags
         )
 
@@ -111,7 +111,8 @@ class Scatter(LinearOperation):
         flags = _overflow(out.data_batch, self.axis, x, out)
         if 0 in (x.data.size, index.data.size, *x.shape, *out.shape):
             return padding.poison(jnp.zeros(out.data.shape, out.data.dtype), flags)
-        return implementation(backend).scatter(x, out, index=index, axis=self.axis, adds=self.adds, flags=flags)
+        scatter = implementation(backend, x, out).scatter
+        return scatter(x, out, index=index, axis=self.axis, adds=self.adds, flags=flags)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         return operands[1:]

@@ -1,5 +1,6 @@
 """Gathers and scatters in plain JAX. `axis` counts from the end of the dense shape."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from jbs.core.operand import Operand, joint_batch, sum_dtype, without_axis
 from jbs.ops.common import entry_lookup
+from jbs.ops.common.panels import SegmentSum
 from jbs.sparse import padding
 from jbs.sparse.targets import wrapped
 
@@ -46,7 +48,17 @@ def gather(x: Operand, fill: Operand, out: Operand, *, index: Operand, axis: int
     )
 
 
-def scatter(x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None) -> jax.Array:
+def scatter(
+    x: Operand,
+    out: Operand,
+    *,
+    index: Operand,
+    axis: int,
+    adds: bool,
+    flags: jax.Array | None,
+    segment_sum: SegmentSum | None = None,
+) -> jax.Array:
+    """Given a `segment_sum`, it adds with that and not with XLA's scatter, whose order on a GPU is not fixed."""
     joint = np.broadcast_shapes(joint_batch(x, index), without_axis(out.data_batch, axis))
     shape, matrices = joint + x.data.shape[-3:], entry_lookup.all_matrices(joint, 3)
     coords, _, is_written = _resolve_index(out, index.data, x, matrices, axis)
@@ -60,7 +72,13 @@ def scatter(x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, 
 
     options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
     values = jnp.broadcast_to(x.data, shape)
-    if adds:
+    if adds and segment_sum is not None:
+        entries = jnp.ravel_multi_index(
+            coords, (math.prod(out.data_batch), *out.data.shape[-3:]), "clip", dtype=np.int32
+        )
+        segments = jnp.broadcast_to(jnp.where(is_written, entries, -1), shape).ravel()
+        blocks = segment_sum(values.astype(sum_dtype(values.dtype)).reshape(-1, 1), segments, math.prod(out.data.shape))
+    elif adds:
         acc_dtype = sum_dtype(values.dtype)
         blocks = destinations(jnp.zeros(out.data.shape, acc_dtype), is_written).add(values.astype(acc_dtype), **options)
     else:  # XLA does not define which of several colliding values wins, so only the last one is written.

@@ -30,15 +30,15 @@ def matmul(
 ) -> Any:
     """Multiplies dense or block-sparse matrices, visiting only the blocks that contribute to the result.
 
-    Batch axes broadcast, and a dense vector is treated as in `jnp.matmul`. Products accumulate in float32.
+    Batch axes broadcast, and a dense vector is treated as in `jnp.matmul`. Products accumulate in at least 32 bits.
 
     Args:
-        a: `[..., M, K]`, in float32, bfloat16 or float16.
+        a: `[..., M, K]`, of real or complex floats, integers or booleans.
         b: `[..., K, N]`, in the same dtype.
         out_layout: Computes only these blocks of the result.
         transpose_a: Whether `a` is given as `[..., K, M]`. Nothing is copied.
         transpose_b: Whether `b` is given as `[..., N, K]`.
-        precision: For float32, as in `jnp.matmul`: a GPU uses TF32 below "highest".
+        precision: For float32, as in `jnp.matmul`: a GPU uses TF32 below "highest", for blocks of 16 and up.
         preferred_element_type: The result's dtype. By default, that of the operands.
 
     Returns:
@@ -55,12 +55,15 @@ def matmul(
         (64, 8)
     """
     left, right = _operand("a", a, transpose_a), _operand("b", b, transpose_b)
-    left = dataclasses.replace(left, data=checks.unless_weak(left.data, right.data))
-    right = dataclasses.replace(right, data=checks.unless_weak(right.data, left.data))
-    if left.data.dtype != right.data.dtype:
-        raise TypeError(f"a and b must have one dtype, got {left.data.dtype} and {right.data.dtype}; use astype")
-    dtype = left.data.dtype if preferred_element_type is None else jnp.dtype(preferred_element_type)
-    checks.floating("preferred_element_type", dtype)
+    left, right = _unless_weak(left, right), _unless_weak(right, left)
+    if (given := left.data.dtype) != right.data.dtype:
+        raise TypeError(f"a and b must have one dtype, got {given} and {right.data.dtype}; use astype")
+    dtype = given if preferred_element_type is None else _checked_result_dtype(preferred_element_type, given)
+    computed = dtype
+    if dtype != given and not (dtype in checks.FLOATS and given in checks.FLOATS):
+        is_narrower = _kind(dtype) == _kind(given) and dtype.itemsize < given.itemsize
+        computed = given if is_narrower else dtype
+        left, right = (dataclasses.replace(x, data=x.data.astype(computed)) for x in (left, right))
 
     vector_axes = tuple(axis for axis, x in ((-2, left), (-1, right)) if x.data.ndim == 1)
     if vector_axes and out_layout is not None:
@@ -71,10 +74,10 @@ def matmul(
 
     if out_layout is None and left.layout is not None and right.layout is not None:
         out_layout = (left.layout.T if transpose_a else left.layout) @ (right.layout.T if transpose_b else right.layout)
-    product = Matmul(backends.choice(), dtype, resolve_precision(precision))
+    product = Matmul(backends.choice(), computed, resolve_precision(precision))
     if vector_axes == (-1,):  # Make the vector a row, so that a batch of them from `vmap` folds into one matrix.
-        return apply(product, right.T, left.T, Operand(None))[..., 0, :]
-    result = apply(product, left, right, Operand(None, out_layout))
+        return apply(product, right.T, left.T, Operand(None))[..., 0, :].astype(dtype)
+    result = apply(product, left, right, Operand(None, out_layout)).astype(dtype)
     return result.squeeze(vector_axes) if out_layout is None else BlockSparse(result, out_layout)
 
 
@@ -84,8 +87,31 @@ def _operand(name: str, x: BlockSparse | ArrayLike, transposed: bool) -> Operand
     else:
         operand = Operand(checks.dense_array(name, x, min_ndim=1), None, bool(transposed))
         checks.count(f"the longer side of {name}", max(operand.data.shape[-2:]))
-    checks.floating(name, operand.data.dtype)
+    checks.arithmetic(name, operand.data.dtype)
     return operand
+
+
+def _kind(dtype: jnp.dtype) -> int:
+    """Ranks booleans, integers, floats and complex numbers, each of which can stand for those before it."""
+    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+    return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
+
+
+def _unless_weak(x: Operand, other: Operand) -> Operand:
+    """Gives a weakly typed operand the dtype of the other, unless that would cut off fractions or imaginary parts."""
+    if _kind(x.data.dtype) > _kind(other.data.dtype):
+        return x
+    return dataclasses.replace(x, data=checks.unless_weak(x.data, other.data))
+
+
+def _checked_result_dtype(preferred: DTypeLike, given: jnp.dtype) -> jnp.dtype:
+    dtype = jnp.dtype(preferred)
+    checks.arithmetic("preferred_element_type", dtype)
+    if _kind(dtype) < _kind(given):
+        raise TypeError(f"preferred_element_type must be able to hold a product in {given}, got {dtype}")
+    if dtype != jax.dtypes.canonicalize_dtype(dtype):
+        raise TypeError(f"preferred_element_type is {dtype}, which needs jax.enable_x64() or JAX_ENABLE_X64=1")
+    return dtype
 
 
 def _check_shapes(a: Operand, b: Operand, out_layout: Layout | None) -> None:
@@ -105,7 +131,7 @@ def _check_shapes(a: Operand, b: Operand, out_layout: Layout | None) -> None:
 
 def linear(x: jax.Array, weight: BlockSparse, bias: jax.Array, precision: PrecisionLike) -> jax.Array:
     """`x @ weight + bias`, for `[..., K]`, `[K, N]` and `[N]` of one dtype."""
-    checks.floating("inputs", x.dtype)
+    checks.arithmetic("inputs", x.dtype)
     if x.ndim == 1:
         return linear(x[None], weight, bias, precision)[0]
     checks.count("the number of rows of inputs", x.shape[-2])

@@ -6,13 +6,13 @@ import jax
 from jax.lax import Precision
 
 from jbs.core.backends import Backend
-from jbs.core.operand import Operand
+from jbs.core.operand import Operand, goes_by_entries
 from jbs.launch import toolchain
 from jbs.ops.matmul import xla
 
 
 class Implementation(Protocol):
-    """The functions of `xla.py`, `portable.py` and `hopper.py`."""
+    """The functions of `xla.py`, `portable.py`, `portable_csr.py` and `hopper.py`."""
 
     def matmul(self, a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Array:
         """`a @ b`, in the form that `out` describes, summed over the batch axes that `out` lacks."""
@@ -21,10 +21,12 @@ class Implementation(Protocol):
         """`x @ weight + bias`, for a sparse weight and a dense result."""
 
 
-def implementation(backend: Backend) -> Implementation:
+def implementation(backend: Backend, *operands: Operand) -> Implementation:
     if backend == "xla":
         return xla
     toolchain.load()
-    from jbs.ops.matmul import hopper, portable
+    from jbs.ops.matmul import hopper, portable, portable_csr
 
+    if goes_by_entries(*operands):
+        return portable_csr
     return hopper if backend == "triton" else portable

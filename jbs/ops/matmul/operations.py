@@ -50,7 +50,8 @@ class Matmul(Operation):
             return padding.poison(jnp.zeros(out.data.shape, self.dtype), flags)
         if not (a.is_sparse or b.is_sparse or out.is_sparse):
             backend = "xla"  # XLA's dense product is cuBLAS
-        return implementation(backend).matmul(*fold_batch_into_rows(a, b, out), self.precision).reshape(out.data.shape)
+        multiply = implementation(backend, a, b, out).matmul
+        return multiply(*fold_batch_into_rows(a, b, out), self.precision).reshape(out.data.shape)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         return *operands[:2], operands[2].layout
@@ -124,7 +125,7 @@ class Linear(Matmul):
             return super().forward(backend, x, weight, Operand(None)) + bias.data
         out = Operand(self.result(*operands))
         return (
-            implementation(backend)
+            implementation(backend, x, weight)
             .linear(*fold_batch_into_rows(x, weight, out), bias.data, self.precision)
             .reshape(out.data.shape)
         )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jbs.core.operand import Operand
+from jbs.core.operand import Operand, sum_dtype
 from jbs.ops.common import panels
 
 # Takes `a`, `b`, `out` and the names of those among them whose panels are to be stacked.
@@ -24,7 +24,7 @@ def multiply(product: Product, a: Operand, b: Operand, out: Operand) -> jax.Arra
     """Runs `product`, slab by slab where that pays."""
     matrices = {"mk": a, "kn": b, "mn": out}
     dense = {name: x for name, x in matrices.items() if not x.is_sparse}
-    if len(dense) != 2:
+    if len(dense) != 2 or not jnp.issubdtype(out.data.dtype, jnp.inexact):  # A sum would spoil an integer's sentinel.
         return product(a, b, out, set())
     (axis,) = set.intersection(*map(set, dense))
     (layout,) = (x.pattern for x in matrices.values() if x.is_sparse)
@@ -50,6 +50,7 @@ def multiply(product: Product, a: Operand, b: Operand, out: Operand) -> jax.Arra
         return jax.lax.dynamic_update_slice_in_dim(acc, part, start, stored_axis["mn"])
 
     full_slabs, remainder = divmod(length, width)
-    acc = panels.accumulator(out.data.shape, a.data, b.data).astype(jnp.float32 if out.is_sparse else out.data.dtype)
+    dtype = sum_dtype(out.data.dtype) if out.is_sparse else out.data.dtype
+    acc = panels.accumulator(out.data.shape, a.data, b.data, dtype=dtype)
     acc = jax.lax.fori_loop(0, full_slabs, lambda index, acc: add_slab(acc, index * width, width), acc)
     return (add_slab(acc, full_slabs * width, remainder) if remainder else acc).astype(out.data.dtype)

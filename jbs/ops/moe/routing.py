@@ -52,7 +52,8 @@ class _Permutation(LinearMap):
 def bags_of(table: jax.Array, indices: jax.Array, tokens: int) -> tuple[Plan, jax.Array]:
     """The plan and the offsets of a pooled lookup in `table`, in which the tokens have equal shares of `indices`."""
     offsets = jnp.arange(tokens + 1, dtype=jnp.int32) * (indices.shape[-1] // tokens)
-    plan = Plan(Catalog(table.shape[-2:-1], table.shape[-1:]), (0,), (tokens,), is_concatenated=True, is_mean=False)
+    catalog = Catalog(table.shape[-2:-1], table.shape[-1:])
+    plan = Plan(catalog, (0,), (tokens,), is_concatenated=True, is_mean=False, has_equal_bags=True)
     return plan, jnp.expand_dims(offsets, range(indices.ndim - 1))
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 import jax
 
 from jbs.core.backends import Backend
-from jbs.core.operand import Operand
+from jbs.core.operand import Operand, has_small_blocks
 from jbs.launch import toolchain
 from jbs.ops.rearrange import xla
 from jbs.ops.rearrange.problem import Rearrangement
@@ -18,8 +18,8 @@ class Implementation(Protocol):
         """The blocks of `out`, read from `source` as `problem` says."""
 
 
-def implementation(backend: Backend) -> Implementation:
-    if backend == "xla":
+def implementation(backend: Backend, *operands: Operand) -> Implementation:
+    if backend == "xla" or has_small_blocks(*operands):
         return xla
     toolchain.load()
     from jbs.ops.rearrange import portable

@@ -58,7 +58,7 @@ class Rearrange(LinearOperation):
         if 0 in (source.data.size, *source.shape, *out.shape, *problem.joint):
             flags = padding.overflow(out.data_batch, source.layout, out.layout)
             return padding.poison(jnp.zeros(out.data.shape, out.data.dtype), flags)
-        return implementation(backend).rearrange(source, out, problem=problem)
+        return implementation(backend, source, out).rearrange(source, out, problem=problem)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         return operands[0].layout, operands[1].layout

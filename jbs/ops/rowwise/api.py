@@ -18,6 +18,7 @@ from jbs.masks.kinds import Causal
 from jbs.masks.mask import MaskLike, as_mask, lower
 from jbs.masks.rule import Rule
 from jbs.ops.convert.api import to_dense, to_sparse
+from jbs.ops.rearrange.api import relayout
 from jbs.ops.rowwise.operations import BroadcastAdd, RowMax, Softmax, row_sums
 from jbs.sparse import block_csr, padding
 from jbs.sparse.array import BlockSparse, checked, checked_layout
@@ -25,22 +26,24 @@ from jbs.sparse.block_csr import IndexArray
 from jbs.sparse.layout import Layout
 
 
-def softmax(x: BlockSparse, *, where: MaskLike | None = None) -> BlockSparse:
-    """Softmax along each row, over its stored entries, computed in float32.
+def softmax(x: BlockSparse, *, where: BlockSparse | MaskLike | None = None) -> BlockSparse:
+    """Softmax along each row, over its stored entries, computed in at least float32.
 
     A row with nothing to normalise (no stored entry, or only masked ones and -inf) gives zeros.
 
     Args:
-        x: `[..., M, N]`, in float32, bfloat16 or float16.
-        where: Any mask that `attention` takes. The last batch axis of `x` counts as the heads. Entries that the mask
-            excludes give 0, whatever they hold.
+        x: `[..., M, N]`, in float64, float32, bfloat16 or float16.
+        where: A boolean BlockSparse, whose absent entries count as False, or any mask that `attention` takes, for which
+            the last batch axis of `x` counts as the heads. Entries that it excludes give 0, whatever they hold.
 
     Example:
         >>> x = jbs.to_sparse(jnp.zeros((32, 32)), jbs.layouts.banded((32, 32), 16, 0, 0))
         >>> jbs.to_dense(jbs.softmax(x, where=jbs.masks.causal()))[17, 15:19]
         Array([0. , 0.5, 0.5, 0. ], dtype=float32)
     """
-    checks.floating("x", checked("x", x).dtype)
+    checks.floating("x", checked("x", x).dtype, or_float64=True)
+    if isinstance(where, BlockSparse):
+        return BlockSparse(_where_set(Softmax(backends.choice(), False), x, _on_layout_of(x, where)), x.layout)
     mask = None if where is None else as_mask("where", where)
     if mask is None or isinstance(mask, Causal):
         return BlockSparse(apply(Softmax(backends.choice(), mask is not None), Operand(x.blocks, x.layout)), x.layout)
@@ -50,28 +53,53 @@ def softmax(x: BlockSparse, *, where: MaskLike | None = None) -> BlockSparse:
     return BlockSparse(_masked(Softmax(backends.choice(), False), x, rule), x.layout)
 
 
+def _on_layout_of(x: BlockSparse, where: BlockSparse) -> BlockSparse:
+    if checked("where", where).dtype != jnp.bool_:
+        raise TypeError(
+            f"where must be boolean, got {where.dtype}; pass a comparison such as where.map(lambda x: x != 0)"
+        )
+    if where.layout.shape != x.layout.shape:
+        raise ValueError(f"where must end in x's shape {x.layout.shape}, got {where.shape}")
+    checks.adds_no_axis("where", where.shape[:-2], "x", x.shape[:-2])
+    checks.broadcast_batches(x=x.shape[:-2], where=where.shape[:-2])
+    if where.layout == x.layout:
+        return where
+    blocks, layout = relayout(where, x.layout)
+    return BlockSparse(blocks, layout if where.layout.is_static else layout.flagged(where.layout.lost))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@batched(None, 3, 3, gives=3)
+def _where_set(operation: Softmax, x: BlockSparse, where: BlockSparse) -> jax.Array:
+    return _where_visible(operation, x, where.blocks, padding.overflow_flags(where.layout))
+
+
 @functools.partial(jax.jit, static_argnums=0)
 @batched(None, 3, 2, gives=3)
-def _masked(operation: "Softmax", x: BlockSparse, rule: Rule) -> jax.Array:
-    """Masks both the input and the output, so that NaN at an excluded entry reaches neither result nor gradient."""
+def _masked(operation: Softmax, x: BlockSparse, rule: Rule) -> jax.Array:
     if x.blocks.size == 0 or 0 in rule.shape:
         return apply(operation, Operand(x.blocks, x.layout))
-    rank = max(x.blocks.ndim, len(rule.batch_shape) + 3)
-    (rows, columns), block = x.layout.coordinates, x.layout.block
-    visible = padding.with_rank(rule.visible(rows * block[0], columns * block[1], block), rank)
+    (rows, columns), block = x.layout.sealed().coordinates, x.layout.block
+    return _where_visible(operation, x, rule.visible(rows * block[0], columns * block[1], block), rule.overflow)
+
+
+def _where_visible(operation: Softmax, x: BlockSparse, visible: jax.Array, lost: list[jax.Array]) -> jax.Array:
+    """Masks both the input and the output, so that NaN at an excluded entry reaches neither result nor gradient."""
+    rank = max(x.blocks.ndim, visible.ndim)
+    visible = padding.with_rank(visible, rank)
     y = apply(operation, Operand(jnp.where(visible, padding.with_rank(x.blocks, rank), -jnp.inf), x.layout))
-    flags = padding.any_flag(y.shape[:-3], rule.overflow + padding.overflow_flags(x.layout))
+    flags = padding.any_flag(y.shape[:-3], lost + padding.overflow_flags(x.layout))
     return padding.poison(jnp.where(visible, y, 0), flags)
 
 
 def row_sum(x: BlockSparse) -> jax.Array:
-    """Sums the stored entries of each row in float32, into a dense `[..., M]` array. An empty row gives 0.
+    """Sums the stored entries of each row in at least 32 bits, into a dense `[..., M]` array. An empty row gives 0.
 
     Example:
         >>> jbs.row_sum(jbs.to_sparse(jnp.ones((32, 32)), jbs.layouts.banded((32, 32), 16, 1, 0)))[15:17]
         Array([16., 32.], dtype=float32)
     """
-    checks.floating("x", checked("x", x).dtype)
+    checks.floating("x", checked("x", x).dtype, or_float64=True)
     return row_sums(backends.choice(), Operand(x.blocks, x.layout))[..., 0]
 
 
@@ -84,7 +112,7 @@ def row_max(x: BlockSparse) -> jax.Array:
         >>> jbs.row_max(jbs.to_sparse(-jnp.ones((32, 32)), jbs.Layout.from_mask([[0, 1], [0, 0]], 16)))[15:17]
         Array([ -1., -inf], dtype=float32)
     """
-    checks.floating("x", checked("x", x).dtype)
+    checks.floating("x", checked("x", x).dtype, or_float64=True)
     return apply(RowMax(backends.choice()), Operand(x.blocks, x.layout))[..., 0]
 
 

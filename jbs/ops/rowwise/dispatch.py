@@ -5,13 +5,13 @@ from typing import Protocol
 import jax
 
 from jbs.core.backends import Backend
-from jbs.core.operand import Operand
+from jbs.core.operand import Operand, goes_by_entries
 from jbs.launch import toolchain
 from jbs.ops.rowwise import xla
 
 
 class Implementation(Protocol):
-    """The functions of `xla.py` and `portable.py`."""
+    """The functions of `xla.py`, `portable.py` and `portable_csr.py`."""
 
     def softmax(self, x: Operand, out: Operand, causal: bool) -> jax.Array:
         """Softmax over the stored entries of each row."""
@@ -26,10 +26,10 @@ class Implementation(Protocol):
         """`a + b` or `a - b` at the stored entries of `out`. A dense operand broadcasts."""
 
 
-def implementation(backend: Backend) -> Implementation:
+def implementation(backend: Backend, *operands: Operand) -> Implementation:
     if backend == "xla":
         return xla
     toolchain.load()
-    from jbs.ops.rowwise import portable
+    from jbs.ops.rowwise import portable, portable_csr
 
-    return portable
+    return portable_csr if operands and goes_by_entries(*operands) else portable

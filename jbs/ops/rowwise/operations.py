@@ -12,7 +12,7 @@ from jbs.base import checks
 from jbs.base.checks import Shape
 from jbs.core import backends
 from jbs.core.backends import Backend
-from jbs.core.operand import Operand, dense_result, joint_batch, sparse_result, sum_dtype
+from jbs.core.operand import Operand, dense_result, has_small_blocks, joint_batch, sparse_result, sum_dtype
 from jbs.core.operation import LinearOperation, Operation, Wanted, after_summing, apply, summed_axes
 from jbs.ops.convert.operations import ToDense
 from jbs.ops.rowwise.dispatch import implementation
@@ -35,9 +35,9 @@ class Softmax(Operation):
         if 0 in out.shape:
             return padding.clean(jnp.zeros(out.data.shape, out.data.dtype), out.pattern)
         if len(operands) == 1:
-            return implementation(backend).softmax(operands[0], out, self.causal)
+            return implementation(backend, out).softmax(operands[0], out, self.causal)
         y, g = operands
-        return implementation(backend).softmax_gradient(y, g, out, self.causal)
+        return implementation(backend, out).softmax_gradient(y, g, out, self.causal)
 
     def residuals(self, result: jax.Array, *operands: Operand) -> Any:
         return Operand(result, operands[0].layout)
@@ -61,7 +61,7 @@ class SoftmaxGradient(Softmax):
         rows, columns = padding.positions(layout, cotangent.ndim)
 
         def visible(blocks: jax.Array) -> jax.Array:
-            blocks = jnp.broadcast_to(blocks, cotangent.shape).astype(jnp.float32)
+            blocks = jnp.broadcast_to(blocks, cotangent.shape).astype(sum_dtype(cotangent.dtype))
             return padding.clean(jnp.where(columns <= rows, blocks, 0) if self.causal else blocks, layout)
 
         y, g, h = visible(residuals[0].data), visible(residuals[1].data), visible(cotangent)
@@ -91,7 +91,7 @@ class BroadcastAdd(LinearOperation):
 
     An addend is either on that layout too, or dense with matrices that broadcast. A lone addend is a row, a column or a
     scalar. XLA adds those shapes to stored blocks almost as fast as it copies, and can fuse the addition with its
-    neighbours. The other cases use a kernel.
+    neighbours. The other cases use a kernel, unless the blocks are small.
     """
 
     subtracts: bool = False
@@ -104,7 +104,13 @@ class BroadcastAdd(LinearOperation):
         if len(addends) == 1:
             return padding.clean(jnp.broadcast_to(at_blocks(addends[0], out.pattern), out.data.shape), out.pattern)
         a, b = addends
-        if (a.is_sparse and 1 in b.shape) or 0 in out.shape or out.data.dtype not in (*checks.FLOATS, jnp.int32):
+        is_vector_sum = a.is_sparse and 1 in b.shape
+        if (
+            is_vector_sum
+            or 0 in out.shape
+            or has_small_blocks(out)
+            or out.data.dtype not in (*checks.FLOATS, jnp.int32)
+        ):
             backend = "xla"
         return implementation(backend).broadcast_add(a, b, out, self.subtracts)
 
@@ -159,13 +165,11 @@ class RowSum(LinearOperation):
 
 
 def _reduce_rows(backend: Backend, x: Operand, out: Operand, *, maximum: bool) -> jax.Array:
-    """The sum or the maximum of each row. Dtypes that the kernel does not compute in are left to plain JAX."""
+    """The sum or the maximum of each row."""
     if 0 in (x.data.size, math.prod(x.shape), *joint_batch(x)):
         empty = jnp.full(out.data.shape, -jnp.inf if maximum else 0, out.data.dtype)
         return padding.poison(empty, padding.overflow(out.data_batch, x.layout))
-    if x.data.dtype not in checks.FLOATS:
-        backend = "xla"
-    return implementation(backend).reduce_rows(x, out, maximum)
+    return implementation(backend, x).reduce_rows(x, out, maximum)
 
 
 class RowMax(RowSum):
@@ -185,6 +189,7 @@ class RowMax(RowSum):
         maxima = broadcast_to_blocks(self.backend, jax.lax.stop_gradient(row_max), x.layout)
         is_max = x.data == maxima
         ties = row_sums(self.backend, Operand(is_max.astype(jnp.int32), x.layout))
-        divisor = jnp.where(jnp.isnan(row_max), jnp.nan, jnp.maximum(ties, 1).astype(jnp.float32))
-        shares = (cotangent.astype(jnp.float32) / divisor).astype(cotangent.dtype)
+        dtype = sum_dtype(cotangent.dtype)
+        divisor = jnp.where(jnp.isnan(row_max), jnp.nan, jnp.maximum(ties, 1).astype(dtype))
+        shares = (cotangent.astype(dtype) / divisor).astype(cotangent.dtype)
         return [jnp.where(is_max | jnp.isnan(maxima), broadcast_to_blocks(self.backend, shares, x.layout), 0)]

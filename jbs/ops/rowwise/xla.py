@@ -23,35 +23,39 @@ def _row_sums(blocks: jax.Array, layout: Layout) -> jax.Array:
     return _segment_reduce(blocks.sum(-1, keepdims=True), layout, jax.lax.scatter_add, 0)
 
 
-def _visible(out: Operand, causal: bool) -> jax.Array:
+def visible_entries(out: Operand, causal: bool) -> jax.Array:
+    """False in the padding and, with `causal`, above the diagonal."""
     rows, columns = padding.positions(out.pattern, out.data.ndim)
-    stored = padding.is_stored(out.pattern, out.data.ndim)
+    stored = padding.is_stored(out.pattern, out.data.ndim) if padding.has_padding(out.pattern) else jnp.ones((), bool)
     return stored & (columns <= rows) if causal else stored
 
 
-def _finish(values: jax.Array, visible: jax.Array, out: Operand) -> jax.Array:
+def finish(values: jax.Array, visible: jax.Array, out: Operand) -> jax.Array:
+    """The result's blocks: `values` where they are visible."""
     blocks = jnp.where(visible, values, 0).astype(out.data.dtype)
     return padding.poison(blocks, padding.overflow(out.data_batch, out.layout))
 
 
 def softmax(x: Operand, out: Operand, causal: bool) -> jax.Array:
-    visible = _visible(out, causal)
-    scores = jnp.where(visible, x.data.astype(jnp.float32), -jnp.inf)
+    visible = visible_entries(out, causal)
+    scores = jnp.where(visible, x.data.astype(sum_dtype(x.data.dtype)), -jnp.inf)
     row_max = _segment_reduce(scores.max(-1, keepdims=True), out.pattern, jax.lax.scatter_max, -jnp.inf)
     weights = jnp.exp(scores - jnp.where(row_max == -jnp.inf, 0, row_max))
     row_sum = _row_sums(weights, out.pattern)
-    return _finish(weights / jnp.where(row_sum == 0, 1, row_sum), visible, out)
+    return finish(weights / jnp.where(row_sum == 0, 1, row_sum), visible, out)
 
 
 def softmax_gradient(y: Operand, g: Operand, out: Operand, causal: bool) -> jax.Array:
-    visible = _visible(out, causal)
-    weights, cotangent = (jnp.where(visible, x.data.astype(jnp.float32), 0) for x in (y, g))
-    return _finish(weights * (cotangent - _row_sums(weights * cotangent, out.pattern)), visible, out)
+    visible = visible_entries(out, causal)
+    weights, cotangent = (jnp.where(visible, x.data.astype(sum_dtype(x.data.dtype)), 0) for x in (y, g))
+    return finish(weights * (cotangent - _row_sums(weights * cotangent, out.pattern)), visible, out)
 
 
 def reduce_rows(x: Operand, out: Operand, maximum: bool) -> jax.Array:
     identity, rank, acc_dtype = -jnp.inf if maximum else 0, x.data.ndim, sum_dtype(x.data.dtype)
-    values = jnp.where(padding.is_stored(x.pattern, rank), x.data.astype(acc_dtype), identity)
+    values = x.data.astype(acc_dtype)
+    if padding.has_padding(x.pattern):
+        values = jnp.where(padding.is_stored(x.pattern, rank), values, identity)
     partial = (jnp.max if maximum else jnp.sum)(values, -2 if x.transposed else -1).astype(acc_dtype)[..., None]
     rows = jnp.full((*out.data_batch, x.oriented(x.pattern.grid)[0], x.block[0], 1), identity, acc_dtype)
     index = panels.corners(rank - 3, x.coordinates[0])

@@ -36,6 +36,15 @@ def visible_at(
 
 
 @triton.jit
+def _is_stored(csr: tl.tuple, LAYOUT: tl.constexpr, coords: TileCoords) -> tl.tensor:
+    """Whether a layout stores the tile's block or, where a tile spans several small blocks, each entry's."""
+    row, column = coords.q_start, coords.kv_start
+    if LAYOUT.block_rows < 16 or LAYOUT.block_columns < 16:
+        row, column = tl.minimum(coords.rows, LAYOUT.rows - 1), coords.columns
+    return find_slot(csr, LAYOUT, coords.batch_head, row, column) >= 0
+
+
+@triton.jit
 def _term_holds(
     raw_term: tl.tuple, coords: TileCoords, TERM: tl.constexpr, CALL: tl.constexpr, UNPACK: tl.constexpr
 ) -> tl.tensor:
@@ -63,7 +72,7 @@ def _term_holds(
         # Negative ids are padding. They become -1 for rows and -2 for columns, so that they never match.
         holds &= tl.maximum(row_ids, -1) == tl.where(column_ids < 0, -2, column_ids)
     for index in tl.static_range(len(TERM.layouts)):
-        holds &= find_slot(term.layouts[index], TERM.layouts[index], batch_head, coords.q_start, coords.kv_start) >= 0
+        holds &= _is_stored(term.layouts[index], TERM.layouts[index], coords)
     for index in tl.static_range(len(TERM.bitmaps)):
         pointers = _bitmap_of(term.bitmaps[index], TERM.bitmaps[index], batch_head, CALL)
         holds &= _bitmap_bits(pointers, coords, CALL) if UNPACK is None else UNPACK(pointers, coords, CALL)

@@ -41,6 +41,10 @@ class Matrix:
         return min(self.capacity, self.grid_columns).bit_length()
 
     @property
+    def column_bits(self) -> int:
+        return self.block_columns.bit_length() - 1
+
+    @property
     def panel(self) -> tuple[int, int]:
         """The shape of what lies contiguous in memory: a block, or a whole dense matrix."""
         return (self.block_rows, self.block_columns) if self.sparse else (self.rows, self.columns)
@@ -56,6 +60,19 @@ class Matrix:
     @property
     def column_stride(self) -> int:
         return self.panel[0] if self.transposed else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class CsrReduction:
+    """A reduction of each row of a sparse matrix, as `csr_reduce_kernel` takes it."""
+
+    matrix: Matrix
+    dense: Matrix | None
+    width: int  # the columns of the result
+    maximum: bool
+    sizes: tuple[int, ...]  # for each level of pieces, how many blocks, or pieces of the level below, make one
+    spans: tuple[int, ...]  # 1, and then how many blocks a piece of each level covers
+    heights: tuple[int, ...]  # the rows of the result, and then those of each level's partial results
 
 
 class Epilogue(Protocol):

@@ -1,11 +1,15 @@
 """Pooled lookups in table-batched embeddings (TBE), and the gradient of their per-sample weights.
 
-Each program handles `TILE.block_m` bags of one feature. These tuples are indexed by position:
+Each program handles `TILE.block_m` bags of one feature. Long bags are cut into pieces, as `common/pieces.py` describes.
+Those take a launch of their own, which is given the bag that owns each piece, and there the rows of a tile share one
+piece. These tuples are indexed by position:
 
 - `request` is (0 indices, 1 offsets, 2 weights), where the weights are optional. The offsets never decrease and lie
   within the indices. The indices themselves may hold any value.
 - `meta` is the feature's `specs.Metadata`: (0 first work index, 1 tile shape, 2 table slot, 3 height, 4 width, 5 first
   bag, 6 number of bags, 7 output start, 8 output stride).
+- `work` is (0 the first bag within its feature), or for a piece, (0 its bag, 1 its first position, 2 its end).
+- `partials` is (0 the sum, 1 the count of valid indices) of each piece, or empty if no bag can be long.
 - `spans` locates each bag in the request: (0 pointer to its indices, 1 length, 2 start, 3 pointer to its weights),
   where the last is present only if there are weights.
 - An `entry` is one index of each bag: (0 row, 1 whether the table has that row, 2 weight).
@@ -14,8 +18,16 @@ Each program handles `TILE.block_m` bags of one feature. These tuples are indexe
 import triton
 import triton.language as tl
 
-from jbs_kernels.common.access import batch_index
-from jbs_kernels.embedding.tables import as_multiple_of, feature_metadata, select_pointer
+from jbs_kernels.common.access import batch_index, clamp
+from jbs_kernels.common.pieces import add_partials, cut, piece_range
+from jbs_kernels.embedding.tables import (
+    METADATA_FIELDS,
+    as_multiple_of,
+    feature_metadata,
+    last_at_most,
+    load_metadata,
+    select_pointer,
+)
 from jbs_kernels.quantize.mx4 import UNPACK_FACTOR, as_words, load_group, stack_columns, unpack_group
 
 SORT_WINDOW = tl.constexpr(32)  # A warp finds the minimum of this many values in one instruction.
@@ -27,6 +39,7 @@ def lookup_kernel(
     tables: tl.tuple,
     request: tl.tuple,
     meta_ptr: tl.tensor,
+    partials: tl.tuple,
     out_ptr: tl.tensor,
     SPEC: tl.constexpr,
     CONFIG: tl.constexpr,
@@ -36,33 +49,10 @@ def lookup_kernel(
     table_ptr = select_pointer(tables, meta[2])
     for shape_index in tl.static_range(len(SPEC.tile_shapes)):
         if meta[1] == shape_index:
-            _pool_tile(
-                table_ptr, request, out_ptr, batch, work_index, meta, SPEC, SPEC.tile_shapes[shape_index], CONFIG.unroll
-            )
-
-
-@triton.jit
-def weight_gradient_kernel(
-    tables: tl.tuple,
-    request: tl.tuple,
-    meta_ptr: tl.tensor,
-    cotangent_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    SPEC: tl.constexpr,
-    CONFIG: tl.constexpr,
-) -> None:
-    """For each index in a tile of bags, computes the dot product of its row with its bag's cotangent.
-
-    The output must begin as zeros, because nothing is stored for an invalid index.
-    """
-    batch, work_index, meta = _work_item(meta_ptr, SPEC)
-    table_ptr = select_pointer(tables, meta[2])
-    for shape_index in tl.static_range(len(SPEC.tile_shapes)):
-        if meta[1] == shape_index:
-            _weight_gradient_tile(
+            _pool_bags(
                 table_ptr,
                 request,
-                cotangent_ptr,
+                partials,
                 out_ptr,
                 batch,
                 work_index,
@@ -74,9 +64,68 @@ def weight_gradient_kernel(
 
 
 @triton.jit
-def _pool_tile(
+def lookup_pieces_kernel(
+    tables: tl.tuple,
+    request: tl.tuple,
+    meta_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    SPEC: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    """Pools the pieces of long bags. Most pieces have no owner, so each program looks at several."""
+    for piece in range(tl.program_id(0), SPEC.batch_count * SPEC.pieces, tl.num_programs(0)):
+        if tl.load(owners_ptr + piece) >= 0:
+            batch, work, meta = _piece(request, meta_ptr, owners_ptr, piece, SPEC)
+            table_ptr = select_pointer(tables, meta[2])
+            for shape_index in tl.static_range(len(SPEC.tile_shapes)):
+                if meta[1] == shape_index:
+                    _pool_piece(
+                        table_ptr,
+                        request,
+                        (sums_ptr, counts_ptr),
+                        batch,
+                        piece,
+                        work,
+                        meta,
+                        SPEC,
+                        SPEC.tile_shapes[shape_index],
+                        CONFIG.unroll,
+                    )
+
+
+@triton.jit
+def weight_gradient_kernel(
+    tables: tl.tuple,
+    request: tl.tuple,
+    meta_ptr: tl.tensor,
+    cotangent_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    SPEC: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    """For each index in a tile of bags, computes the dot product of its row with its bag's cotangent.
+
+    Given their owners, it takes pieces instead. The output must begin as zeros, because nothing is stored for an
+    invalid index.
+    """
+    if owners_ptr is None:
+        batch, work_index, meta = _work_item(meta_ptr, SPEC)
+        _weight_gradients(tables, request, cotangent_ptr, out_ptr, batch, (work_index,), meta, SPEC, CONFIG.unroll)
+    else:
+        for piece in range(tl.program_id(0), SPEC.batch_count * SPEC.pieces, tl.num_programs(0)):
+            if tl.load(owners_ptr + piece) >= 0:
+                batch, work, meta = _piece(request, meta_ptr, owners_ptr, piece, SPEC)
+                _weight_gradients(tables, request, cotangent_ptr, out_ptr, batch, work, meta, SPEC, CONFIG.unroll)
+
+
+@triton.jit
+def _pool_bags(
     table_ptr: tl.tensor,
     request: tl.tuple,
+    partials: tl.tuple,
     out_ptr: tl.tensor,
     batch: tl.tensor,
     work_index: tl.tensor,
@@ -94,11 +143,64 @@ def _pool_tile(
         work_index = work_index // column_tiles
     bags = work_index * TILE.block_m + tl.arange(0, TILE.block_m)[:, None]
     columns = first_column + tl.arange(0, TILE.block_d)[None, :]
+    acc, count, longest = _pool(table_ptr, request, batch, (work_index,), first_column, meta, SPEC, TILE, UNROLL)
+    if len(partials) > 0:
+        if longest > SPEC.piece:
+            start, end = _bag_range(request, batch, bags, meta, SPEC)
+            pieces, first = cut(start, end, SPEC.piece)[1:], batch.to(tl.int64) * SPEC.pieces
+            sums_ptr = partials[0] + first * SPEC.pitch + columns
+            acc = add_partials(acc, sums_ptr, columns < width, pieces, 0, SPEC.pitch, 1, UNROLL)
+            if SPEC.is_mean:
+                count = add_partials(count, partials[1] + first, bags < meta[6], pieces, 0, 1, 1, UNROLL)
+    if SPEC.is_mean:
+        acc = tl.div_rn(acc, tl.maximum(count, 1).to(tl.float32))
     if SPEC.group_size:
-        acc = _pool_mx4(table_ptr, request, batch, work_index * TILE.block_m, first_column, meta, SPEC, TILE, UNROLL)
+        acc *= UNPACK_FACTOR
+    offsets = _result_offsets(batch, bags, meta, SPEC) + columns
+    tl.store(out_ptr + offsets, acc, mask=(bags < meta[6]) & (columns < width))
+
+
+@triton.jit
+def _pool_piece(
+    table_ptr: tl.tensor,
+    request: tl.tuple,
+    partials: tl.tuple,
+    batch: tl.tensor,
+    piece: tl.tensor,
+    work: tl.tuple,
+    meta: tl.tuple,
+    SPEC: tl.constexpr,
+    TILE: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:
+    """Pools and stores all the columns of one piece."""
+    for tile in range(tl.cdiv(meta[4], TILE.block_d)):
+        acc, count, _ = _pool(table_ptr, request, batch, work, tile * TILE.block_d, meta, SPEC, TILE, UNROLL)
+        columns = tile * TILE.block_d + tl.arange(0, TILE.block_d)
+        tl.store(partials[0] + tl.cast(piece, tl.int64) * SPEC.pitch + columns, tl.sum(acc, 0), mask=columns < meta[4])
+        if SPEC.is_mean:
+            tl.store(partials[1] + piece, tl.sum(count))
+
+
+@triton.jit
+def _pool(
+    table_ptr: tl.tensor,
+    request: tl.tuple,
+    batch: tl.tensor,
+    work: tl.tuple,
+    first_column: tl.tensor,
+    meta: tl.tuple,
+    SPEC: tl.constexpr,
+    TILE: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tuple:
+    """The `[block_m, block_d]` sums of a tile's spans, their counts of valid indices, and the longest bag's length."""
+    if SPEC.group_size:
+        acc, count, longest = _pool_mx4(table_ptr, request, batch, work, first_column, meta, SPEC, TILE, UNROLL)
     else:
+        width, columns = as_multiple_of(meta[4], TILE.vector), first_column + tl.arange(0, TILE.block_d)[None, :]
         table_ptr += batch_index(batch, SPEC.table_map).to(tl.int64) * meta[3] * width
-        spans, max_length = _bag_spans(request, batch, bags, meta, SPEC)
+        spans, max_length, longest = _spans(request, batch, work, tl.arange(0, TILE.block_m)[:, None], meta, SPEC, TILE)
         state = tl.zeros((TILE.block_m, TILE.block_d), tl.float32), tl.zeros((TILE.block_m, 1), tl.int32)
         if SPEC.sorts_indices:
             state = _pool_sorted(state, table_ptr, columns, width, spans, max_length, meta[3], UNROLL)
@@ -107,9 +209,8 @@ def _pool_tile(
                 entries = _load_entries(spans, first, meta[3], UNROLL)
                 for step in tl.static_range(UNROLL):
                     state = _accumulate(state, table_ptr, columns, width, entries[step])
-        acc = _normalize(state[0], state[1], SPEC)
-    offsets = _result_offsets(batch, bags, meta, SPEC) + columns
-    tl.store(out_ptr + offsets, acc, mask=(bags < meta[6]) & (columns < width))
+        acc, count = state
+    return acc, count, longest
 
 
 @triton.jit
@@ -157,14 +258,14 @@ def _pool_mx4(
     table_ptr: tl.tensor,
     request: tl.tuple,
     batch: tl.tensor,
-    first_bag: tl.tensor,
+    work: tl.tuple,
     first_column: tl.tensor,
     meta: tl.tuple,
     SPEC: tl.constexpr,
     TILE: tl.constexpr,
     UNROLL: tl.constexpr,
-) -> tl.tensor:
-    """Pools a `[block_m, block_d]` tile from an MX4 table, dequantising as it goes.
+) -> tl.tuple:
+    """`_pool` for an MX4 table, which it dequantises as it goes. The sums still lack `UNPACK_FACTOR`.
 
     Each thread owns one MX4 group of one bag, so it computes a row's address and scale only once for that group.
     """
@@ -178,7 +279,7 @@ def _pool_mx4(
     base = batch_index(batch, SPEC.table_map) * size + group_offset
     height = tl.where(group_offset < pitch, meta[3], 0)
 
-    spans, max_length = _bag_spans(request, batch, first_bag + lanes // GROUPS_PER_BAG, meta, SPEC)
+    spans, max_length, longest = _spans(request, batch, work, lanes // GROUPS_PER_BAG, meta, SPEC, TILE)
     count = lanes * 0
     accs: tl.tuple = ()
     for _ in tl.static_range(GROUP):
@@ -197,7 +298,37 @@ def _pool_mx4(
             for element in tl.static_range(GROUP):
                 new_accs = new_accs + (accs[element] + values[element] * scale,)
             accs = new_accs
-    return (_normalize(stack_columns(accs), count[:, None], SPEC) * UNPACK_FACTOR).reshape(TILE.block_m, TILE.block_d)
+    count = tl.max(count.reshape(TILE.block_m, GROUPS_PER_BAG), 1, keep_dims=True)
+    return stack_columns(accs).reshape(TILE.block_m, TILE.block_d), count, longest
+
+
+@triton.jit
+def _weight_gradients(
+    tables: tl.tuple,
+    request: tl.tuple,
+    cotangent_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    batch: tl.tensor,
+    work: tl.tuple,
+    meta: tl.tuple,
+    SPEC: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:
+    table_ptr = select_pointer(tables, meta[2])
+    for shape_index in tl.static_range(len(SPEC.tile_shapes)):
+        if meta[1] == shape_index:
+            _weight_gradient_tile(
+                table_ptr,
+                request,
+                cotangent_ptr,
+                out_ptr,
+                batch,
+                work,
+                meta,
+                SPEC,
+                SPEC.tile_shapes[shape_index],
+                UNROLL,
+            )
 
 
 @triton.jit
@@ -207,23 +338,19 @@ def _weight_gradient_tile(
     cotangent_ptr: tl.tensor,
     out_ptr: tl.tensor,
     batch: tl.tensor,
-    work_index: tl.tensor,
+    work: tl.tuple,
     meta: tl.tuple,
     SPEC: tl.constexpr,
     TILE: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    """Computes and stores the weight gradients of `block_m` bags, `UNROLL` indices of each at a time."""
-    width = as_multiple_of(meta[4], TILE.vector)
-    bags = work_index * TILE.block_m + tl.arange(0, TILE.block_m)[:, None]
+    """Computes and stores the weight gradients of `block_m` spans, `UNROLL` indices of each at a time."""
+    width, rows = as_multiple_of(meta[4], TILE.vector), tl.arange(0, TILE.block_m)[:, None]
+    bags = work[0] * TILE.block_m + rows if len(work) == 1 else work[0] + 0 * rows
     table_ptr += batch_index(batch, SPEC.table_map).to(tl.int64) * meta[3] * width
     cotangent_ptr += _result_offsets(batch_index(batch, SPEC.cotangent_map), bags, meta, SPEC)
-    spans, max_length = _bag_spans(request, batch, bags, meta, SPEC)
+    spans, max_length, _longest = _spans(request, batch, work, rows, meta, SPEC, TILE)
     out_ptr += batch.to(tl.int64) * SPEC.indices + spans[2]
-    count = tl.zeros((TILE.block_m, 1), tl.int32)
-    if SPEC.is_mean:
-        for first in range(max_length):
-            count += _load_entries(spans, first, meta[3], 1)[0][1].to(tl.int32)
     for first in range(0, max_length, UNROLL):
         entries = _load_entries(spans, first, meta[3], UNROLL)
         accs: tl.tuple = ()
@@ -239,8 +366,7 @@ def _weight_gradient_tile(
                 new_accs = new_accs + (accs[step] + values.to(tl.float32) * cotangent.to(tl.float32),)
             accs = new_accs
         for step in tl.static_range(UNROLL):
-            product = _normalize(tl.sum(accs[step], 1, keep_dims=True), count, SPEC)
-            tl.store(out_ptr + first + step, product, mask=entries[step][1])
+            tl.store(out_ptr + first + step, tl.sum(accs[step], 1, keep_dims=True), mask=entries[step][1])
 
 
 @triton.jit
@@ -252,15 +378,53 @@ def _work_item(meta_ptr: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _bag_spans(request: tl.tuple, batch: tl.tensor, bags: tl.tensor, meta: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """Returns the `spans` of some bags of a feature, and the length of the longest."""
+def _piece(
+    request: tl.tuple, meta_ptr: tl.tensor, owners_ptr: tl.tensor, piece: tl.tensor, SPEC: tl.constexpr
+) -> tl.tuple:
+    """Returns the batch index and the `work` of a piece that has an owner, and the metadata of its feature."""
+    batch, bag = tl.cast(piece // SPEC.pieces, tl.int32), tl.load(owners_ptr + piece)
+    meta = load_metadata(meta_ptr, last_at_most(meta_ptr + 5, bag, SPEC.features, METADATA_FIELDS))
+    start, end = _bag_range(request, batch, bag - meta[5], meta, SPEC)  # It is empty in a feature with no columns.
+    first, last = piece_range(piece % SPEC.pieces, start, end, SPEC.piece)
+    return batch, (clamp(bag - meta[5], meta[6] - 1), first, last), meta
+
+
+@triton.jit
+def _bag_range(request: tl.tuple, batch: tl.tensor, bags: tl.tensor, meta: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """The positions at which some bags of a feature begin and end."""
     offsets_ptr = request[1] + batch_index(batch, SPEC.offset_map).to(tl.int64) * (SPEC.bags + 1) + meta[5] + bags
-    start = tl.load(offsets_ptr, mask=bags < meta[6], other=0)
-    length = tl.load(offsets_ptr + 1, mask=bags < meta[6], other=0) - start
+    return tl.load(offsets_ptr, mask=bags < meta[6], other=0), tl.load(offsets_ptr + 1, mask=bags < meta[6], other=0)
+
+
+@triton.jit
+def _spans(
+    request: tl.tuple,
+    batch: tl.tensor,
+    work: tl.tuple,
+    rows: tl.tensor,
+    meta: tl.tuple,
+    SPEC: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """The `spans` of some rows of a tile, a bound on their lengths, and the length of the longest bag.
+
+    A row has the head of a bag, or its share of a piece.
+    """
+    if len(work) == 1:
+        start, end = _bag_range(request, batch, work[0] * TILE.block_m + rows, meta, SPEC)
+        longest = tl.max(end - start)
+        length, max_length = end - start, longest
+        if SPEC.pieces > 0:
+            length, max_length = cut(start, end, SPEC.piece)[0] - start, tl.minimum(longest, SPEC.piece)
+    else:
+        longest = work[2] - work[1]
+        max_length = tl.cdiv(longest, TILE.block_m)
+        start = work[1] + rows * max_length
+        length = tl.minimum(work[2] - start, max_length)
     spans = (request[0] + batch_index(batch, SPEC.index_map).to(tl.int64) * SPEC.indices + start, length, start)
     if len(request) == 3:
         spans = spans + (request[2] + batch_index(batch, SPEC.weight_map).to(tl.int64) * SPEC.indices + start,)  # type: ignore
-    return spans, tl.max(length)
+    return spans, max_length, longest
 
 
 @triton.jit
@@ -281,14 +445,6 @@ def _load_weight(spans: tl.tuple, position: tl.tensor, is_valid: tl.tensor) -> t
     else:
         weight = tl.full(is_valid.shape, 1.0, tl.float32)
     return weight
-
-
-@triton.jit
-def _normalize(acc: tl.tensor, count: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """Divides a bag's sum by its count of valid indices, if the pooling mode is the mean."""
-    if SPEC.is_mean:
-        acc = tl.div_rn(acc, tl.maximum(count, 1).to(tl.float32))
-    return acc
 
 
 @triton.jit

@@ -43,6 +43,10 @@ class LookupSpec:
     work_items: int  # in one request, as are `indices` and `bags`
     indices: int
     bags: int
+    pieces: int  # that the indices can be cut into, or 0 if no bag can be long
+    piece: int  # the indices in a piece of a long bag
+    pitch: int  # the elements from the sum of one piece to the next
+    batch_count: int
     unit: int  # a number of elements; every bag's result begins at a multiple of it
     units: int  # the size of one request's result
     is_mean: bool

@@ -1,0 +1,89 @@
+"""Launches the kernel that reduces rows entry by entry, which products, row operations and ordered sums share."""
+
+import itertools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jbs.base import checks
+from jbs.core.operand import Operand, joint_batch, sum_dtype
+from jbs.launch.describe import Batches
+from jbs.launch.kernel import launch
+from jbs.ops.common import csr_config
+from jbs.sparse import block_csr
+from jbs.sparse.layout import Layout
+from jbs_kernels.common.csr import csr_reduce_kernel
+from jbs_kernels.common.specs import CsrReduction
+
+
+def reduce_rows(
+    a: Operand,
+    dtype: Any,
+    *,
+    dense: jax.Array | None = None,
+    factor: jax.Array | None = None,
+    shifts: jax.Array | None = None,
+    maximum: bool = False,
+) -> jax.Array:
+    """The sum or maximum of each row of `a`, as `[..., rows, 1]`. See `in_native_dtypes` for the dtypes that it takes.
+
+    Args:
+        a: A sparse matrix. If it has no data, its entries are 1.
+        dtype: The result's.
+        dense: `[..., columns, N]`. The result is then `a @ dense`.
+        factor: Blocks of the same shape as those of `a`, to multiply them by.
+        shifts: `[..., rows, 1]`, with the whole batch shape. An entry `x` then counts as `exp(x - shift)`.
+        maximum: Whether to take the maximum.
+    """
+    operands = [a] if dense is None else [a, Operand(dense)]
+    batch, width = joint_batch(*operands), 1 if dense is None else dense.shape[-1]
+    batches, itemsize = Batches(batch, batch), operands[-1].data.dtype.itemsize
+    config = csr_config.for_rows(a, width, itemsize)
+    sizes = csr_config.piece_sizes(a, config)
+    spans = tuple(itertools.accumulate(sizes, operator.mul, initial=1))
+    heights = (a.shape[0], *(-(-a.pattern.capacity // span) * a.block[0] for span in spans[1:]))
+    checks.count("the number of pieces in the matrix's rows", max(heights))
+    dense_spec = None if dense is None else batches.describe(operands[1], (1, 1))
+    spec = CsrReduction(batches.describe(a), dense_spec, width, maximum, sizes, spans, heights)
+    inputs = tuple(x for x in (a.data, factor) if x is not None), dense, shifts, a.csr, a.coordinates[0]
+
+    def run(level: int, partials: tuple[jax.Array, ...]) -> jax.Array:
+        own = csr_config.for_pieces(config, itemsize) if level else config
+        return launch(
+            csr_reduce_kernel,
+            *inputs,
+            partials,
+            None if level else batches.overflow(a.layout),
+            out=jax.ShapeDtypeStruct((*batch, heights[level], width), sum_dtype(dtype) if level else dtype),
+            programs=batches.matrices * -(-heights[level] // own.block_m) * -(-width // own.block_n),
+            config=own,
+            SPEC=spec,
+            LEVEL=level,
+        )
+
+    partials: tuple[jax.Array, ...] = ()
+    for level in range(1, len(heights)):
+        partials += (run(level, partials),)
+    return run(0, partials)
+
+
+def in_native_dtypes(fn: Any, x: jax.Array) -> jax.Array:
+    """Applies a linear `fn` to `x` in dtypes that the kernels compute in: by real parts, and with integers widened."""
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(fn(x.real), fn(x.imag))
+    return fn(x if x.dtype in checks.FLOATS else x.astype(sum_dtype(x.dtype)))
+
+
+def segment_sum(values: jax.Array, segments: jax.Array, count: int) -> jax.Array:
+    """Sums `[n, width]` values into `count` rows, in a fixed order. A negative segment is dropped.
+
+    This is the product with the transpose of a matrix that has a 1 in each row.
+    """
+    checks.count("the number of terms to sum", len(values))
+    checks.count("the number of sums", count, checks.MAX_EXTENT - 1)
+    tables = block_csr.one_in_each_row(jnp.where(segments < 0, count, segments), count + 1)
+    tables = tables._replace(column_starts=tables.column_starts[:-1])
+    ones = Operand(None, Layout((len(values), count), (1, 1), False, tables, _is_fresh=True), transposed=True)
+    return in_native_dtypes(lambda x: reduce_rows(ones, x.dtype, dense=x), values)
