@@ -15,6 +15,7 @@ FAMILIES = (
     "moe",
     "sharding",
     "matmul",
+    "graphs",
     "ragged_dot",
     "logits",
     "embedding",

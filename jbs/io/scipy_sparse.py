@@ -53,7 +53,7 @@ def from_scipy(
     grid, count = grid_of(shape, block), math.prod(batch)
     capacity = checked_capacity("matrix", None, capacity)
     host.require_room_for_tables(batch, grid, capacity or 0)
-    if block == (1, 1) and not batch and scipy.sparse.issparse(matrix):
+    if block == (1, 1) and not batch and not isinstance(matrix, np.ndarray):
         return _from_csr(matrix.tocsr(), shape, capacity)
 
     index, values = _entries(matrix, keeps_zeros=block == (1, 1))

@@ -9,6 +9,7 @@ import math
 
 # Two consumer warpgroups, and one more that holds the scheduler and producer warps.
 HOPPER_WARPS = 12
+CACHE_LINE = 128
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -57,7 +57,7 @@ def attend(problem: Problem, needs_lse: bool) -> tuple[jax.Array, Any]:
     """The output and, if it is needed, the log-sum-exp, in the shapes that `Attention` gives them."""
     backend, edges, (key_heads, group) = backends.choice(), _edges(problem.rule), problem.heads
     q, k, v = _by_head(problem.q, key_heads, group), *(_by_head(x, key_heads, 1) for x in (problem.k, problem.v))
-    sddmm = Matmul(backend, jnp.dtype(jnp.float32), problem.precision)
+    sddmm = Matmul(backend, jnp.dtype(jnp.float32), problem.precision, interleaved=2)
     scores = apply(sddmm, Operand(q), Operand(k).T, Operand(None, edges))
     if problem.score is not None:
         scores = _on_edges(problem.score, edges, scores)
@@ -70,7 +70,7 @@ def attend(problem: Problem, needs_lse: bool) -> tuple[jax.Array, Any]:
         weights = apply(Softmax(backend, False), Operand(scores, edges))
     if problem.dropout is not None:
         weights = jnp.where(_on_edges(problem.dropout, edges, scores), weights / (1 - problem.dropout_rate), 0)
-    spmm = Matmul(backend, v.dtype, problem.precision)
+    spmm = Matmul(backend, v.dtype, problem.precision, interleaved=2)
     out = apply(spmm, Operand(jnp.astype(weights, v.dtype), edges), Operand(v), Operand(None))
     return checkpoint_name(jnp.moveaxis(out, -2, -4), Attention.checkpoint_name), lse
 

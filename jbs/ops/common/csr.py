@@ -1,6 +1,8 @@
 """Launches the kernel that reduces rows entry by entry, which products, row operations and ordered sums share."""
 
+import dataclasses
 import itertools
+import math
 import operator
 from typing import Any
 
@@ -12,10 +14,10 @@ from jbs.core.operand import Operand, joint_batch, sum_dtype
 from jbs.launch.describe import Batches
 from jbs.launch.kernel import launch
 from jbs.ops.common import csr_config
-from jbs.sparse import block_csr
+from jbs.sparse import block_csr, padding
 from jbs.sparse.layout import Layout
 from jbs_kernels.common.csr import csr_reduce_kernel
-from jbs_kernels.common.specs import CsrReduction
+from jbs_kernels.common.specs import CsrReduction, Rows
 
 
 def reduce_rows(
@@ -26,6 +28,7 @@ def reduce_rows(
     factor: jax.Array | None = None,
     shifts: jax.Array | None = None,
     maximum: bool = False,
+    interleaved: int = 0,
 ) -> jax.Array:
     """The sum or maximum of each row of `a`, as `[..., rows, 1]`. See `in_native_dtypes` for the dtypes that it takes.
 
@@ -36,27 +39,35 @@ def reduce_rows(
         factor: Blocks of the same shape as those of `a`, to multiply them by.
         shifts: `[..., rows, 1]`, with the whole batch shape. An entry `x` then counts as `exp(x - shift)`.
         maximum: Whether to take the maximum.
+        interleaved: As in `in_rows`, for `dense` and the result.
     """
     operands = [a] if dense is None else [a, Operand(dense)]
     batch, width = joint_batch(*operands), 1 if dense is None else dense.shape[-1]
     batches, itemsize = Batches(batch, batch), operands[-1].data.dtype.itemsize
-    config = csr_config.for_rows(a, width, itemsize)
+    config = csr_config.for_rows(a, dense)
     sizes = csr_config.piece_sizes(a, config)
     spans = tuple(itertools.accumulate(sizes, operator.mul, initial=1))
     heights = (a.shape[0], *(-(-a.pattern.capacity // span) * a.block[0] for span in spans[1:]))
     checks.count("the number of pieces in the matrix's rows", max(heights))
-    dense_spec = None if dense is None else batches.describe(operands[1], (1, 1))
-    spec = CsrReduction(batches.describe(a), dense_spec, width, maximum, sizes, spans, heights)
-    inputs = tuple(x for x in (a.data, factor) if x is not None), dense, shifts, a.csr, a.coordinates[0]
+    values, in_order = tuple(x for x in (a.data, factor) if x is not None), not a.transposed
+    if a.transposed and values and width > config.block_n:  # Each slice of columns would gather the values again.
+        slots = padding.with_rank(a.csr[2], a.data.ndim - 2)[..., None, None]
+        values, in_order = (jnp.take_along_axis(a.data, slots, -3, mode="clip"),), True
+    dense, dense_rows = (None, None) if dense is None else in_rows(dense, batches, interleaved)
+    out, out_rows = in_rows(jnp.empty((*batch, a.shape[0], width), dtype), batches, interleaved)
+    matrix = batches.describe(dataclasses.replace(a, data=values[0] if values else None))
+    spec = CsrReduction(matrix, in_order, dense_rows, out_rows, width, maximum, sizes, spans, heights)
+    inputs = values, dense, shifts, a.csr, a.coordinates[0]
 
     def run(level: int, partials: tuple[jax.Array, ...]) -> jax.Array:
         own = csr_config.for_pieces(config, itemsize) if level else config
+        shape = (*batch, heights[level], width) if level else out.shape
         return launch(
             csr_reduce_kernel,
             *inputs,
             partials,
             None if level else batches.overflow(a.layout),
-            out=jax.ShapeDtypeStruct((*batch, heights[level], width), sum_dtype(dtype) if level else dtype),
+            out=jax.ShapeDtypeStruct(shape, sum_dtype(dtype) if level else dtype),
             programs=batches.matrices * -(-heights[level] // own.block_m) * -(-width // own.block_n),
             config=own,
             SPEC=spec,
@@ -66,7 +77,21 @@ def reduce_rows(
     partials: tuple[jax.Array, ...] = ()
     for level in range(1, len(heights)):
         partials += (run(level, partials),)
-    return run(0, partials)
+    return jnp.moveaxis(run(0, partials), -2 - interleaved, -2)
+
+
+def in_rows(x: jax.Array, batches: Batches, interleaved: int) -> tuple[jax.Array, Rows]:
+    """Dense `[..., M, N]` matrices as a kernel takes them: with their last `interleaved` batch axes after `M`.
+
+    A caller that holds `[tokens, heads, size]` transposes it to make the heads a batch axis. XLA cancels that transpose
+    against this one, so the kernel reads the array in place.
+    """
+    (height, width), inner = x.shape[-2:], math.prod(x.shape[-2 - interleaved : -2])
+    starts = tuple(
+        (divisor, size, stride * width * (1 if stride < inner else height))
+        for divisor, size, stride in batches.map_to(x.shape[:-2])
+    )
+    return jnp.moveaxis(x, -2, -2 - interleaved), Rows(starts, inner * width, x.size > checks.MAX_EXTENT)
 
 
 def in_native_dtypes(fn: Any, x: jax.Array) -> jax.Array:

@@ -2,9 +2,10 @@
 
 import dataclasses
 
+import jax
+
 from jbs.core.operand import Operand
-from jbs.launch.config import LaunchConfig, power_of_2
-from jbs.ops.common.gemm_config import CACHE_LINE
+from jbs.launch.config import CACHE_LINE, LaunchConfig, power_of_2
 
 # The entries in a piece of a long row, for a narrow result and for a wide one.
 _PIECES = 256, 64
@@ -37,24 +38,27 @@ class CsrSddmmConfig(LaunchConfig):
     num_splits: int  # split-K
 
 
-def for_rows(a: Operand, width: int, itemsize: int) -> CsrConfig:
-    """The config for the rows of `a`, with a result of that many columns.
+def for_rows(a: Operand, dense: jax.Array | None) -> CsrConfig:
+    """The config for the rows of `a`, times any `dense` matrix.
 
-    Narrow slices of the dense matrix stay in the L2 cache, but `a` is read again for each. If the slices are too large
-    in any case they are made wider, and most of all for a transposed `a`, whose values lie scattered.
+    Narrow slices of the dense matrix stay in the L2 cache, but `a` is read again for each. So if the slices are too
+    large in any case, they are made wider.
     """
-    slice_bytes = CACHE_LINE if a.shape[1] * CACHE_LINE <= _CACHED_BYTES else CACHE_LINE * (4 if a.transposed else 2)
+    width, itemsize = (1, a.data.dtype.itemsize) if dense is None else (dense.shape[-1], dense.dtype.itemsize)
+    slice_bytes = CACHE_LINE if a.shape[1] * CACHE_LINE <= _CACHED_BYTES else 2 * CACHE_LINE
     block_n = power_of_2(width, 1, slice_bytes // itemsize)
     threads, length = _threads_in_a_row(block_n, itemsize), a.slots_per_row * a.block[1]
     if threads >= 8:
         return CsrConfig(64 // threads, block_n, lanes=1, unroll=4, piece=_PIECES[1], num_warps=2)
-    lanes = power_of_2(length / 4, 1, 32 // threads)
+    # Gathers take long enough that idle lanes cost less than a second turn of the loop does.
+    lanes = power_of_2(length / (2 if dense is not None and length > 8 else 4), 1, 32 // threads)
     return CsrConfig(128 // (threads * lanes), block_n, lanes, unroll=4, piece=_PIECES[0], num_warps=4)
 
 
 def for_pieces(rows: CsrConfig, itemsize: int) -> CsrConfig:
     """The config for the pieces of long rows, each of which gets a whole warp."""
-    return dataclasses.replace(rows, block_m=4, lanes=32 // _threads_in_a_row(rows.block_n, itemsize), num_warps=4)
+    lanes = 32 // _threads_in_a_row(rows.block_n, itemsize)
+    return dataclasses.replace(rows, block_m=4, lanes=lanes, unroll=8 if lanes == 32 else 4, num_warps=4)
 
 
 def _threads_in_a_row(block_n: int, itemsize: int) -> int:
@@ -68,8 +72,9 @@ def piece_sizes(a: Operand, config: CsrConfig) -> tuple[int, ...]:
     longest = min(layout.capacity, a.oriented(layout.grid)[1])
     if layout.facts is not None:
         longest = min(longest, a.oriented(layout.facts.longest)[0])
-    sizes, size = [], max(config.piece // a.block[1], 1)
-    while longest > size:
+    sizes: list[int] = []
+    size = max(config.piece // a.block[1], 1)
+    while longest > size * (config.lanes if sizes else 1):  # A row's lanes share its partial results.
         sizes.append(size)
         longest, size = -(-longest // size), _FAN_IN
     return tuple(sizes)

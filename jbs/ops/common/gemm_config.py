@@ -11,11 +11,10 @@ import jax_triton
 
 from jbs.core.device import LEAST_SHARED_MEMORY, Device
 from jbs.core.operand import Operand
-from jbs.launch.config import HOPPER_WARPS, LaunchConfig, power_of_2
+from jbs.launch.config import CACHE_LINE, HOPPER_WARPS, LaunchConfig, power_of_2
 from jbs.launch.describe import is_aligned
 from jbs_kernels.common.specs import Matrix
 
-CACHE_LINE = 128
 # Shared memory that a GEMM kernel needs beside its pipeline, for barriers and layout conversions.
 _RESERVED_BYTES = 2048
 

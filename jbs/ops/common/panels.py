@@ -111,7 +111,7 @@ def add(array: jax.Array, index: jax.Array, panels: jax.Array, segment_sum: Segm
     rank, (height, width) = index.ndim - 2, panels.shape[-2:]
     is_dense, batch = array.ndim == rank + 2, array.shape[:rank]
     grid = (array.shape[-2] // height, array.shape[-1] // width) if is_dense else (array.shape[-3],)
-    cells = index[..., 0] // height * grid[1] + index[..., 1] // width if is_dense else index[..., 0]
+    cells = index[..., 0] // height * grid[-1] + index[..., 1] // width if is_dense else index[..., 0]
     firsts = jnp.arange(math.prod(batch), dtype=jnp.int32).reshape((*batch, 1)) * math.prod(grid)
     segments = jnp.broadcast_to(jnp.where(index.min(-1) >= 0, firsts + cells, -1), panels.shape[:-2])
     sums = segment_sum(panels.reshape(segments.size, -1), segments.ravel(), math.prod(batch + grid))

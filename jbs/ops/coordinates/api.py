@@ -58,7 +58,8 @@ def from_coordinates(
     count = checks.count("the number of entries", joint[-1])
     xp = block_csr.namespace(sides)
     batch = np.broadcast_shapes(sides[0].shape, sides[1].shape)[:-1]
-    layout, assembly = _layouts(*(xp.broadcast_to(x, (*batch, count)) for x in sides), shape, capacity)
+    row_index, column_index = (xp.broadcast_to(x, (*batch, count)) for x in sides)
+    layout, assembly = _layouts(row_index, column_index, shape, capacity)
     ones = BlockSparse(jnp.ones((*batch, count, 1, 1), terms.dtype), assembly)
     sums = matmul(jnp.broadcast_to(terms, joint)[..., None, :], ones)[..., 0, :-1, None, None]
     return BlockSparse(padding.clean(sums, layout), layout)
@@ -120,7 +121,7 @@ def from_jax(matrix: "BCOO | BCSR", *, capacity: int | None = None) -> BlockSpar
     else:
         coo = matrix.to_bcoo() if isinstance(matrix, sparse.BCSR) else matrix
         if (coo.n_sparse, coo.n_dense) != (2, 0):
-            coo = coo.update_layout(n_batch=coo.ndim - 2, n_dense=0, on_inefficient=None)
+            coo = coo.update_layout(n_batch=coo.ndim - 2, n_dense=0, on_inefficient=None)  # type: ignore[arg-type]
         indices = block_csr.namespace(coo.indices).asarray(coo.indices)
         values, sides = coo.data, (indices[..., 0], indices[..., 1])
     xp, shape = block_csr.namespace(sides), checks.matrix_shape(matrix.shape[-2:])

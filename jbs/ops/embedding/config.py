@@ -14,8 +14,6 @@ from jbs_kernels.embedding.specs import TileShape
 # The fan-in of the tree that sums a long segment. A smaller one needs more memory, and a larger one longer serial sums.
 CHUNK = 32
 
-_LEAST_PIECE = 128
-
 # The table heights for which a lookup may sort its indices. Smaller tables mostly hit the L2 cache anyway. For larger
 # ones, a 32-bit sort key has no room for both the row and five bits of position.
 SORTED_LOOKUP_HEIGHTS = range(2**17, 2**27)
@@ -51,11 +49,7 @@ def piece_size(indices: int, bag_length: float) -> int:
     One warp reads a piece, and one reads all of a bag's partial sums, so the square root of its length balances the
     two. If there are enough bags to fill the GPU, those of the usual length stay whole.
     """
-    return power_of_2(max(math.sqrt(bag_length), min(2 * bag_length, indices / 2**13)), _LEAST_PIECE, 2048)
-
-
-def piece_programs(pieces: int, device: Device) -> int:
-    return min(pieces, 32 * device.multiprocessors)
+    return power_of_2(max(math.sqrt(bag_length), min(2 * bag_length, indices / 2**13)), 64, 2048)
 
 
 def sorts_indices(heights: Sequence[int], widths: Sequence[int], dtype: Any, indices: int, bag_length: float) -> bool:

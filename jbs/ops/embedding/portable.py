@@ -20,8 +20,7 @@ from jbs.ops.embedding.config import EmbeddingConfig
 from jbs.ops.embedding.problem import Arrays, BagMembership, Bags, Plan
 from jbs.ops.embedding.sorted_entries import SortedEntries
 from jbs.ops.quantize.config import GROUP_SIZES
-from jbs.sparse import block_csr
-from jbs_kernels.embedding.lookup import lookup_kernel, lookup_pieces_kernel, weight_gradient_kernel
+from jbs_kernels.embedding.lookup import PIECES_PER_PROGRAM, lookup_kernel, lookup_pieces_kernel, weight_gradient_kernel
 from jbs_kernels.embedding.specs import LookupSpec, Metadata, SegmentSumSpec
 from jbs_kernels.embedding.update import partial_sums_kernel, row_sums_kernel
 
@@ -41,11 +40,9 @@ def pooled_lookup(plan: Plan, tables: Arrays, bags: Bags, dtype: Any) -> jax.Arr
     arguments, spec = _describe(plan, tables, bags, batch, config)
     if spec.pieces:
         count = spec.batch_count * spec.pieces
-        shapes = jax.ShapeDtypeStruct((count, spec.pitch), jnp.float32), jax.ShapeDtypeStruct((count,), jnp.int32)
-        owners, programs = _owners(bags, batch, spec), configs.piece_programs(count, device.target())
-        partials = launch(
-            lookup_pieces_kernel, *arguments, owners, out=shapes, programs=programs, config=config, SPEC=spec
-        )
+        outputs = jax.ShapeDtypeStruct((count, spec.pitch), jnp.float32), jax.ShapeDtypeStruct((count,), jnp.int32)
+        programs = _piece_programs(spec)
+        partials = launch(lookup_pieces_kernel, *arguments, out=outputs, programs=programs, config=config, SPEC=spec)
 
     config = plain_config(_bag_length(bags))
     if sorts_indices and not group_size:
@@ -62,20 +59,18 @@ def weight_gradient(plan: Plan, tables: Arrays, bags: Bags, cotangent: jax.Array
     batch = bags.batch(tables[0].shape[:-2], cotangent.shape[:-2])
     arguments, spec = _describe(plan, tables, bags, batch, config, cotangent)
     run = functools.partial(launch, weight_gradient_kernel, *arguments, cotangent, config=config, SPEC=spec)
-    out = run(None, out=jnp.zeros((*batch, spec.indices), jnp.float32), programs=spec.batch_count * spec.work_items)
+    out = jnp.zeros((*batch, spec.indices), jnp.float32)
+    out = run(out=out, programs=spec.batch_count * spec.work_items, PIECES=False)
     if spec.pieces:
-        programs = configs.piece_programs(spec.batch_count * spec.pieces, device.target())
-        out = run(_owners(bags, batch, spec), out=out, programs=programs)
+        out = run(out=out, programs=_piece_programs(spec), PIECES=True)
     divisor = BagMembership.of(plan, bags).divisor if plan.is_mean else None
     return out if divisor is None else out / divisor
 
 
-def _owners(bags: Bags, batch: Shape, spec: LookupSpec) -> jax.Array:
-    """`[*batch, pieces]`: the long bag in which each piece begins, or -1 if there is none."""
-    offsets = bags.offsets
-    owners = block_csr.count_below(offsets, block_csr.arange_like(offsets, spec.pieces) * spec.piece + 1) - 1
-    start, end = (block_csr.take(offsets, owners + side) for side in (0, 1))
-    return jnp.broadcast_to(jnp.where(end - start > spec.piece, owners, -1), (*batch, spec.pieces))
+def _piece_programs(spec: LookupSpec) -> int:
+    """Enough programs to fill the GPU, and to look at every piece."""
+    pieces = spec.batch_count * spec.pieces
+    return max(min(pieces, 32 * device.target().multiprocessors), -(-pieces // PIECES_PER_PROGRAM.value))
 
 
 def table_slots(heights: Shape) -> list[int]:
@@ -124,7 +119,7 @@ def _describe(
         work_items += -(-meta[-1].bags // tile_shapes[shape_index].block_m) * column_tiles
     nonempty = tuple(table for table in tables if table.size)
     pieces = -(-bags.indices.shape[-1] // _piece_size(bags))
-    checks.count("the number of pieces of bags in the whole batch", pieces * math.prod(batch))
+    checks.count("the number of pieces of bags in the whole batch", pieces * math.prod(batch), 2**30)
     longest = _bag_length(bags) if plan.has_equal_bags else bags.indices.shape[-1]
     spec = LookupSpec(
         tile_shapes=tile_shapes,

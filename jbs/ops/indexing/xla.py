@@ -73,9 +73,8 @@ def scatter(
     options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
     values = jnp.broadcast_to(x.data, shape)
     if adds and segment_sum is not None:
-        entries = jnp.ravel_multi_index(
-            coords, (math.prod(out.data_batch), *out.data.shape[-3:]), "clip", dtype=np.int32
-        )
+        capacity, bm, bn = out.data.shape[-3:]
+        entries = ((coords[0] * capacity + coords[1]) * bm + coords[2]) * bn + coords[3]
         segments = jnp.broadcast_to(jnp.where(is_written, entries, -1), shape).ravel()
         blocks = segment_sum(values.astype(sum_dtype(values.dtype)).reshape(-1, 1), segments, math.prod(out.data.shape))
     elif adds:

@@ -93,7 +93,7 @@ def _operand(name: str, x: BlockSparse | ArrayLike, transposed: bool) -> Operand
 
 def _kind(dtype: jnp.dtype) -> int:
     """Ranks booleans, integers, floats and complex numbers, each of which can stand for those before it."""
-    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+    kinds: tuple[Any, ...] = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
     return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
 
 

@@ -10,10 +10,9 @@ import math
 from jbs.base.checks import Pair
 from jbs.core.device import Device
 from jbs.core.operand import Operand
-from jbs.launch.config import power_of_2
+from jbs.launch.config import CACHE_LINE, power_of_2
 from jbs.launch.describe import Batches, is_aligned
 from jbs.ops.common.gemm_config import (
-    CACHE_LINE,
     GemmConfig,
     hopper_cluster_size,
     hopper_operand_refusal,

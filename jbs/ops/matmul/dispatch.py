@@ -1,5 +1,7 @@
 """The interface that each backend implements for SpMM, SDDMM and SpGEMM, and the choice of a backend's module."""
 
+import functools
+from collections.abc import Callable
 from typing import Protocol
 
 import jax
@@ -30,3 +32,13 @@ def implementation(backend: Backend, *operands: Operand) -> Implementation:
     if goes_by_entries(*operands):
         return portable_csr
     return hopper if backend == "triton" else portable
+
+
+def interleaved_matmul(backend: Backend, axes: int) -> Callable[[Operand, Operand, Operand, Precision], jax.Array]:
+    """`matmul` for small blocks, and dense matrices whose last batch `axes` the caller holds inside their rows."""
+    if backend == "xla":
+        return xla.matmul
+    toolchain.load()
+    from jbs.ops.matmul import portable_csr
+
+    return functools.partial(portable_csr.matmul, interleaved=axes)

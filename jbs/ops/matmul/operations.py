@@ -17,17 +17,22 @@ from jbs.core.backends import Backend
 from jbs.core.operand import Operand, dense_result, joint_batch, sparse_result
 from jbs.core.operation import Operation, Wanted, after_summing, apply, product_rule, summed_axes
 from jbs.core.sharding_rule import Axes, product_axes
-from jbs.ops.matmul.dispatch import implementation
+from jbs.ops.matmul.dispatch import implementation, interleaved_matmul
 from jbs.sparse import padding
 
 
 @dataclasses.dataclass(frozen=True)
 class Matmul(Operation):
-    """`a @ b`, summed over the batch axes in `summed`. If the third operand has a layout, the result has it too."""
+    """`a @ b`, summed over the batch axes in `summed`. If the third operand has a layout, the result has it too.
+
+    `interleaved` changes no result. It says that the caller holds that many of the last batch axes inside the rows of
+    the dense matrices, as attention holds heads, so that the kernels for small blocks can read and write them there.
+    """
 
     dtype: Any
     precision: Precision
     summed: tuple[int, ...] = ()
+    interleaved: int = 0
     checkpoint_name = "jbs.matmul"
 
     def _describe(self, a: Operand, b: Operand, out: Operand) -> Operand:
@@ -50,6 +55,8 @@ class Matmul(Operation):
             return padding.poison(jnp.zeros(out.data.shape, self.dtype), flags)
         if not (a.is_sparse or b.is_sparse or out.is_sparse):
             backend = "xla"  # XLA's dense product is cuBLAS
+        if self.interleaved:
+            return interleaved_matmul(backend, self.interleaved)(a, b, out, self.precision)
         multiply = implementation(backend, a, b, out).matmul
         return multiply(*fold_batch_into_rows(a, b, out), self.precision).reshape(out.data.shape)
 
@@ -63,7 +70,8 @@ class Matmul(Operation):
 
     def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> jax.Array:
         """Transposing `backward` would round it to the operands' dtype, which may be narrower than the result's."""
-        product, out = Matmul(self.backend, self.dtype, self.precision, self.summed), Operand(None, residuals[2])
+        product = Matmul(self.backend, self.dtype, self.precision, self.summed, self.interleaved)
+        out = Operand(None, residuals[2])
         terms = product_rule(lambda a, b: apply(product, a, b, out), residuals, tangents)
         return functools.reduce(operator.add, terms if tangents[2] is None else [*terms, tangents[2]])
 
@@ -77,7 +85,9 @@ class Matmul(Operation):
         if x.transposed:
             left, right = right.T, left.T
         joint = joint_batch(x, left, right)
-        product = Matmul(self.backend, x.data.dtype, self.precision, summed_axes(joint_batch(x), joint))
+        product = Matmul(
+            self.backend, x.data.dtype, self.precision, summed_axes(joint_batch(x), joint), self.interleaved
+        )
         gradient = apply(product, left, right, Operand(None, x.layout))
         # Along an axis that the forward pass summed and only `x` has, each matrix gets the same gradient.
         kept = after_summing(joint, product.summed)

@@ -17,7 +17,8 @@ from jbs.ops.matmul import xla
 from jbs_kernels.matmul.csr_sddmm import csr_sddmm_kernel
 
 
-def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Array:
+def matmul(a: Operand, b: Operand, out: Operand, precision: Precision, interleaved: int = 0) -> jax.Array:
+    """`a @ b`. `interleaved` is as in `csr.in_rows`, for all the dense matrices."""
     if a.is_sparse + b.is_sparse + out.is_sparse > 1:
         return xla.matmul(a, b, out, precision, csr.segment_sum)
     if jnp.iscomplexobj(a.data):
@@ -26,7 +27,7 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision) -> jax.Ar
         real = _product(a_real, b_real, out) - _product(a_imag, b_imag, out)
         return jax.lax.complex(real, _product(a_real, b_imag, out) + _product(a_imag, b_real, out))
     if a.data.dtype in checks.FLOATS or (wide := sum_dtype(a.data.dtype)) == a.data.dtype:
-        return _product(a, b, out)
+        return _product(a, b, out, interleaved)
     a, b = (_with(x, x.data.astype(wide)) for x in (a, b))
     return xla.narrowed(_product(a, b, _of_dtype(out, wide)), out, a, b)
 
@@ -48,36 +49,37 @@ def _row_major(x: Operand) -> jax.Array:
     return x.data.mT if x.transposed else x.data
 
 
-def _product(a: Operand, b: Operand, out: Operand) -> jax.Array:
+def _product(a: Operand, b: Operand, out: Operand, interleaved: int = 0) -> jax.Array:
     if out.is_sparse:
-        return _sddmm(Operand(_row_major(a)), Operand(_row_major(b.T)), out)
-    return _spmm(a, b, out) if a.is_sparse else _spmm(b.T, a.T, out).mT
+        return _sddmm(Operand(_row_major(a)), Operand(_row_major(b.T)), out, interleaved)
+    return _spmm(a, b, out, interleaved) if a.is_sparse else _spmm(b.T, a.T, out, interleaved).mT
 
 
-def _spmm(a: Operand, b: Operand, out: Operand) -> jax.Array:
-    dtype = out.data.dtype
-    if joint_batch(a, b) == out.data_batch:
-        return csr.reduce_rows(a, dtype, dense=_row_major(b))
-    return summed_to(csr.reduce_rows(a, sum_dtype(dtype), dense=_row_major(b)), out.data_batch).astype(dtype)
+def _spmm(a: Operand, b: Operand, out: Operand, interleaved: int) -> jax.Array:
+    dtype = out.data.dtype if joint_batch(a, b) == out.data_batch else sum_dtype(out.data.dtype)
+    products = csr.reduce_rows(a, dtype, dense=_row_major(b), interleaved=interleaved)
+    return summed_to(products, out.data_batch).astype(out.data.dtype)
 
 
-def _sddmm(a: Operand, b: Operand, out: Operand) -> jax.Array:
+def _sddmm(a: Operand, b: Operand, out: Operand, interleaved: int) -> jax.Array:
     """The stored entries of `a @ b.T`. With split-K, XLA sums the partial results."""
     batches, config, dtype = Batches.of(a, b, out), csr_config.for_sddmm(b, out), out.data.dtype
     entries = math.prod(out.data.shape[-3:])
     shape = (*out.data_batch, config.num_splits, entries)
+    (a_data, a_rows), (b_data, b_rows) = (csr.in_rows(x.data, batches, interleaved) for x in (a, b))
     parts = launch(
         csr_sddmm_kernel,
-        a.data,
-        b.data,
+        a_data,
+        b_data,
         out.coordinates,
         batches.overflow(out.layout),
         out=jax.ShapeDtypeStruct(shape, dtype if config.num_splits == 1 else sum_dtype(dtype)),
         programs=batches.matrices * config.num_splits * -(-entries // config.block_m),
         config=config,
-        A=batches.describe(a, (1, 1)),
-        B=batches.describe(b, (1, 1)),
+        A=a_rows,
+        B=b_rows,
         OUT=batches.describe(out),
+        K=a.shape[1],
         SUMMED=batches.summed,
     )
     return (parts if config.num_splits == 1 else parts.sum(-2).astype(dtype)).reshape(out.data.shape)

@@ -10,9 +10,9 @@ import jax_triton
 from jbs.base.checks import Pair
 from jbs.core import device, inspection
 from jbs.core.operand import Operand
+from jbs.launch.config import CACHE_LINE
 from jbs.launch.persistent import allocate, launch_persistent
 from jbs.launch.tma import descriptor, matrix_descriptor
-from jbs.ops.common.gemm_config import CACHE_LINE
 from jbs.ops.ragged_dot import config as configs
 from jbs.ops.ragged_dot import portable
 from jbs.ops.ragged_dot.config import RaggedDotConfig

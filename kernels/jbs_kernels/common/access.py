@@ -21,6 +21,15 @@ def batch_index(batch: tl.tensor, MAP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def matrix_start(ptr: tl.tensor, ROWS: tl.constexpr, batch: tl.tensor) -> tl.tensor:
+    """Points to one matrix of a batch that `Rows` describes."""
+    STARTS: tl.constexpr = ROWS.starts
+    for axis in tl.static_range(len(STARTS)):
+        ptr += (batch // STARTS[axis][0] % STARTS[axis][1]).to(tl.int64) * STARTS[axis][2]
+    return ptr
+
+
+@triton.jit
 def widen(index: tl.tensor, X: tl.constexpr) -> tl.tensor:
     """`index` as int64 if offsets into `X` need 64 bits."""
     if X.wide:

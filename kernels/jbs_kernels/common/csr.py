@@ -15,11 +15,11 @@ import triton
 import triton.language as tl
 
 from jbs_kernels.common.access import (
-    batch_index,
     clamp,
     csr_row_range,
     csr_slot,
     indices_of,
+    matrix_start,
     nan_if_overflowed,
     offsets,
     panel_index,
@@ -97,7 +97,10 @@ def csr_reduce_kernel(
     if LEVEL > 0:  # Most pieces of most matrices are empty, and nothing reads those.
         is_written = tl.max((last - first).reshape(CONFIG.block_m, CONFIG.lanes), 1, keep_dims=True) > 0
     result = nan_if_overflowed(_across_lanes(acc, SPEC.maximum, CONFIG), overflow_ptr, batch)
-    out_ptr += (batch.to(tl.int64) * HEIGHT + items) * SPEC.width
+    if LEVEL > 0:
+        out_ptr += (batch.to(tl.int64) * HEIGHT + items) * SPEC.width
+    else:
+        out_ptr = matrix_start(out_ptr, SPEC.out, batch) + widen(items, SPEC.out) * SPEC.out.pitch
     tl.store(out_ptr + columns, result, mask=is_written & (columns < SPEC.width))
 
 
@@ -132,18 +135,18 @@ def _add_entries(
     if shifts_ptr is not None:
         shift = tl.load(shifts_ptr + batch.to(tl.int64) * A.rows + row)
     if dense_ptr is not None:
-        dense_ptr += batch_index(batch, SPEC.dense.data_map).to(tl.int64) * A.columns * SPEC.width
+        dense_ptr = matrix_start(dense_ptr, SPEC.dense, batch)
     for step in range(0, tl.max(count), CONFIG.lanes * UNROLL):
         entries: tl.tuple = ()
         for turn in tl.static_range(UNROLL):
             entry = step + turn * CONFIG.lanes + lane
-            entries = entries + (_load_entry(values, csr, batch, row, positions[0], entry, entry < count, acc, A),)
+            entries = entries + (_load_entry(values, csr, batch, row, positions[0], entry, entry < count, acc, SPEC),)
         for turn in tl.static_range(UNROLL):
             column, term, is_valid = entries[turn]
             if shifts_ptr is not None:
                 term = tl.where(is_valid, tl.exp(term - shift), 0)
             if dense_ptr is not None:
-                row_ptr = dense_ptr + widen(column, SPEC.dense) * SPEC.width
+                row_ptr = dense_ptr + widen(column, SPEC.dense) * SPEC.dense.pitch
                 term *= tl.load(row_ptr + columns, mask=is_valid & (columns < SPEC.width), other=0).to(acc.dtype)
             acc = combine(acc, term, is_valid, SPEC.maximum)
     return acc
@@ -159,14 +162,15 @@ def _load_entry(
     entry: tl.tensor,
     is_valid: tl.tensor,
     like: tl.tensor,
-    A: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
     """The column and the value of an entry, counted along `row` from the block at `first`, and whether it exists."""
+    A: tl.constexpr = SPEC.matrix
     slot = first + (entry >> A.column_bits)
     column_in_block = entry & (A.block_columns - 1)
     block_column = tl.load(indices_of(csr[1], A, batch, A.capacity) + slot, mask=is_valid, other=0)
     column = _at_most(block_column, A.grid_columns - 1) * A.block_columns + column_in_block
-    if A.transposed:
+    if not SPEC.in_order:
         slot = _at_most(
             tl.load(indices_of(csr[2], A, batch, A.capacity) + slot, mask=is_valid, other=0), A.capacity - 1
         )

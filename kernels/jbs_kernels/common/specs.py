@@ -63,11 +63,22 @@ class Matrix:
 
 
 @dataclasses.dataclass(frozen=True)
+class Rows:
+    """A batch of dense matrices with contiguous rows. Those of several matrices may be interleaved, as heads are."""
+
+    starts: BatchMap  # from a batch index to the first element of its matrix
+    pitch: int  # the elements from one row to the next
+    wide: bool  # whether offsets need 64 bits
+
+
+@dataclasses.dataclass(frozen=True)
 class CsrReduction:
     """A reduction of each row of a sparse matrix, as `csr_reduce_kernel` takes it."""
 
     matrix: Matrix
-    dense: Matrix | None
+    in_order: bool  # whether the values lie in the order of the rows, which for a transposed matrix takes a copy
+    dense: Rows | None
+    out: Rows
     width: int  # the columns of the result
     maximum: bool
     sizes: tuple[int, ...]  # for each level of pieces, how many blocks, or pieces of the level below, make one

@@ -1,8 +1,9 @@
 """Pooled lookups in table-batched embeddings (TBE), and the gradient of their per-sample weights.
 
 Each program handles `TILE.block_m` bags of one feature. Long bags are cut into pieces, as `common/pieces.py` describes.
-Those take a launch of their own, which is given the bag that owns each piece, and there the rows of a tile share one
-piece. These tuples are indexed by position:
+Those take a launch of their own, in which the rows of a tile share one piece.
+
+These tuples are indexed by position:
 
 - `request` is (0 indices, 1 offsets, 2 weights), where the weights are optional. The offsets never decrease and lie
   within the indices. The indices themselves may hold any value.
@@ -31,6 +32,7 @@ from jbs_kernels.embedding.tables import (
 from jbs_kernels.quantize.mx4 import UNPACK_FACTOR, as_words, load_group, stack_columns, unpack_group
 
 SORT_WINDOW = tl.constexpr(32)  # A warp finds the minimum of this many values in one instruction.
+PIECES_PER_PROGRAM = tl.constexpr(32)
 _CONSUMED = tl.constexpr(2**32 - 1)  # The sort key of an index that is invalid or has already been added.
 
 
@@ -68,31 +70,30 @@ def lookup_pieces_kernel(
     tables: tl.tuple,
     request: tl.tuple,
     meta_ptr: tl.tensor,
-    owners_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     SPEC: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """Pools the pieces of long bags. Most pieces have no owner, so each program looks at several."""
-    for piece in range(tl.program_id(0), SPEC.batch_count * SPEC.pieces, tl.num_programs(0)):
-        if tl.load(owners_ptr + piece) >= 0:
-            batch, work, meta = _piece(request, meta_ptr, owners_ptr, piece, SPEC)
-            table_ptr = select_pointer(tables, meta[2])
-            for shape_index in tl.static_range(len(SPEC.tile_shapes)):
-                if meta[1] == shape_index:
-                    _pool_piece(
-                        table_ptr,
-                        request,
-                        (sums_ptr, counts_ptr),
-                        batch,
-                        piece,
-                        work,
-                        meta,
-                        SPEC,
-                        SPEC.tile_shapes[shape_index],
-                        CONFIG.unroll,
-                    )
+    """Pools the pieces of long bags."""
+    owners = _owners(request, SPEC)
+    for _ in range(tl.sum((owners >= 0).to(tl.int32))):
+        owners, piece, batch, work, meta = _next_piece(owners, request, meta_ptr, SPEC)
+        table_ptr = select_pointer(tables, meta[2])
+        for shape_index in tl.static_range(len(SPEC.tile_shapes)):
+            if meta[1] == shape_index:
+                _pool_piece(
+                    table_ptr,
+                    request,
+                    (sums_ptr, counts_ptr),
+                    batch,
+                    piece,
+                    work,
+                    meta,
+                    SPEC,
+                    SPEC.tile_shapes[shape_index],
+                    CONFIG.unroll,
+                )
 
 
 @triton.jit
@@ -101,24 +102,24 @@ def weight_gradient_kernel(
     request: tl.tuple,
     meta_ptr: tl.tensor,
     cotangent_ptr: tl.tensor,
-    owners_ptr: tl.tensor,
     out_ptr: tl.tensor,
     SPEC: tl.constexpr,
+    PIECES: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
     """For each index in a tile of bags, computes the dot product of its row with its bag's cotangent.
 
-    Given their owners, it takes pieces instead. The output must begin as zeros, because nothing is stored for an
-    invalid index.
+    With `PIECES`, it takes the pieces of long bags instead. The output must begin as zeros, because nothing is stored
+    for an invalid index.
     """
-    if owners_ptr is None:
+    if PIECES:
+        owners = _owners(request, SPEC)
+        for _ in range(tl.sum((owners >= 0).to(tl.int32))):
+            owners, _piece, batch, work, meta = _next_piece(owners, request, meta_ptr, SPEC)
+            _weight_gradients(tables, request, cotangent_ptr, out_ptr, batch, work, meta, SPEC, CONFIG.unroll)
+    else:
         batch, work_index, meta = _work_item(meta_ptr, SPEC)
         _weight_gradients(tables, request, cotangent_ptr, out_ptr, batch, (work_index,), meta, SPEC, CONFIG.unroll)
-    else:
-        for piece in range(tl.program_id(0), SPEC.batch_count * SPEC.pieces, tl.num_programs(0)):
-            if tl.load(owners_ptr + piece) >= 0:
-                batch, work, meta = _piece(request, meta_ptr, owners_ptr, piece, SPEC)
-                _weight_gradients(tables, request, cotangent_ptr, out_ptr, batch, work, meta, SPEC, CONFIG.unroll)
 
 
 @triton.jit
@@ -177,7 +178,7 @@ def _pool_piece(
     for tile in range(tl.cdiv(meta[4], TILE.block_d)):
         acc, count, _ = _pool(table_ptr, request, batch, work, tile * TILE.block_d, meta, SPEC, TILE, UNROLL)
         columns = tile * TILE.block_d + tl.arange(0, TILE.block_d)
-        tl.store(partials[0] + tl.cast(piece, tl.int64) * SPEC.pitch + columns, tl.sum(acc, 0), mask=columns < meta[4])
+        tl.store(partials[0] + piece.to(tl.int64) * SPEC.pitch + columns, tl.sum(acc, 0), mask=columns < meta[4])
         if SPEC.is_mean:
             tl.store(partials[1] + piece, tl.sum(count))
 
@@ -378,15 +379,30 @@ def _work_item(meta_ptr: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _piece(
-    request: tl.tuple, meta_ptr: tl.tensor, owners_ptr: tl.tensor, piece: tl.tensor, SPEC: tl.constexpr
-) -> tl.tuple:
-    """Returns the batch index and the `work` of a piece that has an owner, and the metadata of its feature."""
-    batch, bag = tl.cast(piece // SPEC.pieces, tl.int32), tl.load(owners_ptr + piece)
+def _owners(request: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
+    """The long bag in which each of this program's pieces begins, or -1. Most pieces have none, so it takes many."""
+    pieces = tl.program_id(0) + tl.arange(0, PIECES_PER_PROGRAM) * tl.num_programs(0)
+    batch = tl.minimum(pieces // SPEC.pieces, SPEC.batch_count - 1)
+    offsets_ptr = request[1] + batch_index(batch, SPEC.offset_map).to(tl.int64) * (SPEC.bags + 1)
+    is_real = pieces < SPEC.batch_count * SPEC.pieces
+    bags = last_at_most(offsets_ptr, tl.where(is_real, pieces % SPEC.pieces * SPEC.piece, 0), SPEC.bags, 1)
+    return tl.where(is_real & (tl.load(offsets_ptr + bags + 1) - tl.load(offsets_ptr + bags) > SPEC.piece), bags, -1)
+
+
+@triton.jit
+def _next_piece(owners: tl.tensor, request: tl.tuple, meta_ptr: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """Takes one piece out of `owners`. Returns those left, and its number, batch index, `work` and `meta`."""
+    turns = tl.arange(0, PIECES_PER_PROGRAM)
+    bag = tl.max(owners)
+    turn = tl.max(tl.where(owners == bag, turns, 0))
+    piece = tl.program_id(0) + turn * tl.num_programs(0)
+    batch = piece // SPEC.pieces
     meta = load_metadata(meta_ptr, last_at_most(meta_ptr + 5, bag, SPEC.features, METADATA_FIELDS))
-    start, end = _bag_range(request, batch, bag - meta[5], meta, SPEC)  # It is empty in a feature with no columns.
-    first, last = piece_range(piece % SPEC.pieces, start, end, SPEC.piece)
-    return batch, (clamp(bag - meta[5], meta[6] - 1), first, last), meta
+    own = clamp(bag - meta[5], meta[6] - 1)
+    start, end = _bag_range(request, batch, own, meta, SPEC)
+    # A feature with no columns has no metadata, and its pieces are left empty.
+    first, last = piece_range(piece % SPEC.pieces, start, tl.where(own == bag - meta[5], end, start), SPEC.piece)
+    return tl.where(turns == turn, -1, owners), piece, batch, (own, first, last), meta
 
 
 @triton.jit

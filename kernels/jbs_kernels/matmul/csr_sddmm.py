@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from jbs_kernels.common.access import (
-    batch_index,
     block_origin,
     in_bounds,
+    matrix_start,
     nan_if_overflowed,
     to_accumulator,
     widen,
@@ -27,6 +27,7 @@ def csr_sddmm_kernel(
     A: tl.constexpr,
     B: tl.constexpr,
     OUT: tl.constexpr,
+    K: tl.constexpr,
     SUMMED: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
@@ -37,7 +38,7 @@ def csr_sddmm_kernel(
     """
     ENTRIES: tl.constexpr = OUT.capacity * OUT.panel_size
     TILES: tl.constexpr = (ENTRIES + CONFIG.block_m - 1) // CONFIG.block_m
-    STEPS: tl.constexpr = (A.columns + CONFIG.block_k * CONFIG.num_splits - 1) // (CONFIG.block_k * CONFIG.num_splits)
+    STEPS: tl.constexpr = (K + CONFIG.block_k * CONFIG.num_splits - 1) // (CONFIG.block_k * CONFIG.num_splits)
     part = tl.program_id(0) // TILES
     matrix, first_k = part // CONFIG.num_splits, part % CONFIG.num_splits * STEPS * CONFIG.block_k
     entries = widen(tl.program_id(0) % TILES, OUT) * CONFIG.block_m + tl.arange(0, CONFIG.block_m)
@@ -45,20 +46,22 @@ def csr_sddmm_kernel(
     top, left, is_used = block_origin(coordinates, OUT, matrix * SUMMED, slots)
     rows, columns = top + entries // OUT.block_columns % OUT.block_rows, left + entries % OUT.block_columns
     is_stored = is_used & in_bounds(OUT, rows, columns)
-    a_ptr += widen(tl.minimum(rows, OUT.rows - 1), A)[:, None] * A.columns
-    b_ptr += widen(tl.minimum(columns, OUT.columns - 1), B)[:, None] * A.columns
+    a_ptr += widen(tl.minimum(rows, OUT.rows - 1), A)[:, None] * A.pitch
+    b_ptr += widen(tl.minimum(columns, OUT.columns - 1), B)[:, None] * B.pitch
 
     acc = to_accumulator(tl.zeros((CONFIG.block_m, CONFIG.block_k), a_ptr.dtype.element_ty))
     for summand in range(SUMMED):
-        a_start = batch_index(matrix * SUMMED + summand, A.data_map).to(tl.int64) * A.panel_size
-        b_start = batch_index(matrix * SUMMED + summand, B.data_map).to(tl.int64) * B.panel_size
+        a_rows, b_rows = (
+            matrix_start(a_ptr, A, matrix * SUMMED + summand),
+            matrix_start(b_ptr, B, matrix * SUMMED + summand),
+        )
         for step in tl.range(STEPS, loop_unroll_factor=CONFIG.unroll):
             k = first_k + step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)[None, :]
-            if STEPS * CONFIG.block_k * CONFIG.num_splits == A.columns:
-                a, b = tl.load(a_ptr + a_start + k), tl.load(b_ptr + b_start + k)
+            if STEPS * CONFIG.block_k * CONFIG.num_splits == K:
+                a, b = tl.load(a_rows + k), tl.load(b_rows + k)
             else:
-                a = tl.load(a_ptr + a_start + k, mask=k < A.columns, other=0)
-                b = tl.load(b_ptr + b_start + k, mask=k < A.columns, other=0)
+                a = tl.load(a_rows + k, mask=k < K, other=0)
+                b = tl.load(b_rows + k, mask=k < K, other=0)
             acc += a.to(acc.dtype) * b.to(acc.dtype)
     result = nan_if_overflowed(tl.where(is_stored, tl.sum(acc, 1), 0), overflow_ptr, matrix)
     tl.store(out_ptr + part.to(tl.int64) * ENTRIES + entries, result, mask=entries < ENTRIES)
