@@ -56,6 +56,7 @@ nav:
       - selected.md
       - serving.md
       - operations.md
+      - graphs.md
       - flax.md
       - sharding.md
       - experts.md

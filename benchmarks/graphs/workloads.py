@@ -37,7 +37,7 @@ def by_column(matrix: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array((positions, matrix.indices, matrix.indptr), matrix.shape).T.tocsr()
 
 
-_GIB = {"uniform": 4, "skewed": 24, "stencil": 24}
+_GIB = {"uniform": 4, "skewed": 18, "stencil": 20}
 JOBS = (
     *(Job("graphs.with_jax.products", gib, ((name,),), label=name) for name, gib in _GIB.items()),
     *(Job("graphs.with_torch.products", gib // 2, ((name,),), label=name) for name, gib in _GIB.items()),
