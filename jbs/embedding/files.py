@@ -11,6 +11,7 @@ import numpy as np
 
 from jbs.base import checks
 from jbs.base.checks import Shape
+from jbs.base.narrowing import jax_dtype
 from jbs.embedding import archive, foreign, traces
 from jbs.embedding.foreign import Fields, checked_int32, require_fit
 from jbs.embedding.request import Request, batch_shapes, batch_sizes, check_padding, checked
@@ -112,7 +113,7 @@ def on_host(request: Any) -> Request:
     require_unbatched(request)
     indices, offsets = (checked_int32(name, np.asarray(getattr(request, name))) for name in ("indices", "offsets"))
     weights = request.weights
-    weights = None if weights is None else np.array(weights, host.jax_dtype(weights.dtype))
+    weights = None if weights is None else np.array(weights, jax_dtype(weights.dtype))
     return dataclasses.replace(request, indices=indices, offsets=offsets, weights=weights)
 
 

@@ -5,7 +5,6 @@ import os
 import sys
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -30,11 +29,6 @@ def require_numbers(name: str, dtype: Any) -> None:
     is_numeric = jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_
     if not is_numeric or dtype.kind == "m" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
         raise TypeError(f"{name} must hold booleans, or numbers of at most 64 bits, got {dtype}")
-
-
-def jax_dtype(dtype: np.dtype) -> np.dtype:
-    """The dtype that `jnp.asarray` gives such values: without x64, one of at most 32 bits."""
-    return np.dtype(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
 
 
 def memory() -> int:

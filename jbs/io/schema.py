@@ -18,6 +18,7 @@ from safetensors import safe_open
 
 from jbs.base import checks
 from jbs.base.checks import Pair, Shape
+from jbs.base.narrowing import jax_dtype
 from jbs.io import host
 from jbs.sparse.array import BlockSparse
 from jbs.sparse.layout import Layout, grid_of
@@ -158,9 +159,9 @@ def _check_blocks(file: safe_open, dtype: np.dtype, batch: Shape, end: Shape, is
         raise ValueError(f"blocks must end in {end} to match rows and the block, got shape {shape}")
     if not (checks.broadcasts_to(batch, shape[:-3]) if is_static else batch == shape[:-3]):
         raise ValueError(f"blocks has batch shape {shape[:-3]}, which does not match that of rows, {batch}")
-    if host.jax_dtype(dtype) != dtype:
+    if jax_dtype(dtype) != dtype:
         raise ValueError(
-            f"it holds {dtype}, which JAX would narrow to {host.jax_dtype(dtype)}: "
+            f"it holds {dtype}, which JAX would narrow to {jax_dtype(dtype)}: "
             "load it under jax.enable_x64(), or set JAX_ENABLE_X64=1"
         )
     host.require_room(f"blocks of shape {shape}", math.prod(shape) * stored.itemsize)

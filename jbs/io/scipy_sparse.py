@@ -1,7 +1,6 @@
 """Converts between SciPy's sparse matrices and BlockSparse on the host."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import scipy.sparse
 
 from jbs.base import checks
 from jbs.base.checks import Pair, Shape
+from jbs.base.narrowing import narrowed
 from jbs.io import host
 from jbs.sparse import block_csr
 from jbs.sparse.array import BlockSparse, checked
@@ -57,7 +57,7 @@ def from_scipy(
         return _from_csr(matrix.tocsr(), shape, capacity)
 
     index, values = _entries(matrix, keeps_zeros=block == (1, 1))
-    values = _narrowed(values, lambda entry: tuple(int(axis[entry]) for axis in index))
+    values = narrowed("matrix", values, lambda entry: tuple(int(axis[entry]) for axis in index))
     (rows, in_rows), (columns, in_columns) = np.divmod(index[-2], block[0]), np.divmod(index[-1], block[1])
     # A cell is the flat index of a block in the batch of block grids. Sorted cells are in the order of the slots.
     cells, cell_of = np.unique(np.ravel_multi_index((*index[:-2], rows, columns), batch + grid), return_inverse=True)
@@ -90,8 +90,10 @@ def _from_csr(given: Any, shape: Pair, capacity: int | None) -> BlockSparse:
     if not matrix.has_canonical_format:
         matrix.data = matrix.data.copy()
         matrix.sum_duplicates()
-    values = _narrowed(
-        matrix.data, lambda entry: (int(matrix.indptr.searchsorted(entry, "right")) - 1, int(matrix.indices[entry]))
+    values = narrowed(
+        "matrix",
+        matrix.data,
+        lambda entry: (int(matrix.indptr.searchsorted(entry, "right")) - 1, int(matrix.indices[entry])),
     )
     with checks.keeping_concrete():
         indices = block_csr.from_csr(matrix.indptr, matrix.indices, shape, capacity)
@@ -110,26 +112,6 @@ def _entries(matrix: Any, keeps_zeros: bool) -> tuple[Index, np.ndarray]:
     summed.sum_duplicates()
     keep = (summed.data != 0) | keeps_zeros
     return tuple(axis[keep] for axis in summed.coords), summed.data[keep]
-
-
-def _narrowed(values: np.ndarray, place_of: Callable[[int], Shape]) -> np.ndarray:
-    """`values` in JAX's dtype for them. They may be rounded, but must not wrap around or become infinite."""
-    dtype = host.jax_dtype(values.dtype)
-    if dtype == values.dtype:
-        return values
-    with np.errstate(all="ignore"):
-        narrow = values.astype(dtype)
-    if dtype.kind in "iu":
-        lost = narrow != values
-    else:
-        lost = (np.isinf(narrow.real) & np.isfinite(values.real)) | (np.isinf(narrow.imag) & np.isfinite(values.imag))
-    if lost.any():
-        first = int(lost.argmax())
-        raise ValueError(
-            f"matrix holds {values[first]} at {place_of(first)}, which does not fit {dtype}: "
-            f"keep {values.dtype} with jax.enable_x64() or JAX_ENABLE_X64=1, or scale the matrix"
-        )
-    return narrow
 
 
 def to_scipy(x: BlockSparse) -> scipy.sparse.coo_array:

@@ -37,9 +37,9 @@ class _Buffer:
 
 
 def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], start: Any, *args: Any) -> Any:
-    """Runs `programs` programs of `kernel`, and returns arrays shaped like the leaves of `out`.
+    """Runs `programs` programs of `kernel`, and returns the arrays of `start`, and new ones shaped like `out`.
 
-    Unless `start` is None, it holds the initial contents of those arrays.
+    Unless `start` is None, it holds the initial contents of arrays that the kernel updates.
     """
     buffers: list[_Buffer] = []
 
@@ -52,12 +52,12 @@ def run(kernel: Any, programs: int, out: Any, constants: dict[str, Any], start: 
         return buffers[-1]
 
     inputs = jax.tree.map(to_buffer, args, is_leaf=lambda value: isinstance(value, jax_triton.TensorDescriptor))
-    outputs = jax.tree.map(to_buffer, out if start is None else start)
+    updated, outputs = jax.tree.map(to_buffer, (start, out))
 
     def interpret() -> None:
         spans = [(buffer.data_ptr(), buffer.data_ptr() + buffer.array.nbytes) for buffer in buffers]
         with patched(spans), np.errstate(all="ignore"):
-            kernel[(programs,)](*inputs, *(jax.tree.leaves(outputs) if start is None else [outputs]), **constants)
+            kernel[(programs,)](*inputs, *([] if start is None else [updated]), *jax.tree.leaves(outputs), **constants)
 
     _worker.submit(interpret).result()
-    return jax.tree.map(lambda buffer: buffer.array, outputs)
+    return jax.tree.map(lambda buffer: buffer.array, (updated, outputs))

@@ -1,7 +1,7 @@
 """The one place where a kernel is launched."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,13 @@ _MAX_PROGRAMS = 2**31 - 1
 LABEL = "jbs_kernel"
 
 
+class Mixed(NamedTuple):
+    """The outputs of a kernel that updates some arrays in place, and writes others afresh."""
+
+    in_place: Any
+    fresh: Any
+
+
 def launch(kernel: Any, *args: Any, out: Any, programs: int, config: LaunchConfig, **constants: Any) -> Any:
     """Runs `kernel` on a 1-D grid, since only the first axis of a CUDA grid can be larger than 65,535.
 
@@ -25,7 +32,7 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, config: LaunchConfi
         kernel: Takes `args`, a pointer for each leaf of `out`, then `CONFIG` and `constants` by name.
         *args: Arrays, Refs that the kernel may write to, TMA descriptors of either, tuples of these, or None.
         out: Either `ShapeDtypeStruct`s, for uninitialised outputs, or arrays of initial values, which the kernel takes
-            as one argument and updates in place.
+            as one argument and updates in place. A `Mixed` has both, and the kernel takes them in that order.
         programs: The size of the grid. It counts clusters if `config` uses them.
         config: The kernel's `CONFIG`, which also gives the number of warps and of pipeline stages.
         **constants: Hashable compile-time arguments.
@@ -39,19 +46,24 @@ def launch(kernel: Any, *args: Any, out: Any, programs: int, config: LaunchConfi
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), out)
     args = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array | jax.Ref) else jnp.asarray(leaf), args)
     constants = {"CONFIG": config, **constants}
-    is_in_place = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(out))
+    if isinstance(out, Mixed):
+        return Mixed(*_run(kernel, args, out, programs, constants, target))
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(out)):
+        return _run(kernel, args, Mixed(out, ()), programs, constants, target)[0]
+    return _run(kernel, args, Mixed(None, out), programs, constants, target)[1]
+
+
+def _run(kernel: Any, args: Any, out: Mixed, programs: int, constants: dict[str, Any], target: device.Device) -> Any:
     if backends.is_interpreted():
         from jbs.launch import interpreter  # Importing it starts a thread.
 
-        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), out)
-        run = functools.partial(interpreter.run, kernel, programs, shapes, constants)
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tuple(out))
+        run = functools.partial(interpreter.run, kernel, programs, out.fresh, constants)
         with _labelled(kernel):
-            return callbacks.call(run, shapes, out if is_in_place else None, *args)
-    if not is_in_place:
-        return _call(kernel, args, out, programs, constants, target)
-    result = jax.tree.map(jax.new_ref, out)
-    _call(kernel, (*args, result), (), programs, constants, target)
-    return jax.tree.map(jax.freeze, result)
+            return callbacks.call(run, shapes, out.in_place, *args)
+    refs = jax.tree.map(jax.new_ref, out.in_place)
+    fresh = _call(kernel, args if refs is None else (*args, refs), out.fresh, programs, constants, target)
+    return jax.tree.map(jax.freeze, refs), fresh
 
 
 def _labelled(kernel: Any) -> Any:

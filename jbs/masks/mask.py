@@ -256,6 +256,7 @@ def as_mask(name: str, value: Any) -> Mask:
         raise TypeError(
             f"{name} must be a mask from jbs.masks, a Layout or a boolean array, got {type(value).__name__}"
             + "; masks.from_mod makes a mask of a function" * callable(value)
+            + "; pass its .layout" * hasattr(value, "layout")
         )
     if jnp.result_type(value) != np.bool_:
         raise TypeError(

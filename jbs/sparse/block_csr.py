@@ -23,7 +23,7 @@ type IndexArray = Any  # an integer or boolean array, of NumPy or of JAX
 _COMPARE_ALL = 2**22
 # Above this many cells, traced masks are packed into words before they are counted.
 _PACK = 2**16
-# How many of a matrix's slots are checked for damage. Checking them all would take longer than a product with a vector.
+# How many slots of small blocks are checked for damage. Checking all would take longer than a product with a vector.
 _CHECKED_SLOTS = 2**10
 
 
@@ -294,18 +294,20 @@ def _inverse(permutation: IndexArray) -> IndexArray:
 
 
 @batched(1, gives=0)
-def are_lost(tables: BlockIndices) -> IndexArray:
+def are_lost(tables: BlockIndices, samples: bool) -> IndexArray:
     """1 for each matrix that overflowed, or whose indices are inconsistent, as after arithmetic on the leaves.
 
-    Such arithmetic changes every slot, so in a large matrix only a sample is checked, spaced evenly back from the last.
+    Such arithmetic changes every slot. So with `samples` only some are checked, spaced evenly back from the last.
     """
     xp, capacity = namespace(tables), tables.rows.shape[-1]
     row_starts, rows, columns, column_starts, column_rows, column_slots, overflowed = map(xp.asarray, tables)
     if capacity == 0:
         return (overflowed != 0).astype(np.int32)
-    step, nnz = -(-capacity // _CHECKED_SLOTS), row_starts[..., -1:]
+    step, nnz = -(-capacity // _CHECKED_SLOTS) if samples else 1, row_starts[..., -1:]
     slots = (capacity - 1) % step + step * arange_like(rows, -(-capacity // step))
-    own_rows, column_rows, column_slots = (take(table, slots) for table in (rows, column_rows, column_slots))
+    own_rows, column_rows, column_slots = (
+        take(table, slots) if step > 1 else table for table in (rows, column_rows, column_slots)
+    )
 
     def lies_in(starts: IndexArray, segments: IndexArray) -> IndexArray:
         return (segments >= 0) & (take(starts, segments) <= slots) & (slots < take(starts, segments + 1))

@@ -21,6 +21,9 @@ from jbs.sparse.block_csr import BlockIndices, IndexArray
 
 type Block = int | tuple[int, int]
 
+# The most slots that a product of traced layouts of small blocks may get. Nearly all of them would stay unused.
+_MOST_SMALL_PRODUCTS = 2**24
+
 
 def grid_of(shape: Pair, block: Pair) -> Pair:
     """The number of block rows and block columns that cover `shape`."""
@@ -69,7 +72,7 @@ class Facts(NamedTuple):
     fills_slots: bool
 
 
-_lost_on_device = jax.jit(block_csr.are_lost)
+_lost_on_device = jax.jit(block_csr.are_lost, static_argnums=1)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -199,7 +202,7 @@ class Layout:
             lost = (
                 source_indices.overflowed
                 if source.is_static or source._is_fresh
-                else block_csr.are_lost(source_indices)
+                else block_csr.are_lost(source_indices, source.has_small_blocks)
             )
             flags = xp.broadcast_arrays(indices.overflowed, lost)
             indices = indices._replace(overflowed=xp.asarray(xp.maximum(*flags)))
@@ -273,7 +276,7 @@ class Layout:
         if self.is_static or self._is_fresh:
             return self.tables.overflowed
         with checks.keeping_concrete(self):
-            return _lost_on_device(self.tables)
+            return _lost_on_device(self.tables, self.has_small_blocks)
 
     def sealed(self) -> Layout:
         """For the library: the form in which an operation takes the layout.
@@ -297,7 +300,10 @@ class Layout:
     def require_undamaged(self, name: str) -> None:
         """For the library: refuses a concrete layout whose CSR and CSC indices are inconsistent."""
         flags = np.zeros(self.batch_shape, np.int32)
-        if not self.is_static and block_csr.are_lost(self.tables._replace(overflowed=flags)).any():
+        if (
+            not self.is_static
+            and block_csr.are_lost(self.tables._replace(overflowed=flags), self.has_small_blocks).any()
+        ):
             raise ValueError(
                 f"the tables of {name} have been changed, as by jax.tree.map, psum or an optimiser. "
                 "Apply those to the blocks alone, and build the BlockSparse again"
@@ -387,7 +393,8 @@ class Layout:
         rank = len(self.batch_shape)
         repeated = (jnp.broadcast_to(table, batch_shape + table.shape[rank:]) for table in self.tables)
         layout = dataclasses.replace(self, tables=BlockIndices(*repeated))
-        vars(layout)["_shared"] = self.shared  # It is not a field, so any change of the layout drops it.
+        if is_traced(layout):  # Outside a trace, the source's arrays may be donated while this layout lives on.
+            vars(layout)["_shared"] = self.shared  # It is not a field, so any change of the layout drops it.
         return layout
 
     @property
@@ -447,16 +454,13 @@ class Layout:
         if (self.shape[1], self.block[1]) != (other.shape[0], other.block[0]):
             raise ValueError(f"layouts joined by @ need the same inner size and block, got {self} and {other}")
         shape, block = (self.shape[0], other.shape[1]), (self.block[0], other.block[1])
-        if (self.has_small_blocks or other.has_small_blocks) and not is_traced(self, other):
+        is_small, bound = self.has_small_blocks or other.has_small_blocks, self.capacity * other.capacity
+        if is_small and not is_traced(self, other):
             return self._derive(other, shape, block, patterns.product, None)
-        bound = self.capacity * other.capacity
-        if (
-            not (self.is_static and other.is_static)
-            and min(bound, math.prod(grid_of(shape, block))) > checks.MAX_EXTENT
-        ):
+        if is_small and (worst := min(bound, math.prod(grid_of(shape, block)))) > _MOST_SMALL_PRODUCTS:
             raise ValueError(
-                f"the product of {self} and {other} would need room for every block that it might fill, which is over "
-                f"{checks.MAX_EXTENT:,}. Multiply static layouts instead, and pass the result to matmul as out_layout"
+                f"under jit, the product of {self} and {other} needs room for all the {worst:,} blocks that it might "
+                "fill. Compute a.layout @ b.layout outside jit, and pass the result to matmul as out_layout"
             )
         return self._derive(other, shape, block, patterns.product, bound)
 

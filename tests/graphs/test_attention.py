@@ -42,6 +42,17 @@ def test_edges_and_another_mask(rng, recipe, dynamic):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("left", "right", "offset"), [(0, 0, 0), (2, 1, -3)])
+def test_a_narrow_window_joins_the_edges(rng, left, right, offset, dynamic):
+    pattern, distances = Pattern.random(rng, SHAPE, 1, 0.2, dynamic), np.arange(10) - np.arange(7)[:, None] - offset
+    mask, qkv = masks.window(left, right) | pattern.layout, small_tokens(rng)
+    check_attention(qkv, mask, pattern.entries | ((-left <= distances) & (distances <= right)), q_offset=offset)
+    if offset == 0:
+        used = jbs.kernels_used(lambda *qkv: jbs.attention(*qkv, mask), *(x.values for x in qkv), gpu="H100")
+        assert used == ["csr_reduce_kernel", "csr_sddmm_kernel"]
+
+
+@pytest.mark.slow
 def test_either_of_two_graphs(rng, dynamic):
     first, second = (Pattern.random(rng, SHAPE, block, 0.3, dynamic) for block in (1, (4, 2)))
     mask = masks.blocks(first.layout) | (masks.blocks(second.layout) & masks.causal())
@@ -53,8 +64,8 @@ def test_either_of_two_graphs(rng, dynamic):
 @pytest.mark.parametrize("is_complement", [False, True])
 def test_a_mask_that_reaches_beyond_the_edges_takes_tiles(rng, is_complement, dynamic):
     pattern = Pattern.random(rng, (20, 30), (1, 2), 0.1, dynamic)
-    edges, window = masks.blocks(pattern.layout), np.tri(20, 30, dtype=bool) & ~np.tri(20, 30, -3, bool)
-    mask, visible = (~edges, ~pattern.entries) if is_complement else (edges | masks.window(2), pattern.entries | window)
+    edges, causal = masks.blocks(pattern.layout), np.tri(20, 30, dtype=bool)
+    mask, visible = (~edges, ~pattern.entries) if is_complement else (edges | masks.causal(), pattern.entries | causal)
     check_attention(small_tokens(rng, (20, 30), (1, 1)), mask, visible)
 
 

@@ -156,6 +156,8 @@ def test_traced_coordinates_that_do_not_fit_give_nan():
     x = build(np.array([[0, 1, -1], [0, 1, 1], [0, 2, -1], [-2, 0, -1]]))
     assert x.layout.overflowed.tolist() == [False, True, True, True]
     np.testing.assert_array_equal(x.sum((1, 2)), [2, np.nan, np.nan, np.nan])
+    with pytest.raises(ValueError, match="has overflowed"):
+        jbs.to_jax(x)
 
 
 FORMS = {
@@ -200,6 +202,13 @@ REFUSALS = [
         TypeError,
         "pass capacity",
     ),
+    (
+        lambda: jbs.from_coordinates(np.array([1, 2**40]), 0, [0, 1], shape=(2, 2)),
+        ValueError,
+        r"at \(1,\).*not fit int32",
+    ),
+    (lambda: jbs.from_coordinates(1.0, 0, 0, shape=(2, 2)), ValueError, "all three are scalars"),
+    (lambda: jbs.attention(*[np.ones((3, 1, 1), "f")] * 3, jbs.from_scipy(EYE)), TypeError, r"pass its \.layout"),
     (lambda: jbs.from_jax(EYE), TypeError, "BCOO or BCSR.*from_scipy"),
     (lambda: jbs.from_dense(np.ones((2, 2, 2)), 1).T, ValueError, r"use \.mT"),
     (lambda: jbs.from_scipy(EYE).sum((0, -2)), ValueError, "each axis once"),

@@ -12,6 +12,7 @@ import jbs
 from jbs.ops.matmul import xla_work_list
 from tests.graphs.inputs import power_law, skewed, skewed_input
 from tests.matmul.checks import check_product
+from tests.support.float64 import check_program
 from tests.support.reference import Input, Pattern, assert_close, check
 
 MIXES = ["sdd", "dsd", "dds", "ssd", "sds", "dss", "sss"]
@@ -62,7 +63,7 @@ def test_long_rows_and_columns(rng, short_pieces, width, block, dynamic):
 
 @pytest.mark.slow
 @pytest.mark.large
-@pytest.mark.parametrize("width", [(), (4,), (130,)], ids=str)
+@pytest.mark.parametrize("width", [(), (4,), (128,), (130,)], ids=str)
 def test_a_graph_against_scipy(rng, width, dynamic):
     matrix = power_law(rng, 100_000, 1_000_000)
     assert np.diff(matrix.indptr).max() > 2**15
@@ -195,3 +196,45 @@ def test_a_poisson_problem_is_solved_and_differentiated_in_float64(rng):
     wanted, dense = jax.value_and_grad(lambda a: energy(lambda a: jnp.linalg.solve(a, b), a))(matrix.toarray())
     np.testing.assert_allclose(value, wanted, rtol=1e-11)
     assert_close(gradient.blocks.ravel(), np.asarray(dense)[matrix.nonzero()], 1e-10)
+
+
+@pytest.mark.slow
+@pytest.mark.interpret(mix="sdd", transposed=(False, False), blocks=(1, 1, 1))
+@pytest.mark.parametrize("blocks", [(1, 1, 1), (2, 4, 2)], ids=str)
+@pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)], ids=str)
+@pytest.mark.parametrize("mix", ["sdd", "dsd"])
+def test_both_gradients_in_one_pass(rng, short_pieces, mix, transposed, blocks):
+    sizes = (19, 3, 70) if mix == "sdd" else (70, 3, 19)
+    check_product(rng, mix, sizes, blocks, transposed=transposed, density=0.9, dynamic=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_that_pass_is_mapped_transposed_and_differentiated(rng, side):
+    pattern = Pattern.random(rng, (4, 4), 1)
+    layout, (a, da), (b, db) = pattern.layout, *(rng.normal(size=(2, 4, n)).astype("f") for n in (4, 64))
+
+    def program(as_matrix, a, b, da, db):
+        def product(a, b):
+            return as_matrix(a) @ b if side == "left" else (b.T @ as_matrix(a)).T
+
+        out, pullback = jax.vjp(product, a, b)
+        second = jax.grad(lambda *x: sum(jnp.sin(y).sum() for y in jax.vjp(product, *x)[1](x[1])), (0, 1))(a, b)
+        return jax.vmap(pullback)(jnp.stack([out, db])), jax.linear_transpose(pullback, out)((da, db)), second
+
+    check_program(
+        program, lambda a: jbs.to_sparse(a, layout), lambda a: jnp.where(pattern.entries, a, 0), a, b, da, db, floor=1
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "width"), [("float64", 40), ("bfloat16", 130)])
+@jax.enable_x64()
+def test_that_pass_in_other_dtypes(rng, dtype, width):
+    check_product(rng, "sdd", (6, 5, width), (1, 1, 1), dtype=dtype, tolerance=1e-14 if dtype == "float64" else None)
+
+
+@pytest.mark.slow
+def test_a_narrower_integer_result_still_marks_an_overflow():
+    lost = jax.jit(lambda x: jbs.from_dense(x, 1, capacity=2))(np.eye(4, dtype=np.int32))
+    np.testing.assert_array_equal(jbs.matmul(lost, np.ones(4, np.int32), preferred_element_type="int16"), -(2**15))

@@ -71,10 +71,12 @@ def attend(h, layout, **options):
 
 ON_MESHES = {
     "a layer on one graph": (lambda h: layer(EDGES, h), H),
+    "a wide layer": (jax.vmap(jax.vmap(lambda h: layer(EDGES, jnp.tile(h, 32)))), H),
     "a layer on many": (lambda x, h: layer(x.layout, h), X, H),
     "attention": (lambda h: attend(h, EDGES, alibi_slopes=np.ones(1), sinks=np.ones(1), softcap=3.0), H),
     "causal attention": (lambda x, h: attend(h, x.layout.reshape_batch((*x.shape[:-2], 1)), is_causal=True), X, H),
     "sums and diagonal": (lambda x: x.sum(-2) + x.mT.diagonal() + x.sum((-2, -1))[..., None], X),
+    "sums on a shared layout": (lambda h: jbs.to_sparse(jnp.tile(h, 2), EDGES.with_capacity(16)).sum((-2, -1)), H),
     "from_coordinates": (
         lambda values, ends: jbs.from_coordinates(values, ends, 3 - ends, shape=(4, 4), capacity=5).blocks,
         sharding.normal(*ENDS.shape),
@@ -90,9 +92,15 @@ def test_batch_axes_stay_sharded(name, kind):
     sharding.check_batch_axes(ON_MESHES[name], kind)
 
 
+def gradient_of_blocks(x):
+    pullback = jax.vjp(lambda blocks, wide: jbs.BlockSparse(blocks, x.layout) @ wide, x.blocks, jnp.ones((6, 64)))[1]
+    return pullback(jnp.full((6, 64), 1 / 64))[0]
+
+
 OPERATIONS = {
     "SpMM": lambda x, dense: x @ dense,
     "transposed SpMV": lambda x, dense: jbs.matmul(x, dense[..., :1], transpose_a=True),
+    "gradients": lambda x, dense: jax.vmap(gradient_of_blocks)(x),
     "SDDMM": lambda x, dense: jbs.matmul(dense, dense, out_layout=x.layout).blocks,
     "SpGEMM": lambda x, dense: jbs.matmul(x, x, out_layout=x.layout).blocks,
     "column sums": lambda x, dense: x.sum(-2),
@@ -109,7 +117,7 @@ def run(name, layout, dtype="float32"):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, "float32") for name in OPERATIONS]
-    + [(name, "int32") for name in list(OPERATIONS)[:-1]]
+    + [(name, "int32") for name in OPERATIONS if name not in ("gradients", "softmax")]
     + [("SpMM", "uint8")],
 )
 def test_an_overflowed_layout_poisons_its_own_matrix(name, dtype):
@@ -122,3 +130,11 @@ def test_an_overflowed_layout_poisons_its_own_matrix(name, dtype):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_garbage_in_a_layout_leads_outside_no_buffer(rng, short_pieces, name):
     check_garbage(rng, jax.jit(lambda layout: [run(name, layout)]), skewed(rng, (2, 6, 6), dynamic=True).layout)
+
+
+@pytest.mark.once
+def test_a_broadcast_layout_outlives_the_donation_of_its_source():
+    x = jbs.from_dense(jnp.eye(4), 1, capacity=4)
+    stack = jbs.BlockSparse(jnp.stack([x.blocks] * 2), x.layout)
+    jax.jit(lambda x: x * 2, donate_argnums=0)(x)
+    np.testing.assert_array_equal(stack @ jnp.ones(4), 1)

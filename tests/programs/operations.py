@@ -629,6 +629,12 @@ CASES = {
         "",
     ),
     "graph layer": Case(graph_layer, dense_graph_layer, [normal(*GRAPH.shape), normal(2, 2048, 32)], CSR, looseness=4),
+    "graph @ features": Case(
+        lambda a, x: DYNAMIC_GRAPH.sparse(a) @ x,
+        lambda a, x: DYNAMIC_GRAPH.dense(a) @ x,
+        [normal(*DYNAMIC_GRAPH.shape), normal(2048, 128)],
+        "csr_reduce",
+    ),
     "graph attention": Case(
         lambda *qkv: jax.lax.collapse(jbs.attention(*qkv, GRAPH.layout), -2),
         lambda *qkv: jax.lax.collapse(dense_attention(*qkv, GRAPH.stored)[0], -2),

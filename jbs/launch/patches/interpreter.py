@@ -8,7 +8,7 @@
 | It ignores a TMA descriptor's `round_f32_to_tf32` | It honours that option |
 | It patches all of `tl` again for each device function, which takes most of the time | It patches once a launch |
 | It patches only the modules that a kernel's own file imports | It also patches `tl.core` for device functions |
-| It has neither libdevice nor inline PTX, which compiled functions call | It has them |
+| It has neither libdevice nor inline PTX, which compiled functions and one store call | It has them |
 | It sorts with a Python call for each comparison | It sorts in NumPy |
 | It lets a kernel reach outside its buffers | It checks addresses itself |
 """
@@ -27,7 +27,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from jbs.launch.emitter import LIBDEVICE
-from jbs_kernels.common import generated
+from jbs_kernels.common import access, generated
 
 _STAND_INS: dict[str, Any] = {name: getattr(np, name, None) for name in (*LIBDEVICE, "fmod", "rint")} | {
     "div_rn": np.divide,
@@ -110,6 +110,7 @@ def patched(buffers: list[tuple[int, int]]) -> Iterator[None]:
         *((libdevice, name, _on_tensors(fn)) for name, fn in _STAND_INS.items()),
         (generated, "fast_tanh", _on_tensors(np.tanh)),
         (generated, "fast_logistic", _on_tensors(lambda x: 1 / (1 + np.exp(-x)))),
+        (access, "store_unconverted", lambda *args: tl.store(*args)),
         (tl, "sort", lambda x, descending=False: _on_tensors(lambda y: np.sort(y)[..., :: -1 if descending else 1])(x)),
         (builder, "create_masked_load", checked_load),
         (builder, "create_masked_store", checked_store),

@@ -14,6 +14,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from jbs.base import checks
+from jbs.base.checks import Pair
 from jbs.base.sharding import batched
 from jbs.core import backends
 from jbs.core.operand import Operand
@@ -21,7 +22,7 @@ from jbs.core.operation import apply
 from jbs.expressions.gather import gather
 from jbs.expressions.program import Function, Node, Program, evaluate
 from jbs.expressions.tiles import index_of
-from jbs.masks.rule import Rule, positions
+from jbs.masks.rule import Rule, Term, positions
 from jbs.ops.attention.operations import Attention
 from jbs.ops.attention.problem import Problem
 from jbs.ops.matmul.operations import Matmul
@@ -31,11 +32,26 @@ from jbs.sparse import padding
 from jbs.sparse.array import BlockSparse
 from jbs.sparse.layout import Layout
 
+# A window of up to this many keys, such as the self-loops of a graph, is listed as edges too.
+_WIDEST_BAND = 64
+
 
 def is_graph(problem: Problem) -> bool:
-    """Whether every key that a query sees lies in a layout of small blocks."""
-    has_edges = all(any(layout.has_small_blocks for layout in term.layouts) for term in problem.rule.terms)
+    """Whether the mask has a layout of small blocks, and no query sees more than such layouts and a narrow band."""
+    terms = problem.rule.terms
+    has_edges = any(map(_has_edges, terms)) and all(_has_edges(term) or _band(term) is not None for term in terms)
     return has_edges and 0 not in (*problem.shape, *problem.batch)
+
+
+def _has_edges(term: Term) -> bool:
+    return any(layout.has_small_blocks for layout in term.layouts)
+
+
+def _band(term: Term) -> range | None:
+    """The values of `column - row` that a term allows, if they are few and known while tracing."""
+    if isinstance(term.low, int) and isinstance(term.high, int) and term.high - term.low < _WIDEST_BAND:
+        return range(term.low, term.high + 1)
+    return None
 
 
 def in_tiles(problem: Problem) -> Problem:
@@ -95,16 +111,14 @@ def _edges(rule: Rule) -> Layout:
 
 @batched(2)
 def _visible_entries(rule: Rule) -> Layout:
-    """Tests the entries of each term's smallest layout against the rest of that term."""
+    """Tests each term's candidates against the rest of that term."""
     batch, found = rule.batch_shape, []
     for term in rule.terms:
-        own = min(term.layouts, key=lambda layout: layout.capacity * math.prod(layout.block))
-        rest = dataclasses.replace(term, layouts=tuple(layout for layout in term.layouts if layout is not own))
-        corners = [index * side for index, side in zip(own.sealed().coordinates, own.block, strict=True)]
-        count = checks.count("the number of entries in the mask's layout", own.capacity * math.prod(own.block))
+        tops, lefts, block, rest = _candidates(term, rule.shape[0])
+        count = checks.count("the number of entries that the mask may show", tops.shape[-1] * math.prod(block))
         with jax.numpy_rank_promotion("allow"):
-            is_visible = Rule(rule.shape, (rest,)).visible(corners[0], corners[1], own.block)
-            entries = (jnp.where(is_visible, x, -1) for x in positions(corners[0], corners[1], own.block))
+            is_visible = Rule(rule.shape, (rest,)).visible(tops, lefts, block)
+            entries = (jnp.where(is_visible, x, -1) for x in positions(tops, lefts, block))
             found.append([jnp.broadcast_to(x, batch + x.shape[-3:]).reshape((*batch, count)) for x in entries])
     rows, columns = (jnp.concatenate(side, -1) for side in zip(*found, strict=True))
     if not checks.is_traced(rule) and not rule.overflow:
@@ -112,6 +126,17 @@ def _visible_entries(rule: Rule) -> Layout:
     edges = Layout.from_entries(rows, columns, rule.shape, (1, 1), min(rows.shape[-1], math.prod(rule.shape)))
     flags = padding.any_flag(batch, rule.overflow)
     return edges if flags is None else edges.flagged(flags)
+
+
+def _candidates(term: Term, height: int) -> tuple[jax.Array, jax.Array, Pair, Term]:
+    """The corners and the shape of some blocks that cover a term, and its conditions that remain to be tested."""
+    if not _has_edges(term):
+        distances = np.array(_band(term), np.int32)
+        rows = jnp.arange(height, dtype=np.int32).repeat(len(distances))
+        return rows, rows + jnp.tile(distances, height), (1, 1), term
+    own = min(term.layouts, key=lambda layout: layout.capacity * math.prod(layout.block))
+    (rows, columns), rest = own.sealed().coordinates, tuple(layout for layout in term.layouts if layout is not own)
+    return rows * own.block[0], columns * own.block[1], own.block, dataclasses.replace(term, layouts=rest)
 
 
 def _on_edges(function: Function, edges: Layout, products: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Launches the kernel that reduces rows entry by entry, which products, row operations and ordered sums share."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import operator
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jbs.base import checks
 from jbs.core.operand import Operand, joint_batch, sum_dtype
 from jbs.launch.describe import Batches
-from jbs.launch.kernel import launch
+from jbs.launch.kernel import Mixed, launch
 from jbs.ops.common import csr_config
 from jbs.sparse import block_csr, padding
 from jbs.sparse.layout import Layout
@@ -29,7 +30,8 @@ def reduce_rows(
     shifts: jax.Array | None = None,
     maximum: bool = False,
     interleaved: int = 0,
-) -> jax.Array:
+    partner: jax.Array | None = None,
+) -> Any:
     """The sum or maximum of each row of `a`, as `[..., rows, 1]`. See `in_native_dtypes` for the dtypes that it takes.
 
     Args:
@@ -39,9 +41,10 @@ def reduce_rows(
         factor: Blocks of the same shape as those of `a`, to multiply them by.
         shifts: `[..., rows, 1]`, with the whole batch shape. An entry `x` then counts as `exp(x - shift)`.
         maximum: Whether to take the maximum.
-        interleaved: As in `in_rows`, for `dense` and the result.
+        interleaved: As in `in_rows`, for the dense matrices and the result.
+        partner: `[..., rows, N]`. The blocks of `partner @ dense.T` on the layout of `a` are then a second result.
     """
-    operands = [a] if dense is None else [a, Operand(dense)]
+    operands = [a, *(Operand(x) for x in (partner, dense) if x is not None)]
     batch, width = joint_batch(*operands), 1 if dense is None else dense.shape[-1]
     batches, itemsize = Batches(batch, batch), operands[-1].data.dtype.itemsize
     config = csr_config.for_rows(a, dense)
@@ -53,31 +56,45 @@ def reduce_rows(
     if a.transposed and values and width > config.block_n:  # Each slice of columns would gather the values again.
         slots = padding.with_rank(a.csr[2], a.data.ndim - 2)[..., None, None]
         values, in_order = (jnp.take_along_axis(a.data, slots, -3, mode="clip"),), True
-    dense, dense_rows = (None, None) if dense is None else in_rows(dense, batches, interleaved)
+    (dense, dense_rows), (partner, partner_rows) = (
+        (None, None) if x is None else in_rows(x, batches, interleaved) for x in (dense, partner)
+    )
     out, out_rows = in_rows(jnp.empty((*batch, a.shape[0], width), dtype), batches, interleaved)
     matrix = batches.describe(dataclasses.replace(a, data=values[0] if values else None))
-    spec = CsrReduction(matrix, in_order, dense_rows, out_rows, width, maximum, sizes, spans, heights)
-    inputs = values, dense, shifts, a.csr, a.coordinates[0]
-
-    def run(level: int, partials: tuple[jax.Array, ...]) -> jax.Array:
+    spec = CsrReduction(matrix, in_order, dense_rows, partner_rows, out_rows, width, maximum, sizes, spans, heights)
+    slices = -(-width // config.block_n)
+    results: list[jax.Array] = []
+    dots = None if partner is None else jnp.zeros((*batch, slices, *a.data.shape[-3:]), sum_dtype(dtype))
+    for level in (*range(1, len(heights)), 0):
         own = csr_config.for_pieces(config, itemsize) if level else config
         shape = (*batch, heights[level], width) if level else out.shape
-        return launch(
+        fresh = jax.ShapeDtypeStruct(shape, sum_dtype(dtype) if level else dtype)
+        run = functools.partial(
+            launch,
             csr_reduce_kernel,
-            *inputs,
-            partials,
+            *(values, dense, shifts, partner, a.csr, a.coordinates[0], tuple(results)),
             None if level else batches.overflow(a.layout),
-            out=jax.ShapeDtypeStruct(shape, sum_dtype(dtype) if level else dtype),
-            programs=batches.matrices * -(-heights[level] // own.block_m) * -(-width // own.block_n),
+            programs=batches.matrices * -(-heights[level] // own.block_m) * slices,
             config=own,
             SPEC=spec,
             LEVEL=level,
         )
+        dots, result = (dots, run(None, out=fresh)) if dots is None or level > 1 else run(out=Mixed(dots, fresh))
+        results.append(result)
+    rows = jnp.moveaxis(results[-1], -2 - interleaved, -2)
+    return rows if dots is None else (rows, _in_slots(dots.sum(-4), a))
 
-    partials: tuple[jax.Array, ...] = ()
-    for level in range(1, len(heights)):
-        partials += (run(level, partials),)
-    return jnp.moveaxis(run(0, partials), -2 - interleaved, -2)
+
+def _in_slots(blocks: jax.Array, a: Operand) -> jax.Array:
+    """Moves blocks from the order of the rows of `a` to their slots."""
+
+    @functools.partial(jnp.vectorize, signature="(c,m,n),(c)->(c,m,n)")
+    def scattered(blocks: jax.Array, slots: jax.Array) -> jax.Array:
+        return (
+            jnp.empty_like(blocks).at[slots].set(blocks, unique_indices=True, mode="drop", wrap_negative_indices=False)
+        )
+
+    return scattered(blocks, padding.with_rank(a.csr[2], blocks.ndim - 2)) if a.transposed else blocks
 
 
 def in_rows(x: jax.Array, batches: Batches, interleaved: int) -> tuple[jax.Array, Rows]:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jbs.base import checks
 from jbs.base.checks import Pair
+from jbs.base.narrowing import narrowed
 from jbs.base.sharding import batched
 from jbs.masks.mask import as_array
 from jbs.ops.matmul.api import matmul
@@ -46,8 +47,7 @@ def from_coordinates(
                [0., 0., 5.]], dtype=float32)
     """
     shape = checks.matrix_shape(shape)
-    terms = checks.dense_array("values", as_array("values", values) if isinstance(values, list | tuple) else values)
-    checks.arithmetic("values", terms.dtype)
+    terms = _checked_values(values)
     sides = _checked_indices("rows", rows, shape[0]), _checked_indices("columns", columns, shape[1])
     capacity = checked_capacity("rows or columns", sides, capacity)
     try:
@@ -55,6 +55,8 @@ def from_coordinates(
     except ValueError:
         listed = f"{terms.shape}, {sides[0].shape} and {sides[1].shape}"
         raise ValueError(f"values, rows and columns must broadcast to one shape [..., n], got {listed}") from None
+    if not joint:
+        raise ValueError("values, rows and columns must be [..., n], but all three are scalars")
     count = checks.count("the number of entries", joint[-1])
     xp = block_csr.namespace(sides)
     batch = np.broadcast_shapes(sides[0].shape, sides[1].shape)[:-1]
@@ -65,9 +67,19 @@ def from_coordinates(
     return BlockSparse(padding.clean(sums, layout), layout)
 
 
+def _checked_values(values: Any) -> jax.Array:
+    if isinstance(values, np.ndarray | list | tuple) and not checks.is_traced(values):
+        given = np.asarray(values)
+        checks.arithmetic("values", given.dtype)
+        values = narrowed("values", given, lambda flat: tuple(map(int, np.unravel_index(flat, given.shape))))
+    terms = checks.dense_array("values", jnp.asarray(values) if isinstance(values, list | tuple) else values)
+    checks.arithmetic("values", terms.dtype)
+    return terms
+
+
 def _checked_indices(name: str, value: Any, size: int) -> IndexArray:
     """Coordinates along one axis as int32, in NumPy if they are concrete."""
-    index = as_array(name, value, min_ndim=1)
+    index = as_array(name, value)
     if index.size and not jnp.issubdtype(index.dtype, jnp.integer):
         raise TypeError(f"{name} must be integers, got {index.dtype}")
     if checks.is_traced(index):
@@ -138,7 +150,8 @@ def from_jax(matrix: "BCOO | BCSR", *, capacity: int | None = None) -> BlockSpar
 def to_jax(x: BlockSparse) -> "BCOO":
     """Converts `x` to a BCOO array of `jax.experimental.sparse`, with every entry of each stored block.
 
-    It works under `jit` and `grad`. Batch axes stay batch axes, and `sparse.BCSR.from_bcoo` gives the other format.
+    It works under `jit` and `grad`. Batch axes stay batch axes, and `sparse.BCSR.from_bcoo` gives the other format. A
+    layout that has overflowed raises ValueError or, if it is traced, gives NaN in the entries that it still has.
 
     Example:
         >>> jbs.to_jax(jbs.from_dense(jnp.eye(4), 2))
@@ -147,6 +160,8 @@ def to_jax(x: BlockSparse) -> "BCOO":
     from jax.experimental import sparse
 
     count = checks.count("the number of stored entries", math.prod(checked("x", x).blocks.shape[-3:]))
+    if not checks.is_traced(x.layout) and np.any(np.asarray(x.layout.overflowed)):
+        x.layout.require_whole("x's layout")
     is_exact = not padding.has_padding(x.layout)
     return sparse.BCOO(
         _entries(x.blocks, x.layout.sealed(), count),

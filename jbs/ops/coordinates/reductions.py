@@ -30,8 +30,9 @@ def total(x: BlockSparse, axis: int | Sequence[int] | None, keepdims: bool) -> j
     if len(batch_axes) == len(axes):
         return _over_matrices(BlockSparse(blocks, x.layout), batch_axes, keepdims)
     if axes[-2:] == [-2, -1]:
-        sums = _over_entries(blocks, x.layout).sum([one - 2 for one in batch_axes], keepdims=True)
-        sums = padding.poison(sums.astype(blocks.dtype), padding.overflow(sums.shape[:-2], x.layout))
+        sums = _over_entries(blocks, x.layout).sum([one - 2 for one in batch_axes], keepdims=True).astype(blocks.dtype)
+        if (flags := padding.overflow(sums.shape[:-2], x.layout)) is not None:
+            sums = padding.poison(sums, flags | jnp.zeros_like(sums[..., 0, 0], np.int32))  # sharded as the sums are
     else:
         sums = row_sums(backends.choice(), Operand(blocks, x.layout, transposed=axes[-1] == -2), batch_axes)
         sums = sums.mT if axes[-1] == -2 else sums

@@ -46,10 +46,10 @@ def for_lookup(bag_length: float, dtype: Any) -> EmbeddingConfig:
 def piece_size(indices: int, bag_length: float) -> int:
     """The indices in a piece of a long bag.
 
-    One warp reads a piece, and one reads all of a bag's partial sums, so the square root of its length balances the
-    two. If there are enough bags to fill the GPU, those of the usual length stay whole.
+    One warp reads a piece, and one reads all of a bag's partial sums, so about the square root of its length balances
+    the two. If there are enough bags to fill the GPU, those of the usual length stay whole.
     """
-    return power_of_2(max(math.sqrt(bag_length), min(2 * bag_length, indices / 2**13)), 64, 2048)
+    return power_of_2(max(math.sqrt(bag_length) / 2, min(2 * bag_length, indices / 2**13)), 64, 2048)
 
 
 def sorts_indices(heights: Sequence[int], widths: Sequence[int], dtype: Any, indices: int, bag_length: float) -> bool:

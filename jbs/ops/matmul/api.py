@@ -62,7 +62,7 @@ def matmul(
     computed = dtype
     if dtype != given and not (dtype in checks.FLOATS and given in checks.FLOATS):
         is_narrower = _kind(dtype) == _kind(given) and dtype.itemsize < given.itemsize
-        computed = given if is_narrower else dtype
+        computed = given if is_narrower and jnp.issubdtype(given, jnp.inexact) else dtype  # Integers wrap either way.
         left, right = (dataclasses.replace(x, data=x.data.astype(computed)) for x in (left, right))
 
     vector_axes = tuple(axis for axis, x in ((-2, left), (-1, right)) if x.data.ndim == 1)

@@ -1,7 +1,6 @@
 """The interface that each backend implements for SpMM, SDDMM and SpGEMM, and the choice of a backend's module."""
 
-import functools
-from collections.abc import Callable
+from types import ModuleType
 from typing import Protocol
 
 import jax
@@ -34,11 +33,9 @@ def implementation(backend: Backend, *operands: Operand) -> Implementation:
     return hopper if backend == "triton" else portable
 
 
-def interleaved_matmul(backend: Backend, axes: int) -> Callable[[Operand, Operand, Operand, Precision], jax.Array]:
-    """`matmul` for small blocks, and dense matrices whose last batch `axes` the caller holds inside their rows."""
-    if backend == "xla":
-        return xla.matmul
+def csr_kernels() -> ModuleType:
+    """`portable_csr.py`, for what only the kernels for small blocks do."""
     toolchain.load()
     from jbs.ops.matmul import portable_csr
 
-    return functools.partial(portable_csr.matmul, interleaved=axes)
+    return portable_csr

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,10 +14,10 @@ from jax.lax import Precision
 from jbs.base import checks
 from jbs.base.checks import Shape
 from jbs.core.backends import Backend
-from jbs.core.operand import Operand, dense_result, joint_batch, sparse_result
+from jbs.core.operand import Operand, dense_result, has_small_blocks, joint_batch, sparse_result
 from jbs.core.operation import Operation, Wanted, after_summing, apply, product_rule, summed_axes
 from jbs.core.sharding_rule import Axes, product_axes
-from jbs.ops.matmul.dispatch import implementation, interleaved_matmul
+from jbs.ops.matmul.dispatch import csr_kernels, implementation
 from jbs.sparse import padding
 
 
@@ -55,8 +55,8 @@ class Matmul(Operation):
             return padding.poison(jnp.zeros(out.data.shape, self.dtype), flags)
         if not (a.is_sparse or b.is_sparse or out.is_sparse):
             backend = "xla"  # XLA's dense product is cuBLAS
-        if self.interleaved:
-            return interleaved_matmul(backend, self.interleaved)(a, b, out, self.precision)
+        if self.interleaved and backend != "xla":
+            return csr_kernels().matmul(a, b, out, self.precision, self.interleaved)
         multiply = implementation(backend, a, b, out).matmul
         return multiply(*fold_batch_into_rows(a, b, out), self.precision).reshape(out.data.shape)
 
@@ -66,6 +66,14 @@ class Matmul(Operation):
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
         a, b, out_layout = residuals
         g = Operand(cotangent.astype(a.data.dtype), out_layout)
+        if None not in wanted[:2] and not self.summed:
+            both = SpmmGradients(self.backend, self.precision, self.interleaved)
+            if both.pays(a, b, g):
+                da, db = apply(both, a, b, g)
+                return [da, db.mT if b.transposed else db, None]
+            if both.pays(b.T, a.T, g.T):
+                db, da = apply(both, b.T, a.T, g.T)
+                return [da if a.transposed else da.mT, db, None]
         return [self._gradient(a, wanted[0], g, b.T), self._gradient(b, wanted[1], a.T, g), None]
 
     def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> jax.Array:
@@ -92,6 +100,62 @@ class Matmul(Operation):
         # Along an axis that the forward pass summed and only `x` has, each matrix gets the same gradient.
         kept = after_summing(joint, product.summed)
         return jnp.broadcast_to(gradient, kept + gradient.shape[len(kept) :])
+
+
+@dataclasses.dataclass(frozen=True)
+class SpmmGradients(Operation):
+    """The gradients of a sparse `a` times a dense `b`, for a cotangent `g`: blocks of `g @ b.T`, and `a.T @ g`."""
+
+    precision: Precision
+    interleaved: int
+
+    @staticmethod
+    def pays(a: Operand, b: Operand, g: Operand) -> bool:
+        """Whether one pass beats two.
+
+        It stores a partial result for each entry and slice of the columns, and then scatters those to their slots. That
+        costs as much as it saves unless the rows are wide, and there is only one matrix.
+        """
+        if b.is_sparse or g.is_sparse or not has_small_blocks(a) or jnp.iscomplexobj(a.data):
+            return False
+        return 256 <= b.shape[1] * b.data.dtype.itemsize <= 512 and math.prod(joint_batch(a, b, g)) == 1
+
+    def _products(self, a: Operand, b: Operand, g: Operand) -> list[tuple[Matmul, tuple[Operand, ...]]]:
+        product = Matmul(self.backend, a.data.dtype, self.precision, (), self.interleaved)
+        # Each product lacks one operand, so the cotangent is given all the batch axes.
+        g = dataclasses.replace(g, data=jnp.broadcast_to(g.data, joint_batch(a, b, g) + g.data.shape[-2:]))
+        factors = (b, g.T) if a.transposed else (g, b.T)
+        return [(product, (*factors, Operand(None, a.layout))), (product, (a.T, g, Operand(None)))]
+
+    def result(self, *operands: Operand) -> Any:
+        (a, b, _), batch = operands, joint_batch(*operands)
+        return sparse_result(batch, a.pattern, a.data.dtype).data, dense_result(batch, b.shape, a.data.dtype).data
+
+    def axes(self, *operands: Operand) -> Axes:
+        a, b, g = product_axes(*zip(operands, ("mk", "kn", "mn"), strict=True))
+        return Axes(operands={0: a, 1: b, 2: g}, results={0: a, 1: operands[1].oriented(b)})
+
+    def forward(self, backend: Backend, *operands: Operand) -> Any:
+        if backend == "xla" or any(0 in (x.data.size, *x.shape) for x in operands):
+            return [product.forward(backend, *factors) for product, factors in self._products(*operands)]
+        return csr_kernels().spmm_gradients(*operands, self.interleaved)
+
+    def decomposition(self, wanted: Wanted, *operands: Operand) -> Callable[..., Any]:
+        return lambda *given: [apply(product, *factors) for product, factors in self._products(*given)]
+
+    def is_linear(self, operands: set[int]) -> bool:
+        return operands == {2}
+
+    def residuals(self, result: Any, *operands: Operand) -> Any:
+        return operands
+
+    def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
+        """Only a transpose in `g` comes here. It is the tangent of `a @ b`."""
+        a, b, g = residuals
+        product = Matmul(self.backend, a.data.dtype, self.precision, (), self.interleaved)
+        tangents = cotangent[0], cotangent[1].mT if b.transposed else cotangent[1]
+        tangent = product.tangent((a, b, None), (*tangents, None))
+        return [None, None, tangent.mT if g.transposed else tangent]
 
 
 def fold_batch_into_rows(a: Operand, b: Operand, out: Operand) -> tuple[Operand, Operand, Operand]:

@@ -14,6 +14,7 @@ from jbs.launch.describe import Batches
 from jbs.launch.kernel import launch
 from jbs.ops.common import csr, csr_config
 from jbs.ops.matmul import xla
+from jbs.sparse import padding
 from jbs_kernels.matmul.csr_sddmm import csr_sddmm_kernel
 
 
@@ -34,6 +35,12 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision, interleav
 
 def linear(x: Operand, weight: Operand, out: Operand, bias: jax.Array, precision: Precision) -> jax.Array:
     return matmul(x, weight, out, precision) + bias
+
+
+def spmm_gradients(a: Operand, b: Operand, g: Operand, interleaved: int) -> tuple[jax.Array, jax.Array]:
+    """The blocks of `g @ b.T` on the layout of `a`, and `a.T @ g`. They share one gather of `g`."""
+    db, da = csr.reduce_rows(a.T, b.data.dtype, dense=_row_major(g), partner=_row_major(b), interleaved=interleaved)
+    return padding.poison(da.astype(a.data.dtype), padding.overflow(da.shape[:-3], a.layout)), db
 
 
 def _with(x: Operand, data: jax.Array | jax.ShapeDtypeStruct) -> Operand:

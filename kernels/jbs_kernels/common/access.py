@@ -10,6 +10,11 @@ Indices that are read from memory are clamped before use, so that no value can l
 import triton
 import triton.language as tl
 
+_STORE_32, _STORE_64 = (
+    tl.constexpr(f"{{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.f{bits} [$1], $2; mov.b32 $0, 0; }}")
+    for bits in (32, 64)
+)
+
 
 @triton.jit
 def batch_index(batch: tl.tensor, MAP: tl.constexpr) -> tl.tensor:
@@ -216,3 +221,12 @@ def nan_if_overflowed(values: tl.tensor, overflow_ptr: tl.tensor, matrix: tl.ten
             sentinel = tl.full((), values.dtype.get_int_max_value(), values.dtype)
         values = tl.where(tl.load(overflow_ptr + matrix) != 0, sentinel, values)
     return values
+
+
+@triton.jit
+def store_unconverted(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Stores float32 or float64 from the threads that hold it. `tl.store` would first move it through shared memory."""
+    if values.dtype == tl.float64:
+        tl.inline_asm_elementwise(_STORE_64, "=r,l,d,r", [pointers, values, mask.to(tl.int32)], tl.int32, False, 1)
+    else:
+        tl.inline_asm_elementwise(_STORE_32, "=r,l,f,r", [pointers, values, mask.to(tl.int32)], tl.int32, False, 1)

@@ -9,11 +9,16 @@ on. Each level of that tree is a launch of the same kernel, and the last launch,
 
 An entry's term is the product of its `values`, which may be none. With shifts, that product `x` becomes
 `exp(x - shift)`. With a dense matrix, it is then multiplied by the dense row that the entry's column names.
+
+Given a `partner` with a dense row for each row, the kernel also stores the dot product of the two dense rows at each
+entry. That is an SDDMM for which nothing more is gathered, so one pass gives both of SpMM's gradients. The dot products
+are `[matrices, slices of columns, *blocks]`, with the blocks in the order of the rows.
 """
 
 import triton
 import triton.language as tl
 
+from jbs_kernels.common import access
 from jbs_kernels.common.access import (
     clamp,
     csr_row_range,
@@ -34,10 +39,12 @@ def csr_reduce_kernel(
     values: tl.tuple,
     dense_ptr: tl.tensor,
     shifts_ptr: tl.tensor,
+    partner_ptr: tl.tensor,
     csr: tl.tuple,
     rows_ptr: tl.tensor,
     partials: tl.tuple,
     overflow_ptr: tl.tensor,
+    dots_ptr: tl.tensor,
     out_ptr: tl.tensor,
     SPEC: tl.constexpr,
     LEVEL: tl.constexpr,
@@ -75,14 +82,19 @@ def csr_reduce_kernel(
             last, start, end = cut(start, end, SPEC.sizes[below])
         if (LEVEL == 0 or below + 1 == LEVEL) and below == 0:
             row = clamp(block_row * A.block_rows + row_in_block, A.rows - 1)
+            sddmm: tl.tuple = ()
+            if dots_ptr is not None:
+                own_ptr = matrix_start(partner_ptr, SPEC.partner, batch) + widen(row, SPEC.partner) * SPEC.partner.pitch
+                partner = tl.load(own_ptr + columns, mask=(first < last) & (columns < SPEC.width), other=0)
+                sddmm = partner.to(acc.dtype), dots_ptr + (tl.program_id(0) // TILES_M).to(tl.int64) * A.entries
             acc = _add_entries(
-                acc, values, dense_ptr, shifts_ptr, csr, batch, row, (first, last), lane, columns, SPEC, CONFIG
+                acc, values, dense_ptr, shifts_ptr, sddmm, csr, batch, row, (first, last), lane, columns, SPEC, CONFIG
             )
         elif LEVEL == 0 or below + 1 == LEVEL:
-            own_ptr = partials[below - 1] + (batch.to(tl.int64) * SPEC.heights[below] + row_in_block) * SPEC.width
+            partial_ptr = partials[below - 1] + (batch.to(tl.int64) * SPEC.heights[below] + row_in_block) * SPEC.width
             acc = add_partials(
                 acc,
-                own_ptr + columns,
+                partial_ptr + columns,
                 columns < SPEC.width,
                 (first, last),
                 lane,
@@ -119,6 +131,7 @@ def _add_entries(
     values: tl.tuple,
     dense_ptr: tl.tensor,
     shifts_ptr: tl.tensor,
+    sddmm: tl.tuple,
     csr: tl.tuple,
     batch: tl.tensor,
     row: tl.tensor,
@@ -128,7 +141,10 @@ def _add_entries(
     SPEC: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> tl.tensor:
-    """Combines `acc` with the terms of each lane's row in the blocks at a range of `positions`."""
+    """Combines `acc` with the terms of each lane's row in the blocks at a range of `positions`.
+
+    `sddmm` is empty, or (0 the partner's rows, 1 where to store the dot products).
+    """
     A: tl.constexpr = SPEC.matrix
     UNROLL: tl.constexpr = CONFIG.unroll
     count = (positions[1] - positions[0]) * A.block_columns
@@ -138,6 +154,7 @@ def _add_entries(
         dense_ptr = matrix_start(dense_ptr, SPEC.dense, batch)
     for step in range(0, tl.max(count), CONFIG.lanes * UNROLL):
         entries: tl.tuple = ()
+        dots: tl.tuple = ()
         for turn in tl.static_range(UNROLL):
             entry = step + turn * CONFIG.lanes + lane
             entries = entries + (_load_entry(values, csr, batch, row, positions[0], entry, entry < count, acc, SPEC),)
@@ -147,8 +164,15 @@ def _add_entries(
                 term = tl.where(is_valid, tl.exp(term - shift), 0)
             if dense_ptr is not None:
                 row_ptr = dense_ptr + widen(column, SPEC.dense) * SPEC.dense.pitch
-                term *= tl.load(row_ptr + columns, mask=is_valid & (columns < SPEC.width), other=0).to(acc.dtype)
+                gathered = tl.load(row_ptr + columns, mask=is_valid & (columns < SPEC.width), other=0).to(acc.dtype)
+                term *= gathered
+                if len(sddmm) > 0:
+                    dots = dots + (tl.sum(gathered * sddmm[0], 1, keep_dims=True),)
             acc = combine(acc, term, is_valid, SPEC.maximum)
+        for turn in tl.static_range(len(dots)):  # A store between the loads would keep them from overlapping.
+            entry = step + turn * CONFIG.lanes + lane
+            offset = offsets(A, positions[0] + (entry >> A.column_bits), row % A.block_rows, entry % A.block_columns)
+            access.store_unconverted(sddmm[1] + offset, dots[turn], entries[turn][2])
     return acc
 
 

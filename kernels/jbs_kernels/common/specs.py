@@ -54,6 +54,11 @@ class Matrix:
         return self.panel[0] * self.panel[1]
 
     @property
+    def entries(self) -> int:
+        """How many entries the blocks of one sparse matrix hold."""
+        return self.capacity * self.panel_size
+
+    @property
     def row_stride(self) -> int:
         return 1 if self.transposed else self.panel[1]
 
@@ -78,6 +83,7 @@ class CsrReduction:
     matrix: Matrix
     in_order: bool  # whether the values lie in the order of the rows, which for a transposed matrix takes a copy
     dense: Rows | None
+    partner: Rows | None
     out: Rows
     width: int  # the columns of the result
     maximum: bool

@@ -36,7 +36,7 @@ def csr_sddmm_kernel(
     The result is `[matrices, num_splits, entries]`. Programs that run together share their part of K, so that this
     slice of `b` stays in the L2 cache.
     """
-    ENTRIES: tl.constexpr = OUT.capacity * OUT.panel_size
+    ENTRIES: tl.constexpr = OUT.entries
     TILES: tl.constexpr = (ENTRIES + CONFIG.block_m - 1) // CONFIG.block_m
     STEPS: tl.constexpr = (K + CONFIG.block_k * CONFIG.num_splits - 1) // (CONFIG.block_k * CONFIG.num_splits)
     part = tl.program_id(0) // TILES
