@@ -41,7 +41,7 @@ _GIB = {"uniform": 4, "skewed": 18, "stencil": 20}
 JOBS = (
     *(Job("graphs.with_jax.products", gib, ((name,),), label=name) for name, gib in _GIB.items()),
     *(Job("graphs.with_torch.products", gib // 2, ((name,),), label=name) for name, gib in _GIB.items()),
-    *(Job("graphs.with_jax.layers", 3 * gib, ((name,),), label=name) for name, gib in _GIB.items()),
+    *(Job("graphs.with_jax.layers", gib + 4, ((name,),), label=name) for name, gib in _GIB.items()),
     Job("graphs.with_jax.long_bags", 6),
     Job("graphs.with_jax.on_cpu", 0, cores=2),
 )

@@ -228,7 +228,7 @@ def test_errors(call, error, message):
 
 def test_a_complex_matrix_is_not_told_to_drop_its_imaginary_part():
     x = jbs.from_scipy(scipy.sparse.eye_array(20) * 1j, 16)
-    with pytest.raises(TypeError, match="real and imaginary parts") as error:
+    with pytest.raises(TypeError, match="convert the real one") as error:
         jbs.matmul(x, jnp.ones(20))
     assert "astype" not in str(error.value)
     with pytest.raises(TypeError, match="imaginary part"):

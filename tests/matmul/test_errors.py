@@ -10,7 +10,7 @@ pytestmark = pytest.mark.once
 CASES = [
     (lambda: sparse(32, 32) @ ones(16, 32), ValueError, r"a is \(32, 32\) and b is \(16, 32\)"),
     (lambda: sparse(32, 32) @ ones(32, 32, dtype=np.float16), TypeError, "float32 and float16; use astype"),
-    (lambda: sparse(32, 32, dtype=np.int32) @ ones(32, 32), TypeError, "a must be float32, bfloat16 or float16"),
+    (lambda: sparse(32, 32, dtype="int4") @ ones(32, 32), TypeError, "a must hold.* at least 8 bits"),
     (lambda: sparse(32, 32) @ sparse(32, 32, block=32), ValueError, "a's columns and b's rows.*16 and 32"),
     (lambda: sparse(2, 32, 32) @ ones(3, 32, 32), ValueError, r"a has \(2,\), b has \(3,\)"),
     (lambda: sparse(32, 32) @ 2.0, ValueError, "b must have at least 1"),

@@ -13,7 +13,7 @@ CASES = [
     (lambda: jbs.add_stored(sparse(32, 32), ones(2, 32)), ValueError, "must broadcast"),
     (lambda: jbs.broadcast_add(ones(32), ones(16), FULL), ValueError, "a value for each column"),
     (lambda: jbs.map_rows(sparse(32, 32), lambda rows: rows[:, :1]), ValueError, "must keep the shape"),
-    (lambda: jbs.softmax(sparse(16, 16, dtype=np.int32)), TypeError, "x must be float32"),
+    (lambda: jbs.softmax(sparse(16, 16, dtype=np.int32)), TypeError, "x must be float64, float32"),
     (lambda: jbs.softmax(sparse(16, 16), where=ones(16, 16)), TypeError, "where must be boolean"),
 ]
 

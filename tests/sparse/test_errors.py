@@ -14,7 +14,7 @@ CASES = [
     (lambda: Layout.from_mask([[1, 2]], 16), ValueError, "0/1, but holds 2"),
     (lambda: Layout.from_mask([[1, np.nan]], 16), ValueError, "0/1, but holds nan"),
     (lambda: Layout.from_mask([1, 0], 16), ValueError, r"block rows, block columns\], got shape \(2,\)"),
-    (lambda: Layout.from_mask([[1]], 24), ValueError, "power of two from 16 to 256.*24"),
+    (lambda: Layout.from_mask([[1]], 24), ValueError, "power of two from 1 to 256.*24"),
     (lambda: Layout.from_mask([[1]], (16, 512)), ValueError, "power of two"),
     (lambda: Layout.from_mask([[1]], 16.0), TypeError, "block must be an int"),
     (lambda: Layout.from_mask([[1]], 16, shape=(17, 16)), ValueError, r"must end in \(2, 1\).*got shape \(1, 1\)"),

@@ -20,13 +20,14 @@ from triton.experimental.gluon import GluonJITFunction
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from jbs.launch import builds
-from jbs.launch.patches import gluon, linker, packed_integers, ptx_rewrite, vectorizer
+from jbs.launch.patches import dead_code, gluon, linker, packed_integers, ptx_rewrite, vectorizer
 
 _TENSOR_MEMORY_COLUMNS = 512  # on Blackwell. A kernel that asks for more would hang.
 
 
 @functools.cache
 def install() -> None:
+    dead_code.install()
     vectorizer.install()
     gluon.add_reinterpret()
     atexit.register(gluon.release_layouts)

@@ -79,15 +79,15 @@ def attend(problem: Problem, needs_lse: bool) -> tuple[jax.Array, Any]:
         scores = _on_edges(problem.score, edges, scores)
     scores = jnp.broadcast_to(scores * problem.scale, problem.batch + scores.shape[-3:])
 
-    weights, lse = (
-        _with_lse(Operand(scores, edges), problem.sinks) if needs_lse or problem.sinks is not None else (0, 0)
-    )
     if problem.sinks is None:
         weights = apply(Softmax(backend, False), Operand(scores, edges))
+        lse = _with_lse(Operand(scores, edges), None)[1] if needs_lse else None
+    else:
+        weights, lse = _with_lse(Operand(scores, edges), problem.sinks)
     if problem.dropout is not None:
         weights = jnp.where(_on_edges(problem.dropout, edges, scores), weights / (1 - problem.dropout_rate), 0)
     spmm = Matmul(backend, v.dtype, problem.precision, interleaved=2)
-    out = apply(spmm, Operand(jnp.astype(weights, v.dtype), edges), Operand(v), Operand(None))
+    out = apply(spmm, Operand(weights.astype(v.dtype), edges), Operand(v), Operand(None))
     return checkpoint_name(jnp.moveaxis(out, -2, -4), Attention.checkpoint_name), lse
 
 

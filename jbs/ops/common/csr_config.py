@@ -50,15 +50,18 @@ def for_rows(a: Operand, dense: jax.Array | None) -> CsrConfig:
     threads, length = _threads_in_a_row(block_n, itemsize), a.slots_per_row * a.block[1]
     if threads >= 8:
         return CsrConfig(64 // threads, block_n, lanes=1, unroll=4, piece=_PIECES[1], num_warps=2)
-    # Gathers take long enough that idle lanes cost less than a second turn of the loop does.
-    lanes = power_of_2(length / (2 if dense is not None and length > 8 else 4), 1, 32 // threads)
-    return CsrConfig(128 // (threads * lanes), block_n, lanes, unroll=4, piece=_PIECES[0], num_warps=4)
+    lanes, unroll = power_of_2(length / 4, 1, 32 // threads), 4
+    if dense is not None and length > 8:  # With gathers, idle loads cost less than a second turn of the loop.
+        lanes, unroll = (lanes, 8) if itemsize == 8 else (min(2 * lanes, 32 // threads), 4)
+    return CsrConfig(128 // (threads * lanes), block_n, lanes, unroll, piece=_PIECES[0], num_warps=4)
 
 
 def for_pieces(rows: CsrConfig, itemsize: int) -> CsrConfig:
     """The config for the pieces of long rows, each of which gets a whole warp."""
     lanes = 32 // _threads_in_a_row(rows.block_n, itemsize)
-    return dataclasses.replace(rows, block_m=4, lanes=lanes, unroll=8 if lanes == 32 else 4, num_warps=4)
+    return dataclasses.replace(
+        rows, block_m=4, lanes=lanes, unroll=8 if lanes == 32 and itemsize < 8 else 4, num_warps=4
+    )
 
 
 def _threads_in_a_row(block_n: int, itemsize: int) -> int:

@@ -20,9 +20,11 @@ from jbs.ops.embedding.config import EmbeddingConfig
 from jbs.ops.embedding.problem import Arrays, BagMembership, Bags, Plan
 from jbs.ops.embedding.sorted_entries import SortedEntries
 from jbs.ops.quantize.config import GROUP_SIZES
-from jbs_kernels.embedding.lookup import PIECES_PER_PROGRAM, lookup_kernel, lookup_pieces_kernel, weight_gradient_kernel
+from jbs_kernels.embedding.lookup import lookup_kernel, lookup_pieces_kernel
+from jbs_kernels.embedding.requests import PIECES_PER_PROGRAM
 from jbs_kernels.embedding.specs import LookupSpec, Metadata, SegmentSumSpec
 from jbs_kernels.embedding.update import partial_sums_kernel, row_sums_kernel
+from jbs_kernels.embedding.weight_gradient import weight_gradient_kernel
 
 
 def pooled_lookup(plan: Plan, tables: Arrays, bags: Bags, dtype: Any) -> jax.Array:

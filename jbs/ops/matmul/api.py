@@ -57,7 +57,9 @@ def matmul(
     left, right = _operand("a", a, transpose_a), _operand("b", b, transpose_b)
     left, right = _unless_weak(left, right), _unless_weak(right, left)
     if (given := left.data.dtype) != right.data.dtype:
-        raise TypeError(f"a and b must have one dtype, got {given} and {right.data.dtype}; use astype")
+        is_mixed = jnp.iscomplexobj(left.data) != jnp.iscomplexobj(right.data)
+        advice = "convert the real one to the complex dtype" if is_mixed else "use astype"
+        raise TypeError(f"a and b must have one dtype, got {given} and {right.data.dtype}; {advice}")
     dtype = given if preferred_element_type is None else _checked_result_dtype(preferred_element_type, given)
     computed = dtype
     if dtype != given and not (dtype in checks.FLOATS and given in checks.FLOATS):

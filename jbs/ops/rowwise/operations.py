@@ -169,6 +169,8 @@ def _reduce_rows(backend: Backend, x: Operand, out: Operand, *, maximum: bool) -
     if 0 in (x.data.size, math.prod(x.shape), *joint_batch(x)):
         empty = jnp.full(out.data.shape, -jnp.inf if maximum else 0, out.data.dtype)
         return padding.poison(empty, padding.overflow(out.data_batch, x.layout))
+    if not (has_small_blocks(x) or jnp.issubdtype(x.data.dtype, jnp.inexact)):
+        backend = "xla"  # A sum of integers is the same in any order, and XLA reads large blocks well.
     return implementation(backend, x).reduce_rows(x, out, maximum)
 
 
