@@ -253,3 +253,12 @@ def test_one_launch_serves_all_the_tables(rng):
     case = Case.random(rng, MIXED)
     used = jbs.kernels_used(case.lookup, None, *(jnp.ones(shape) for shape in MIXED))
     assert list(used) == ([] if jbs.current_backend() == "xla" else ["lookup_kernel"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_mx4_bags_that_are_cut_into_pieces(rng, short_pieces, mode):
+    table, indices, offsets = rng.integers(-2, 3, (5, 40)).astype("f4"), rng.integers(5, size=50), [0, 3, 41, 50]
+    expected = [getattr(table[bag], mode)(0) for bag in np.split(indices, offsets[1:-1])]
+    result = jbs.embedding_bag(mx4.quantize(table), indices, np.array(offsets), mode=mode)
+    assert_close(result, np.array(expected))

@@ -113,7 +113,10 @@ def _pool_bags(
             start, end = bag_range(request, batch, bags, meta, SPEC)
             pieces, first = cut(start, end, SPEC.piece)[1:], batch.to(tl.int64) * SPEC.pieces
             sums_ptr = partials[0] + first * SPEC.pitch + columns
-            acc = add_partials(acc, sums_ptr, columns < width, pieces, 0, SPEC.pitch, 1, UNROLL)
+            # A thread holds a whole MX4 group, so more loads in flight would cost every bag its occupancy.
+            acc = add_partials(
+                acc, sums_ptr, columns < width, pieces, 0, SPEC.pitch, 1, 1 if SPEC.group_size else UNROLL
+            )
             if SPEC.is_mean:
                 count = add_partials(count, partials[1] + first, bags < meta[6], pieces, 0, 1, 1, UNROLL)
     if SPEC.is_mean:
