@@ -99,6 +99,8 @@ def _pool_bags(
     UNROLL: tl.constexpr,
 ) -> None:
     """Pools and stores one `[block_m, block_d]` tile, which has a row for each bag."""
+    # MX4 and sorted lookups have no registers to spare for loading several partial sums at once.
+    DEPTH: tl.constexpr = 1 if SPEC.group_size > 0 or SPEC.sorts_indices else UNROLL
     width = as_multiple_of(meta[4], TILE.vector)
     first_column = work_index * 0
     if TILE.spans_tiles:
@@ -113,12 +115,9 @@ def _pool_bags(
             start, end = bag_range(request, batch, bags, meta, SPEC)
             pieces, first = cut(start, end, SPEC.piece)[1:], batch.to(tl.int64) * SPEC.pieces
             sums_ptr = partials[0] + first * SPEC.pitch + columns
-            # A thread holds a whole MX4 group, so more loads in flight would cost every bag its occupancy.
-            acc = add_partials(
-                acc, sums_ptr, columns < width, pieces, 0, SPEC.pitch, 1, 1 if SPEC.group_size else UNROLL
-            )
+            acc = add_partials(acc, sums_ptr, columns < width, pieces, 0, SPEC.pitch, 1, DEPTH)
             if SPEC.is_mean:
-                count = add_partials(count, partials[1] + first, bags < meta[6], pieces, 0, 1, 1, UNROLL)
+                count = add_partials(count, partials[1] + first, bags < meta[6], pieces, 0, 1, 1, DEPTH)
     if SPEC.is_mean:
         acc = tl.div_rn(acc, tl.maximum(count, 1).to(tl.float32))
     if SPEC.group_size:
