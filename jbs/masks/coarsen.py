@@ -65,7 +65,8 @@ def _blocks(rule: Rule, block: Pair, limit: int) -> tuple[jax.Array, jax.Array, 
             return state
         visits = plan.visits(spans)
         tiles = _ENTRIES // math.prod(tile) if is_masked else _BLOCKS // (tall * wide)
-        size = min(max(tiles // math.prod(batch), 1), math.prod(grid_of(rule.shape, tile)))
+        most = limit if tile == block else math.prod(grid_of(rule.shape, tile))  # Small blocks are counted past it.
+        size = min(max(tiles // math.prod(batch), 1), most)
 
         def step(chunk: jax.Array, state: Any) -> Any:
             tile_rows, tile_columns = visits.chunk(chunk, size)

@@ -18,7 +18,7 @@ from jbs.sparse import block_csr, padding
 from jbs.sparse.array import BlockSparse, checked
 from jbs.sparse.block_csr import IndexArray
 from jbs.sparse.layout import Layout, checked_capacity
-from jbs.sparse.targets import as_int32
+from jbs.sparse.targets import as_int32, wrapped
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO, BCSR
@@ -116,7 +116,7 @@ def from_jax(matrix: "BCOO | BCSR", *, capacity: int | None = None) -> BlockSpar
         >>> jbs.from_jax(sparse.BCOO.fromdense(jnp.eye(3)))
         BlockSparse(float32[3, 3], block=(1, 1), nnz=3)
     """
-    from jax.experimental import sparse  # It takes a tenth of a second to import.
+    from jax.experimental import sparse  # `import jax` leaves it out, and so does `import jbs`.
 
     if not isinstance(matrix, sparse.BCOO | sparse.BCSR):
         raise TypeError(
@@ -134,13 +134,11 @@ def from_jax(matrix: "BCOO | BCSR", *, capacity: int | None = None) -> BlockSpar
         coo = matrix.to_bcoo() if isinstance(matrix, sparse.BCSR) else matrix
         if (coo.n_sparse, coo.n_dense) != (2, 0):
             coo = coo.update_layout(n_batch=coo.ndim - 2, n_dense=0, on_inefficient=None)  # type: ignore[arg-type]
-        indices = block_csr.namespace(coo.indices).asarray(coo.indices)
-        values, sides = coo.data, (indices[..., 0], indices[..., 1])
-    xp, shape = block_csr.namespace(sides), checks.matrix_shape(matrix.shape[-2:])
-    rows, columns = (
-        xp.where((index < -size) | (index >= size), -1, xp.where(index < 0, index + size, index))
-        for index, size in zip((xp.asarray(x).astype(np.int32) for x in sides), shape, strict=True)
-    )
+        with checks.keeping_concrete(coo.indices):
+            values, sides = coo.data, (coo.indices[..., 0], coo.indices[..., 1])
+    shape = checks.matrix_shape(matrix.shape[-2:])
+    with checks.keeping_concrete(sides):
+        rows, columns = (wrapped(as_int32(jnp.asarray(x)), size) for x, size in zip(sides, shape, strict=True))
     if capacity is None and checks.is_traced(sides):
         capacity = min(values.shape[-1], math.prod(shape))
     values = jnp.broadcast_to(values, (*matrix.shape[:-2], values.shape[-1]))

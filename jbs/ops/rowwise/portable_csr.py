@@ -8,7 +8,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jbs.core.operand import Operand, joint_batch, sum_dtype
+from jbs.core.derivative import summed_to
+from jbs.core.operand import Operand, sum_dtype
 from jbs.ops.common import csr
 from jbs.ops.rowwise import xla
 from jbs.sparse import padding
@@ -38,11 +39,9 @@ def _at_entries(rows: jax.Array, out: Operand) -> jax.Array:
 
 
 def reduce_rows(x: Operand, out: Operand, maximum: bool) -> jax.Array:
-    summed = [axis for axis, size in enumerate(joint_batch(x)) if size != out.data_batch[axis]]
-
     def reduced(blocks: jax.Array) -> jax.Array:
         rows = csr.reduce_rows(dataclasses.replace(x, data=blocks), sum_dtype(blocks.dtype), maximum=maximum)
-        return rows.sum(summed, rows.dtype, keepdims=True)
+        return summed_to(rows, out.data_batch)
 
     rows = csr.in_native_dtypes(reduced, x.data).astype(out.data.dtype)
     is_floating = jnp.issubdtype(rows.dtype, jnp.floating)  # A sum or a cast keeps NaN, but not an integer's sentinel.
