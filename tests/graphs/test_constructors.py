@@ -188,6 +188,16 @@ def test_to_jax_and_back(rng, default_promotion, block, dynamic):
     check(lambda x: jbs.to_dense(jbs.from_jax(jbs.to_jax(x))), lambda x: x, x)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capacity", [2, 9])
+def test_to_jax_of_an_overflowed_matrix_gives_nan_in_every_row_and_column(default_promotion, capacity):
+    dense = np.stack([np.ones((4, 6), np.float32), np.zeros((4, 6), np.float32)])
+    dense[1, 2, 3] = 5
+    lost, whole = jax.jit(lambda x: jbs.to_jax(jbs.from_dense(x, 1, capacity=capacity)))(dense).todense()
+    assert np.isnan(lost.sum(0)).all() and np.isnan(lost.sum(1)).all()
+    np.testing.assert_array_equal(whole, dense[1])
+
+
 EYE = scipy.sparse.eye_array(3, format="csr", dtype=np.float32)
 REFUSALS = [
     (lambda: jbs.from_scipy(EYE, capacity=2), ValueError, "capacity of at least 3"),

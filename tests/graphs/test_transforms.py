@@ -77,6 +77,7 @@ ON_MESHES = {
     "causal attention": (lambda x, h: attend(h, x.layout.reshape_batch((*x.shape[:-2], 1)), is_causal=True), X, H),
     "sums and diagonal": (lambda x: x.sum(-2) + x.mT.diagonal() + x.sum((-2, -1))[..., None], X),
     "sums on a shared layout": (lambda h: jbs.to_sparse(jnp.tile(h, 2), EDGES.with_capacity(16)).sum((-2, -1)), H),
+    "to_jax": (lambda x: jbs.to_jax(x).data, X),
     "from_coordinates": (
         lambda values, ends: jbs.from_coordinates(values, ends, 3 - ends, shape=(4, 4), capacity=5).blocks,
         sharding.normal(*ENDS.shape),

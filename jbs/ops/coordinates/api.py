@@ -149,7 +149,8 @@ def to_jax(x: BlockSparse) -> "BCOO":
     """Converts `x` to a BCOO array of `jax.experimental.sparse`, with every entry of each stored block.
 
     It works under `jit` and `grad`. Batch axes stay batch axes, and `sparse.BCSR.from_bcoo` gives the other format. A
-    layout that has overflowed raises ValueError or, if it is traced, gives NaN in the entries that it still has.
+    layout that has overflowed raises ValueError or, if it is traced, gives NaN in every row and column. For that, a
+    traced layout gets room for at least as many entries as the longer side has.
 
     Example:
         >>> jbs.to_jax(jbs.from_dense(jnp.eye(4), 2))
@@ -160,9 +161,11 @@ def to_jax(x: BlockSparse) -> "BCOO":
     count = checks.count("the number of stored entries", math.prod(checked("x", x).blocks.shape[-3:]))
     if not checks.is_traced(x.layout) and np.any(np.asarray(x.layout.overflowed)):
         x.layout.require_whole("x's layout")
-    is_exact = not padding.has_padding(x.layout)
+    is_exact, entries = not padding.has_padding(x.layout), _entries(x.blocks, x.layout.sealed(), count)
+    if checks.is_traced(x.layout) and 0 not in x.layout.shape:
+        entries = _poisoned(*entries, x.layout)
     return sparse.BCOO(
-        _entries(x.blocks, x.layout.sealed(), count),
+        entries,
         shape=x.shape,
         indices_sorted=is_exact and x.layout.block[0] == 1,
         unique_indices=is_exact,
@@ -176,3 +179,14 @@ def _entries(blocks: jax.Array, layout: Layout, count: int) -> tuple[jax.Array, 
     sides = zip(padding.positions(layout, blocks.ndim), layout.shape, strict=True)
     indices = jnp.stack([jnp.broadcast_to(jnp.where(is_stored, x, size), blocks.shape) for x, size in sides], -1)
     return padding.clean(blocks, layout).reshape((*batch, count)), indices.reshape((*batch, count, 2))
+
+
+@batched(1, 2, 1)
+def _poisoned(values: jax.Array, indices: jax.Array, layout: Layout) -> tuple[jax.Array, jax.Array]:
+    """Spreads the NaN of an overflowed matrix over all its rows and columns. BCOO would read those it lacks as 0."""
+    batch, spare = values.shape[:-1], max(max(layout.shape) - values.shape[-1], 0)
+    flags, ends = jnp.broadcast_to(layout.lost, batch), np.array(layout.shape, np.int32)
+    values = padding.poison(jnp.pad(values, [(0, 0)] * len(batch) + [(0, spare)]), flags)
+    indices = jnp.concatenate([indices, jnp.broadcast_to(ends, (*batch, spare, 2))], -2)
+    everywhere = jnp.arange(values.shape[-1], dtype=np.int32)[:, None] % ends[None]
+    return values, jnp.where(flags[..., None, None] != 0, padding.with_rank(everywhere, indices.ndim), indices)
