@@ -11,7 +11,7 @@ from jax.experimental import sparse
 
 import jbs
 from benchmarks.graphs import plain_jax, workloads
-from benchmarks.graphs.workloads import BAGS, DYNAMIC, LAYERS, SDDMM, SPMM, SPMV, SPMV_64, TRANSPOSED, WIDTH, graph
+from benchmarks.graphs.workloads import BAGS, DYNAMIC, IN_STEPS, LAYERS, SDDMM, SPMM, SPMV, SPMV_64, TRANSPOSED, WIDTH, graph
 from benchmarks.harness.jobs import sized
 from benchmarks.harness.results import JBS, Record
 from benchmarks.harness.with_jax import normal, record, reference_jit
@@ -68,6 +68,13 @@ def products(name: str) -> None:
 
 
 def gat(layout: jbs.Layout, h: jax.Array, vectors: jax.Array) -> jax.Array:
+    """`h` is `[nodes, heads, size]`. The sum `a + b` is the dot product of `[a, 1]` and `[1, b]`."""
+    a, b = ((h * vector).sum(-1) for vector in vectors)
+    q, k = jnp.stack([a, jnp.ones_like(a)], -1), jnp.stack([jnp.ones_like(b), b], -1)
+    return jbs.attention(q, k, h, layout, scale=1.0, score_mod=lambda score, *_: jax.nn.leaky_relu(score, 0.2))
+
+
+def gat_in_steps(layout: jbs.Layout, h: jax.Array, vectors: jax.Array) -> jax.Array:
     """`h` is `[heads, nodes, size]`."""
     of_rows, of_columns = ((h * vector[:, None]).sum(-1) for vector in vectors)
     scores = jbs.broadcast_add(of_rows, of_columns, layout).map(lambda x: jax.nn.leaky_relu(x, 0.2))
@@ -83,7 +90,7 @@ def _with_gradients(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
 
 
 def layers(name: str) -> None:
-    """Features are `[nodes, heads, size]`, but the GAT on jbs has its heads first, as its products do."""
+    """Features are `[nodes, heads, size]`, but `gat_in_steps` has its heads first, as its products do."""
     matrix = graph(name)
     edges, layout = _edges(matrix), jbs.from_scipy(matrix).layout
     for work, heads in LAYERS.items():
@@ -93,13 +100,13 @@ def layers(name: str) -> None:
         plain = plain_jax.gat if is_gat else plain_jax.attention
         forms = {form: _with_gradients(functools.partial(plain, wrap)) for form, wrap in plain_jax.FORMS.items()}
         expected = reference_jit(forms["checkpointed"])(edges, *arrays)
+        ours = gat if is_gat else lambda layout, *qkv: jbs.attention(*qkv, layout)
+        record(Record(f"{name}, {work}", JBS), _with_gradients(ours), (layout, *arrays), expected)
         if is_gat:
             (out, (dh, d_vectors)), own = expected, [x.swapaxes(0, 1) for x in arrays[:2]]
-            given = _with_gradients(gat), (layout, *own, arrays[2]), (out.swapaxes(0, 1), dh.swapaxes(0, 1), d_vectors)
-        else:
-            given = _with_gradients(lambda layout, *qkv: jbs.attention(*qkv, layout)), (layout, *arrays), expected
-        record(Record(f"{name}, {work}", JBS), *given)
-        del given
+            given = (layout, *own, arrays[2]), (out.swapaxes(0, 1), dh.swapaxes(0, 1), d_vectors)
+            record(Record(f"{name}, {work}", JBS, IN_STEPS), _with_gradients(gat_in_steps), *given)
+            del given, own
         for form, step in forms.items():
             record(Record(f"{name}, {work}", "JAX", form), step, (edges, *arrays), expected, autotuned=True)
 

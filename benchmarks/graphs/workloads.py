@@ -15,7 +15,7 @@ SPMM, TRANSPOSED, SDDMM, SPMV, SPMV_64 = PRODUCTS = "SpMM", "transposed SpMM", "
 # The heads of each layer, which share the width.
 LAYERS = {"GAT, 1 head": 1, "GAT, 4 heads": 4, "dot-product attention, 4 heads": 4}
 BAGS, LONG_BAGS = "rows as embedding bags", "8 bags of 500,000"
-DYNAMIC, ON_CPU = "dynamic", "on a CPU"
+DYNAMIC, IN_STEPS, ON_CPU = "dynamic", "in three calls", "on a CPU"
 
 
 def graph(name: str) -> scipy.sparse.csr_array:

@@ -277,20 +277,20 @@ def transpose(tables: BlockIndices) -> BlockIndices:
         columns=tables.column_rows,
         column_starts=tables.row_starts,
         column_rows=tables.columns,
-        column_slots=_inverse(tables.column_slots),
+        column_slots=inverse(tables.column_slots),
         overflowed=tables.overflowed,
     )
 
 
-def _inverse(permutation: IndexArray) -> IndexArray:
+def inverse(permutation: IndexArray) -> IndexArray:
     """The inverse of permutations along the last axis."""
     positions = arange_like(permutation, permutation.shape[-1])
     if is_traced(permutation):
         scatter = jnp.vectorize(lambda x: jnp.zeros_like(x).at[x].set(positions.ravel()), signature="(n)->(n)")
         return scatter(permutation)
-    inverse = np.zeros(permutation.shape, np.int32)
-    np.put_along_axis(inverse, np.clip(np.asarray(permutation), 0, inverse.shape[-1] - 1), positions, -1)
-    return inverse
+    places = np.zeros(permutation.shape, np.int32)
+    np.put_along_axis(places, np.clip(np.asarray(permutation), 0, places.shape[-1] - 1), positions, -1)
+    return places
 
 
 @batched(1, gives=0)

@@ -297,6 +297,12 @@ class Layout:
             tables = BlockIndices(*map(jnp.asarray, self.tables))
         return _Sealed(self.shape, self.block, False, tables, _is_fresh=True, _facts=self.facts)
 
+    @functools.cached_property
+    def column_positions(self) -> jax.Array:
+        """For the library: where each slot of a static layout comes in column-major order, as `[..., 1, capacity]`."""
+        with checks.keeping_concrete(), jax.transfer_guard_host_to_device("allow"):
+            return jnp.asarray(block_csr.inverse(self.tables.column_slots)[..., None, :])
+
     def require_undamaged(self, name: str) -> None:
         """For the library: refuses a concrete layout whose CSR and CSC indices are inconsistent."""
         flags = np.zeros(self.batch_shape, np.int32)

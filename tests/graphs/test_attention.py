@@ -49,7 +49,7 @@ def test_a_narrow_window_joins_the_edges(rng, left, right, offset, dynamic):
     check_attention(qkv, mask, pattern.entries | ((-left <= distances) & (distances <= right)), q_offset=offset)
     if offset == 0:
         used = jbs.kernels_used(lambda *qkv: jbs.attention(*qkv, mask), *(x.values for x in qkv), gpu="H100")
-        assert used == ["csr_reduce_kernel", "csr_sddmm_kernel"]
+        assert used == ["graph_forward_kernel"]
 
 
 @pytest.mark.slow

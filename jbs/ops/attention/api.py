@@ -11,8 +11,9 @@ from jbs.core import backends
 from jbs.core.operation import apply
 from jbs.core.precision import resolve_precision
 from jbs.masks.mask import MaskLike
-from jbs.ops.attention import graph
 from jbs.ops.attention.arguments import Arguments
+from jbs.ops.attention.graph import edges
+from jbs.ops.attention.graph.operations import graph_attention
 from jbs.ops.attention.operations import Attention
 from jbs.ops.attention.problem import Structure
 from jbs.ops.attention.relative import Relative
@@ -49,7 +50,7 @@ def attention(
     A score is `scale * q . k`, then soft-capped, then plus the bias, ALiBi and relative terms, then
     passed through `score_mod`, then masked. A query that sees no key gives 0. Every floating argument has a gradient.
 
-    Under a layout whose blocks have a side below 16, this is graph attention, which does store one score for each edge.
+    Under a layout whose blocks have a side below 16, this is graph attention, which stores a few numbers for each edge.
 
     Args:
         q: `[..., T, N, H]`, in float32, bfloat16 or float16. `H` is at most 576.
@@ -107,9 +108,9 @@ def attention(
         dropout_rate=float(dropout_rate),
         reproducible=bool(reproducible),
     )
-    if graph.is_graph(problem):
-        out, lse = graph.attend(problem, bool(return_lse))
+    if edges.is_graph(problem):
+        out, lse = graph_attention(edges.on_edges(problem), bool(return_lse))
     else:
-        structure, operands = Structure.of(graph.in_tiles(problem))
+        structure, operands = Structure.of(edges.in_tiles(problem))
         out, lse, _ = apply(Attention(backends.choice(), structure), *operands)
     return checked.results(out, lse, problem.head_dim_v, return_lse)

@@ -16,16 +16,16 @@ from jbs.core.operand import Operand
 from jbs.expressions import derivatives
 from jbs.expressions.program import Function
 from jbs.launch.describe import Batches, input_precision
-from jbs.launch.emitter import source_of
 from jbs.masks import plan as plans
 from jbs.masks.rule import Rule, Term
 from jbs.ops.attention import plan_kernels
 from jbs.ops.attention.config import AttentionConfig, chunk_widths, num_parts
+from jbs.ops.attention.function_arguments import FunctionArguments, with_a_slot, with_derivative
 from jbs.ops.attention.problem import Cotangent, Problem
-from jbs.sparse.layout import Layout, grid_of
+from jbs.sparse.layout import grid_of
 from jbs_kernels.attention import specs
 from jbs_kernels.attention.main_loop import LARGE_SCORE
-from jbs_kernels.common.specs import BatchMap, Matrix
+from jbs_kernels.common.specs import BatchMap
 
 # The weights under this cap span 2^173, of which `hopper_forward.CAP_HEADROOM` lies above 1.
 _LARGEST_CAP = 60
@@ -117,8 +117,8 @@ class Pass:
         dout, dout_spec = ((), None) if cotangent is None else self._tokens(cotangent, 0)
         score, gradient_scale = self._score()
         is_approximate = problem.q.dtype.itemsize == 2
-        score_arrays, score_spec = self._function(score, is_approximate=is_approximate) if score else ((), None)
-        dropout_arrays, dropout_spec = self._function(problem.dropout) if problem.dropout else ((), None)
+        score_arrays, score_spec = self.functions.of(score, is_approximate=is_approximate)
+        dropout_arrays, dropout_spec = self.functions.of(problem.dropout)
         # If the mask has one term, its plan visits only stored blocks, so the kernel need not search the layouts.
         terms = [self._term(term, not uses_plan or len(problem.rule.terms) > 1) for term in problem.rule.terms]
         tables, schedule = self._schedule(uses_plan)
@@ -164,6 +164,10 @@ class Pass:
         )
         return tuple(inputs), call
 
+    @property
+    def functions(self) -> FunctionArguments:
+        return FunctionArguments(self.batches, self.problem.shape, self.tile, self.partial_tile, self.extra_rows)
+
     def _score(self) -> tuple[Function | None, float]:
         """The score function with the derivatives that this kernel needs, and their constant factor."""
         score = self.problem.score
@@ -171,38 +175,7 @@ class Pass:
             return score, 1.0
         if self.differentiated:
             return Function(derivatives.of_arrays(score.program, self.differentiated), score.arrays), 1.0
-        program, factor = derivatives.of_product(score.program)
-        return Function(program, score.arrays), factor
-
-    def _function(self, function: Function, *, is_approximate: bool = False) -> tuple[tuple[Any, ...], specs.Function]:
-        kinds = function.kinds
-        described = [self._function_array(*pair) for pair in zip(kinds, function.arrays, strict=True)]
-        tables = [n for n, kind in enumerate(kinds) if kind == "table" and any(self.partial_tile)]
-        source = source_of(
-            function.program, {n: function.arrays[n].shape[-1] - 1 for n in tables}, is_approximate=is_approximate
-        )
-        return tuple(x for x, _ in described), specs.Function(source, tuple(spec for _, spec in described))
-
-    def _function_array(self, kind: str, x: Any) -> tuple[Any, specs.FunctionArray]:
-        if isinstance(x, Operand):
-            if not x.pattern.capacity:
-                x = Operand(jnp.zeros((*x.data_batch, 1, *x.block), x.data.dtype), _with_a_slot(x.pattern))
-            return (x.data, x.csr), specs.FunctionArray(kind, x.data_batch[-1] > 1, matrix=self.matrix(x))
-        varies = x.shape[-3] > 1
-        if kind == "entry":
-            return x, specs.FunctionArray(kind, varies, self._map(x), matrix=self.matrix(Operand(x)))
-        keys = self.problem.shape[1]
-        extra_rows, extra_columns = self.extra_rows, -keys % self.tile[1]
-        edges = {"row": (0, extra_rows), "column": (0, extra_columns), "distance": (extra_columns, extra_rows)}.get(
-            kind, (0, 0)
-        )
-        flat = jnp.pad(jax.lax.collapse(x, -2), [(0, 0)] * (x.ndim - 2) + [edges])
-        return flat, specs.FunctionArray(kind, varies, self._map(x), flat.shape[-1], origin=keys + extra_columns - 1)
-
-    def matrix(self, x: Operand) -> Matrix:
-        """Describes a matrix, such as the bias, that is read in the same tiles as the scores."""
-        rows, columns = self.partial_tile
-        return dataclasses.replace(self.batches.describe(x, self.tile), partial_rows=rows, partial_columns=columns)
+        return with_derivative(score)
 
     def describe_result(self, shape: Shape) -> specs.TokenArray:
         """Describes one of the `results`, whose matrices are indexed by split and then by batch-head."""
@@ -256,10 +229,10 @@ class Pass:
     def _term(self, term: Term, searches_layouts: bool) -> tuple[specs.TermInputs, specs.Term]:
         stacked = plan_kernels.stacked_bounds(term) if any(x is not None for x in term.bounds) else None
         flags = [None if x is None else x.astype(jnp.int32) for x in (term.row_flags, term.column_flags)]
-        layouts = [Operand(None, _with_a_slot(x)) for x in term.layouts if searches_layouts or x.has_small_blocks]
+        layouts = [Operand(None, with_a_slot(x)) for x in term.layouts if searches_layouts or x.has_small_blocks]
         ids, shape = term.ids, self.problem.shape
         functions, excluded = (
-            [*map(self._function, term.functions(shape))],
+            [*map(self.functions.of, term.functions(shape))],
             [self._term(other, True) for other in term.excluded],
         )
         extents = [
@@ -347,11 +320,6 @@ def _in_base_2(lse: jax.Array) -> jax.Array:
 
 def _padded(ids: jax.Array, length: int) -> jax.Array:
     return jnp.pad(ids, [(0, 0)] * (ids.ndim - 1) + [(0, length - ids.shape[-1])], constant_values=-1)
-
-
-def _with_a_slot(layout: Layout) -> Layout:
-    """The layout with a capacity of at least 1, since a kernel cannot be given an empty array."""
-    return layout if layout.capacity else layout.with_capacity(1)
 
 
 def _or_absent(x: Any) -> Any:

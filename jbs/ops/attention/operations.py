@@ -16,6 +16,8 @@ from jbs.ops.attention.merge import log_sum_exp
 from jbs.ops.attention.problem import Problem, Statistics, Structure
 from jbs.sparse import padding
 
+type Summed = tuple[tuple[str, tuple[int, ...]], ...]  # fields, and the batch axes that their gradients are summed over
+
 _WAY_ROUND = "for one, write attention with jbs.matmul and jbs.softmax"
 
 
@@ -75,9 +77,12 @@ class Attention(Operation):
         if batches:
             summed = tuple((name, summed_axes(batch, problem.batch)) for name, batch in batches.items())
             structure, inputs = Structure.of((problem, dout, stats))
-            gradients |= apply(AttentionGradients(self.backend, type(self), structure, summed), *inputs)
+            gradients |= apply(self.backward_pass(structure, summed), *inputs)
         by_index = {index_of[name]: gradient for name, gradient in gradients.items()}
         return [by_index.get(index) for index in range(len(operands))]
+
+    def backward_pass(self, structure: Structure, summed: Summed) -> Operation:
+        return AttentionGradients(self.backend, type(self), structure, summed)
 
     def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> Any:
         raise NotImplementedError(
@@ -91,11 +96,11 @@ class AttentionGradients(Operation):
 
     of: type[Attention]
     structure: Structure
-    summed: tuple[tuple[str, tuple[int, ...]], ...]  # each field, and the batch axes that its gradient is summed over
+    summed: Summed
 
     def result(self, *operands: Operand) -> dict[str, jax.ShapeDtypeStruct]:
         problem = self.structure.join(operands)[0]
-        joint = _joint_batch(problem, operands)
+        joint = backward_batch(problem, operands)
 
         def like(data: Any, axes: tuple[int, ...]) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(after_summing(joint, axes) + data.shape[len(joint) :], data.dtype)
@@ -113,7 +118,7 @@ class AttentionGradients(Operation):
 
     def forward(self, backend: Backend, *operands: Operand) -> dict[str, jax.Array]:
         problem, dout, stats = self.structure.join(operands)
-        wanted, joint = self.result(*operands), _joint_batch(problem, operands)
+        wanted, joint = self.result(*operands), backward_batch(problem, operands)
         gradients = {name: jnp.zeros(x.shape, x.dtype) for name, x in wanted.items()}
         if 0 not in joint + problem.shape:
             wanted = {name: x for name, x in wanted.items() if x.size}
@@ -152,7 +157,7 @@ def local_heads(problem: Problem, parts: Mapping[Name, int]) -> Problem:
     return dataclasses.replace(problem, heads=(key_heads, group))
 
 
-def _joint_batch(problem: Problem, operands: Sequence[Operand]) -> tuple[int, ...]:
+def backward_batch(problem: Problem, operands: Sequence[Operand]) -> tuple[int, ...]:
     """The batch shape of a backward pass, in which `vmap` may have mapped the cotangent alone."""
     return jnp.broadcast_shapes(problem.batch, *(operand.data_batch for operand in operands))
 

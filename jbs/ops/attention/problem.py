@@ -43,10 +43,10 @@ class Statistics(NamedTuple):
     def of(cls, result: Sequence[jax.Array], dout: jax.Array, dlse: jax.Array, heads: Pair) -> Statistics:
         """`result` is the forward pass's output, log-sum-exp and residue."""
         out, lse, residue = result
-        by_head = (*out.shape[:-4], out.shape[-2], *heads, out.shape[-1] // max(heads[0] * heads[1], 1))
+        shape = (*out.shape[:-4], out.shape[-2], *heads, out.shape[-1] // max(heads[0] * heads[1], 1))
         # With sinks, only an output of 0 shows that a query sees no key, and its cotangent may be NaN.
         weighted = jnp.where(out == 0, 0, out.astype(jnp.float32) * dout.astype(jnp.float32))
-        delta, is_empty = weighted.reshape(by_head).sum(-1), lse == -jnp.inf
+        delta, is_empty = weighted.reshape(shape).sum(-1), lse == -jnp.inf
         delta = jnp.where(is_empty, 0, jnp.moveaxis(delta, -3, -1)[..., None, :] - dlse)
         return cls(jnp.where(is_empty, jnp.inf, lse), delta, residue, out, dlse)
 
@@ -90,6 +90,11 @@ class Problem:
         return np.broadcast_shapes(joint_batch(*Structure.of(self)[1]), self.heads)
 
     @property
+    def by_head(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        key_heads = self.heads[0], 1
+        return by_head(self.q, self.heads), by_head(self.k, key_heads), by_head(self.v, key_heads)
+
+    @property
     def output(self) -> jax.ShapeDtypeStruct:
         width = self.heads[0] * self.heads[1] * self.head_dim_v
         return jax.ShapeDtypeStruct((*self.batch[:-2], 1, 1, self.shape[0], width), self.q.dtype)
@@ -131,6 +136,16 @@ class Problem:
 def fold_heads(x: jax.Array) -> jax.Array:
     """Reshapes `[..., tokens, heads, head_dim]` to a `Problem`'s `[..., 1, 1, tokens, heads * head_dim]`."""
     return jnp.expand_dims(jax.lax.collapse(x, -2), (-4, -3))
+
+
+def by_head(x: jax.Array, heads: Pair) -> jax.Array:
+    """A `Problem`'s q, k, v or output as `[..., K, G or 1, tokens, head_dim]`."""
+    return jnp.moveaxis(x.reshape((*x.shape[:-4], x.shape[-2], *heads, x.shape[-1] // (heads[0] * heads[1]))), -4, -2)
+
+
+def by_token(x: jax.Array) -> jax.Array:
+    """Undoes `by_head`."""
+    return fold_heads(jax.lax.collapse(jnp.moveaxis(x, -2, -4), -3, -1))
 
 
 @dataclasses.dataclass(frozen=True)

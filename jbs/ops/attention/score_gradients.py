@@ -124,5 +124,5 @@ def _of_each_entry(
         programs=math.prod(wanted.shape[:-2] + grid_of(wanted.shape[-2:], work.tile)),
         config=config,
         CALL=call,
-        OUT=work.matrix(out),
+        OUT=work.functions.matrix(out),
     )

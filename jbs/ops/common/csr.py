@@ -11,14 +11,16 @@ import jax
 import jax.numpy as jnp
 
 from jbs.base import checks
+from jbs.base.checks import Shape
 from jbs.core.operand import Operand, joint_batch, sum_dtype
 from jbs.launch.describe import Batches
 from jbs.launch.kernel import Mixed, launch
 from jbs.ops.common import csr_config
+from jbs.ops.common.csr_config import CsrConfig
 from jbs.sparse import block_csr, padding
 from jbs.sparse.layout import Layout
 from jbs_kernels.common.csr import csr_reduce_kernel
-from jbs_kernels.common.specs import CsrReduction, Rows
+from jbs_kernels.common.specs import CsrReduction, Rows, RowTree
 
 
 def reduce_rows(
@@ -31,6 +33,7 @@ def reduce_rows(
     maximum: bool = False,
     interleaved: int = 0,
     partner: jax.Array | None = None,
+    slots: jax.Array | None = None,
 ) -> Any:
     """The sum or maximum of each row of `a`, as `[..., rows, 1]`. See `in_native_dtypes` for the dtypes that it takes.
 
@@ -43,58 +46,124 @@ def reduce_rows(
         maximum: Whether to take the maximum.
         interleaved: As in `in_rows`, for the dense matrices and the result.
         partner: `[..., rows, N]`. The blocks of `partner @ dense.T` on the layout of `a` are then a second result.
+        slots: Where each block of `a`, which is then not transposed, lies in its data. By default they are in order.
     """
     operands = [a, *(Operand(x) for x in (partner, dense) if x is not None)]
     batch, width = joint_batch(*operands), 1 if dense is None else dense.shape[-1]
-    batches, itemsize = Batches(batch, batch), operands[-1].data.dtype.itemsize
-    config = csr_config.for_rows(a, dense)
-    sizes = csr_config.piece_sizes(a, config)
-    spans = tuple(itertools.accumulate(sizes, operator.mul, initial=1))
-    heights = (a.shape[0], *(-(-a.pattern.capacity // span) * a.block[0] for span in spans[1:]))
-    checks.count("the number of pieces in the matrix's rows", max(heights))
-    values, in_order = tuple(x for x in (a.data, factor) if x is not None), not a.transposed
-    if a.transposed and values and width > config.block_n:  # Each slice of columns would gather the values again.
-        slots = padding.with_rank(a.csr[2], a.data.ndim - 2)[..., None, None]
-        values, in_order = (jnp.take_along_axis(a.data, slots, -3, mode="clip"),), True
+    batches, values = Batches(batch, batch), tuple(x for x in (a.data, factor) if x is not None)
+    tables = a.csr if slots is None else (*a.csr, slots)
+    in_order = len(tables) == 2 or not values
+    # Matrices that share a layout gather their values together, from a copy in which those lie side by side.
+    shared = 0 if in_order else shared_axes(a.data_batch, a.layout_batch)
+    config = csr_config.for_rows(a, dense, math.prod(a.data_batch[len(a.data_batch) - shared :]))
+    slices = -(-width // config.block_n)
+    if not in_order and slices > 1:  # Each slice of columns would gather the values again.
+        values, in_order = (_gathered(a.data, tables[2]),), True
+    shared = shared if config.packed > 1 else 0
+    described = [in_entries(x, batches, shared) for x in values]
     (dense, dense_rows), (partner, partner_rows) = (
         (None, None) if x is None else in_rows(x, batches, interleaved) for x in (dense, partner)
     )
     out, out_rows = in_rows(jnp.empty((*batch, a.shape[0], width), dtype), batches, interleaved)
-    matrix = batches.describe(dataclasses.replace(a, data=values[0] if values else None))
-    spec = CsrReduction(matrix, in_order, dense_rows, partner_rows, out_rows, width, maximum, sizes, spans, heights)
-    slices = -(-width // config.block_n)
-    results: list[jax.Array] = []
-    dots = None if partner is None else jnp.zeros((*batch, slices, *a.data.shape[-3:]), sum_dtype(dtype))
-    for level in (*range(1, len(heights)), 0):
-        own = csr_config.for_pieces(config, itemsize) if level else config
-        shape = (*batch, heights[level], width) if level else out.shape
-        fresh = jax.ShapeDtypeStruct(shape, sum_dtype(dtype) if level else dtype)
-        run = functools.partial(
-            launch,
-            csr_reduce_kernel,
-            *(values, dense, shifts, partner, a.csr, a.coordinates[0], tuple(results)),
-            None if level else batches.overflow(a.layout),
-            programs=batches.matrices * -(-heights[level] // own.block_m) * slices,
-            config=own,
-            SPEC=spec,
-            LEVEL=level,
-        )
-        dots, result = (dots, run(None, out=fresh)) if dots is None or level > 1 else run(out=Mixed(dots, fresh))
-        results.append(result)
-    rows = jnp.moveaxis(results[-1], -2 - interleaved, -2)
-    return rows if dots is None else (rows, _in_slots(dots.sum(-4), a))
+    dots, dots_rows = None, None
+    if partner is not None:
+        dots = jnp.zeros((slices, *batch, *a.data.shape[-3:]), sum_dtype(dtype))
+        dots_rows = in_entries(dots, Batches(dots.shape[:-3], dots.shape[:-3]), 0)[1]
+    tree, value_rows = row_tree(a, batches, config), described[0][1] if values else None
+    spec = CsrReduction(tree, value_rows, in_order, dense_rows, partner_rows, dots_rows, out_rows, width, maximum)
+    arguments = tuple(x for x, _ in described), dense, shifts, partner, batches.overflow(a.layout)
+    dots, rows = launch_tree(
+        csr_reduce_kernel,
+        (*arguments, tables, a.coordinates[0]),
+        spec,
+        (config, csr_config.for_pieces(config, operands[-1].data.dtype.itemsize)),
+        Mixed(dots, jax.ShapeDtypeStruct(out.shape, dtype)),
+        jax.ShapeDtypeStruct((width,), sum_dtype(dtype)),
+        slices,
+    )
+    rows = jnp.moveaxis(rows, -2 - interleaved, -2)
+    if dots is None:
+        return rows
+    return rows, scattered(dots.sum(0), a.csr[2]) if a.transposed else dots.sum(0)
 
 
-def _in_slots(blocks: jax.Array, a: Operand) -> jax.Array:
-    """Moves blocks from the order of the rows of `a` to their slots."""
+def shared_axes(batch: Shape, layout_batch: Shape) -> int:
+    """The number of last batch axes along which the matrices share their layout."""
+    return next((n for n, size in enumerate(reversed(layout_batch)) if size != 1), len(batch))
+
+
+def _gathered(blocks: jax.Array, slots: jax.Array) -> jax.Array:
+    """`blocks[..., slots, :, :]`. The barrier keeps XLA from gathering each of the arrays that made the blocks."""
+    index = padding.with_rank(slots, blocks.ndim - 2)[..., None, None]
+    return jnp.take_along_axis(jax.lax.optimization_barrier(blocks), index, -3, mode="clip")
+
+
+def scattered(blocks: jax.Array, slots: jax.Array) -> jax.Array:
+    """Moves each block to its slot. Each pass writes only as much as the L2 cache holds: see `scatter_passes`."""
 
     @functools.partial(jnp.vectorize, signature="(c,m,n),(c)->(c,m,n)")
-    def scattered(blocks: jax.Array, slots: jax.Array) -> jax.Array:
-        return (
-            jnp.empty_like(blocks).at[slots].set(blocks, unique_indices=True, mode="drop", wrap_negative_indices=False)
-        )
+    def of_matrix(blocks: jax.Array, slots: jax.Array) -> jax.Array:
+        passes = csr_config.scatter_passes(blocks)
+        size = -(-len(slots) // passes)
+        within = slots[None] - size * jnp.arange(passes, dtype=slots.dtype)[:, None]
+        targets = jnp.empty_like(blocks).at[jnp.where((within >= 0) & (within < size), slots[None], -1)]
+        updates = jnp.broadcast_to(blocks, (passes, *blocks.shape))
+        return targets.set(updates, unique_indices=True, mode="drop", wrap_negative_indices=False)
 
-    return scattered(blocks, padding.with_rank(a.csr[2], blocks.ndim - 2)) if a.transposed else blocks
+    return of_matrix(blocks, padding.with_rank(slots, blocks.ndim - 2))
+
+
+def row_tree(a: Operand, batches: Batches, config: CsrConfig) -> RowTree:
+    sizes = csr_config.piece_sizes(a, config)
+    spans = tuple(itertools.accumulate(sizes, operator.mul, initial=1))
+    heights = (a.shape[0], *(-(-a.pattern.capacity // span) * a.block[0] for span in spans[1:]))
+    checks.count("the number of pieces in the matrix's rows", max(heights))
+    return RowTree(batches.describe(dataclasses.replace(a, data=None)), batches.matrices, sizes, spans, heights)
+
+
+def launch_tree(
+    kernel: Any,
+    arguments: tuple[Any, ...],
+    spec: Any,
+    configs: tuple[CsrConfig, CsrConfig],
+    out: Mixed,
+    partial_row: Any,
+    slices: int = 1,
+) -> Mixed:
+    """Launches a kernel for each level of pieces in `spec.tree`, and then for the rows.
+
+    Args:
+        kernel: Takes `arguments`, the partial results of each earlier level, and the two parts of `out`.
+        arguments: Arrays.
+        spec: Its `SPEC`.
+        configs: For the rows, and for the pieces.
+        out: What it stores at each entry, as initial values, a shape or None; and the shapes of the rows' results.
+        partial_row: For each of those results, the shape of a partial result's row.
+        slices: How many programs share a tile's rows.
+    """
+    tree, at_entries = spec.tree, out.in_place
+    results: list[Any] = []
+    for level in (*range(1, len(tree.heights)), 0):
+        config, rows = configs[level > 0], (tree.matrices, tree.heights[level])
+        fresh = jax.tree.map(lambda x, rows=rows: x.update(shape=rows + x.shape), partial_row) if level else out.fresh
+        programs = -(-rows[0] // config.packed) * -(-rows[1] // config.block_m) * slices
+        run = functools.partial(
+            launch, kernel, *arguments, tuple(results), programs=programs, config=config, SPEC=spec, LEVEL=level
+        )
+        if at_entries is None or level > 1:
+            result = run(None, out=fresh)
+        elif isinstance(at_entries, jax.ShapeDtypeStruct):
+            outputs = run(out=(at_entries, *fresh))
+            at_entries, result = outputs[0], tuple(outputs[1:])
+        else:
+            at_entries, result = run(out=Mixed(at_entries, fresh))
+        results.append(result)
+    return Mixed(at_entries, results[-1])
+
+
+def in_entries(blocks: jax.Array, batches: Batches, interleaved: int) -> tuple[jax.Array, Rows]:
+    """`in_rows` for blocks, as matrices of one column."""
+    return in_rows(jax.lax.collapse(blocks, -3)[..., None], batches, interleaved)
 
 
 def in_rows(x: jax.Array, batches: Batches, interleaved: int) -> tuple[jax.Array, Rows]:

@@ -10,7 +10,7 @@ import itertools
 from typing import Any, NamedTuple
 
 from jbs_kernels.common.generated import device_function
-from jbs_kernels.common.specs import BatchMap, Matrix
+from jbs_kernels.common.specs import BatchMap, Matrix, Rows, RowTree
 
 
 class TermInputs(NamedTuple):
@@ -312,3 +312,20 @@ class Call:
     def streamed(self) -> tuple[TokenArray | None, TokenArray | None]:
         """The two arrays of which each step loads a new tile."""
         return (self.q, self.dout) if self.schedule.kv_major else (self.k, self.v)
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphCall:
+    """The compile-time description of a launch of graph attention. Fields that `Call` also has mean the same."""
+
+    tree: RowTree
+    tokens: tuple[Rows, ...]  # q, k, v and, in the backward pass, dout
+    head_dims: tuple[int, ...]  # of each of those
+    results: tuple[Rows, ...]  # the output, or the gradients of k and v
+    scale: float
+    score: Function | None
+    gradient_scale: float
+    dropout: Function | None
+    dropout_scale: float
+    statistics: tuple[Rows, ...] = ()
+    dproducts: Rows | None = None  # as a matrix of one column

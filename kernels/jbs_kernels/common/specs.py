@@ -77,19 +77,29 @@ class Rows:
 
 
 @dataclasses.dataclass(frozen=True)
-class CsrReduction:
-    """A reduction of each row of a sparse matrix, as `csr_reduce_kernel` takes it."""
+class RowTree:
+    """The rows of a batch of sparse matrices, and the levels of pieces into which the long ones are cut."""
 
     matrix: Matrix
-    in_order: bool  # whether the values lie in the order of the rows, which for a transposed matrix takes a copy
-    dense: Rows | None
-    partner: Rows | None
-    out: Rows
-    width: int  # the columns of the result
-    maximum: bool
+    matrices: int
     sizes: tuple[int, ...]  # for each level of pieces, how many blocks, or pieces of the level below, make one
     spans: tuple[int, ...]  # 1, and then how many blocks a piece of each level covers
     heights: tuple[int, ...]  # the rows of the result, and then those of each level's partial results
+
+
+@dataclasses.dataclass(frozen=True)
+class CsrReduction:
+    """A reduction of each row of a sparse matrix, as `csr_reduce_kernel` takes it."""
+
+    tree: RowTree
+    values: Rows | None  # as a matrix of one column
+    in_order: bool  # whether the values lie in the order of the rows, which for a transposed matrix takes a copy
+    dense: Rows | None
+    partner: Rows | None
+    dots: Rows | None
+    out: Rows
+    width: int  # the columns of the result
+    maximum: bool
 
 
 class Epilogue(Protocol):

@@ -1,0 +1,1 @@
+"""Graph attention: attention under a layout of small blocks, in time and memory that follow the stored entries."""
