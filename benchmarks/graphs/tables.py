@@ -3,7 +3,18 @@
 import itertools
 from collections.abc import Iterator
 
-from benchmarks.graphs.workloads import BAGS, DYNAMIC, GRAPHS, LAYERS, LONG_BAGS, ON_CPU, PRODUCTS, SPMM, TRANSPOSED
+from benchmarks.graphs.workloads import (
+    BAGS,
+    DYNAMIC,
+    GRAPHS,
+    IN_STEPS,
+    LAYERS,
+    LONG_BAGS,
+    ON_CPU,
+    PRODUCTS,
+    SPMM,
+    TRANSPOSED,
+)
 from benchmarks.harness.markdown import DASH, Report, against, mib, ms, table, times
 from benchmarks.harness.results import JBS, Results, ratio
 
@@ -26,8 +37,10 @@ def layers(results: Results) -> str:
         if ours := results.get(f"{name}, {work}"):
             plain = [record.temporaries for record in results.forms(ours.work, "JAX")]
             memory = mib(ours.temporaries), mib(min(plain)) if plain else DASH
-            rows.append([work, name, ms(ours), times(results.speedup(ours.work, "JAX")), *memory])
-    return table(["Layer", "Matrix", "ms", "Against the best plain JAX", "Temporaries, MiB", "JAX's least, MiB"], rows)
+            others = (ms(results.get(ours.work, JBS, form)) for form in (DYNAMIC, IN_STEPS))
+            rows.append([work, name, ms(ours), times(results.speedup(ours.work, "JAX")), *others, *memory])
+    forms, memory_titles = ["With a dynamic layout, ms", "In three calls, ms"], ["Temporaries, MiB", "JAX's least, MiB"]
+    return table(["Layer", "Matrix", "ms", "Against the best plain JAX", *forms, *memory_titles], rows)
 
 
 def bags(results: Results) -> str:

@@ -11,7 +11,19 @@ from jax.experimental import sparse
 
 import jbs
 from benchmarks.graphs import plain_jax, workloads
-from benchmarks.graphs.workloads import BAGS, DYNAMIC, IN_STEPS, LAYERS, SDDMM, SPMM, SPMV, SPMV_64, TRANSPOSED, WIDTH, graph
+from benchmarks.graphs.workloads import (
+    BAGS,
+    DYNAMIC,
+    IN_STEPS,
+    LAYERS,
+    SDDMM,
+    SPMM,
+    SPMV,
+    SPMV_64,
+    TRANSPOSED,
+    WIDTH,
+    graph,
+)
 from benchmarks.harness.jobs import sized
 from benchmarks.harness.results import JBS, Record
 from benchmarks.harness.with_jax import normal, record, reference_jit
@@ -37,6 +49,10 @@ def _edges(matrix: Any) -> plain_jax.Edges:
     return jnp.asarray(rows, jnp.int32), jnp.asarray(columns, jnp.int32)
 
 
+def _static_and_dynamic(matrix: Any) -> dict[str, jbs.BlockSparse]:
+    return {"": jbs.from_scipy(matrix), DYNAMIC: jbs.from_scipy(matrix, capacity=matrix.nnz)}
+
+
 def _dense_operands(work: str, nodes: int) -> list[jax.Array]:
     shape, dtype = (nodes,) if work in (SPMV, SPMV_64) else (nodes, WIDTH), "float64" if work == SPMV_64 else "float32"
     return [normal(seed, shape, dtype) for seed in range(1 + (work == SDDMM))]
@@ -44,8 +60,7 @@ def _dense_operands(work: str, nodes: int) -> list[jax.Array]:
 
 def products(name: str) -> None:
     matrix = graph(name)
-    edges, layouts = _edges(matrix), {"": None, DYNAMIC: matrix.nnz}
-    ours = {form: jbs.from_scipy(matrix, capacity=capacity) for form, capacity in layouts.items()}
+    edges, ours = _edges(matrix), _static_and_dynamic(matrix)
     for work, fn in OURS.items():
         with jax.enable_x64(work == SPMV_64):
             dense, label = _dense_operands(work, matrix.shape[0]), Record(f"{name}, {work}", JBS)
@@ -92,7 +107,7 @@ def _with_gradients(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
 def layers(name: str) -> None:
     """Features are `[nodes, heads, size]`, but `gat_in_steps` has its heads first, as its products do."""
     matrix = graph(name)
-    edges, layout = _edges(matrix), jbs.from_scipy(matrix).layout
+    edges, layouts = _edges(matrix), {form: x.layout for form, x in _static_and_dynamic(matrix).items()}
     for work, heads in LAYERS.items():
         shape, is_gat = (matrix.shape[0], heads, WIDTH // heads), work.startswith("GAT")
         arrays = [normal(seed, shape, jnp.float32) for seed in range(2 if is_gat else 4)]
@@ -101,10 +116,11 @@ def layers(name: str) -> None:
         forms = {form: _with_gradients(functools.partial(plain, wrap)) for form, wrap in plain_jax.FORMS.items()}
         expected = reference_jit(forms["checkpointed"])(edges, *arrays)
         ours = gat if is_gat else lambda layout, *qkv: jbs.attention(*qkv, layout)
-        record(Record(f"{name}, {work}", JBS), _with_gradients(ours), (layout, *arrays), expected)
+        for form, own in layouts.items():
+            record(Record(f"{name}, {work}", JBS, form), _with_gradients(ours), (own, *arrays), expected)
         if is_gat:
             (out, (dh, d_vectors)), own = expected, [x.swapaxes(0, 1) for x in arrays[:2]]
-            given = (layout, *own, arrays[2]), (out.swapaxes(0, 1), dh.swapaxes(0, 1), d_vectors)
+            given = (layouts[""], *own, arrays[2]), (out.swapaxes(0, 1), dh.swapaxes(0, 1), d_vectors)
             record(Record(f"{name}, {work}", JBS, IN_STEPS), _with_gradients(gat_in_steps), *given)
             del given, own
         for form, step in forms.items():

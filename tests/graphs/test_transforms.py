@@ -74,6 +74,7 @@ ON_MESHES = {
     "a wide layer": (jax.vmap(jax.vmap(lambda h: layer(EDGES, jnp.tile(h, 32)))), H),
     "a layer on many": (lambda x, h: layer(x.layout, h), X, H),
     "attention": (lambda h: attend(h, EDGES, alibi_slopes=np.ones(1), sinks=np.ones(1), softcap=3.0), H),
+    "fused attention": (lambda h: attend(h, EDGES, alibi_slopes=np.ones(1)), H),
     "causal attention": (lambda x, h: attend(h, x.layout.reshape_batch((*x.shape[:-2], 1)), is_causal=True), X, H),
     "sums and diagonal": (lambda x: x.sum(-2) + x.mT.diagonal() + x.sum((-2, -1))[..., None], X),
     "sums on a shared layout": (lambda h: jbs.to_sparse(jnp.tile(h, 2), EDGES.with_capacity(16)).sum((-2, -1)), H),

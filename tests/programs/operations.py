@@ -429,6 +429,7 @@ def graph(dynamic):
 
 
 GRAPH, DYNAMIC_GRAPH, CSR = graph(False), graph(True), "csr_reduce csr_sddmm"
+GRAPH_ATTENTION = "csr_reduce graph_backward graph_forward"
 
 
 def graph_layer(bias, h):
@@ -639,7 +640,14 @@ CASES = {
         lambda *qkv: jax.lax.collapse(jbs.attention(*qkv, GRAPH.layout), -2),
         lambda *qkv: jax.lax.collapse(dense_attention(*qkv, GRAPH.stored)[0], -2),
         [normal(2048, 2, 32)] * 3,
-        CSR,
+        GRAPH_ATTENTION,
+        looseness=4,
+    ),
+    "GAT": Case(
+        lambda *qkv: jax.lax.collapse(jbs.attention(*qkv, DYNAMIC_GRAPH.layout, softcap=2.0), -2),
+        lambda *qkv: jax.lax.collapse(dense_attention(*qkv, DYNAMIC_GRAPH.stored, softcap=2.0)[0], -2),
+        [normal(2048, 4, 2), normal(2048, 4, 2), normal(2048, 4, 8)],
+        GRAPH_ATTENTION,
         looseness=4,
     ),
     "graph @ vector": Case(

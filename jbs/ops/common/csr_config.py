@@ -22,6 +22,8 @@ _MAX_PACKED = 8
 _WARP_BYTES = 512
 # The entries in a piece of a long row in graph attention, whose partial results are larger.
 _ATTENTION_PIECE = 128
+# The mean number of entries up to which finding a row costs about as much as reading it.
+_SHORT_ROW = 10
 # Up to this size each thread holds a whole key, as suits GAT, if the values are wider.
 _NARROW_KEY = 4
 # How many bytes a pass of a scatter writes, and the number of passes beyond which reading the indices costs too much.
@@ -108,7 +110,7 @@ def for_attention(
 
 
 def _has_short_rows(a: Operand) -> bool:
-    return a.slots_per_row * a.block[1] <= 10
+    return a.slots_per_row * a.block[1] <= _SHORT_ROW
 
 
 def _packed_bytes(a: Operand) -> int:

@@ -13,13 +13,14 @@ from jbs.core.operand import Operand, joint_batch, sum_dtype
 from jbs.launch.describe import Batches
 from jbs.launch.kernel import launch
 from jbs.ops.common import csr, csr_config
+from jbs.ops.common.csr_launch import in_rows
 from jbs.ops.matmul import xla
 from jbs.sparse import padding
 from jbs_kernels.matmul.csr_sddmm import csr_sddmm_kernel
 
 
 def matmul(a: Operand, b: Operand, out: Operand, precision: Precision, interleaved: int = 0) -> jax.Array:
-    """`a @ b`. `interleaved` is as in `csr.in_rows`, for all the dense matrices."""
+    """`a @ b`. `interleaved` is as in `in_rows`, for all the dense matrices."""
     if a.is_sparse + b.is_sparse + out.is_sparse > 1:
         return xla.matmul(a, b, out, precision, csr.segment_sum)
     if jnp.iscomplexobj(a.data):
@@ -73,7 +74,7 @@ def _sddmm(a: Operand, b: Operand, out: Operand, interleaved: int) -> jax.Array:
     batches, config, dtype = Batches.of(a, b, out), csr_config.for_sddmm(b, out), out.data.dtype
     entries = math.prod(out.data.shape[-3:])
     shape = (*out.data_batch, config.num_splits, entries)
-    (a_data, a_rows), (b_data, b_rows) = (csr.in_rows(x.data, batches, interleaved) for x in (a, b))
+    (a_data, a_rows), (b_data, b_rows) = (in_rows(x.data, batches, interleaved) for x in (a, b))
     parts = launch(
         csr_sddmm_kernel,
         a_data,
