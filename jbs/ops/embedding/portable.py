@@ -70,8 +70,10 @@ def weight_gradient(plan: Plan, tables: Arrays, bags: Bags, cotangent: jax.Array
 
 
 def _piece_programs(spec: LookupSpec) -> int:
-    """Enough programs to fill the GPU, and to look at every piece."""
+    """A program for each piece if most are in use. Otherwise just enough to fill the GPU and to look at every piece."""
     pieces = spec.batch_count * spec.pieces
+    if spec.indices > spec.bags * spec.piece:
+        return pieces
     return max(min(pieces, 32 * device.target().multiprocessors), -(-pieces // PIECES_PER_PROGRAM.value))
 
 

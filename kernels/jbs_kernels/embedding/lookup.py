@@ -99,8 +99,9 @@ def _pool_bags(
     UNROLL: tl.constexpr,
 ) -> None:
     """Pools and stores one `[block_m, block_d]` tile, which has a row for each bag."""
-    # MX4 and sorted lookups have no registers to spare for loading several partial sums at once.
-    DEPTH: tl.constexpr = 1 if SPEC.group_size > 0 or SPEC.sorts_indices else UNROLL
+    # How many partial sums to load at once. They are float32, and must take no more registers than the rows do.
+    IS_TIGHT: tl.constexpr = SPEC.group_size > 0 or SPEC.sorts_indices
+    DEPTH: tl.constexpr = 1 if IS_TIGHT else UNROLL if table_ptr.dtype.element_ty == tl.float32 else (UNROLL + 1) // 2
     width = as_multiple_of(meta[4], TILE.vector)
     first_column = work_index * 0
     if TILE.spans_tiles:
