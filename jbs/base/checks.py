@@ -28,20 +28,20 @@ def is_traced(*values: Any) -> bool:
 
 
 @contextlib.contextmanager
-def keeping_concrete(*values: Any) -> Iterator[None]:
+def keeping_concrete(*values: Any, leaves_mesh: bool = False) -> Iterator[None]:
     """If `values` are concrete, JAX evaluates the code inside eagerly, even under `jit` or `shard_map`.
 
-    Under `shard_map` it also leaves the mesh, because a `shard_map` cannot close over an array on an Explicit one. The
-    public `jax.set_mesh` refuses to run inside a trace.
+    It leaves the mesh if it is asked to, and always under `shard_map`, which cannot close over an array on an Explicit
+    one. The public `jax.set_mesh` refuses to run inside a trace.
     """
     if is_traced(values):
         yield
     else:
-        is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
+        leaves_mesh |= bool(jax.sharding.get_abstract_mesh().manual_axes)
         with (
             jax.core.eval_context(),
             jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
-            _internal_use_concrete_mesh(empty_concrete_mesh) if is_in_shard_map else contextlib.nullcontext(),
+            _internal_use_concrete_mesh(empty_concrete_mesh) if leaves_mesh else contextlib.nullcontext(),
         ):
             yield
 

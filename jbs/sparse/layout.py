@@ -75,6 +75,12 @@ class Facts(NamedTuple):
 _lost_on_device = jax.jit(block_csr.are_lost, static_argnums=1)
 
 
+def _lasting_array(table: IndexArray) -> jax.Array:
+    """A copy on a device, which belongs to no trace and no mesh, so that any later program can use it."""
+    with checks.keeping_concrete(leaves_mesh=True), jax.transfer_guard_host_to_device("allow"):
+        return jnp.asarray(table)
+
+
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Layout:
@@ -293,15 +299,13 @@ class Layout:
 
     @functools.cached_property
     def _on_device(self) -> Layout:
-        with checks.keeping_concrete(), jax.transfer_guard_host_to_device("allow"):
-            tables = BlockIndices(*map(jnp.asarray, self.tables))
+        tables = BlockIndices(*map(_lasting_array, self.tables))
         return _Sealed(self.shape, self.block, False, tables, _is_fresh=True, _facts=self.facts)
 
     @functools.cached_property
     def column_positions(self) -> jax.Array:
         """For the library: where each slot of a static layout comes in column-major order, as `[..., 1, capacity]`."""
-        with checks.keeping_concrete(), jax.transfer_guard_host_to_device("allow"):
-            return jnp.asarray(block_csr.inverse(self.tables.column_slots)[..., None, :])
+        return _lasting_array(block_csr.inverse(self.tables.column_slots)[..., None, :])
 
     def require_undamaged(self, name: str) -> None:
         """For the library: refuses a concrete layout whose CSR and CSC indices are inconsistent."""

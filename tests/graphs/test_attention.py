@@ -77,6 +77,17 @@ def test_score_mod(rng, default_promotion, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("has_sinks", [False, True])
+@pytest.mark.parametrize("slope", [None, 0.3])
+def test_a_score_mod_that_ignores_the_score(rng, slope, has_sinks):
+    def score_mod(score, b, h, i, j):
+        return jnp.float32(1) if slope is None else slope * j.astype(np.float32)
+
+    pattern, sinks = skewed(rng, SHAPE, 2), np.zeros(2, np.float32) if has_sinks else None
+    check_attention(small_tokens(rng), pattern.layout, pattern.entries, score_mod=score_mod, sinks=sinks)
+
+
+@pytest.mark.slow
 def test_every_option_with_the_log_sum_exp(rng, dynamic):
     pattern = skewed(rng, SHAPE, 1, dynamic)
     learned = [Input.random(rng, shape) for shape in ((2,), (2,), (1, 10))]

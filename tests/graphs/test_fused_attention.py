@@ -101,6 +101,11 @@ def square_of_gradient(fn):
     return lambda *x: (jax.grad(loss(fn))(*x) ** 2).sum()
 
 
+def transposed(fn, *args):
+    result, pullback = jax.vjp(fn, *args)
+    return jax.linear_transpose(pullback, result)
+
+
 PROGRAMS = {
     "grad of q": lambda fn, q, k, v: jax.grad(loss(fn))(q[0], k[0], v[0]),
     "grad of shared k and v": lambda fn, q, k, v: jax.grad(loss(jax.vmap(fn, (0, None, None))), (1, 2))(q, k[0], v[0]),
@@ -109,6 +114,7 @@ PROGRAMS = {
     "jacrev": lambda fn, q, k, v: jax.jacrev(lambda *x: fn(*x)[0][1, 0], (0, 1, 2))(q[0], k[0], v[0]),
     "jvp": lambda fn, *x: jax.jvp(fn, *zip(*x, strict=True)),
     "jvp of grad": lambda fn, *x: jax.jvp(jax.grad(loss(fn), (0, 1, 2)), *zip(*x, strict=True)),
+    "transpose of a pullback": lambda fn, q, k, v: transposed(fn, q[0], k[0], v[0])((q[1], k[1], v[1])),
     "grad of grad": lambda fn, *x: jax.grad(square_of_gradient(fn), (0, 1, 2))(*x),
     "grad of a checkpointed scan": lambda fn, q, k, v: jax.grad(
         lambda *x: jax.lax.scan(jax.checkpoint(lambda q, kv: (fn(q, *kv)[0], None)), x[0], x[1:])[0].sum(), (0, 1, 2)

@@ -94,6 +94,14 @@ def test_batch_axes_stay_sharded(name, kind):
     sharding.check_batch_axes(ON_MESHES[name], kind)
 
 
+@pytest.mark.once
+def test_a_layout_serves_one_mesh_after_another():
+    layout, h = jbs.Layout.from_mask(np.eye(4, dtype=bool), 1), np.arange(8, dtype=np.float32).reshape(4, 2)
+    for name in "ab":
+        with jax.set_mesh(jax.make_mesh((1,), (name,))):
+            np.testing.assert_allclose(jax.jit(lambda h: attend(h, layout))(h)[:, 0], h)
+
+
 def gradient_of_blocks(x):
     pullback = jax.vjp(lambda blocks, wide: jbs.BlockSparse(blocks, x.layout) @ wide, x.blocks, jnp.ones((6, 64)))[1]
     return pullback(jnp.full((6, 64), 1 / 64))[0]

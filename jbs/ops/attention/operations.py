@@ -128,7 +128,7 @@ class AttentionGradients(Operation):
             gradients[name] = padding.poison(gradients[name], problem.overflow(wanted[name].shape[: len(joint)]))
         return gradients
 
-    def residuals(self, result: Any, *operands: Operand) -> None:
+    def residuals(self, result: Any, *operands: Operand) -> Any:
         return None
 
     def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:

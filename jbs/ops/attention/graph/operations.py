@@ -1,6 +1,7 @@
 """Graph attention as `Operation`s. What their fused kernels do not compute is left to `xla.attend`, on any backend."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,20 +63,36 @@ class GraphAttention(Attention):
         return GraphAttentionGradients(self.backend, type(self), structure, summed)
 
     def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> Any:
-        operands, active = residuals[0], {n: x for n, x in enumerate(tangents) if x is not None}
-
-        def of_active(data: dict[int, jax.Array]) -> Any:
-            return self._in_steps(*(dataclasses.replace(x, data=data.get(n, x.data)) for n, x in enumerate(operands)))
-
-        return jax.jvp(of_active, ({n: operands[n].data for n in active},), (active,))[1]
+        active = {n: x for n, x in enumerate(tangents) if x is not None}
+        operands, primals = residuals[0], {n: residuals[0][n].data for n in active}
+        return jax.jvp(lambda data: self._in_steps(*_with_data(operands, data)), (primals,), (active,))[1]
 
 
 @dataclasses.dataclass(frozen=True)
 class GraphAttentionGradients(AttentionGradients):
-    def decomposition(self, wanted: Wanted, *operands: Operand) -> Callable[..., Any]:
-        def gradients(*given: Operand) -> dict[str, jax.Array]:
-            problem, dout, stats = self.structure.join(given)
-            batch = backward_batch(problem, given)
-            return xla.gradients(self.backend, problem, dout, stats, batch, self.result(*given))
+    """Its derivatives are those of `xla.gradients`, which reads no statistic but the cotangent of the log-sum-exp."""
 
-        return gradients
+    def decomposition(self, wanted: Wanted, *operands: Operand) -> Callable[..., Any]:
+        return self._in_steps
+
+    def _in_steps(self, *operands: Operand) -> dict[str, jax.Array]:
+        problem, dout, stats = self.structure.join(operands)
+        batch = backward_batch(problem, operands)
+        return xla.gradients(self.backend, problem, dout, stats, batch, self.result(*operands))
+
+    def is_linear(self, operands: set[int]) -> bool:
+        _, dout, stats = self.structure.join(map(Operand, itertools.count()))
+        return operands <= {dout, stats.delta, stats.dlse}
+
+    def residuals(self, result: Any, *operands: Operand) -> Any:
+        return operands
+
+    def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
+        """Only a transpose in the cotangents comes here, as for a solver that is given attention's pullback."""
+        primals = {n: residuals[n].data for n, batch in enumerate(wanted) if batch is not None}
+        (gradients,) = jax.vjp(lambda data: self._in_steps(*_with_data(residuals, data)), primals)[1](cotangent)
+        return [gradients.get(n) for n in range(len(wanted))]
+
+
+def _with_data(operands: Sequence[Operand], data: dict[int, jax.Array]) -> list[Operand]:
+    return [dataclasses.replace(x, data=data.get(n, x.data)) for n, x in enumerate(operands)]

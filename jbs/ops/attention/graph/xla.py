@@ -34,7 +34,7 @@ def attend(backend: backends.Choice, problem: Problem, needs_lse: bool = True) -
     scores = apply(sddmm, Operand(q), Operand(k).T, Operand(None, edges))
     if problem.score is not None:
         scores = _on_edges(backend, problem.score, edges, scores)
-    scores = jnp.broadcast_to(scores * problem.scale, problem.batch + scores.shape[-3:])
+    scores = jnp.broadcast_to(scores * problem.scale, (*problem.batch, edges.capacity, *edges.block))
 
     if problem.sinks is None:
         weights = apply(Softmax(backend, False), Operand(scores, edges))

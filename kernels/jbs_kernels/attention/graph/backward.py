@@ -132,10 +132,8 @@ def _add_edge(
     dproduct = (kept * dot(dout, key[1]) - weight * delta) * SPEC.gradient_scale
     if len(derivatives) > 0:
         dproduct *= derivatives[0]
-    is_seen = score != float("-inf")
-    dproduct = tl.where(is_seen, dproduct, 0.0)
-    is_added = None if SPEC.score is None else is_seen
-    return add_scaled(dk, q, dproduct, is_added), add_scaled(dv, dout, kept, is_added), dproduct
+    dproduct = tl.where(score == float("-inf"), 0.0, dproduct)
+    return add_scaled(dk, q, dproduct), add_scaled(dv, dout, kept), dproduct
 
 
 @triton.jit

@@ -90,8 +90,8 @@ def _edge_state(
 ) -> tl.tuple:
     """The state of a softmax over one edge."""
     score, _, is_kept = edge_score(q, k, functions, (lanes.batch, lanes.row, edge.column), edge.is_valid, SPEC)
-    if SPEC.score is not None or SPEC.dropout is not None:  # A score of -inf hides its key, even if that is NaN.
-        v = [tl.where((score != float("-inf")) & is_kept, chunk, 0) for chunk in v]
+    if SPEC.dropout is not None:
+        v = [chunk.to(tl.float32) * is_kept.to(tl.float32) for chunk in v]
     return v, score, 1.0
 
 
@@ -116,7 +116,7 @@ def _merge(state: tl.tuple, others: tl.tuple) -> tl.tuple:
     acc, row_sum = _times(state[0], factor), state[2] * factor
     for n in tl.static_range(len(others)):
         factor = tl.exp(others[n][1] - shift)
-        acc, row_sum = add_scaled(acc, others[n][0], factor, None), row_sum + others[n][2] * factor
+        acc, row_sum = add_scaled(acc, others[n][0], factor), row_sum + others[n][2] * factor
     return acc, row_max, row_sum
 
 

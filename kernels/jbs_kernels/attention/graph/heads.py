@@ -99,12 +99,10 @@ def dot(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def add_scaled(acc: tl.tuple, chunks: tl.tuple, factor: tl.tensor, is_added: tl.tensor) -> tl.tuple:
-    """`acc + factor * chunks` where `is_added`, if that is given. Elsewhere not even NaN is added."""
+def add_scaled(acc: tl.tuple, chunks: tl.tuple, factor: tl.tensor) -> tl.tuple:
     sums: tl.tuple = ()
     for n in tl.static_range(len(acc)):
-        total = acc[n] + chunks[n].to(tl.float32) * factor
-        sums = sums + (total if is_added is None else tl.where(is_added, total, acc[n]),)
+        sums = sums + (acc[n] + chunks[n].to(tl.float32) * factor,)
     return sums
 
 
