@@ -95,6 +95,16 @@ def test_a_few_very_long_bags_among_many(rng, form, mode):
     np.testing.assert_allclose(result, sums[..., :-1] / (np.maximum(sums[..., -1:], 1) if mode == "mean" else 1), 1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_bags_that_are_long_on_average(rng, dtype):
+    table, indices = rng.integers(-2, 3, (9, 20)).astype(jnp.dtype(dtype)), rng.integers(9, size=700)
+    offsets, weights = np.array([0, 5, 5, 700]), rng.integers(-1, 2, 700).astype(np.float32)
+    terms = table[indices].astype(np.float64) * weights[:, None]
+    result = jbs.embedding_bag(table, indices, offsets, weights=weights)
+    np.testing.assert_array_equal(np.asarray(result, np.float64), [x.sum(0) for x in np.split(terms, offsets[1:-1])])
+
+
 @pytest.mark.large
 def test_many_bags_from_a_tall_table(rng):
     table, indices = rng.integers(-8, 8, (2**17, 68)).astype("f4"), rng.integers(-1, 2**17 + 1, (1000, 40))

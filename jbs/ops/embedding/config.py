@@ -43,11 +43,19 @@ def for_lookup(bag_length: float, dtype: Any) -> EmbeddingConfig:
     return EmbeddingConfig(512 // np.dtype(dtype).itemsize, unroll, num_warps=2, vectors_per_thread=max(4 // unroll, 1))
 
 
+def for_long_bags(dtype: Any) -> EmbeddingConfig:
+    """The pieces are done by then, and too few bags are left to fill the GPU, so only the loads in flight count.
+
+    With tiles of several shapes, so long a loop would take over a minute to compile.
+    """
+    return EmbeddingConfig(512 // np.dtype(dtype).itemsize, unroll=32, num_warps=1, maxnreg=255)
+
+
 def piece_size(indices: int, bag_length: float) -> int:
     """The indices in a piece of a long bag.
 
-    One warp reads a piece, and one reads all of a bag's partial sums, so about the square root of its length balances
-    the two. If there are enough bags to fill the GPU, those of the usual length stay whole.
+    One program reads a piece, and one reads all of a bag's partial sums, so about the square root of its length
+    balances the two. If there are enough bags to fill the GPU, those of the usual length stay whole.
     """
     return power_of_2(max(math.sqrt(bag_length) / 2, min(2 * bag_length, indices / 2**13)), 64, 2048)
 
@@ -55,10 +63,11 @@ def piece_size(indices: int, bag_length: float) -> int:
 def sorts_indices(heights: Sequence[int], widths: Sequence[int], dtype: Any, indices: int, bag_length: float) -> bool:
     """Whether a lookup reads each bag's rows in increasing order, for more hits in the L2 cache.
 
-    Sorting needs a whole warp for each bag, and pays off only if rows often repeat.
+    Sorting needs a whole warp for each bag, and pays off only if rows often repeat. Bags that are cut into pieces
+    are not sorted.
     """
     is_suited = dtype == np.float32 and min(widths) > 64 and all(height in SORTED_LOOKUP_HEIGHTS for height in heights)
-    return is_suited and bag_length >= 16 and 4 * indices >= sum(heights)
+    return is_suited and 16 <= bag_length <= piece_size(indices, bag_length) and 4 * indices >= sum(heights)
 
 
 def for_sorted_lookup(is_plain_sum: bool) -> EmbeddingConfig:

@@ -49,6 +49,8 @@ def pooled_lookup(plan: Plan, tables: Arrays, bags: Bags, dtype: Any) -> jax.Arr
     config = plain_config(_bag_length(bags))
     if sorts_indices and not group_size:
         config = configs.for_sorted_lookup(bags.weights is None and not plan.is_mean)
+    elif _bag_length(bags) > _piece_size(bags) and not group_size and len(set(plan.catalog.widths)) == 1:
+        config = configs.for_long_bags(dtype_in)
     arguments, spec = _describe(plan, tables, bags, batch, config, sorts_indices=sorts_indices)
     out, programs = jax.ShapeDtypeStruct((*batch, plan.units, plan.unit), dtype), spec.batch_count * spec.work_items
     return launch(lookup_kernel, *arguments, tuple(partials), out=out, programs=programs, config=config, SPEC=spec)

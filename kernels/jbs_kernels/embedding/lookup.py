@@ -100,8 +100,8 @@ def _pool_bags(
 ) -> None:
     """Pools and stores one `[block_m, block_d]` tile, which has a row for each bag."""
     # How many partial sums to load at once. They are float32, and must take no more registers than the rows do.
-    IS_TIGHT: tl.constexpr = SPEC.group_size > 0 or SPEC.sorts_indices
-    DEPTH: tl.constexpr = 1 if IS_TIGHT else UNROLL if table_ptr.dtype.element_ty == tl.float32 else (UNROLL + 1) // 2
+    IS_WIDE: tl.constexpr = table_ptr.dtype.element_ty == tl.float32
+    DEPTH: tl.constexpr = UNROLL if IS_WIDE else 1 if SPEC.group_size else (UNROLL + 1) // 2
     width = as_multiple_of(meta[4], TILE.vector)
     first_column = work_index * 0
     if TILE.spans_tiles:
@@ -115,16 +115,38 @@ def _pool_bags(
         if longest > SPEC.piece:
             start, end = bag_range(request, batch, bags, meta, SPEC)
             pieces, first = cut(start, end, SPEC.piece)[1:], batch.to(tl.int64) * SPEC.pieces
-            sums_ptr = partials[0] + first * SPEC.pitch + columns
-            acc = add_partials(acc, sums_ptr, columns < width, pieces, 0, SPEC.pitch, 1, DEPTH)
-            if SPEC.is_mean:
-                count = add_partials(count, partials[1] + first, bags < meta[6], pieces, 0, 1, 1, DEPTH)
+            sums_ptr, counts_ptr = partials[0] + first * SPEC.pitch + columns, partials[1] + first
+            if SPEC.sorts_indices:
+                acc = _add_bag_by_bag(acc, sums_ptr, columns < width, pieces, SPEC.pitch)
+                if SPEC.is_mean:
+                    count = _add_bag_by_bag(count, counts_ptr, bags >= 0, pieces, 1)
+            else:
+                acc = add_partials(acc, sums_ptr, columns < width, pieces, 0, SPEC.pitch, 1, DEPTH)
+                if SPEC.is_mean:
+                    count = add_partials(count, counts_ptr, bags < meta[6], pieces, 0, 1, 1, DEPTH)
     if SPEC.is_mean:
         acc = tl.div_rn(acc, tl.maximum(count, 1).to(tl.float32))
     if SPEC.group_size:
         acc *= UNPACK_FACTOR
     offsets = result_offsets(batch, bags, meta, SPEC) + columns
     tl.store(out_ptr + offsets, acc, mask=(bags < meta[6]) & (columns < width))
+
+
+@triton.jit
+def _add_bag_by_bag(
+    acc: tl.tensor, partials_ptr: tl.tensor, mask: tl.tensor, pieces: tl.tuple, PITCH: tl.constexpr
+) -> tl.tensor:
+    """`add_partials` for a tall tile with no registers to spare. All its rows share the pieces of one bag at a time."""
+    ROWS: tl.constexpr = acc.shape[0]
+    rows, firsts = tl.arange(0, ROWS)[:, None], tl.where(pieces[0] < pieces[1], pieces[0], -1)
+    for _ in range(tl.sum((firsts >= 0).to(tl.int32))):
+        first = tl.max(firsts)
+        is_due = firsts == first
+        own = first + 0 * rows, tl.max(tl.where(is_due, pieces[1], 0)) + 0 * rows
+        sums = add_partials(tl.zeros_like(acc), partials_ptr, mask, own, rows, PITCH, ROWS, 1)
+        acc += tl.where(is_due, tl.sum(sums, 0, keep_dims=True), 0)
+        firsts = tl.where(is_due, -1, firsts)
+    return acc
 
 
 @triton.jit
