@@ -130,7 +130,8 @@ def floating(name: str, dtype: Any, *, or_float64: bool = False) -> None:
 
 def arithmetic(name: str, dtype: Any) -> None:
     """Requires a dtype that products and sums take, which is any but the floats and integers of under 16 and 8 bits."""
-    if dtype not in FLOATS and not (np.dtype(dtype).kind in "biufc" and np.dtype(dtype).isbuiltin == 1):
+    is_numpy_number = np.dtype(dtype).kind in "biufc" and issubclass(np.dtype(dtype).type, np.number | np.bool_)
+    if dtype not in FLOATS and not is_numpy_number:
         raise TypeError(
             f"{name} must hold booleans, integers of at least 8 bits, or real or complex floats of at least 16, "
             f"got {dtype}; convert it with astype"

@@ -1,5 +1,7 @@
 """Products of small blocks, and products in the dtypes that the tensor cores lack."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jbs
+from jbs.base import checks
 from jbs.ops.matmul import xla_work_list
 from tests.graphs.inputs import power_law, skewed, skewed_input
 from tests.matmul.checks import check_product
@@ -112,6 +115,15 @@ def numbers(rng, shape, dtype):
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
     real, imaginary = rng.normal(size=(2, *shape))
     return real > 0.5 if dtype == "bool" else (real + 1j * imaginary if "complex" in dtype else real).astype(dtype)
+
+
+@pytest.mark.slow
+@jax.enable_x64()
+def test_an_unpickled_array():
+    """Its dtype is a copy, which NumPy does not count as built in."""
+    x = pickle.loads(pickle.dumps(np.arange(6, dtype=np.uint16).reshape(3, 2)))
+    checks.arithmetic("x", x.dtype)
+    np.testing.assert_array_equal(jbs.from_dense(np.eye(3, dtype=np.uint16), 1) @ x, x)
 
 
 @pytest.mark.quick(dtype="float64", block=1, mix="sdd")
