@@ -14,7 +14,7 @@ from jbs_kernels.attention import float8, work_items
 from jbs_kernels.attention.main_loop import LARGE_SCORE, TileRow, has_nan, main_loop, tile_row_of
 from jbs_kernels.attention.mask import visible
 from jbs_kernels.attention.paged_kv import load_cached, rows_of_keys
-from jbs_kernels.attention.scores import apply_dropout, read_arrays, scaled, score_function
+from jbs_kernels.attention.scores import apply_dropout, read_arrays, scaled, score_function, zero_if_empty
 from jbs_kernels.attention.specs import Inputs
 from jbs_kernels.attention.tiles import (
     TileCoords,
@@ -113,7 +113,7 @@ def _store_item(
 def from_base_2(state: tl.tuple) -> tl.tuple:
     """Converts `row_max` from base 2 back to a score. Where it is too large to trust, `row_sum` becomes NaN."""
     row_max = state[1] * (1 / LOG2_E)
-    return state[0], row_max, tl.where(tl.abs(_zero_if_empty(row_max)) > LARGE_SCORE, float("nan"), state[2])
+    return state[0], row_max, tl.where(tl.abs(zero_if_empty(row_max)) > LARGE_SCORE, float("nan"), state[2])
 
 
 @triton.jit
@@ -134,20 +134,14 @@ def finalize_softmax(
     if CALL.sinks is not None:
         sinks = tl.where(split == 0, tl.load(matrix_of(inputs.sinks, CALL.sinks, coords.batch_heads, 1)), float("-inf"))
         new_max = tl.maximum(row_max, sinks)
-        rescale = tl.exp(row_max - _zero_if_empty(new_max))
+        rescale = tl.exp(row_max - zero_if_empty(new_max))
         out_scale *= rescale
-        row_sum = row_sum * rescale + tl.exp(sinks - _zero_if_empty(new_max))
+        row_sum = row_sum * rescale + tl.exp(sinks - zero_if_empty(new_max))
         row_max = new_max
     out = tl.where(is_empty, if_empty, acc * (out_scale / row_sum))
     if CALL.may_overflow:
         out = nan_if_overflowed(out, inputs.overflow, coords.batch_head)
     return out, row_max, row_sum
-
-
-@triton.jit
-def _zero_if_empty(row_max: tl.tensor) -> tl.tensor:
-    """A row that has seen no key has a `row_max` of -inf, and subtracting that from its scores would give NaN."""
-    return tl.where(row_max == float("-inf"), 0.0, row_max)
 
 
 @triton.jit
@@ -163,17 +157,17 @@ def raise_max(tile_max: tl.tensor, row_max: tl.tensor, CALL: tl.constexpr, FOLDS
                 tile_max == float("-inf"), tile_max, tl.maximum(tile_max, -2 * LARGE_SCORE / CALL.scale)
             )
         new_max = tl.maximum(row_max, tile_max * (CALL.scale * LOG2_E))
-        rescale = tl.exp2(row_max - _zero_if_empty(new_max))
+        rescale = tl.exp2(row_max - zero_if_empty(new_max))
     else:
         new_max = tl.maximum(row_max, tile_max)
-        rescale = tl.exp2((row_max - _zero_if_empty(new_max)) * LOG2_E)
+        rescale = tl.exp2((row_max - zero_if_empty(new_max)) * LOG2_E)
     return new_max, rescale
 
 
 @triton.jit
 def weights_below(row_max: tl.tensor, scores: tl.tensor, CALL: tl.constexpr, FOLDS: tl.constexpr) -> tl.tensor:
     """A tile's weights, relative to the `row_max` that `raise_max` gave."""
-    base = _zero_if_empty(row_max)[:, None]
+    base = zero_if_empty(row_max)[:, None]
     return tl.exp2(scores * (CALL.scale * LOG2_E) - base if FOLDS else (scores - base) * LOG2_E)
 
 

@@ -95,3 +95,9 @@ def apply_dropout(values: tl.tensor, inputs: Inputs, coords: TileCoords, CALL: t
     if CALL.dropout is not None:
         values = tl.where(evaluate(CALL.dropout, inputs.dropout, coords), values, 0.0)
     return values
+
+
+@triton.jit
+def zero_if_empty(row_max: tl.tensor) -> tl.tensor:
+    """A row that has seen no key has a `row_max` of -inf, and subtracting that from its scores would give NaN."""
+    return tl.where(row_max == float("-inf"), 0.0, row_max)

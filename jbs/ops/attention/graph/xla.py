@@ -48,8 +48,13 @@ def attend(backend: backends.Choice, problem: Problem, needs_lse: bool = True) -
     return by_token(apply(spmm, Operand(weights.astype(v.dtype), edges), Operand(v), Operand(None))), lse
 
 
+def _attend_with_lse(backend: backends.Choice, problem: Problem) -> tuple[jax.Array, jax.Array]:
+    """For a problem without sinks. With one that adds nothing, the weights and the log-sum-exp share one softmax."""
+    return attend(backend, dataclasses.replace(problem, sinks=jnp.full((1, 1), -jnp.inf, jnp.float32)))
+
+
 def forward(problem: Problem) -> tuple[jax.Array, jax.Array, jax.Array]:
-    out, lse = attend("xla", problem)
+    out, lse = _attend_with_lse("xla", problem)
     return out, lse, jnp.ones_like(lse)
 
 
@@ -63,7 +68,7 @@ def gradients(
     """Runs `attend` again, and differentiates it."""
 
     def attended(tokens: dict[str, Any]) -> list[jax.Array]:
-        results = attend(backend, dataclasses.replace(problem, **tokens))
+        results = _attend_with_lse(backend, dataclasses.replace(problem, **tokens))
         return [jnp.broadcast_to(x, shape) for x, shape in zip(results, shapes, strict=True)]
 
     shapes = (*batch[:-2], 1, 1, *dout.shape[-2:]), batch + stats.dlse.shape[-2:]

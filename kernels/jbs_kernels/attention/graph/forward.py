@@ -13,6 +13,7 @@ from jbs_kernels.attention.graph.heads import (
     store_head,
     zero_head,
 )
+from jbs_kernels.attention.scores import zero_if_empty
 from jbs_kernels.common import access
 from jbs_kernels.common.lanes import (
     Entry,
@@ -74,7 +75,7 @@ def graph_forward_kernel(
             state = _merge_pieces(state, partials[below - 1], lanes, below, SPEC, CONFIG)
 
     row_max = across_lanes(state[1], CONFIG, MAXIMUM=True)
-    factor = tl.exp(state[1] - _shift(row_max)) if CONFIG.lanes > 1 else 1.0
+    factor = tl.exp(state[1] - zero_if_empty(row_max)) if CONFIG.lanes > 1 else 1.0
     row_sum = across_lanes(state[2] * factor, CONFIG)
     if LEVEL == 0:
         row_sum = tl.where(row_sum == 0, 1.0, row_sum)
@@ -101,17 +102,12 @@ def _times(chunks: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _shift(row_max: tl.tensor) -> tl.tensor:
-    return tl.where(row_max == float("-inf"), 0.0, row_max)
-
-
-@triton.jit
 def _merge(state: tl.tuple, others: tl.tuple) -> tl.tuple:
     """The state of a softmax over the edges of `state` and of some other states."""
     row_max = state[1]
     for n in tl.static_range(len(others)):
         row_max = tl.maximum(row_max, others[n][1], tl.PropagateNan.ALL)
-    shift = _shift(row_max)
+    shift = zero_if_empty(row_max)
     factor = tl.exp(state[1] - shift)
     acc, row_sum = _times(state[0], factor), state[2] * factor
     for n in tl.static_range(len(others)):
