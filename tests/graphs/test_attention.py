@@ -144,6 +144,24 @@ def test_nan_crosses_no_edge_that_the_mask_hides(rng, spoiled):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("spoiled", ["q", "k", "v", "cotangent"])
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_nan_crosses_no_edge_whose_score_is_minus_infinity(rng, has_sinks, spoiled):
+    pattern, ids = Pattern.random(rng, (8, 8), 2, 0.8), np.arange(8) // 3
+    pattern.mask |= np.eye(4, dtype=bool)
+    is_seen = ids[:, None] == ids
+    options = {"score_mod": lambda x, b, h, i, j: jnp.where(i // 3 == j // 3, jnp.tanh(x), -jnp.inf)}
+    options["sinks"] = np.zeros(2, "f") if has_sinks else None
+
+    def in_a_scan(step):
+        return jax.jit(lambda *x: [y[1] for y in jax.lax.map(lambda x: step(*x), [jnp.stack([y, y]) for y in x])])
+
+    check_isolated(
+        rng, pattern.layout, pattern.entries & is_seen, (8, 2, 4), spoiled, token=3, transform=in_a_scan, **options
+    )
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_an_overflowed_graph_gives_nan(is_causal):
     @jax.jit

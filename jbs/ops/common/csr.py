@@ -30,6 +30,7 @@ def reduce_rows(
     interleaved: int = 0,
     partner: jax.Array | None = None,
     slots: jax.Array | None = None,
+    skips_zeros: bool = False,
 ) -> Any:
     """The sum or maximum of each row of `a`, as `[..., rows, 1]`. See `in_native_dtypes` for the dtypes that it takes.
 
@@ -43,6 +44,7 @@ def reduce_rows(
         interleaved: As in `in_rows`, for the dense matrices and the result.
         partner: `[..., rows, N]`. The blocks of `partner @ dense.T` on the layout of `a` are then a second result.
         slots: Where each block of `a`, which is then not transposed, lies in its data. By default they are in order.
+        skips_zeros: Whether an entry of 0 adds nothing, even if its dense row holds NaN.
     """
     operands = [a, *(Operand(x) for x in (partner, dense) if x is not None)]
     batch, width = joint_batch(*operands), 1 if dense is None else dense.shape[-1]
@@ -66,7 +68,9 @@ def reduce_rows(
         dots = jnp.zeros((slices, *batch, *a.data.shape[-3:]), sum_dtype(dtype))
         dots_rows = in_entries(dots, Batches(dots.shape[:-3], dots.shape[:-3]), 0)[1]
     tree, value_rows = row_tree(a, batches, config), described[0][1] if values else None
-    spec = CsrReduction(tree, value_rows, in_order, dense_rows, partner_rows, dots_rows, out_rows, width, maximum)
+    spec = CsrReduction(
+        tree, value_rows, in_order, dense_rows, partner_rows, dots_rows, out_rows, width, maximum, skips_zeros
+    )
     arguments = tuple(x for x, _ in described), dense, shifts, partner, batches.overflow(a.layout)
     dots, rows = launch_tree(
         csr_reduce_kernel,

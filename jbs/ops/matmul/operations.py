@@ -18,6 +18,7 @@ from jbs.core.operand import Operand, dense_result, has_small_blocks, joint_batc
 from jbs.core.operation import Operation, Wanted, after_summing, apply, product_rule, summed_axes
 from jbs.core.sharding_rule import Axes, product_axes
 from jbs.ops.matmul.dispatch import csr_kernels, implementation
+from jbs.ops.matmul.xla_zeros import skipping_zeros
 from jbs.sparse import padding
 
 
@@ -27,12 +28,15 @@ class Matmul(Operation):
 
     `interleaved` changes no result. It says that the caller holds that many of the last batch axes inside the rows of
     the dense matrices, as attention holds heads, so that the kernels for small blocks can read and write them there.
+
+    With `skips_zeros`, a stored zero passes on no NaN of a dense factor, here or in the derivatives.
     """
 
     dtype: Any
     precision: Precision
     summed: tuple[int, ...] = ()
     interleaved: int = 0
+    skips_zeros: bool = False
     checkpoint_name = "jbs.matmul"
 
     def _describe(self, a: Operand, b: Operand, out: Operand) -> Operand:
@@ -55,8 +59,11 @@ class Matmul(Operation):
             return padding.poison(jnp.zeros(out.data.shape, self.dtype), flags)
         if not (a.is_sparse or b.is_sparse or out.is_sparse):
             backend = "xla"  # XLA's dense product is cuBLAS
-        if self.interleaved and backend != "xla":
-            return csr_kernels().matmul(a, b, out, self.precision, self.interleaved)
+        if self.skips_zeros and a.is_sparse != b.is_sparse and backend == "xla":
+            plain = dataclasses.replace(self, skips_zeros=False)
+            return skipping_zeros(lambda a, b: plain.forward(backend, a, b, operands[2]), a, b)
+        if (self.interleaved or self.skips_zeros) and backend != "xla":
+            return csr_kernels().matmul(a, b, out, self.precision, self.interleaved, self.skips_zeros)
         multiply = implementation(backend, a, b, out).matmul
         return multiply(*fold_batch_into_rows(a, b, out), self.precision).reshape(out.data.shape)
 
@@ -66,7 +73,7 @@ class Matmul(Operation):
     def backward(self, residuals: Any, cotangent: jax.Array, wanted: Wanted) -> list[jax.Array | None]:
         a, b, out_layout = residuals
         g = Operand(cotangent.astype(a.data.dtype), out_layout)
-        if None not in wanted[:2] and not self.summed:
+        if None not in wanted[:2] and not (self.summed or self.skips_zeros):
             both = SpmmGradients(self.backend, self.precision, self.interleaved)
             if both.pays(a, b, g):
                 da, db = apply(both, a, b, g)
@@ -78,7 +85,7 @@ class Matmul(Operation):
 
     def tangent(self, residuals: Any, tangents: Sequence[jax.Array | None]) -> jax.Array:
         """Transposing `backward` would round it to the operands' dtype, which may be narrower than the result's."""
-        product = Matmul(self.backend, self.dtype, self.precision, self.summed, self.interleaved)
+        product = Matmul(self.backend, self.dtype, self.precision, self.summed, self.interleaved, self.skips_zeros)
         out = Operand(None, residuals[2])
         terms = product_rule(lambda a, b: apply(product, a, b, out), residuals, tangents)
         return functools.reduce(operator.add, terms if tangents[2] is None else [*terms, tangents[2]])
@@ -93,9 +100,8 @@ class Matmul(Operation):
         if x.transposed:
             left, right = right.T, left.T
         joint = joint_batch(x, left, right)
-        product = Matmul(
-            self.backend, x.data.dtype, self.precision, summed_axes(joint_batch(x), joint), self.interleaved
-        )
+        summed = summed_axes(joint_batch(x), joint)
+        product = Matmul(self.backend, x.data.dtype, self.precision, summed, self.interleaved, self.skips_zeros)
         gradient = apply(product, left, right, Operand(None, x.layout))
         # Along an axis that the forward pass summed and only `x` has, each matrix gets the same gradient.
         kept = after_summing(joint, product.summed)

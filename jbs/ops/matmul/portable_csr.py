@@ -19,8 +19,10 @@ from jbs.sparse import padding
 from jbs_kernels.matmul.csr_sddmm import csr_sddmm_kernel
 
 
-def matmul(a: Operand, b: Operand, out: Operand, precision: Precision, interleaved: int = 0) -> jax.Array:
-    """`a @ b`. `interleaved` is as in `in_rows`, for all the dense matrices."""
+def matmul(
+    a: Operand, b: Operand, out: Operand, precision: Precision, interleaved: int = 0, skips_zeros: bool = False
+) -> jax.Array:
+    """`a @ b`. `interleaved` is as in `in_rows`, for all the dense matrices. `skips_zeros` is as in `Matmul`."""
     if a.is_sparse + b.is_sparse + out.is_sparse > 1:
         return xla.matmul(a, b, out, precision, csr.segment_sum)
     if jnp.iscomplexobj(a.data):
@@ -29,7 +31,7 @@ def matmul(a: Operand, b: Operand, out: Operand, precision: Precision, interleav
         real = _product(a_real, b_real, out) - _product(a_imag, b_imag, out)
         return jax.lax.complex(real, _product(a_real, b_imag, out) + _product(a_imag, b_real, out))
     if a.data.dtype in checks.FLOATS or (wide := sum_dtype(a.data.dtype)) == a.data.dtype:
-        return _product(a, b, out, interleaved)
+        return _product(a, b, out, interleaved, skips_zeros)
     a, b = (_with(x, x.data.astype(wide)) for x in (a, b))
     return xla.narrowed(_product(a, b, _of_dtype(out, wide)), out, a, b)
 
@@ -57,15 +59,16 @@ def _row_major(x: Operand) -> jax.Array:
     return x.data.mT if x.transposed else x.data
 
 
-def _product(a: Operand, b: Operand, out: Operand, interleaved: int = 0) -> jax.Array:
+def _product(a: Operand, b: Operand, out: Operand, interleaved: int = 0, skips_zeros: bool = False) -> jax.Array:
     if out.is_sparse:
         return _sddmm(Operand(_row_major(a)), Operand(_row_major(b.T)), out, interleaved)
-    return _spmm(a, b, out, interleaved) if a.is_sparse else _spmm(b.T, a.T, out, interleaved).mT
+    options = interleaved, skips_zeros
+    return _spmm(a, b, out, *options) if a.is_sparse else _spmm(b.T, a.T, out, *options).mT
 
 
-def _spmm(a: Operand, b: Operand, out: Operand, interleaved: int) -> jax.Array:
+def _spmm(a: Operand, b: Operand, out: Operand, interleaved: int, skips_zeros: bool) -> jax.Array:
     dtype = out.data.dtype if joint_batch(a, b) == out.data_batch else sum_dtype(out.data.dtype)
-    products = csr.reduce_rows(a, dtype, dense=_row_major(b), interleaved=interleaved)
+    products = csr.reduce_rows(a, dtype, dense=_row_major(b), interleaved=interleaved, skips_zeros=skips_zeros)
     return summed_to(products, out.data_batch).astype(out.data.dtype)
 
 

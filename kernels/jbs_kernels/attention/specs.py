@@ -324,6 +324,7 @@ class GraphCall:
     results: tuple[Rows, ...]  # the output, or the gradients of k and v
     scale: float
     score: Function | None
+    hides: bool  # whether a score can be -inf, and must then keep NaN from crossing its edge
     gradient_scale: float
     dropout: Function | None
     dropout_scale: float

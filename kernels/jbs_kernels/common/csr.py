@@ -136,7 +136,7 @@ def _add_entries(
             if dense_ptr is not None:
                 row_ptr = row_pointer(dense_ptr, SPEC.dense, lanes.batch, entries[turn].column, columns)
                 gathered = tl.load(row_ptr, mask=is_valid & (columns < SPEC.width), other=0).to(acc.dtype)
-                term *= gathered
+                term = tl.where(term == 0, 0, term * gathered) if SPEC.skips_zeros else term * gathered
                 if len(sddmm) > 0:
                     dots = dots + (tl.sum(gathered * sddmm[0], 1, keep_dims=True),)
             acc = combine(acc, term, is_valid, SPEC.maximum)

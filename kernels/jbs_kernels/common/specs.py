@@ -100,6 +100,7 @@ class CsrReduction:
     out: Rows
     width: int  # the columns of the result
     maximum: bool
+    skips_zeros: bool
 
 
 class Epilogue(Protocol):

@@ -12,7 +12,7 @@ from jbs.base import checks
 from jbs.base.checks import Pair
 from jbs.base.sharding import batched
 from jbs.core.operand import Operand
-from jbs.expressions.program import Function
+from jbs.expressions.program import ELEMENTARY, READS, Function, Node
 from jbs.masks.rule import Rule, Term, positions
 from jbs.ops.attention.problem import Problem
 from jbs.ops.rearrange.api import relayout
@@ -37,6 +37,17 @@ def is_graph(problem: Problem) -> bool:
     terms = problem.rule.terms
     has_edges = any(map(_has_edges, terms)) and all(_has_edges(term) or _band(term) is not None for term in terms)
     return has_edges and 0 not in (*problem.shape, *problem.batch)
+
+
+def may_hide_edges(problem: Problem) -> bool:
+    """Whether the score function can turn a finite `q . k` into -inf, which hides that edge."""
+
+    def may_be_infinite(node: Node) -> bool:
+        if node.op == "constant":
+            return not np.isfinite(node.constant)
+        return node.is_float and node.op in (*READS, *ELEMENTARY, "bitcast") and node.op != "tanh"
+
+    return problem.score is not None and any(map(may_be_infinite, problem.score.program.nodes))
 
 
 def _has_edges(term: Term) -> bool:

@@ -12,7 +12,7 @@ from jbs.core.operand import Operand
 from jbs.launch.describe import Batches
 from jbs.launch.kernel import Mixed
 from jbs.ops.attention.function_arguments import FunctionArguments, with_derivative
-from jbs.ops.attention.graph.edges import StaticGraph
+from jbs.ops.attention.graph.edges import StaticGraph, may_hide_edges
 from jbs.ops.attention.problem import Problem, Shapes, Statistics, by_head, by_token
 from jbs.ops.common import csr, csr_config
 from jbs.ops.common.csr_config import CsrConfig
@@ -73,7 +73,9 @@ def backward(problem: Problem, dout: jax.Array, stats: Statistics, batch: Shape,
     if dproducts is not None:
         of_edges = Operand(jnp.moveaxis(dproducts, -2 - interleaved, -2).reshape(blocks.shape), edges.layout)
         keys, slots = problem.by_head[1], _column_positions(problem)
-        gradients["q"] = csr.reduce_rows(of_edges, dtypes["q"], dense=keys, interleaved=_HEAD_AXES, slots=slots)
+        gradients["q"] = csr.reduce_rows(
+            of_edges, dtypes["q"], dense=keys, interleaved=_HEAD_AXES, slots=slots, skips_zeros=call.hides
+        )
     return {name: by_token(summed_to(gradients[name], sums[name])).astype(x.dtype) for name, x in wanted.items()}
 
 
@@ -121,6 +123,7 @@ def _arguments(
         head_dims=tuple(x.shape[-1] for x in heads),
         scale=problem.scale,
         score=functions[0],
+        hides=may_hide_edges(problem),
         gradient_scale=problem.scale * factor,
         dropout=functions[1],
         dropout_scale=1 / (1 - problem.dropout_rate),

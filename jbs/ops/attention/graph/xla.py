@@ -4,6 +4,7 @@ This stores a few numbers for each edge and head, and JAX can differentiate it i
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jbs.core.operation import apply
 from jbs.expressions.gather import gather
 from jbs.expressions.program import Function, Node, Program, evaluate
 from jbs.expressions.tiles import index_of
+from jbs.ops.attention.graph.edges import may_hide_edges
 from jbs.ops.attention.problem import Problem, Shapes, Statistics, by_token
 from jbs.ops.matmul.operations import Matmul
 from jbs.ops.rearrange.api import relayout
@@ -30,10 +32,16 @@ from jbs.sparse.layout import Layout
 def attend(backend: backends.Choice, problem: Problem, needs_lse: bool = True) -> tuple[jax.Array, Any]:
     """The output and, if it is needed, the log-sum-exp, for a problem that is `on_edges`."""
     (edges,), (q, k, v) = problem.rule.layouts, problem.by_head
-    sddmm = Matmul(backend, jnp.dtype(jnp.float32), problem.precision, interleaved=2)
+    hides = may_hide_edges(problem)
+    sddmm = Matmul(backend, jnp.dtype(jnp.float32), problem.precision, interleaved=2, skips_zeros=hides)
     scores = apply(sddmm, Operand(q), Operand(k).T, Operand(None, edges))
     if problem.score is not None:
-        scores = _on_edges(backend, problem.score, edges, scores)
+        score = functools.partial(_on_edges, backend, problem.score, edges)
+        if hides:  # A hidden edge is cut off on both sides of the function, so that no gradient crosses it.
+            is_hidden = score(scores) == -jnp.inf
+            scores = jnp.where(is_hidden, -jnp.inf, score(jnp.where(is_hidden, 0, scores)))
+        else:
+            scores = score(scores)
     scores = jnp.broadcast_to(scores * problem.scale, (*problem.batch, edges.capacity, *edges.block))
 
     if problem.sinks is None:
@@ -41,10 +49,12 @@ def attend(backend: backends.Choice, problem: Problem, needs_lse: bool = True) -
         lse = _with_lse(backend, Operand(scores, edges), None)[1] if needs_lse else None
     else:
         weights, lse = _with_lse(backend, Operand(scores, edges), problem.sinks)
+    if hides:
+        weights = jnp.where(scores == -jnp.inf, 0, weights)
     if problem.dropout is not None:
         is_kept = _on_edges(backend, problem.dropout, edges, scores)
         weights = jnp.where(is_kept, weights / (1 - problem.dropout_rate), 0)
-    spmm = Matmul(backend, v.dtype, problem.precision, interleaved=2)
+    spmm = Matmul(backend, v.dtype, problem.precision, interleaved=2, skips_zeros=hides)
     return by_token(apply(spmm, Operand(weights.astype(v.dtype), edges), Operand(v), Operand(None))), lse
 
 

@@ -15,6 +15,7 @@ from jbs_kernels.attention.graph.heads import (
     issue_loads,
     load_head,
     store_head,
+    unless_hidden,
     zero_head,
 )
 from jbs_kernels.common import access
@@ -133,6 +134,8 @@ def _add_edge(
     if len(derivatives) > 0:
         dproduct *= derivatives[0]
     dproduct = tl.where(score == float("-inf"), 0.0, dproduct)
+    if SPEC.hides:
+        q, dout, kept = unless_hidden(q, score), unless_hidden(dout, score), unless_hidden((kept,), score)[0]
     return add_scaled(dk, q, dproduct), add_scaled(dv, dout, kept), dproduct
 
 

@@ -11,6 +11,7 @@ from jbs_kernels.attention.graph.heads import (
     load_chunks,
     load_head,
     store_head,
+    unless_hidden,
     zero_head,
 )
 from jbs_kernels.attention.scores import zero_if_empty
@@ -91,6 +92,8 @@ def _edge_state(
 ) -> tl.tuple:
     """The state of a softmax over one edge."""
     score, _, is_kept = edge_score(q, k, functions, (lanes.batch, lanes.row, edge.column), edge.is_valid, SPEC)
+    if SPEC.hides:
+        v = unless_hidden(v, score)
     if SPEC.dropout is not None:
         v = [chunk.to(tl.float32) * is_kept.to(tl.float32) for chunk in v]
     return v, score, 1.0

@@ -107,6 +107,11 @@ def add_scaled(acc: tl.tuple, chunks: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def unless_hidden(chunks: tl.tuple, score: tl.tensor) -> tl.tuple:
+    return [tl.where(score == float("-inf"), 0.0, chunk.to(tl.float32)) for chunk in chunks]
+
+
+@triton.jit
 def edge_score(
     q: tl.tuple, k: tl.tuple, functions: tl.tuple, place: tl.tuple, is_valid: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
