@@ -1,4 +1,4 @@
-"""Answers many prompts at once with a Llama-style model, using greedy decoding on a paged key/value cache."""
+"""Answers many prompts at once with a Llama-style model, on a paged key/value cache."""
 
 import argparse
 import os
@@ -6,17 +6,13 @@ import sys
 import time
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
-
-import jbs
-from examples.serve.chat import Chat
-from examples.serve.checkpoint import locate, read_config, read_weights
+from examples.command_line import announce, dtype_of, non_negative, one_line_errors, parser_for, positive, say
+from examples.llama.chat import Chat
+from examples.llama.pretrained import locate, read_config, read_weights
 from examples.serve.display import LiveTranscript, Transcript
 from examples.serve.engine import Engine, Request
 from examples.serve.pages import pages_for
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLE_SYSTEM = (
     "You are a patient teacher who answers questions from curious students. Use plain words, keep to the facts "
     "that you are sure of, and answer in no more than three short sentences."
@@ -35,21 +31,14 @@ SAMPLE_PROMPTS = [
 ]
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-    return int(text)
-
-
 def parse(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m examples.serve", description=__doc__)
+    parser = parser_for("examples.serve", __doc__, ("float32", "bfloat16", "float16"))
     add = parser.add_argument
     add("prompts", nargs="*", help="the prompts to answer (default: some samples, with a system prompt)")
     add("--file", help="a file of further prompts, one to a line, or - for standard input")
-    add("--model", default=MODEL, help="a name on the Hugging Face Hub, or a folder (default: %(default)s)")
     add("--system", help="the system prompt, which all prompts share (default: the model's own)")
     add("--max-new-tokens", type=positive, default=128, help="the longest answer (default: %(default)s)")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="(default: float32 on a CPU, else bfloat16)")
+    add("--temperature", type=non_negative, default=0.0, help="(default: 0, which takes the likeliest token)")
     add("--slots", type=positive, default=8, help="the most prompts to answer at once (default: %(default)s)")
     add("--token-budget", type=positive, default=128, help="the most tokens in one step (default: %(default)s)")
     add("--pages", type=positive, help="the pages in each layer's pool (default: enough for every slot)")
@@ -71,20 +60,21 @@ def serve(args: argparse.Namespace) -> None:
     prompts = args.prompts + (read_prompts(args.file) if args.file else [])
     if not prompts:
         raise ValueError(f"there are no prompts in {args.file!r}")
-    folder, device = locate(args.model), jax.devices()[0]
+    folder = locate(args.model)
     config, chat = read_config(folder), Chat(folder)
-    dtype = jnp.dtype(args.dtype or ("float32" if device.platform == "cpu" else "bfloat16"))
     requests = [Request(chat.encode(prompt, args.system), args.max_new_tokens) for prompt in prompts]
     longest = sorted(min(request.max_length, config.context) for request in requests)[-args.slots :]
     engine = Engine(
         config,
-        read_weights(folder, config, dtype),
+        read_weights(folder, config, dtype_of(args)),
         slots=len(longest),
         token_budget=args.token_budget,
         pages=args.pages or sum(pages_for(length, args.page_size) for length in longest),
         page_size=args.page_size,
         max_length=max(longest),
         stop_tokens=chat.stop_tokens,
+        temperature=args.temperature,
+        seed=args.seed,
     )
     for number, request in enumerate(requests, 1):
         try:
@@ -92,17 +82,16 @@ def serve(args: argparse.Namespace) -> None:
         except ValueError as error:
             raise ValueError(f"prompt {number}: {error}") from None
 
-    print(f"{args.model} in {dtype}, with the {jbs.current_backend()} backend on {device.device_kind}", file=sys.stderr)
+    announce(args)
     start = time.perf_counter()
     engine.warm_up()
-    print(f"Compiled in {time.perf_counter() - start:.1f} s.\n", file=sys.stderr)
+    say(f"Compiled in {time.perf_counter() - start:.1f} s.\n")
     stream(engine, chat, prompts, requests)
     stats = engine.stats
-    print(
+    say(
         f"Read {stats.prompt_tokens:,} tokens of prompts, {stats.shared_tokens:,} of them from shared pages.\n"
         f"Generated {stats.new_tokens:,} tokens in {stats.steps:,} steps and {stats.seconds:.2f} s: "
-        f"{stats.tokens_per_second:,.1f} tokens per second, counting prefill but not compilation.",
-        file=sys.stderr,
+        f"{stats.tokens_per_second:,.1f} tokens per second, counting prefill but not compilation."
     )
 
 
@@ -126,15 +115,8 @@ def stream(engine: Engine, chat: Chat, prompts: list[str], requests: list[Reques
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
+    with one_line_errors("examples.serve"):
         serve(parse(argv))
-    except BrokenPipeError:  # The reader, such as `head`, has gone. Python's last flush must not fail in turn.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (OSError, ValueError, FloatingPointError) as error:
-        sys.exit(f"examples.serve: {error}")
 
 
 if __name__ == "__main__":

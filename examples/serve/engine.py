@@ -1,6 +1,7 @@
 """The scheduler: continuous batching, with chunked prefill and decoding in the same step."""
 
 import dataclasses
+import math
 import time
 from collections import deque
 from collections.abc import Collection
@@ -8,7 +9,8 @@ from collections.abc import Collection
 import jax
 import numpy as np
 
-from examples.serve.model import Batch, Config, Weights, empty_pools, greedy_step
+from examples.llama.model import Config, Weights
+from examples.llama.paged import Batch, empty_pools, sample
 from examples.serve.pages import PageAllocator, pages_for
 
 
@@ -17,6 +19,7 @@ class Request:
     prompt: list[int]
     max_new_tokens: int
     answer: list[int] = dataclasses.field(default_factory=list)  # Includes the stop token, if one ends it.
+    log_probs: list[float] = dataclasses.field(default_factory=list)  # of the answer's tokens
     done: bool = False
     pages: list[int] = dataclasses.field(default_factory=list)
     stored: int = 0  # This many tokens are in its pages, or will be put there by an older request.
@@ -47,7 +50,7 @@ class Engine:
     """Runs up to `slots` requests at once, and gives the model up to `token_budget` tokens in a step.
 
     A request starts only when there are pages for its longest possible answer, so one that has started always
-    finishes. Requests may be submitted between any two steps.
+    finishes. Requests may be submitted between any two steps. At a temperature of 0, decoding is greedy.
     """
 
     def __init__(
@@ -61,11 +64,14 @@ class Engine:
         page_size: int,
         max_length: int,
         stop_tokens: Collection[int] = (),
+        temperature: float = 0.0,
+        seed: int = 0,
     ) -> None:
         if token_budget < slots:
             raise ValueError(f"a token budget of {token_budget} is too small to give each of {slots} slots a token")
         self.config, self.weights, self.stop_tokens = config, weights, stop_tokens
         self.slots, self.token_budget, self.page_size = slots, token_budget, page_size
+        self.temperature, self.key = temperature, jax.random.key(seed)
         self.limits = {"the model's context": config.context, "the pool": pages * page_size, "a slot": max_length}
         self.table_width = pages_for(min(self.limits.values()), page_size)
         self.allocator = PageAllocator(pages, page_size)
@@ -88,11 +94,22 @@ class Engine:
                 )
         self.waiting.append(request)
 
+    def replace_weights(self, weights: Weights) -> None:
+        """The pages of known prefixes hold the keys and values of the old weights, so they are forgotten."""
+        if self.running:
+            raise RuntimeError("the weights cannot change while requests are running")
+        self.weights, self.allocator = weights, PageAllocator(len(self.allocator.references), self.page_size)
+
+    def run_model(self, batch: Batch) -> tuple[list[int], list[float]]:
+        """Each slot's next token, and its log-probability."""
+        *drawn, self.pools, self.key = sample(self.config, self.weights, self.pools, batch, self.key, self.temperature)
+        tokens, log_probs = jax.device_get(drawn)
+        return tokens.tolist(), log_probs.tolist()
+
     def warm_up(self) -> None:
         """Compiles both shapes of the step. All slots are idle in these batches, so nothing is written."""
         for decode_only in (False, True):
-            _, self.pools = greedy_step(self.config, self.weights, self.pools, self.pack([], decode_only))
-        jax.block_until_ready(self.pools)
+            self.run_model(self.pack([], decode_only))
 
     @property
     def busy(self) -> bool:
@@ -104,16 +121,16 @@ class Engine:
         self.admit()
         chunks = self.schedule()
         batch = self.pack(chunks, decode_only=all(len(chunk) == 1 for _, chunk in chunks))
-        next_tokens, self.pools = greedy_step(self.config, self.weights, self.pools, batch)
 
         advanced = []
-        for (request, chunk), token in zip(chunks, np.asarray(next_tokens).tolist(), strict=False):
+        for (request, chunk), token, log_prob in zip(chunks, *self.run_model(batch), strict=False):
             request.stored += len(chunk)
             if request.stored < len(request.prompt):
                 continue
-            if token < 0:
+            if math.isnan(log_prob):
                 raise FloatingPointError(f"the model's logits are not finite in {self.pools[0].dtype}")
             request.answer.append(token)
+            request.log_probs.append(log_prob)
             advanced.append(request)
             if token in self.stop_tokens or len(request.answer) == request.max_new_tokens:
                 request.done = True

@@ -12,7 +12,7 @@ import pytest
 from examples.serve import display
 from examples.serve import engine as engine_module
 from examples.serve.__main__ import main
-from examples.serve.chat import Chat
+from examples.llama.chat import Chat
 from examples.serve.display import LiveTranscript, Transcript
 from tests.examples.checkpoints import EOS
 from tests.support.paths import ROOT

@@ -8,8 +8,8 @@ import pytest
 
 from examples.serve import engine as engine_module
 from examples.serve.__main__ import MODEL, SAMPLE_PROMPTS, SAMPLE_SYSTEM
-from examples.serve.chat import Chat
-from examples.serve.checkpoint import locate, read_config, read_weights
+from examples.llama.chat import Chat
+from examples.llama.pretrained import locate, read_config, read_weights
 from examples.serve.engine import Engine, Request
 from examples.serve.model import greedy_step
 from tests.examples.checkpoints import save_model

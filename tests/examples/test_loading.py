@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from examples.serve import checkpoint
-from examples.serve.chat import Chat
-from examples.serve.checkpoint import locate, read_config, read_weights
+from examples.llama import pretrained
+from examples.llama.chat import Chat
+from examples.llama.pretrained import locate, read_config, read_weights
 from tests.examples.checkpoints import BOS, CONFIG, EOS, TEMPLATE, TURN, save_model, save_tokenizer, write_json
 
 pytestmark = pytest.mark.once
@@ -64,7 +64,7 @@ def hub(tmp_path, monkeypatch):
                 shutil.copy(path, local)
         return str(local)
 
-    monkeypatch.setattr(checkpoint, "snapshot_download", download)
+    monkeypatch.setattr(pretrained, "snapshot_download", download)
     return remote, local
 
 

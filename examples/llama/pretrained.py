@@ -1,6 +1,7 @@
-"""Reads the config and the weights of a Llama-style model, from a folder or from the Hugging Face Hub."""
+"""Reads a Llama-style model from a folder or from the Hugging Face Hub, and writes one in the same form."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
-from examples.serve.model import Config, Weights
+from examples.llama.model import Config, Weights, layer_shapes
 
 # The only values of these settings that model.py implements. They are also what a config means by leaving one out.
 SUPPORTED = {
@@ -23,6 +25,20 @@ SUPPORTED = {
     "quantization_config": None,
 }
 INDEX = "model.safetensors.index.json"
+SETTINGS = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
+# Hugging Face's names for the weights outside the layers, and for those of a layer.
+MODULES = {"embedding": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
+LAYER_MODULES = {
+    "attention_norm": "input_layernorm",
+    "q": "self_attn.q_proj",
+    "k": "self_attn.k_proj",
+    "v": "self_attn.v_proj",
+    "out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+}
 
 
 def locate(model: str) -> Path:
@@ -30,8 +46,7 @@ def locate(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
     read_config(download(model, ["config.json"]))
-    small_files = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja", INDEX]
-    return download(model, [*small_files, "model*.safetensors"])
+    return download(model, [*SETTINGS, INDEX, "model*.safetensors"])
 
 
 def download(model: str, patterns: list[str]) -> Path:
@@ -110,25 +125,29 @@ def read_weights(folder: Path, config: Config, dtype: jnp.dtype) -> Weights:
             raise ValueError(f"{name} has shape {tensor.shape}, but config.json implies {shape}")
         return tensor.astype(dtype, copy=False)
 
-    def stack(module: str, *shape: int) -> jax.Array:
-        return jnp.asarray(np.stack([read(f"model.layers.{i}.{module}", *shape) for i in range(config.layers)]))
+    def stack(name: str, shape: tuple[int, ...]) -> jax.Array:
+        modules = (f"model.layers.{index}.{LAYER_MODULES[name]}" for index in range(config.layers))
+        return jnp.asarray(np.stack([read(module, *shape) for module in modules]))
 
-    width, q_width, kv_width = config.width, config.heads * config.head_size, config.kv_heads * config.head_size
-    weights: Weights = {
-        "embedding": jnp.asarray(read("model.embed_tokens", config.vocabulary, width)),
-        "norm": jnp.asarray(read("model.norm", width)),
-        "layers": {
-            "attention_norm": stack("input_layernorm", width),
-            "q": stack("self_attn.q_proj", q_width, width),
-            "k": stack("self_attn.k_proj", kv_width, width),
-            "v": stack("self_attn.v_proj", kv_width, width),
-            "out": stack("self_attn.o_proj", width, q_width),
-            "mlp_norm": stack("post_attention_layernorm", width),
-            "gate": stack("mlp.gate_proj", config.mlp_width, width),
-            "up": stack("mlp.up_proj", config.mlp_width, width),
-            "down": stack("mlp.down_proj", width, config.mlp_width),
-        },
-    }
-    if not config.tied:
-        weights["head"] = jnp.asarray(read("lm_head", config.vocabulary, width))
-    return weights
+    table = config.vocabulary, config.width
+    shapes = {"embedding": table, "norm": (config.width,)} | ({} if config.tied else {"head": table})
+    weights: Weights = {name: jnp.asarray(read(MODULES[name], *shape)) for name, shape in shapes.items()}
+    return weights | {"layers": {name: stack(name, shape) for name, shape in layer_shapes(config).items()}}
+
+
+def check_unused(folder: Path) -> None:
+    """Raises ValueError if writing a model to `folder` could overwrite something."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"{folder} already exists and is not an empty folder; choose another --out")
+
+
+def write_model(folder: Path, weights: Weights, source: Path) -> None:
+    """Writes the weights as they are, beside copies of the settings and the tokenizer of the model in `source`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in (path for pattern in SETTINGS for path in source.glob(pattern)):
+        shutil.copyfile(path, folder / path.name)
+    weights = jax.device_get(weights)
+    tensors = {f"{module}.weight": weights[name] for name, module in MODULES.items() if name in weights}
+    for name, stacked in weights["layers"].items():
+        tensors |= {f"model.layers.{index}.{LAYER_MODULES[name]}.weight": x for index, x in enumerate(stacked)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -1,16 +1,19 @@
-"""Turns prompts into tokens, with the model's own tokenizer and chat template."""
+"""Turns text and conversations into tokens, with the model's own tokenizer and chat template."""
 
+import functools
 import re
 import time
 import uuid
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from examples.serve.checkpoint import read_json
+from examples.llama.pretrained import read_json
+
+type Message = dict[str, str]  # "role" and "content"
 
 
 class Chat:
@@ -39,27 +42,40 @@ class Chat:
             ids: Any = read_json(folder / name, optional=True).get("eos_token_id")
             stops += ids if isinstance(ids, list) else [ids]
         self.stop_tokens = {token for token in stops if token is not None}
+        self.end_of_text = [token for token in stops if token is not None][:1]
 
     def encode(self, prompt: str, system: str | None = None) -> list[int]:
-        """The tokens that ask for an answer to `prompt`. A base model has no template, and continues the text."""
-        if re.search(r"[\ud800-\udfff]", prompt + (system or "")):  # This is how Python passes on undecodable bytes.
-            raise ValueError("a prompt is not valid UTF-8")
+        """The tokens that ask for an answer to `prompt`."""
+        turns = [("system", system), ("user", prompt)] if system else [("user", prompt)]
+        return self.encode_prompt([{"role": role, "content": text} for role, text in turns])
+
+    def encode_text(self, text: str, is_start: bool = True) -> list[int]:
+        """The tokens of plain text, in which the name of a special token is only text too."""
+        check_utf8(text)
+        return self.tokenizer.encode(text, add_special_tokens=is_start, encode_special_tokens=True).ids
+
+    def encode_prompt(self, messages: list[Message]) -> list[int]:
+        """The tokens that ask for the next message. A base model has no template, and continues the text."""
         if self.template is None:
-            text = f"{system}\n\n{prompt}" if system else prompt
-            return self.tokenizer.encode(text, encode_special_tokens=True).ids
+            return self.encode_text("\n\n".join(message["content"] for message in messages))
 
         # A prompt that mentions a special token must not end its own turn. Such mentions are fenced off, so that
         # they are the odd pieces of the rendered text, and those pieces are encoded as plain text.
         fence = uuid.uuid4().hex
-        turns = [("system", system), ("user", prompt)] if system else [("user", prompt)]
-        messages = [
-            {"role": role, "content": self.special_token.sub(lambda match: fence + match[0] + fence, text)}
-            for role, text in turns
+        fenced = [
+            message | {"content": self.special_token.sub(lambda match: fence + match[0] + fence, message["content"])}
+            for message in messages
         ]
-        tokens = []
-        for index, piece in enumerate(render(self.template, messages, self.named_tokens).split(fence)):
+        text, tokens = render(self.template, fenced, self.named_tokens), []
+        check_utf8(text)
+        for index, piece in enumerate(text.split(fence)):
             tokens += self.tokenizer.encode(piece, add_special_tokens=False, encode_special_tokens=index % 2 == 1).ids
         return tokens
+
+
+def check_utf8(text: str) -> None:
+    if re.search(r"[\ud800-\udfff]", text):  # This is how Python passes on undecodable bytes.
+        raise ValueError("the text is not valid UTF-8")
 
 
 def read_template(folder: Path, settings: dict[str, Any]) -> str | None:
@@ -71,7 +87,8 @@ def read_template(folder: Path, settings: dict[str, Any]) -> str | None:
     return template
 
 
-def render(template: str, messages: list[dict[str, str]], named_tokens: dict[str, str]) -> str:
+@functools.cache
+def compile_template(template: str) -> Template:
     """A template is code that comes with the model, so it runs in a sandbox. The messages are only its data."""
 
     def refuse(message: str) -> NoReturn:
@@ -80,8 +97,13 @@ def render(template: str, messages: list[dict[str, str]], named_tokens: dict[str
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    sandbox.globals.update(named_tokens, raise_exception=refuse, strftime_now=time.strftime)
+    return sandbox.from_string(template, {"raise_exception": refuse, "strftime_now": time.strftime})
+
+
+def render(template: str, messages: list[Message], named_tokens: dict[str, str]) -> str:
     try:
-        return sandbox.from_string(template).render(messages=messages, add_generation_prompt=True, tools=None)
+        return compile_template(template).render(
+            named_tokens, messages=messages, add_generation_prompt=True, tools=None
+        )
     except TemplateError as error:
         raise ValueError(f"the model's chat template failed: {error}") from error
