@@ -7,6 +7,7 @@ from benchmarks.harness.jobs import Job
 from benchmarks.harness.markdown import Report
 
 FAMILIES = (
+    "llm",
     "attention",
     "programmable",
     "paged",

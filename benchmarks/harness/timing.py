@@ -15,6 +15,7 @@ Wait = Callable[[Any], Any]  # blocks until a call's result is ready
 
 BATCH_SECONDS = sized(0.03, 0)
 _SLOW_CALL = 0.01  # seconds
+_LONG_CALL = 3  # seconds
 _TRIES = sized(3, 1)
 _ROUNDS = sized(17, 1)
 
@@ -39,7 +40,9 @@ def _calls_for(seconds: float) -> int:
     return max(2, min(200, round(BATCH_SECONDS / seconds)))
 
 
-def record_in_turns(contenders: Sequence[Contender], rounds: int = _ROUNDS) -> None:
+def record_in_turns(
+    contenders: Sequence[Contender], rounds: int = _ROUNDS, tolerance: float = channel.TOLERANCE
+) -> None:
     """Records the median of each one's batches, over rounds in which they take turns in a shuffled order.
 
     A GPU slows down by several percent as it warms up. This way that costs all the contenders the same.
@@ -51,7 +54,19 @@ def record_in_turns(contenders: Sequence[Contender], rounds: int = _ROUNDS) -> N
             for index in shuffler.sample(range(len(contenders)), len(contenders)):
                 seconds[index].append(contenders[index].batch(calls[index]))
     for contender, own in zip(contenders, seconds, strict=True):
-        channel.attempt(contender.label._replace(seconds=statistics.median(own[1:]), in_turns=True), dict)
+        channel.attempt(contender.label._replace(seconds=statistics.median(own[1:]), in_turns=True), dict, tolerance)
+
+
+def record_long_calls(contenders: Sequence[Contender], tolerance: float) -> None:
+    """As `record_in_turns`, for calls that take most of a second. Each has three turns, or one if it takes several."""
+    seconds = [[] for _ in contenders]
+    with channel.alone():
+        for _ in range(_TRIES):
+            for contender, own in zip(contenders, seconds, strict=True):
+                if not own or own[0] < _LONG_CALL:
+                    own.append(contender.batch(1))
+    for contender, own in zip(contenders, seconds, strict=True):
+        channel.attempt(contender.label._replace(seconds=statistics.median(own), in_turns=True), dict, tolerance)
 
 
 def median_seconds(call: Call, wait: Wait, batches: int = 7) -> float:

@@ -1,0 +1,1 @@
+"""Whole language models, trained and served, each beside the same model in plain JAX."""
