@@ -1,5 +1,5 @@
 site_name: jbs
-site_description: Sparse attention, block-sparse operations and embedding bags for JAX
+site_description: Sparse attention, sparse matrices, graphs and embedding bags for JAX
 use_directory_urls: false # so that the pages also open from disk
 hooks: [tools/manual_links.py]
 watch: [README.md, jbs]
@@ -48,27 +48,35 @@ plugins:
 
 nav:
   - Home: index.md
-  - notebooks.md
-  - Topics:
-      - layouts.md
+  - Getting started:
+      - notebooks.md
+      - from-flex-attention.md
+      - from-blksprs.md
+  - Train a transformer:
+      - training.md
       - attention.md
       - gallery.md
-      - selected.md
-      - serving.md
-      - operations.md
-      - graphs.md
       - flax.md
-      - sharding.md
+      - selected.md
       - experts.md
       - output-layer.md
       - logits.md
+      - sharding.md
+  - Serve a transformer:
+      - serving.md
+  - Sparsify weights:
+      - sparse-weights.md
+      - layouts.md
+      - operations.md
+      - files.md
+      - pictures.md
+  - Build a recommender:
       - embedding.md
       - requests.md
       - mx4.md
-      - files.md
-      - pictures.md
-      - from-flex-attention.md
-      - from-blksprs.md
+  - Graphs and solvers:
+      - graphs.md
+      - scipy.md
   - Speed:
       - tuning.md
       - backends.md
