@@ -1,8 +1,9 @@
 """Argument checks that several functions share."""
 
 import contextlib
+import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -103,6 +104,41 @@ def dense_array(name: str, value: Any, min_ndim: int = 0) -> jax.Array:
     return array
 
 
+def as_array(name: str, value: Any) -> Any:
+    """An array, from an array, a number or a list. Host values stay in NumPy, so none is narrowed to 32 bits."""
+    if isinstance(value, jax.Array):
+        return value
+    if value is None or isinstance(value, str):
+        raise TypeError(f"{name} must be a dense array, got {type(value).__name__}")
+    try:
+        return jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name} must be a dense array, or a list that makes one: {error}") from error
+
+
+def scalar(name: str, value: Any) -> Any:
+    """Returns a finite Python float or, if `value` is traced, a float32 scalar."""
+    if value is None or isinstance(value, str):
+        raise TypeError(f"{name} must be a real scalar, got {value!r}")
+    array = as_array(name, value)
+    if array.ndim or not is_real(array.dtype):
+        raise TypeError(f"{name} must be a real scalar, got {array.dtype}{list(array.shape)}")
+    if is_traced(array):
+        return array.astype(jnp.float32)
+    if not math.isfinite(array):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(array)
+
+
+def softcap(value: Any) -> Any:
+    """Returns None, or a `scalar` that is positive unless it is traced."""
+    cap = None if value is None else scalar("softcap", value)
+    if isinstance(cap, float) and cap <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {value}")
+    return cap
+
+
 def fixed_shape(name: str, shape: tuple[Any, ...]) -> None:
     """Refuses the symbolic sizes of `jax.export`."""
     if any(map(jax.export.is_symbolic_dim, shape)):
@@ -126,6 +162,39 @@ def floating(name: str, dtype: Any, *, or_float64: bool = False) -> None:
         is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
         advice = "compute with its real and imaginary parts apart" if is_complex else "convert it with astype"
         raise TypeError(f"{name} must be {'float64, ' * or_float64}float32, bfloat16 or float16, got {dtype}; {advice}")
+
+
+def floats_of_one_dtype(**arrays: jax.Array) -> list[jax.Array]:
+    """Requires the arrays to share a dtype that the kernels compute in. A weakly typed one is cast to the others'."""
+    if strong := [x for x in arrays.values() if x.dtype in FLOATS and not jax.typeof(x).weak_type]:
+        arrays = {name: unless_weak(x, strong[0]) if is_real(x.dtype) else x for name, x in arrays.items()}
+    for name, x in arrays.items():
+        floating(name, x.dtype)
+    dtypes = [x.dtype.name for x in arrays.values()]
+    if len(set(dtypes)) > 1:
+        raise TypeError(f"{in_words(arrays)} must have one dtype, got {in_words(dtypes)}; use astype")
+    return list(arrays.values())
+
+
+def in_words(items: Iterable[str]) -> str:
+    """Lists two or more items as "a, b and c"."""
+    *others, last = items
+    return f"{', '.join(others)} and {last}"
+
+
+def is_real(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+
+
+def real(name: str, dtype: Any, *, or_bool: bool = False) -> None:
+    """Requires floats or integers of any width."""
+    if not is_real(dtype) and not (or_bool and dtype == np.bool_):
+        raise TypeError(f"{name} must be real numbers, got {dtype}")
+
+
+def integral(name: str, dtype: Any) -> None:
+    if not jnp.issubdtype(dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, got {dtype}")
 
 
 def arithmetic(name: str, dtype: Any) -> None:

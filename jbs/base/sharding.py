@@ -59,8 +59,10 @@ def named_axes(axis_name: Any, argument: str = "axis_name") -> MeshAxes:
     axes = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     try:
         jax.lax.axis_size(axes)
-    except NameError as error:
+    except (NameError, TypeError, ValueError) as error:
         raise ValueError(f"{argument} must name axes of an enclosing jax.shard_map, got {axis_name!r}") from error
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{argument} must name each axis only once, got {axis_name!r}")
     return axes
 
 

@@ -164,8 +164,7 @@ class Layout:
         """
         shape, block, index = checks.matrix_shape(shape), checks.block_shape(block), _as_table(columns)
         height, width = grid_of(shape, block)
-        if not jnp.issubdtype(index.dtype, jnp.integer):
-            raise TypeError(f"columns must be integers, got {index.dtype}")
+        checks.integral("columns", index.dtype)
         if index.ndim < 2 or index.shape[-2] != height:
             raise ValueError(
                 f"columns must be [..., {height}, k], a row for each block row of a {shape} matrix "

@@ -16,8 +16,8 @@ LOGITS, INDEX = np.zeros((2, 3, 5), np.float32), np.zeros((2, 3), np.int32)
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"index": INDEX.astype(np.float32)}, TypeError, "index must hold integers, got float32"),
-        ({"index": INDEX.astype(bool)}, TypeError, "index must hold integers, got bool"),
+        ({"index": INDEX.astype(np.float32)}, TypeError, "index must be integers, got float32"),
+        ({"index": INDEX.astype(bool)}, TypeError, "index must be integers, got bool"),
         ({"index": None}, TypeError, "index must be a dense array, got NoneType"),
         ({"index": INDEX.T}, ValueError, r"index must have shape \(2, 3\).*\(2, 3, 5\), got \(3, 2\)"),
         ({"index": INDEX[0]}, ValueError, r"index must have shape \(2, 3\).*got \(3,\)"),
@@ -29,7 +29,7 @@ LOGITS, INDEX = np.zeros((2, 3, 5), np.float32), np.zeros((2, 3), np.int32)
         ({"temperature": np.array([1, -2.0, 1])}, ValueError, "temperature must be positive.*got -2.0"),
         ({"temperature": np.nan}, ValueError, "temperature must be positive.*got nan"),
         ({"temperature": 1e-50}, ValueError, "temperature must be positive.*got 1e-50"),
-        ({"temperature": 1j}, TypeError, "temperature must be a real number"),
+        ({"temperature": 1j}, TypeError, "temperature must be real numbers"),
         ({"temperature": None}, TypeError, "temperature must be a dense array, got NoneType"),
         ({"temperature": np.ones((2, 3, 1))}, ValueError, r"broadcast to \(2, 3\).*got shape \(2, 3, 1\)"),
         ({"dtype": jnp.int32}, TypeError, "dtype must be float32, bfloat16 or float16, got int32"),

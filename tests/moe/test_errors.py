@@ -26,7 +26,7 @@ GOOD = {
     [
         ({"x": ones(6, 4, dtype=np.int32)}, TypeError, "x must be float32, bfloat16 or float16, got int32"),
         ({"x": ones(6, 7)}, ValueError, r"up must be \[E, 7, N\].*\(3, 4, 5\)"),
-        ({"experts": np.float32(EXPERTS)}, TypeError, "experts must hold integers, got float32"),
+        ({"experts": np.float32(EXPERTS)}, TypeError, "experts must be integers, got float32"),
         ({"experts": EXPERTS[:5], "weights": ones(5, 2)}, ValueError, r"experts.*\(5, 2\)"),
         ({"experts": EXPERTS[:, 0], "weights": ones(6)}, ValueError, r"experts.*\(6,\)"),
         ({"weights": ones(6, 1)}, ValueError, r"weights.*\(6, 1\)"),

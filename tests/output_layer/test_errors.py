@@ -49,8 +49,8 @@ def test_either_function(change, error, message):
 @pytest.mark.parametrize(
     ("labels", "error", "message"),
     [
-        (np.float32(LABELS), TypeError, "must hold integers, got float32"),
-        (LABELS > 0, TypeError, "must hold integers, got bool"),
+        (np.float32(LABELS), TypeError, "must be integers, got float32"),
+        (LABELS > 0, TypeError, "must be integers, got bool"),
         (None, TypeError, "must be a dense array, got NoneType"),
         (LABELS.T, ValueError, r".*\(2, 3\).*\(3, 2\)"),
         (LABELS[..., None], ValueError, r".*\(2, 3\).*\(2, 3, 1\)"),
@@ -65,7 +65,7 @@ def test_labels(labels, error, message):
 @errors(
     ({"temperature": 0}, ValueError, "temperature must be positive.*got 0"),
     ({"temperature": np.array([1, -2.0, 1])}, ValueError, "temperature must be positive.*got -2.0"),
-    ({"temperature": 1j}, TypeError, "temperature must be a real number"),
+    ({"temperature": 1j}, TypeError, "temperature must be real numbers"),
     ({"temperature": ones(2, 3, 1)}, ValueError, r"temperature.*\(2, 3\).*\(2, 3, 1\)"),
 )
 def test_log_probs(change, error, message):
@@ -73,9 +73,9 @@ def test_log_probs(change, error, message):
 
 
 @errors(
-    ({"weights": ones(2)}, ValueError, r"weights.*broadcast to \(2, 3\), got float32\[2\]"),
-    ({"weights": ones(4, 2, 3)}, ValueError, r"weights.*broadcast to \(2, 3\), got float32\[4, 2, 3\]"),
-    ({"weights": 1j}, ValueError, "weights must be real"),
+    ({"weights": ones(2)}, ValueError, r"weights must broadcast to \(2, 3\).*got shape \(2,\)"),
+    ({"weights": ones(4, 2, 3)}, ValueError, r"weights must broadcast to \(2, 3\).*got shape \(4, 2, 3\)"),
+    ({"weights": 1j}, TypeError, "weights must be real"),
     ({"label_smoothing": -0.1}, ValueError, "label_smoothing.*-0.1"),
     ({"label_smoothing": 1.5}, ValueError, "label_smoothing.*1.5"),
     ({"z_loss": np.nan}, ValueError, "z_loss"),

@@ -31,10 +31,11 @@ def test_bad_concrete_sizes_raise(convert, transform):
         ({"x": np.ones((8, 4), np.int32)}, TypeError, "x must be float32"),
         ({"w": np.ones((4, 4), np.float32)}, ValueError, "w must have at least 3 axes"),
         ({"group_sizes": [1, 2, 3]}, ValueError, r"group_sizes must be \[..., 2\]"),
-        ({"group_sizes": [1.0, 2.0]}, TypeError, "must hold integers"),
+        ({"group_sizes": [1.0, 2.0]}, TypeError, "must be integers"),
         ({"group_sizes": np.array([2**32 + 1, 0])}, ValueError, "at most the 8 rows"),
         ({"group_sizes": np.ones((3, 2), int), "x": np.ones((2, 8, 4), np.float32)}, ValueError, "must broadcast"),
         ({"preferred_element_type": jnp.int32}, TypeError, "preferred_element_type"),
+        ({"preferred_element_type": "bf16"}, TypeError, "preferred_element_type must be a dtype, got 'bf16'"),
     ],
 )
 def test_errors(change, error, message):

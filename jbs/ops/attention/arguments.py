@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from jbs.base.checks import Shape
 from jbs.core.operand import Operand
 from jbs.expressions.binding import MAX_POSITION, Coordinates
 from jbs.expressions.program import Function
-from jbs.masks.mask import along, as_array, as_mask, coordinates, integers, lowered, saturated
+from jbs.masks.mask import along, as_mask, coordinates, integers, lowered, saturated
 from jbs.masks.predicate import Predicate
 from jbs.masks.rule import Rule
 from jbs.ops.attention.problem import Problem, fold_heads
@@ -37,22 +36,26 @@ class Arguments:
         batch: The leading axes of the result. It grows as each checked argument is broadcast into it.
     """
 
-    def __init__(self, q: Any, k: Any, v: Any, precision: Precision, value_size: int | None = None) -> None:
-        self.q, self.k, self.v = q, k, v = [
-            checks.dense_array(name, x) for name, x in zip("qkv", (q, k, v), strict=True)
-        ]
-        shapes = f"q {q.shape}, k {k.shape} and v {v.shape}"
-        if min(q.ndim, k.ndim, v.ndim) < 3:
-            raise ValueError(f"q, k and v must each be [..., tokens, heads, head size], got {shapes}")
-        for name, x in zip("qkv", (q, k, v), strict=True):
-            checks.floating(name, x.dtype)
-        if not q.dtype == k.dtype == v.dtype:
-            raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}; use astype")
-        if k.shape[-3:-1] != v.shape[-3:-1]:
+    _names = "q, k and v"  # in errors
+
+    def __init__(self, q: Any, k: Any, v: Any, precision: Precision) -> None:
+        self.precision, shapes = precision, self._check_tokens(q=q, k=k, v=v)
+        self._check_heads(self.v.shape[-1], shapes)
+
+    def _check_tokens(self, **given: Any) -> str:
+        """Checks `q`, `k` and any `v`, for which `k` otherwise stands in. Returns their shapes, for errors."""
+        arrays = {name: checks.dense_array(name, x) for name, x in given.items()}
+        self._names = checks.in_words(arrays)
+        shapes = checks.in_words(f"{name} {x.shape}" for name, x in arrays.items())
+        if any(x.ndim < 3 for x in arrays.values()):
+            raise ValueError(f"{self._names} must each be [..., tokens, heads, head size], got {shapes}")
+        self.q, self.k, *values = checks.floats_of_one_dtype(**arrays)
+        self.v = values[0] if values else self.k
+        if self.k.shape[-3:-1] != self.v.shape[-3:-1]:
             raise ValueError(f"k and v must have the same numbers of tokens and heads, got {shapes}")
-        self._check_heads(v.shape[-1] if value_size is None else value_size, shapes)
-        self.shape, self.precision = (q.shape[-3], k.shape[-3]), precision
-        self.batch = self._token_batch = checks.broadcast_batches(q=q.shape[:-3], k=k.shape[:-3], v=v.shape[:-3])
+        self.shape = self.q.shape[-3], self.k.shape[-3]
+        self.batch = self._token_batch = checks.broadcast_batches(**{name: x.shape[:-3] for name, x in arrays.items()})
+        return shapes
 
     def _check_heads(self, head_dim_v: int, shapes: str) -> None:
         (self.query_heads, head_dim), key_heads = self.q.shape[-2:], self.k.shape[-2]
@@ -91,7 +94,7 @@ class Arguments:
                 f"the head axis of {name} must have size {' or '.join(map(str, sorted(splits)))}, got {heads} "
                 f"in batch shape {batch}; for data that the heads share, insert an axis of 1"
             )
-        self.batch = checks.broadcast_batches(**{"q, k and v": self.batch, name: tuple(leading)})
+        self.batch = checks.broadcast_batches(**{self._names: self.batch, name: tuple(leading)})
         return (*leading, *splits[heads])
 
     def _with_heads(self, name: str, x: Any, trailing: int = 2) -> Any:
@@ -116,7 +119,7 @@ class Arguments:
         at = coordinates(self.shape, q_offset, q_positions, kv_positions, (), self.query_heads)
         for name, batch in at.batches.items():
             self._adds_no_axis(name, batch)
-        self.batch = checks.broadcast_batches(**{"q, k and v": self.batch}, **at.batches)
+        self.batch = checks.broadcast_batches(**{self._names: self.batch}, **at.batches)
         return at
 
     def placed(self, at: Coordinates) -> Coordinates:
@@ -143,32 +146,18 @@ class Arguments:
         return self.rule(mask, False, at) if is_stale else rule
 
     def _adds_no_axis(self, name: str, batch: Shape) -> None:
-        checks.adds_no_axis(name, batch, "q, k and v", self._token_batch)
-
-    def _scalar(self, name: str, value: Any) -> Any:
-        """Returns a Python float or, if the value is traced, a float32 `[1, 1]` array."""
-        array = as_array(name, value)
-        if array.ndim or not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
-            raise TypeError(f"{name} must be a real scalar, got {array.dtype}{list(array.shape)}")
-        if checks.is_traced(array):
-            return array.astype(jnp.float32).reshape(1, 1)
-        if not math.isfinite(array):
-            raise ValueError(f"{name} must be finite, got {value}")
-        return float(array)
+        checks.adds_no_axis(name, batch, self._names, self._token_batch)
 
     def scale(self, scale: Any) -> Any:
-        return self.q.shape[-1] ** -0.5 if scale is None else self._scalar("scale", scale)
+        return self.q.shape[-1] ** -0.5 if scale is None else _as_term(checks.scalar("scale", scale))
 
     def softcap(self, softcap: Any) -> Any:
-        cap = None if softcap is None else self._scalar("softcap", softcap)
-        if isinstance(cap, float) and cap <= 0:
-            raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
-        return cap
+        return _as_term(checks.softcap(softcap))
 
     def per_head(self, name: str, values: Any) -> jax.Array | None:
         if values is None:
             return None
-        array = _floats(name, as_array(name, values))
+        array = _floats(name, checks.as_array(name, values))
         if array.ndim and array.shape[-1] != self.query_heads:
             raise ValueError(
                 f"{name} must be [..., {self.query_heads}], with the heads of q last, got shape {array.shape}"
@@ -224,7 +213,7 @@ class Arguments:
                 is_clipped.append((given != _as_int32(given).astype(given.dtype)).any().astype(jnp.int32))
             name, flags = f"Relative.{side}_valid", getattr(relative, f"{side}_valid")
             if flags is not None:
-                if (flags := as_array(name, flags)).dtype != bool:
+                if (flags := checks.as_array(name, flags)).dtype != bool:
                     raise TypeError(f"{name} must be boolean, got {flags.dtype}")
                 valid.append(self.per_token(name, flags, axis))
         # NaN in an unused query must not reach the table's gradient. In a used query it still shows through `q . k`.
@@ -244,7 +233,7 @@ class Arguments:
     def seeds(self, rate: Any, key: Any, is_shared: bool) -> jax.Array | None:
         if checks.is_traced(rate):
             raise TypeError("dropout_rate must be a Python float, not a traced value")
-        if not 0 <= self._scalar("dropout_rate", rate) < 1:
+        if not 0 <= checks.scalar("dropout_rate", rate) < 1:
             raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
         if not rate:
             return None
@@ -294,12 +283,17 @@ def checked_value_size(name: str, is_given: bool, shape: Shape, value_size: Any)
     return size
 
 
+def _as_term(scalar: Any) -> Any:
+    """A traced scalar as the `[1, 1]` array that `ScoreTerms` takes."""
+    return scalar.reshape(1, 1) if checks.is_traced(scalar) else scalar
+
+
 def _as_int32(positions: jax.Array) -> jax.Array:
     return positions if positions.dtype == jnp.int32 else saturated(positions, 2**31 - 1)
 
 
 def _floats(name: str, array: Any) -> jax.Array:
     """Returns `array` in a dtype that the kernels read. Any other real dtype becomes float32."""
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+    if not checks.is_real(array.dtype):
         raise TypeError(f"{name} must be real numbers, got {array.dtype}; a boolean array belongs in mask=")
     return jnp.asarray(array, array.dtype if array.dtype in checks.FLOATS else jnp.float32)

@@ -39,7 +39,7 @@ class ScoreTerms(NamedTuple):
 def traced_score_mod(score_mod: Callable[..., Any]) -> Function:
     def checked(score: jax.Array, b: jax.Array, h: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         result = call_checked("score_mod", score_mod, score=score, b=b, h=h, i=i, j=j)
-        if not any(jnp.issubdtype(result.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        if not checks.is_real(result.dtype):
             raise TypeError(
                 f"score_mod must return a real score, got {result.dtype}; a condition belongs in masks.from_mod"
             )

@@ -12,7 +12,6 @@ from jbs.base import checks
 from jbs.base.checks import Pair
 from jbs.base.narrowing import narrowed
 from jbs.base.sharding import batched
-from jbs.masks.mask import as_array
 from jbs.ops.matmul.api import matmul
 from jbs.sparse import block_csr, padding
 from jbs.sparse.array import BlockSparse, checked
@@ -68,20 +67,21 @@ def from_coordinates(
 
 
 def _checked_values(values: Any) -> jax.Array:
-    if isinstance(values, np.ndarray | list | tuple) and not checks.is_traced(values):
-        given = np.asarray(values)
-        checks.arithmetic("values", given.dtype)
-        values = narrowed("values", given, lambda flat: tuple(map(int, np.unravel_index(flat, given.shape))))
-    terms = checks.dense_array("values", jnp.asarray(values) if isinstance(values, list | tuple) else values)
+    if isinstance(values, np.ndarray | list | tuple):
+        values = given = checks.as_array("values", values)
+        if not checks.is_traced(given):
+            checks.arithmetic("values", given.dtype)
+            values = narrowed("values", given, lambda flat: tuple(map(int, np.unravel_index(flat, given.shape))))
+    terms = checks.dense_array("values", values)
     checks.arithmetic("values", terms.dtype)
     return terms
 
 
 def _checked_indices(name: str, value: Any, size: int) -> IndexArray:
     """Coordinates along one axis as int32, in NumPy if they are concrete."""
-    index = as_array(name, value)
-    if index.size and not jnp.issubdtype(index.dtype, jnp.integer):
-        raise TypeError(f"{name} must be integers, got {index.dtype}")
+    index = checks.as_array(name, value)
+    if index.size:
+        checks.integral(name, index.dtype)
     if checks.is_traced(index):
         return as_int32(index)
     index = np.asarray(index)

@@ -18,8 +18,7 @@ def temperature(value: Any, owner: str, shape: checks.Shape) -> Any:
     # Only host values are checked, because reading a JAX array would wait for the device.
     is_on_host = isinstance(value, np.ndarray | np.generic | float | int)
     value = np.asarray(value) if is_on_host else checks.dense_array("temperature", value)
-    if not jnp.isdtype(value.dtype, ("real floating", "integral")):
-        raise TypeError(f"temperature must be a real number, got {value.dtype}")
+    checks.real("temperature", value.dtype)
     if not checks.broadcasts_to(value.shape, shape[:-1]):
         raise ValueError(
             f"temperature must be a scalar or broadcast to {shape[:-1]}, the rows of {owner} {shape}, "
@@ -47,9 +46,11 @@ def usable(value: jax.Array, rank: int) -> jax.Array:
 
 
 def classes(name: str, index: Any, vocabulary: int) -> jax.Array:
+    """Checks integers that each name one of `vocabulary` classes or experts."""
+    if isinstance(index, list | tuple):
+        index = checks.as_array(name, index)
     if isinstance(index, np.ndarray | np.integer | int) and np.asarray(index).dtype in (np.int64, np.uint64):
         index = np.clip(index, -1, vocabulary).astype(np.int32)  # JAX would wrap it around, into range.
     index = checks.dense_array(name, index)
-    if not jnp.issubdtype(index.dtype, jnp.integer):
-        raise TypeError(f"{name} must hold integers, got {index.dtype}")
+    checks.integral(name, index.dtype)
     return index

@@ -93,10 +93,10 @@ def moe(
     experts, weights = arguments.classes("experts", experts, count), checks.dense_array("weights", weights)
     if experts.ndim == 0 or experts.shape[:-1] != x.shape[:-1] or weights.shape != experts.shape:
         raise ValueError(
-            f"experts and weights must both be [..., k] for tokens {x.shape}, got {experts.shape} and {weights.shape}"
+            f"experts and weights must both be [..., k] for x of shape {x.shape}, "
+            f"got shapes {experts.shape} and {weights.shape}"
         )
-    if jnp.issubdtype(weights.dtype, jnp.complexfloating):
-        raise TypeError(f"weights must be real, got {weights.dtype}")
+    checks.real("weights", weights.dtype, or_bool=True)
     checks.count("the size of experts", experts.size)
     activation = _checked_activation(activation, ("u",) if gate is None else ("g", "u"))
     if 0 in (x.size, experts.size, len(matrices.up)):
@@ -129,8 +129,7 @@ def _division(x: jax.Array, matrices: _Layers, axes: MeshAxes) -> tuple[Callable
 def _checked_matrices(x: jax.Array, given: _Layers) -> tuple[jax.Array, _Layers]:
     named = {name: w for name, w in given._asdict().items() if w is not None or name != "gate"}
     named = {name: checks.dense_array(name, w) for name, w in named.items()}
-    x = checks.unless_weak(x, named["up"])
-    checks.floating("x", x.dtype)
+    x, *matrices = checks.floats_of_one_dtype(x=x, **named)
     shape = named["up"].shape
     if len(shape) != 3 or shape[1] != x.shape[-1]:
         raise ValueError(f"up must be [E, {x.shape[-1]}, N] for x of shape {x.shape}, got shape {shape}")
@@ -138,11 +137,7 @@ def _checked_matrices(x: jax.Array, given: _Layers) -> tuple[jax.Array, _Layers]
     for name, w in named.items():
         if w.shape != (expected := (shape[0], shape[2], shape[1]) if name == "down" else shape):
             raise ValueError(f"{name} must have shape {expected} to match up {shape}, got {w.shape}")
-        w = checks.unless_weak(w, x)
-        if w.dtype != x.dtype:
-            raise TypeError(f"x and {name} must have one dtype, got {x.dtype} and {w.dtype}; use astype")
-        named[name] = w
-    return x, _Layers(named.get("gate"), named["up"], named["down"])
+    return x, _Layers(None, *matrices) if given.gate is None else _Layers(*matrices)
 
 
 def _checked_biases(biases: Any, matrices: _Layers) -> _Layers:

@@ -121,8 +121,9 @@ def linear_cross_entropy(
     rows, classes = layer[0].data_batch, options.classes(layer[1].data)
     labels = _checked_index("labels", labels, rows, classes)
     weights = checks.dense_array("weights", np.float32(1) if weights is None else weights)
-    if jnp.issubdtype(weights.dtype, jnp.complexfloating) or not checks.broadcasts_to(weights.shape, rows):
-        raise ValueError(f"weights must be real and broadcast to {rows}, got {weights.dtype}{list(weights.shape)}")
+    checks.real("weights", weights.dtype, or_bool=True)
+    if not checks.broadcasts_to(weights.shape, rows):
+        raise ValueError(f"weights must broadcast to {rows}, the rows of hidden, got shape {weights.shape}")
     smoothing, z_loss = _number("label_smoothing", label_smoothing, 1), _number("z_loss", z_loss, math.inf)
     smoothing = smoothing if checks.is_traced(smoothing) or smoothing else None
     operation = LinearCrossEntropy(backends.choice(), options, len(rows))
@@ -133,11 +134,7 @@ def _checked(
     hidden: Any, weight: Any, bias: Any, transposed: Any, softcap: Any, precision: Any, axis_name: Any
 ) -> tuple[_Layer, Options]:
     hidden, weight = checks.dense_array("hidden", hidden, min_ndim=1), checks.dense_array("weight", weight)
-    checks.floating("hidden", hidden.dtype)
-    checks.floating("weight", weight.dtype)
-    hidden, weight = checks.unless_weak(hidden, weight), checks.unless_weak(weight, hidden)
-    if hidden.dtype != weight.dtype:
-        raise TypeError(f"hidden and weight must have one dtype, got {hidden.dtype} and {weight.dtype}; use astype")
+    hidden, weight = checks.floats_of_one_dtype(hidden=hidden, weight=weight)
     features, transposed = hidden.shape[-1], bool(transposed)
     if weight.ndim != 2 or weight.shape[transposed] != features:
         fits_the_other_way = weight.ndim == 2 and weight.shape[not transposed] == features
@@ -153,11 +150,8 @@ def _checked(
         checks.floating("bias", bias.dtype)
         if bias.shape != (classes,):
             raise ValueError(f"bias must have shape ({classes},), an entry for each class, got {bias.shape}")
-    if softcap is not None:
-        if checks.is_traced(softcap):
-            raise TypeError("softcap is compiled into the kernels, so it must be a Python number, not a traced value")
-        if (softcap := _number("softcap", softcap, math.inf)) == 0:
-            raise ValueError("softcap must be positive, or None for no cap, got 0")
+    if checks.is_traced(softcap := checks.softcap(softcap)):
+        raise TypeError("softcap is compiled into the kernels, so it must be a Python number, not a traced value")
     weight = sharding.varying_along(vocabulary.axes, weight)
     layer = Vectors(hidden), Operand(weight), Operand(None) if bias is None else Vectors(bias)
     return layer, Options(transposed, softcap, resolve_precision(precision), vocabulary)
@@ -165,15 +159,11 @@ def _checked(
 
 def _number(name: str, value: Any, most: float) -> Any:
     """A Python float from 0 to `most`, or a traced float32 scalar that is NaN outside that range."""
-    with checks.keeping_concrete(value):
-        array = checks.dense_array(name, value)
-    if array.ndim or not jnp.isdtype(array.dtype, ("real floating", "integral")):
-        raise TypeError(f"{name} must be a real scalar, got {array.dtype}{list(array.shape)}")
-    if checks.is_traced(array):
-        array = array.astype(jnp.float32)
-        return jnp.where((array >= 0) & (array <= most), array, jnp.nan)
-    if not (0 <= (number := float(value)) <= most and math.isfinite(number)):
-        raise ValueError(f"{name} must be {'from 0 to 1' if most == 1 else 'finite and not negative'}, got {value}")
+    number = checks.scalar(name, value)
+    if checks.is_traced(number):
+        return jnp.where((number >= 0) & (number <= most), number, jnp.nan)
+    if not 0 <= number <= most:
+        raise ValueError(f"{name} must be {'from 0 to 1' if most == 1 else 'at least 0'}, got {value}")
     return number
 
 

@@ -50,15 +50,14 @@ def ragged_dot(
         Array([2., 2., 7., 0.], dtype=float32)
     """
     x, w = checks.dense_array("x", x, min_ndim=2), checks.dense_array("w", w, min_ndim=3)
-    checks.floating("x", x.dtype)
-    checks.floating("w", w.dtype)
-    x, w = checks.unless_weak(x, w), checks.unless_weak(w, x)
-    if x.dtype != w.dtype:
-        raise TypeError(f"x and w must have one dtype, got {x.dtype} and {w.dtype}; use astype")
+    x, w = checks.floats_of_one_dtype(x=x, w=w)
     if x.shape[-1] != w.shape[-2]:
         raise ValueError(f"x must be [..., M, K] and w [..., G, K, N], with one K, got shapes {x.shape} and {w.shape}")
     checks.count("the longest axis of x or w", max(*x.shape[-2:], *w.shape[-3:]))
-    dtype = x.dtype if preferred_element_type is None else jnp.dtype(preferred_element_type)
+    try:
+        dtype = x.dtype if preferred_element_type is None else jnp.dtype(preferred_element_type)
+    except TypeError:
+        raise TypeError(f"preferred_element_type must be a dtype, got {preferred_element_type!r}") from None
     checks.floating("preferred_element_type", dtype)
     sizes = _checked_sizes(group_sizes, x.shape[-2], w.shape[-3] if group_offset is None else None)
     checks.broadcast_batches(x=x.shape[:-2], w=w.shape[:-3], group_sizes=sizes.shape[:-1])
@@ -85,13 +84,8 @@ def _bounds_from(bounds: jax.Array, offset: jax.Array, groups: int) -> jax.Array
 
 
 def _checked_sizes(group_sizes: Any, rows: int, groups: int | None) -> Any:
-    sizes: Any
-    if checks.is_traced(group_sizes):
-        sizes = jnp.asarray(group_sizes)
-    else:
-        sizes = group_sizes if isinstance(group_sizes, jax.Array) else np.asarray(group_sizes)
-    if not jnp.issubdtype(sizes.dtype, jnp.integer):
-        raise TypeError(f"group_sizes must hold integers, got {sizes.dtype}")
+    sizes = checks.as_array("group_sizes", group_sizes)
+    checks.integral("group_sizes", sizes.dtype)
     if sizes.ndim == 0 and groups is None:
         raise ValueError("group_sizes must be [..., groups], got a scalar")
     if groups is not None and sizes.shape[-1:] != (groups,):

@@ -8,7 +8,7 @@ from jax.lax import Precision
 
 from jbs.base import checks, sharding
 from jbs.expressions.binding import MAX_POSITION, Coordinates
-from jbs.masks.mask import as_array, saturated
+from jbs.masks.mask import saturated
 from jbs.masks.rule import Rule
 from jbs.ops.attention.arguments import Arguments, checked_value_size
 from jbs.ops.attention.selected.problem import Pooling
@@ -37,15 +37,15 @@ class SelectedArguments(Arguments):
     """Attention's `Arguments`. Without `v`, both `k` and `v` are the keys."""
 
     def __init__(self, q: Any, k: Any, v: Any, value_size: Any, precision: Precision) -> None:
-        values = checks.dense_array("k" if v is None else "v", k if v is None else v, 3)
-        self.value_size = checked_value_size("v", v is not None, values.shape, value_size)
-        super().__init__(q, k, values, precision, self.value_size)
+        self.precision = precision
+        shapes = self._check_tokens(q=q, k=k) if v is None else self._check_tokens(q=q, k=k, v=v)
+        self.value_size = checked_value_size("v", v is not None, self.v.shape, value_size)
+        self._check_heads(self.value_size, shapes)
 
     def indices(self, indices: Any, block: int) -> jax.Array:
         """`[..., K or 1, 1, T, n]`, with at least one slot."""
-        array = as_array("indices", indices)
-        if not jnp.issubdtype(array.dtype, jnp.integer):
-            raise TypeError(f"indices must be integers, got {array.dtype}")
+        array = checks.as_array("indices", indices)
+        checks.integral("indices", array.dtype)
         (length, _), key_heads = self.shape, self.heads[0]
         if array.ndim < 3 or array.shape[-3] != length or array.shape[-2] not in (1, key_heads):
             raise ValueError(
@@ -53,7 +53,7 @@ class SelectedArguments(Arguments):
                 f"got shape {array.shape}"
             )
         checks.count("the number of keys that a token selects, n times block,", array.shape[-1] * block, MAX_SELECTED)
-        self.batch = checks.broadcast_batches(**{"q, k and v": self.batch}, indices=array.shape[:-3])
+        self.batch = checks.broadcast_batches(**{self._names: self.batch}, indices=array.shape[:-3])
         self._token_batch = self.batch
         if not isinstance(array, jax.Array):  # JAX would wrap 64-bit integers around.
             array = array.astype("float64").clip(-1, MAX_POSITION).astype("int32")
