@@ -254,13 +254,9 @@ class Arguments:
             v=fold_heads(self.v),
             rule=rule,
             score=self.function(score),
-            dropout=None,
-            sinks=None,
             scale=factor,
             heads=self.heads,
-            dropout_rate=0.0,
             precision=self.precision,
-            reproducible=True,
         )
 
     def results(self, out: jax.Array, lse: jax.Array, head_dim_v: int, return_lse: bool) -> Any:

@@ -55,7 +55,7 @@ type Cotangent = tuple[jax.Array, Statistics]
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem:
     """The arguments of attention. None means that a feature is off."""
 
@@ -63,14 +63,14 @@ class Problem:
     k: Any  # [..., 1, 1, S, K * H]
     v: Any  # [..., 1, 1, S, K * Hv]
     rule: Rule
-    score: Function | None  # of `q . k`, which None stands for. It holds every option that changes a score.
-    dropout: Function | None  # whether a weight is kept
-    sinks: Any  # float32 [..., 1, 1]
+    score: Function | None = None  # of `q . k`, which None stands for. It holds every option that changes a score.
+    dropout: Function | None = None  # whether a weight is kept
+    sinks: Any = None  # float32 [..., 1, 1]
     scale: float = dataclasses.field(metadata={"static": True})  # positive. A score is this times `score`.
     heads: Pair = dataclasses.field(metadata={"static": True})  # (K, G)
-    dropout_rate: float = dataclasses.field(metadata={"static": True})
+    dropout_rate: float = dataclasses.field(default=0.0, metadata={"static": True})
     precision: Precision = dataclasses.field(metadata={"static": True})
-    reproducible: bool = dataclasses.field(metadata={"static": True})
+    reproducible: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
     def shape(self) -> Pair:

@@ -16,8 +16,6 @@ from jbs.ops.attention.selected.arguments import MAX_SELECTED, SelectedArguments
 from jbs.ops.attention.selected.operations import SelectedAttention, TopKeys
 from jbs.ops.attention.selected.problem import ScoringProblem, SelectedProblem
 
-_PLAIN: dict[str, Any] = {"score": None, "dropout": None, "sinks": None, "dropout_rate": 0.0, "reproducible": True}
-
 
 def selected_attention(
     q: ArrayLike,
@@ -77,7 +75,6 @@ def selected_attention(
         indices=lists,
         block=block,
         value_size=checked.value_size,
-        **_PLAIN,
     )
     structure, operands = Structure.of(problem)
     out, lse, _ = apply(SelectedAttention(backends.choice(), structure), *operands)
@@ -171,7 +168,6 @@ def top_keys(
         local=int(local),
         weights=weights,
         lse=lse,
-        **_PLAIN,
     )
     structure, operands = Structure.of(problem)
     indices: jax.Array = apply(TopKeys(backends.choice(), structure), *jax.lax.stop_gradient(operands))
