@@ -103,6 +103,16 @@ class LinearOperation(Operation):
         return True
 
 
+class DiscreteOperation(Operation):
+    """An operation whose result or whose operands are integers, so that it has no gradient."""
+
+    def residuals(self, result: Any, *operands: Any) -> None:
+        return None
+
+    def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[None]:
+        return [None] * len(wanted)
+
+
 def product_rule(
     product: Callable[[Operand, Operand], jax.Array], factors: Sequence[Operand], tangents: Sequence[jax.Array | None]
 ) -> list[jax.Array]:

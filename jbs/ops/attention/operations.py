@@ -22,10 +22,19 @@ _WAY_ROUND = "for one, write attention with jbs.matmul and jbs.softmax"
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention(Operation):
-    """Computes a `Problem`'s output, its log-sum-exp, and the rounding error of that log-sum-exp (`residue`)."""
+class ProblemOperation(Operation):
+    """An operation whose operands are the arrays of a `Problem`. Devices may divide its heads."""
 
     structure: Structure
+
+    def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
+        return dataclasses.replace(self, structure=Structure.of(_local_heads(self.structure.join(operands), parts))[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention(ProblemOperation):
+    """Computes a `Problem`'s output, its log-sum-exp, and the rounding error of that log-sum-exp (`residue`)."""
+
     checkpoint_name = "jbs.attention"
     function: ClassVar[str] = "attention"  # the public one
 
@@ -40,9 +49,6 @@ class Attention(Operation):
     def axes(self, *operands: Operand) -> Axes:
         indices = self.structure.operand_indices(operands)
         return head_axes(self.structure.join(operands), {indices.q: "q", indices.k: "k", indices.v: "v"}, ["out"])
-
-    def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
-        return dataclasses.replace(self, structure=Structure.of(local_heads(self.structure.join(operands), parts))[0])
 
     def forward(self, backend: Backend, *operands: Operand) -> Any:
         problem = _hide_mask_constants(self.structure.join(operands))
@@ -114,7 +120,7 @@ class AttentionGradients(Operation):
 
     def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
         problem, *rest = self.structure.join(operands)
-        return dataclasses.replace(self, structure=Structure.of((local_heads(problem, parts), *rest))[0])
+        return dataclasses.replace(self, structure=Structure.of((_local_heads(problem, parts), *rest))[0])
 
     def forward(self, backend: Backend, *operands: Operand) -> dict[str, jax.Array]:
         problem, dout, stats = self.structure.join(operands)
@@ -151,7 +157,7 @@ def head_axes(problem: Problem, operands: dict[int, str], results: list[str]) ->
     )
 
 
-def local_heads(problem: Problem, parts: Mapping[Name, int]) -> Problem:
+def _local_heads(problem: Problem, parts: Mapping[Name, int]) -> Problem:
     """The problem with the numbers of heads that one device holds."""
     key_heads, group = divided(problem.heads, parts)
     return dataclasses.replace(problem, heads=(key_heads, group))

@@ -11,7 +11,7 @@ import numpy as np
 from jbs.base import sharding
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand
-from jbs.core.operation import Operation, Wanted
+from jbs.core.operation import DiscreteOperation
 from jbs.launch import toolchain
 from jbs.launch.config import LaunchConfig, power_of_2
 
@@ -39,7 +39,7 @@ def _config(length: int, experts: int) -> SortConfig | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class SortByExpert(Operation):
+class SortByExpert(DiscreteOperation):
     """Gives each expert's first row, each row's assignment, and each assignment's row. The sort is stable.
 
     The assignments to no expert come last, and the last bound is their first row.
@@ -72,9 +72,3 @@ class SortByExpert(Operation):
         order = sharding.argsort(keys)
         numbers = jax.lax.broadcasted_iota(keys.dtype, (*keys.shape[:-1], self.experts + 1, 1), keys.ndim - 1)
         return (keys[..., None, :] < numbers).sum(-1, dtype=jnp.int32), order, sharding.argsort(order)
-
-    def residuals(self, result: Any, *operands: Operand) -> None:
-        return None
-
-    def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
-        return [None]

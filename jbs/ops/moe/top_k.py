@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jbs.core import backends
 from jbs.core.backends import Backend
 from jbs.core.linear import Arrays, LinearMap
 from jbs.core.operand import Operand, Vectors
-from jbs.core.operation import Operation, Wanted, apply
+from jbs.core.operation import DiscreteOperation, apply
 from jbs.launch import toolchain
 from jbs.launch.config import LaunchConfig, power_of_2
 
@@ -51,7 +50,7 @@ class TopKConfig(LaunchConfig):
 
 
 @dataclasses.dataclass(frozen=True)
-class TopK(Operation):
+class TopK(DiscreteOperation):
     k: int
 
     def result(self, *operands: Operand) -> jax.ShapeDtypeStruct:
@@ -71,9 +70,3 @@ class TopK(Operation):
         return launch(
             router_top_k_kernel, scores, out=self.result(*operands), programs=programs, config=config, **sizes
         )
-
-    def residuals(self, result: Any, *operands: Operand) -> None:
-        return None
-
-    def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
-        return [None]

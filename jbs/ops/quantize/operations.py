@@ -9,7 +9,7 @@ import numpy as np
 
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand, joint_batch
-from jbs.core.operation import Operation, Wanted
+from jbs.core.operation import DiscreteOperation
 from jbs.ops.quantize.dispatch import implementation
 
 
@@ -18,20 +18,8 @@ def row_bytes(length: int, group_size: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Conversion(Operation):
-    """A conversion with no gradient: packed bytes have no tangent, and `quantize` stops that of its input."""
-
+class Quantize(DiscreteOperation):
     group_size: int
-
-    def residuals(self, result: Any, *operands: Operand) -> Any:
-        return None
-
-    def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[None]:
-        return [None] * len(wanted)
-
-
-@dataclasses.dataclass(frozen=True)
-class Quantize(_Conversion):
     rounding_bias: int
 
     def result(self, *operands: Operand) -> Any:
@@ -45,7 +33,8 @@ class Quantize(_Conversion):
 
 
 @dataclasses.dataclass(frozen=True)
-class Dequantize(_Conversion):
+class Dequantize(DiscreteOperation):
+    group_size: int
     length: int
     dtype: np.dtype
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,12 +10,11 @@ import jax.numpy as jnp
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand
 from jbs.core.operation import Operation, Wanted
-from jbs.core.sharding_rule import Axes, Name
+from jbs.core.sharding_rule import Axes
 from jbs.launch import toolchain
-from jbs.ops.attention.operations import head_axes, local_heads
+from jbs.ops.attention.operations import ProblemOperation, head_axes
 from jbs.ops.attention.paged import xla
 from jbs.ops.attention.paged.problem import PagedProblem
-from jbs.ops.attention.problem import Structure
 
 _NO_GRADIENT = (
     "jbs.paged_attention is for inference, and has no gradient. Train with jbs.attention, or wrap the arguments in "
@@ -25,10 +23,8 @@ _NO_GRADIENT = (
 
 
 @dataclasses.dataclass(frozen=True)
-class PagedAttention(Operation):
+class PagedAttention(ProblemOperation):
     """Computes a `PagedProblem`'s output and its log-sum-exp. That of a bad sequence or of padding is arbitrary."""
-
-    structure: Structure
 
     def result(self, *operands: Operand) -> Any:
         problem = self.structure.join(operands)
@@ -38,9 +34,6 @@ class PagedAttention(Operation):
         indices = self.structure.operand_indices(operands)
         roles = {indices.q: "q", indices.k: "k"} | ({} if indices.v is None else {indices.v: "v"})
         return head_axes(self.structure.join(operands), roles, ["out"])
-
-    def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
-        return dataclasses.replace(self, structure=Structure.of(local_heads(self.structure.join(operands), parts))[0])
 
     def forward(self, backend: Backend, *operands: Operand) -> Any:
         """The backends take one pool and one table, so the batch axes that `vmap` adds become a loop."""

@@ -1,7 +1,6 @@
 """`selected_attention` and `top_keys` as `Operation`s, which gives them `vmap`, `grad` and sharding."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,11 +10,11 @@ from jbs.base.checks import Shape
 from jbs.core.backends import Backend
 from jbs.core.derivative import summed_to
 from jbs.core.operand import Operand
-from jbs.core.operation import Operation, Wanted
-from jbs.core.sharding_rule import Axes, Name
+from jbs.core.operation import DiscreteOperation
+from jbs.core.sharding_rule import Axes
 from jbs.launch import toolchain
-from jbs.ops.attention.operations import Attention, head_axes, local_heads
-from jbs.ops.attention.problem import Problem, Shapes, Statistics, Structure
+from jbs.ops.attention.operations import Attention, ProblemOperation, head_axes
+from jbs.ops.attention.problem import Problem, Shapes, Statistics
 from jbs.ops.attention.selected import xla
 from jbs.ops.attention.selected.problem import SelectedProblem
 from jbs.sparse import padding
@@ -75,10 +74,8 @@ class SelectedAttention(Attention):
 
 
 @dataclasses.dataclass(frozen=True)
-class TopKeys(Operation):
+class TopKeys(DiscreteOperation, ProblemOperation):
     """Computes a `ScoringProblem`'s indices, which have no gradient."""
-
-    structure: Structure
 
     def result(self, *operands: Operand) -> Any:
         return self.structure.join(operands).indices
@@ -89,18 +86,9 @@ class TopKeys(Operation):
         axes = head_axes(self.structure.join(operands), {indices.q: "k", indices.k: "k"}, [])
         return dataclasses.replace(axes, whole=(-1,))
 
-    def on_device(self, parts: Mapping[Name, int], *operands: Operand) -> Operation:
-        return dataclasses.replace(self, structure=Structure.of(local_heads(self.structure.join(operands), parts))[0])
-
     def forward(self, backend: Backend, *operands: Operand) -> jax.Array:
         problem = self.structure.join(operands)
         if not problem.shape[1]:
             return jnp.full(problem.indices.shape, -1, jnp.int32)
         indices = _module(backend).top_keys(problem)
         return padding.poison(indices, problem.overflow(indices.shape[:-2]))
-
-    def residuals(self, result: Any, *operands: Operand) -> None:
-        return None
-
-    def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
-        return [None] * len(wanted)
