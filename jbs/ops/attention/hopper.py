@@ -23,7 +23,7 @@ from jbs_kernels.attention.hopper_backward_fused import hopper_attention_dqkv_ke
 from jbs_kernels.attention.hopper_dq_writer import BOX_COLUMNS
 from jbs_kernels.attention.hopper_forward import hopper_attention_kernel
 from jbs_kernels.attention.nan_retry import attention_nan_retry_kernel
-from jbs_kernels.attention.specs import Inputs, TokenArray
+from jbs_kernels.attention.specs import Call, Inputs, TokenArray
 from jbs_kernels.hopper.wgmma import WGMMA_M
 
 _NAMES: dict[Result, str] = {
@@ -115,7 +115,7 @@ def _fused_gradients(
     rounding = _HopperLaunch(problem, q_batches, AttentionConfig(64, 64), False, (dout, stats))
     args = tuple(rounding.inputs), jax.freeze(sums), jax.freeze(run.counters), rounding.counters, *rounding.results
     work = rounding.work
-    constants = {"CALL": rounding.call, "COLUMNS": columns, "FIRST_TURN": 2 + run.work.programs}
+    constants = {"CALL": rounding.call, "COLUMNS": columns, "FIRST_TURN": num_counters(run.work)}
     launch(attention_round_dq_kernel, *args, out=(), programs=work.programs, config=work.config, **constants)
     return gradients | portable.sum_partials(rounding.retry_nans(), q_batches, queries)
 
@@ -136,9 +136,8 @@ class _HopperLaunch:
         self.work = Pass(problem, batches, config, kv_major, cotangent, for_hopper=True)
         raw_inputs, self.call = self.work.arguments()
         self.inputs = Inputs(*raw_inputs)
-        # The counters are the work counter and the NaN flags: see `jbs_kernels.attention.nan_retry`.
         self.counters, *self.results = allocate(
-            jax.tree.leaves(raw_inputs[:4]), 2 + self.work.programs + more_counters, *self.work.results, *more_results
+            jax.tree.leaves(raw_inputs[:4]), num_counters(self.work) + more_counters, *self.work.results, *more_results
         )
 
     def launch(self, kernel: Any, *extras: Any, out: Any = ()) -> Any:
@@ -164,11 +163,22 @@ class _HopperLaunch:
 
     def retry_nans(self, *per_query: jax.Array) -> list[jax.Array]:
         """Runs the NaN retry. Returns the results, followed by the forward pass's `per_query` arrays."""
-        results = (*self.results, *map(jax.new_ref, per_query))
-        work, args = self.work, (tuple(self.inputs), self.counters, results)
-        config, constants = for_nan_retry(work.problem, work.config), {"CALL": self.call, "FLAGGED": work.config}
-        launch_persistent(attention_nan_retry_kernel, *args, work_tiles=work.programs, config=config, **constants)
-        return [jax.freeze(result) for result in results]
+        results = *self.results, *map(jax.new_ref, per_query)
+        return nan_retry(self.work, tuple(self.inputs), self.call, self.counters, *results)
+
+
+def num_counters(work: Pass) -> int:
+    """The work counter and the NaN flags: see `jbs_kernels.attention.nan_retry`."""
+    return 2 + work.programs
+
+
+def nan_retry(work: Pass, inputs: tuple[Any, ...], call: Call, counters: jax.Ref, *results: jax.Ref) -> list[jax.Array]:
+    """Recomputes the tile rows that a Hopper kernel flagged in `counters`, and returns the finished results."""
+    config, constants = for_nan_retry(work.problem, work.config), {"CALL": call, "FLAGGED": work.config}
+    launch_persistent(
+        attention_nan_retry_kernel, inputs, counters, results, work_tiles=work.programs, config=config, **constants
+    )
+    return [jax.freeze(result) for result in results]
 
 
 def _descriptors(arrays: Sequence[Any], specs: Sequence[TokenArray | None], rows: int) -> tuple[Any, ...]:

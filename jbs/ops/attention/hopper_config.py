@@ -56,6 +56,10 @@ def _width(problem: Problem) -> int:
     return max(padded_dims(problem, for_hopper=True))
 
 
+def _has_blocks_of_64(problem: Problem) -> bool:
+    return any(min(layout.block) == 64 for layout in problem.layouts)
+
+
 def head_refusal(problem: Problem) -> str | None:
     if problem.q.dtype.itemsize != 2:
         return f"q, k and v must be bfloat16 or float16, and are {problem.q.dtype}"
@@ -88,7 +92,7 @@ def _fused(problem: Problem) -> AttentionConfig | str:
         return "the scores must only be scaled, by a constant, and there must be no dropout"
     if padded_dims(problem, for_hopper=True) != (128, 128):
         return "head sizes must be from 72 to 128"
-    if any(min(layout.block) == 64 for layout in problem.layouts):
+    if _has_blocks_of_64(problem):
         return "a layout's blocks must be at least 128"
     if min(*problem.shape, 2 * max(map(_keys_in_window, problem.rule.terms))) < FUSED_LENGTH:
         return f"there must be at least {FUSED_LENGTH:,} queries and keys, and {FUSED_LENGTH // 2:,} keys in a window"
@@ -108,7 +112,7 @@ def _preferred(problem: Problem, result: Result) -> AttentionConfig | str:
     """The best config if shared memory were no limit."""
     if result == "dqkv":
         return _fused(problem)
-    if any(min(layout.block) == 64 for layout in problem.layouts):
+    if _has_blocks_of_64(problem):
         return _for_blocks_of_64(problem, result)
     if _width(problem) > 128:
         return _for_wide_heads(problem, result)

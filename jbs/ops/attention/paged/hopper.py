@@ -7,15 +7,13 @@ import jax
 from jbs.core import device, inspection
 from jbs.launch.persistent import allocate, launch_persistent
 from jbs.launch.tma import descriptor
-from jbs.ops.attention.hopper import token_descriptor
-from jbs.ops.attention.hopper_config import for_nan_retry
+from jbs.ops.attention.hopper import nan_retry, num_counters, token_descriptor
 from jbs.ops.attention.paged import config as configs
 from jbs.ops.attention.paged import portable
 from jbs.ops.attention.paged.kernel_arguments import PagedPass, results_of
 from jbs.ops.attention.paged.problem import PagedProblem
 from jbs_kernels.attention.hopper_forward import hopper_paged_attention_kernel
 from jbs_kernels.attention.hopper_paged_kv import BOX_COLUMNS
-from jbs_kernels.attention.nan_retry import attention_nan_retry_kernel
 from jbs_kernels.attention.specs import TokenArray
 from jbs_kernels.hopper.wgmma import WGMMA_M
 
@@ -28,24 +26,20 @@ def forward(problem: PagedProblem) -> tuple[jax.Array, jax.Array]:
         inspection.refuse("paged attention's prefill" if problem.v is not None else "paged attention's MLA", chosen)
         return portable.forward(problem)
     work = PagedPass.of(problem, chosen, for_hopper=True)
-    (inputs, call), config = work.arguments(), work.config
-    # The counters are the work counter and the NaN flags: see `jbs_kernels.attention.nan_retry`.
+    inputs, call = work.arguments()
     if problem.v is None:
-        counters, *results = allocate([problem.q, problem.k], 2 + work.programs, *results_of(work))
+        counters, *results = allocate([problem.q, problem.k], num_counters(work), *results_of(work))
     else:
         decoded = portable.decode(problem, work)
-        counters, *results = *allocate(decoded[:1], 2 + work.programs), *map(jax.new_ref, decoded)
+        counters, *results = *allocate(decoded[:1], num_counters(work)), *map(jax.new_ref, decoded)
 
     queries = tuple(token_descriptor(problem.q, work.packed(call.q), (WGMMA_M.value, n)) for n in call.q.widths)
     pools = tuple(
         _pool_descriptor(x, spec, work) for x, spec in ((problem.k, call.k), (problem.v, call.v)) if x is not None
     )
-    common: dict[str, Any] = {"work_tiles": work.programs, "CALL": call}
-    written = counters, tuple(results)
-    launch_persistent(hopper_paged_attention_kernel, inputs, (queries,), pools, *written, config=config, **common)
-    retry = for_nan_retry(problem, config)
-    launch_persistent(attention_nan_retry_kernel, inputs, *written, config=retry, FLAGGED=config, **common)
-    return portable.merged(work, call, [jax.freeze(x) for x in results])[:2]
+    args = inputs, (queries,), pools, counters, tuple(results)
+    launch_persistent(hopper_paged_attention_kernel, *args, work_tiles=work.programs, config=work.config, CALL=call)
+    return portable.merged(work, call, nan_retry(work, inputs, call, counters, *results))[:2]
 
 
 def _pool_descriptor(pool: jax.Array, spec: TokenArray, work: PagedPass) -> Any:
