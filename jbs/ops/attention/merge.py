@@ -19,10 +19,15 @@ class Partial(NamedTuple):
     row_sum: Any = 1.0
 
 
+def exp_below(values: jax.Array, row_max: jax.Array) -> jax.Array:
+    """`exp(values - row_max)`, and 0 where both are -inf."""
+    return jnp.exp(values - jnp.where(row_max == -jnp.inf, 0, row_max))
+
+
 def merged(*parts: Partial) -> Partial:
     """Attention over the keys of all the parts, in float32."""
     row_max = jax.lax.stop_gradient(functools.reduce(jnp.maximum, (x.row_max for x in parts)))
-    weights = [x.row_sum * jnp.exp(x.row_max - jnp.where(row_max == -jnp.inf, 0, row_max)) for x in parts]
+    weights = [x.row_sum * exp_below(x.row_max, row_max) for x in parts]
     row_sum = functools.reduce(jnp.add, weights)
     row_sum = jnp.where(row_sum == 0, 1, row_sum)
     terms = (

@@ -16,6 +16,7 @@ from jbs.expressions import derivatives
 from jbs.masks import plan as plans
 from jbs.masks.rule import positions
 from jbs.ops.attention import xla_scores
+from jbs.ops.attention.merge import exp_below
 from jbs.ops.attention.problem import Problem, Statistics
 from jbs.ops.attention.xla_scores import Step
 from jbs.ops.common import panels
@@ -100,11 +101,6 @@ def _tokens(problem: Problem, step: Step) -> list[jax.Array]:
     q, k = (xla_scores.read_tokens(problem, step, name, getattr(problem, name)) for name in "qk")
     v = k[..., : problem.head_dim_v] if problem.v is None else xla_scores.read_tokens(problem, step, "v", problem.v)
     return [q, k, v]
-
-
-def exp_below(values: jax.Array, row_max: jax.Array) -> jax.Array:
-    """`exp(values - row_max)`, and 0 where both are -inf."""
-    return jnp.exp(values - jnp.where(row_max == -jnp.inf, 0, row_max))
 
 
 @jax.numpy_rank_promotion("allow")

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from jbs.base.checks import Shape
 from jbs.core.derivative import summed_to
+from jbs.ops.attention.merge import exp_below
 from jbs.ops.attention.problem import Problem, Shapes, Statistics
 from jbs.ops.attention.selected import ranking
 from jbs.ops.attention.selected.problem import GroupProblem, ScoringProblem, SelectedProblem
 from jbs.ops.attention.selected.selections import distinct, refined
-from jbs.ops.attention.xla import exp_below
 from jbs.ops.attention.xla_scores import product
 from jbs.ops.common import panels
 from jbs.sparse import padding
