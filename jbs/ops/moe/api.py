@@ -26,6 +26,7 @@ from jbs.ops.moe.exchange import Exchange
 from jbs.ops.moe.operations import Experts
 from jbs.ops.moe.products import Dispatch
 from jbs.ops.moe.routing import Routing, bags_of, route
+from jbs.ops.moe.sort import is_expert
 from jbs.ops.ragged_dot.operations import RaggedDot
 from jbs.sparse.targets import as_int32
 
@@ -263,7 +264,7 @@ def _in_units(experts: jax.Array, weights: jax.Array, count: int, dtype: Any) ->
     """For float16, divides each token's weights by a power of two, since small ones would make its rows underflow."""
     if dtype != jnp.float16:
         return weights, None
-    sizes = jnp.where((experts >= 0) & (experts < count), abs(jax.lax.stop_gradient(weights)), 0)
+    sizes = jnp.where(is_expert(experts, count), abs(jax.lax.stop_gradient(weights)), 0)
     units = jnp.ldexp(jnp.float32(1), jnp.clip(jnp.frexp(sizes.max(-1, keepdims=True))[1], -10, 0))
     return weights / units, units
 

@@ -22,6 +22,7 @@ from jbs.core.operation import apply
 from jbs.ops.embedding.operations import ABSENT, Lookup
 from jbs.ops.moe.later_rounds import sum_of_rounds
 from jbs.ops.moe.routing import bags_of
+from jbs.ops.moe.sort import is_expert
 
 _SLACK, _DEVIATIONS = 1.125, 4  # The first rounds' room is the mean times the one, plus so many standard deviations.
 _MOST_ROUNDS, _LEAST_ROUND = 4, 32768  # That room is divided among rounds of at least so many assignments.
@@ -64,7 +65,7 @@ class Exchange:
     def __call__(self, x: jax.Array, experts: jax.Array, weights: jax.Array, parameters: Any) -> jax.Array:
         """Takes `[T, D]` tokens, and `[T, k]` global experts and float32 weights."""
         (tokens, k), devices = experts.shape, jax.lax.axis_size(self.axes)
-        is_valid = (experts >= 0) & (experts < devices * self.experts)
+        is_valid = is_expert(experts, devices * self.experts)
         # A cast inside the later rounds would sum a gradient there, across devices that make other numbers of rounds.
         experts, x, *others = sharding.varying_along(
             self.axes, (jnp.where(is_valid, experts, -1), x, jnp.where(is_valid, weights, 0), parameters)

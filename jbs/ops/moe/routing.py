@@ -12,7 +12,7 @@ from jbs.core.operand import Vectors
 from jbs.core.operation import apply
 from jbs.ops.embedding import dispatch
 from jbs.ops.embedding.problem import Bags, Catalog, Plan
-from jbs.ops.moe.sort import SortByExpert
+from jbs.ops.moe.sort import SortByExpert, is_expert
 
 
 class Routing(NamedTuple):
@@ -31,7 +31,7 @@ def route(
     If at most `capacity` assignments name an expert, there are only so many rows.
     """
     k, experts, weights = experts.shape[-1], jax.lax.collapse(experts, -2), jax.lax.collapse(weights, -2)
-    is_valid = (experts >= 0) & (experts < num_experts)
+    is_valid = is_expert(experts, num_experts)
     bounds, order, rows = apply(SortByExpert(backend, num_experts), Vectors(experts))
     weights = jnp.where(is_valid, weights, 0)
     routing = Routing(Vectors(bounds), Vectors(order[..., :capacity] // k), Vectors(jnp.where(is_valid, rows, -1)))

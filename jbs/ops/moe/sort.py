@@ -29,6 +29,11 @@ class SortConfig(LaunchConfig):
     bins: int
 
 
+def is_expert(numbers: jax.Array, count: int) -> jax.Array:
+    """Which numbers name one of `count` experts. Any other, such as -1, is an assignment to no expert."""
+    return (numbers >= 0) & (numbers < count)
+
+
 def _config(length: int, experts: int) -> SortConfig | None:
     """Long lists get about a block for each SM. None means that XLA must sort."""
     bins = power_of_2(experts + 1, 32, 2**31)
@@ -67,7 +72,7 @@ class SortByExpert(DiscreteOperation):
 
     def _in_xla(self, experts: jax.Array) -> Any:
         # A radix sort makes one pass for each byte of the keys.
-        keys = jnp.where((experts >= 0) & (experts < self.experts), experts, self.experts)
+        keys = jnp.where(is_expert(experts, self.experts), experts, self.experts)
         keys = keys.astype(np.min_scalar_type(self.experts))
         order = sharding.argsort(keys)
         numbers = jax.lax.broadcasted_iota(keys.dtype, (*keys.shape[:-1], self.experts + 1, 1), keys.ndim - 1)
