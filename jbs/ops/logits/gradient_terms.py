@@ -80,6 +80,11 @@ def clamp_shifted(shifted: jax.Array) -> jax.Array:
     return jnp.where(shifted > MIN_SHIFTED, shifted, MIN_SHIFTED)
 
 
+def moments_of(shifted: jax.Array, order: int) -> list[jax.Array]:
+    """Each row's sum of `exp(shifted) * shifted**n`, for each n from 0 to `order`."""
+    return [(jnp.exp(shifted) * clamp_shifted(shifted) ** power).sum(-1) for power in range(order + 1)]
+
+
 def merged_moments(
     maxes: jax.Array, moments: list[jax.Array], temperature: Any, vocabulary: Vocabulary = UNDIVIDED
 ) -> list[jax.Array]:

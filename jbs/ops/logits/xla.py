@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jbs.ops.logits.gradient_terms import LOWEST, DenseTerms, SparseTerms, clamp_shifted, gather_logits
+from jbs.ops.logits.gradient_terms import LOWEST, DenseTerms, SparseTerms, gather_logits, moments_of
 
 _CHUNK = 2**20  # the most elements in a chunk, unless a single row has more
 
@@ -17,11 +17,8 @@ def logit_moments(logits: jax.Array, temperature: jax.Array, order: int) -> list
     def moments(logits: jax.Array, temperature: jax.Array) -> jax.Array:
         logits = logits.astype(jnp.float32)
         row_max = logits.max(-1, keepdims=True, initial=LOWEST)
-        shifted = (logits - row_max) / temperature
-        sums = [
-            (jnp.exp(shifted) * clamp_shifted(shifted) ** power).sum(-1, keepdims=True) for power in range(order + 1)
-        ]
-        return jnp.concatenate([row_max, *sums], axis=-1)
+        sums = moments_of((logits - row_max) / temperature, order)
+        return jnp.concatenate([row_max, *(x[..., None] for x in sums)], axis=-1)
 
     return jnp.split(_by_chunks(moments, logits, temperature), order + 2, axis=-1)
 

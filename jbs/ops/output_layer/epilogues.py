@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jbs.ops.logits.gradient_terms import LOWEST, clamp_shifted
+from jbs.ops.logits.gradient_terms import LOWEST, clamp_shifted, moments_of
 from jbs.ops.ragged_dot.problem import Arrays
 
 
@@ -45,8 +45,7 @@ class Statistics:
         (index, scale, *offsets), padding = row_values, tiles[0].shape[1] - self.classes
         logits = capped(tiles[0][:, : self.classes], self.softcap)
         row_max = logits.max(-1, keepdims=True, initial=LOWEST)
-        shifted = (logits - row_max) * scale
-        moments = [(jnp.exp(shifted) * clamp_shifted(shifted) ** power).sum(-1) for power in range(self.order + 1)]
+        moments = moments_of((logits - row_max) * scale, self.order)
         at_index = jnp.take_along_axis(logits, index, -1, mode="fill", fill_value=0)[:, 0]
         stored = [jnp.exp((logits - x) * scale) * cap_slope(logits, self.softcap) for x in offsets]
         reductions = [row_max[:, 0], *moments, at_index, *[logits.sum(-1)] * self.sums_logits]
