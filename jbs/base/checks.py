@@ -164,6 +164,13 @@ def floating(name: str, dtype: Any, *, or_float64: bool = False) -> None:
         raise TypeError(f"{name} must be {'float64, ' * or_float64}float32, bfloat16 or float16, got {dtype}; {advice}")
 
 
+def as_dtype(name: str, value: Any) -> np.dtype:
+    try:
+        return jnp.dtype(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a dtype, got {value!r}") from None
+
+
 def floats_of_one_dtype(**arrays: jax.Array) -> list[jax.Array]:
     """Requires the arrays to share a dtype that the kernels compute in. A weakly typed one is cast to the others'."""
     if strong := [x for x in arrays.values() if x.dtype in FLOATS and not jax.typeof(x).weak_type]:

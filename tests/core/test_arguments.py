@@ -109,3 +109,17 @@ def test_errors_name_no_values_where_there_are_none(change):
         lambda: jbs.selected_attention(**GOOD["selected_attention"] | change | {"v": None, "value_size": 4}),
     ):
         check_refused(run, (TypeError, ValueError), r"^(?!.*\bv\b).*q and k")
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda dtype: jbs.ragged_dot(**GOOD["ragged_dot"], preferred_element_type=dtype),
+        lambda dtype: jbs.matmul(sparse(16, 16), ones(16, 4), preferred_element_type=dtype),
+        lambda dtype: jbs.entropy_from_logits(X, dtype=dtype),
+        lambda dtype: jbs.mx4.dequantize(jbs.mx4.quantize(ones(32)), dtype=dtype),
+    ],
+    ids=["ragged_dot", "matmul", "logits", "dequantize"],
+)
+def test_a_result_dtype_that_does_not_exist(run):
+    check_refused(lambda: run("bf16"), TypeError, "^(preferred_element_type|dtype) must be a dtype, got 'bf16'")

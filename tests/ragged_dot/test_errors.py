@@ -35,7 +35,6 @@ def test_bad_concrete_sizes_raise(convert, transform):
         ({"group_sizes": np.array([2**32 + 1, 0])}, ValueError, "at most the 8 rows"),
         ({"group_sizes": np.ones((3, 2), int), "x": np.ones((2, 8, 4), np.float32)}, ValueError, "must broadcast"),
         ({"preferred_element_type": jnp.int32}, TypeError, "preferred_element_type"),
-        ({"preferred_element_type": "bf16"}, TypeError, "preferred_element_type must be a dtype, got 'bf16'"),
     ],
 )
 def test_errors(change, error, message):

@@ -103,7 +103,7 @@ def _checked(logits: Any, temperature: Any, dtype: Any, axis_name: Any) -> tuple
     checks.floating("logits", logits.dtype)
     vocabulary = Vocabulary.of(axis_name)
     checks.count("the size of the vocabulary, logits.shape[-1],", vocabulary.size(logits.shape[-1]))
-    dtype = logits.dtype if dtype is None else jnp.dtype(dtype)
+    dtype = logits.dtype if dtype is None else checks.as_dtype("dtype", dtype)
     checks.floating("dtype", dtype)
     return logits, arguments.temperature(temperature, "logits", logits.shape), dtype, vocabulary
 

@@ -107,7 +107,7 @@ def _unless_weak(x: Operand, other: Operand) -> Operand:
 
 
 def _checked_result_dtype(preferred: DTypeLike, given: jnp.dtype) -> jnp.dtype:
-    dtype = jnp.dtype(preferred)
+    dtype = checks.as_dtype("preferred_element_type", preferred)
     checks.arithmetic("preferred_element_type", dtype)
     if _kind(dtype) < _kind(given):
         raise TypeError(f"preferred_element_type must be able to hold a product in {given}, got {dtype}")

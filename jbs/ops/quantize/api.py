@@ -88,8 +88,8 @@ def dequantize(q: MX4, dtype: DTypeLike = jnp.float32) -> jax.Array:
         [[8 -6 1]]
     """
     q = checked("q", q)
-    checks.floating("dtype", jnp.dtype(dtype))
-    return apply(Dequantize(backends.choice(), q.group_size, q.length, jnp.dtype(dtype)), Vectors(q.packed))
+    checks.floating("dtype", dtype := checks.as_dtype("dtype", dtype))
+    return apply(Dequantize(backends.choice(), q.group_size, q.length, dtype), Vectors(q.packed))
 
 
 def checked(name: str, q: Any) -> MX4:

@@ -54,11 +54,10 @@ def ragged_dot(
     if x.shape[-1] != w.shape[-2]:
         raise ValueError(f"x must be [..., M, K] and w [..., G, K, N], with one K, got shapes {x.shape} and {w.shape}")
     checks.count("the longest axis of x or w", max(*x.shape[-2:], *w.shape[-3:]))
-    try:
-        dtype = x.dtype if preferred_element_type is None else jnp.dtype(preferred_element_type)
-    except TypeError:
-        raise TypeError(f"preferred_element_type must be a dtype, got {preferred_element_type!r}") from None
-    checks.floating("preferred_element_type", dtype)
+    dtype = x.dtype
+    if preferred_element_type is not None:
+        dtype = checks.as_dtype("preferred_element_type", preferred_element_type)
+        checks.floating("preferred_element_type", dtype)
     sizes = _checked_sizes(group_sizes, x.shape[-2], w.shape[-3] if group_offset is None else None)
     checks.broadcast_batches(x=x.shape[:-2], w=w.shape[:-3], group_sizes=sizes.shape[:-1])
     product = RaggedDot(backends.choice(), dtype, resolve_precision(precision))
