@@ -22,6 +22,17 @@ def new_chunks(COUNT: gl.constexpr, descriptors: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
+def new_gathered_chunks(COUNT: gl.constexpr, ROWS: gl.constexpr, X: gl.constexpr, DTYPE: gl.constexpr) -> gl.tuple:
+    """The same for tiles of `X` that are gathered in pieces, so that no TMA descriptor has their shape."""
+    chunks: gl.tuple = ()
+    for chunk in gl.static_range(len(X.widths)):
+        chunks = chunks + (
+            gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, X.widths[chunk]], gl.NVMMASharedLayout(128, 16)),
+        )
+    return chunks
+
+
+@gluon.jit
 def slot_of(chunks: gl.tuple, slot: gl.tensor) -> gl.tuple:
     """One of the tiles that `new_chunks` allocated."""
     return [chunk.index(slot) for chunk in chunks]

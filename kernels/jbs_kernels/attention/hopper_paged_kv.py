@@ -18,19 +18,6 @@ BOX_COLUMNS = gl.constexpr(64)
 
 
 @gluon.jit
-def new_paged_chunks(pool: tma.tensor_descriptor, X: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
-    """Allocates shared memory for a tile in each stage."""
-    chunks: gl.tuple = ()
-    for chunk in gl.static_range(len(X.widths)):
-        chunks = chunks + (
-            gl.allocate_shared_memory(
-                pool.dtype, [CONFIG.num_stages, CONFIG.block_n, X.widths[chunk]], gl.NVMMASharedLayout(128, 16)
-            ),
-        )
-    return chunks
-
-
-@gluon.jit
 def look_up_pages(
     inputs: Inputs, item: WorkItem, start: gl.tensor, CALL: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tensor:

@@ -15,8 +15,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from jbs_kernels.attention.hopper_chunks import chunk_bytes, load_chunks, new_chunks, slot_of
-from jbs_kernels.attention.hopper_paged_kv import load_pages, look_up_pages, new_paged_chunks
+from jbs_kernels.attention.hopper_chunks import chunk_bytes, load_chunks, new_chunks, new_gathered_chunks, slot_of
+from jbs_kernels.attention.hopper_paged_kv import load_pages, look_up_pages
 from jbs_kernels.attention.hopper_prefetch import prefetch_mask
 from jbs_kernels.attention.main_loop import loop_range_of, tile_at, tile_row_of
 from jbs_kernels.attention.specs import Inputs, PagedInputs
@@ -69,8 +69,11 @@ def new_pipelines(resident: gl.tuple, streamed: gl.tuple, CALL: gl.constexpr, CO
     if CALL.paging is None:
         first, second = new_chunks(CONFIG.num_stages, streamed[0]), new_chunks(CONFIG.num_stages, streamed[1])
     else:
-        first = new_paged_chunks(streamed[0], CALL.k, CONFIG)
-        second = first[:1] if CALL.shares_latent else new_paged_chunks(streamed[1], CALL.v, CONFIG)
+        first = new_gathered_chunks(CONFIG.num_stages, CONFIG.block_n, CALL.k, streamed[0].dtype)
+        if CALL.shares_latent:
+            second = first[:1]
+        else:
+            second = new_gathered_chunks(CONFIG.num_stages, CONFIG.block_n, CALL.v, streamed[1].dtype)
     streamed_tiles: gl.tuple = first, second
     if CALL.schedule.kv_major:
         ROWS: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from jbs_kernels.attention.forward import finalize_softmax, raise_max, weights_below
+from jbs_kernels.attention.hopper_chunks import new_gathered_chunks
 from jbs_kernels.attention.hopper_epilogue import thread_sums
 from jbs_kernels.attention.hopper_latent import Handoff, hand_over, new_handoff
 from jbs_kernels.attention.scores import scaled
@@ -34,16 +35,6 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _new_chunks(STAGES: gl.constexpr, ROWS: gl.constexpr, X: gl.constexpr, DTYPE: gl.constexpr) -> gl.tuple:
-    chunks: gl.tuple = ()
-    for chunk in gl.static_range(len(X.widths)):
-        chunks = chunks + (
-            gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, X.widths[chunk]], gl.NVMMASharedLayout(128, 16)),
-        )
-    return chunks
-
-
-@gluon.jit
 def hopper_selected_latent_kernel(
     raw_inputs: gl.tuple,
     lists: gl.tuple,
@@ -59,8 +50,8 @@ def hopper_selected_latent_kernel(
     shared = Shared(
         pipeline.new_pipeline(1, 1, _PRODUCERS),
         pipeline.new_pipeline(CONFIG.num_stages, 2, _PRODUCERS),
-        _new_chunks(1, WGMMA_M, CALL.q, DTYPE),
-        _new_chunks(CONFIG.num_stages, CONFIG.block_n, CALL.k, DTYPE),
+        new_gathered_chunks(1, WGMMA_M, CALL.q, DTYPE),
+        new_gathered_chunks(CONFIG.num_stages, CONFIG.block_n, CALL.k, DTYPE),
         new_handoff(CONFIG),
     )
     gl.warp_specialize(
