@@ -11,7 +11,7 @@ import numpy as np
 from jbs.base import sharding
 from jbs.core.backends import Backend
 from jbs.core.operand import Operand
-from jbs.core.operation import Operation, Wanted
+from jbs.core.operation import DiscreteOperation
 from jbs.launch import toolchain
 from jbs.launch.config import LaunchConfig, power_of_2
 
@@ -29,6 +29,11 @@ class SortConfig(LaunchConfig):
     bins: int
 
 
+def is_expert(numbers: jax.Array, count: int) -> jax.Array:
+    """Which numbers name one of `count` experts. Any other, such as -1, is an assignment to no expert."""
+    return (numbers >= 0) & (numbers < count)
+
+
 def _config(length: int, experts: int) -> SortConfig | None:
     """Long lists get about a block for each SM. None means that XLA must sort."""
     bins = power_of_2(experts + 1, 32, 2**31)
@@ -39,7 +44,7 @@ def _config(length: int, experts: int) -> SortConfig | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class SortByExpert(Operation):
+class SortByExpert(DiscreteOperation):
     """Gives each expert's first row, each row's assignment, and each assignment's row. The sort is stable.
 
     The assignments to no expert come last, and the last bound is their first row.
@@ -67,14 +72,8 @@ class SortByExpert(Operation):
 
     def _in_xla(self, experts: jax.Array) -> Any:
         # A radix sort makes one pass for each byte of the keys.
-        keys = jnp.where((experts >= 0) & (experts < self.experts), experts, self.experts)
+        keys = jnp.where(is_expert(experts, self.experts), experts, self.experts)
         keys = keys.astype(np.min_scalar_type(self.experts))
         order = sharding.argsort(keys)
         numbers = jax.lax.broadcasted_iota(keys.dtype, (*keys.shape[:-1], self.experts + 1, 1), keys.ndim - 1)
         return (keys[..., None, :] < numbers).sum(-1, dtype=jnp.int32), order, sharding.argsort(order)
-
-    def residuals(self, result: Any, *operands: Operand) -> None:
-        return None
-
-    def backward(self, residuals: Any, cotangent: Any, wanted: Wanted) -> list[jax.Array | None]:
-        return [None]
