@@ -14,8 +14,6 @@ from benchmarks.llm.workloads import (
     PADDED,
     PADDED_CACHE,
     PADDED_EXPERTS,
-    RECOMPUTING,
-    SAVING,
 )
 
 
@@ -24,13 +22,13 @@ def _against_it(results: Results, record: Record) -> str:
 
 
 def _training(results: Results, name: str) -> str:
-    labels = [(workloads.label_of(name, *x), x[1]) for x in workloads.TRAINERS[name]]
     rows = [
-        [keeps.capitalize(), r.library, ms(r, 0), _against_it(results, r), gib(r.peak)]
-        for label, keeps in labels
-        if (r := results.records.get(label.key))
+        [layers.capitalize(), library, ms(r, 0), _against_it(results, r), gib(r.peak)]
+        for layers, libraries in workloads.TRAINERS[name].items()
+        for library in libraries
+        if (r := results.records.get(workloads.label_of(name, layers, library).key))
     ]
-    return table(["Backward pass", "Model on", "ms a step", "Speed of jbs against it", "Peak memory, GiB"], rows)
+    return table(["Layers", "Model on", "ms a step", "Speed of jbs against it", "Peak memory, GiB"], rows)
 
 
 def _longer(results: Results) -> float | None:
@@ -57,7 +55,7 @@ def decoding(results: Results) -> str:
 
 
 def headlines(results: Results) -> Iterator[tuple[str, str]]:
-    llama, moe = ([workloads.label_of(name, JBS, x).work for x in (RECOMPUTING, SAVING)] for name in (LLAMA, MOE))
+    llama, moe = ([workloads.label_of(name, x).work for x in workloads.LAYERS] for name in (LLAMA, MOE))
     peers = {x: x for x in (PADDED, DENSE_MASK, PADDED_EXPERTS)}
     yield "Training a 1B Llama on 32,768 tokens of packed documents", against(results, llama, peers)
     yield "Training four layers of Qwen3-30B-A3B on them", against(results, moe, peers)

@@ -19,7 +19,9 @@ from benchmarks.harness.with_jax import memory_of, on_gpu, relative_error
 from benchmarks.llm import decoding as decoders
 from benchmarks.llm import models, workloads
 from benchmarks.llm.training import MODELS, Program, initial_state, lowered_step
-from benchmarks.llm.workloads import DECODING, DENSE_MASK, LLAMA, LONGEST, PADDED_CACHE, TOKENS, TOLERANCE
+from benchmarks.llm.workloads import DECODING, DENSE_MASK, LLAMA, LONGEST, PADDED_CACHE, SCANNED, TOKENS, TOLERANCES
+from examples.llama import paged
+from examples.llama.model import unstacked
 
 GRAIN = sized(4096, 256)  # The longest batch is a multiple of this.
 
@@ -45,22 +47,23 @@ def _compile_all(lower: Callable[[Any], jax.stages.Lowered], keys: Any) -> dict[
 
 
 def training(name: str) -> None:
-    """Each program's first step must agree with that of the first peer, and that one's with jbs's."""
     host_batch = models.documents(MODELS[name][0], TOKENS)
-    programs = [Program(name, *x) for x in workloads.TRAINERS[name]]
-    compiled, batch = _compile_all(lambda x: lowered_step(x, host_batch), programs), jax.device_put(host_batch)
-    results = {}
-    for program in programs:
-        with channel.reporting(workloads.label_of(*program).key):
-            results[program] = jax.block_until_ready(compiled[program](initial_state(name), batch)[1])
+    programs = [Program(name, layers, x) for layers, libraries in workloads.TRAINERS[name].items() for x in libraries]
+    compiled = _compile_all(lambda program: lowered_step(program, host_batch), programs)
+    for layers in workloads.LAYERS:
+        _race({x: step for x, step in compiled.items() if x.layers == layers}, jax.device_put(host_batch))
 
-    carried, contenders = Carried(initial_state(name)), []
-    for program, result in results.items():
-        other = next(x for x in results if (x.library == JBS) != (program.library == JBS))
-        label = workloads.label_of(*program)._replace(error=relative_error(result, results[other]))
-        timer = carried.timer(lambda state, step=compiled[program]: step(state, batch))
-        contenders.append(timing.Contender(label._replace(**memory_of(compiled[program])), timer))
-    timing.record_long_calls(contenders, TOLERANCE)
+
+def _race(steps: dict[Program, jax.stages.Compiled], batch: Any) -> None:
+    """The first step of each peer must agree with that of jbs, which comes first."""
+    results = {x: jax.block_until_ready(step(initial_state(*x[:2]), batch)[1]) for x, step in steps.items()}
+    ours, peer, *_ = steps
+    carried, contenders = Carried(initial_state(*ours[:2])), []
+    for program, step in steps.items():
+        error = relative_error(results[program], results[peer if program == ours else ours])
+        label = workloads.label_of(*program[:3])._replace(error=error, **memory_of(step))
+        contenders.append(timing.Contender(label, carried.timer(lambda state, step=step: step(state, batch))))
+    timing.record_long_calls(contenders, TOLERANCES[ours.model])
 
 
 def _longest_step(library: str, limit: int) -> tuple[int, jax.stages.Compiled]:
@@ -70,9 +73,14 @@ def _longest_step(library: str, limit: int) -> tuple[int, jax.stages.Compiled]:
     def peak(size: int) -> int:
         return memory_of(compiled[size])["peak"]
 
-    size, state = 2 * TOKENS, sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(initial_state.eval_shape(LLAMA)))
+    size, state = (
+        2 * TOKENS,
+        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(initial_state.eval_shape(LLAMA, SCANNED))),
+    )
     while size not in compiled:
-        lowered = lowered_step(Program(LLAMA, library, None), models.documents(models.LLAMA_1B, size))
+        lowered = lowered_step(
+            Program(LLAMA, SCANNED, library, saves_attention=False), models.documents(models.LLAMA_1B, size)
+        )
         compiled[size] = lowered.compile({"xla_gpu_autotune_level": 0})
         fits = max((x for x in compiled if peak(x) <= limit), default=0)
         too_long = min((x for x in compiled if peak(x) > limit), default=None)
@@ -92,7 +100,7 @@ def longest() -> None:
 
     def measure(library: str) -> dict[str, Any]:
         size, program = found[library].result()
-        loss, *gradients = program(initial_state(LLAMA), models.documents(models.LLAMA_1B, size))[1]
+        loss, *gradients = program(initial_state(LLAMA, SCANNED), models.documents(models.LLAMA_1B, size))[1]
         # Random logits of variance 1 give this loss.
         assert abs(loss - np.log(models.LLAMA_1B.vocabulary) - 0.5) < 0.2 and np.isfinite(gradients).all(), loss
         return {"amount": size} | memory_of(program)
@@ -103,26 +111,23 @@ def longest() -> None:
 
 def decoding() -> None:
     """Every call decodes the same position again. A record's amount is the size of its cache."""
-    weights, batch = jax.jit(lambda: models.random_weights(models.LLAMA_1B, jnp.bfloat16))(), decoders.batch()
-    layers, pools = decoders.unstacked(weights), decoders.random_pools()
+    weights = jax.jit(lambda: unstacked(models.random_weights(models.LLAMA_1B, jnp.bfloat16)))()
+    batch, pools = decoders.batch(), decoders.random_pools()
     padded = Carried(jax.tree.map(decoders.padded, pools))
-    joined = Carried(tuple(jnp.concatenate(x) for x in zip(*pools, strict=True)))
-    forms = {
-        Record(DECODING, JBS): (decoders.PAGED, layers, Carried(pools)),
-        Record(DECODING, JBS, workloads.SCANNED): (decoders.SCANNED, weights, joined),
-        **{Record(DECODING, PADDED_CACHE, form): (step, layers, padded) for form, step in decoders.PADDED.items()},
-    }
+    forms = {Record(DECODING, JBS): (paged.append_and_attend, Carried(pools))}
+    forms |= {Record(DECODING, PADDED_CACHE, form): (attend, padded) for form, attend in decoders.PADDED.items()}
 
     def lower(label: Record) -> jax.stages.Lowered:
-        step, weights, cache = forms[label]
-        return jax.jit(lambda *args: step(*args)[::-1], donate_argnums=1).lower(weights, cache.state, batch)
+        attend, cache = forms[label]
+        step = jax.jit(lambda *args: paged.forward(models.LLAMA_1B, *args, attend)[::-1], donate_argnums=1)
+        return step.lower(weights, cache.state, batch)
 
     compiled = _compile_all(lower, forms)
-    steps = {x: lambda cache, x=x: compiled[x](forms[x][1], cache, batch) for x in forms}
-    logits, contenders = {label: cache.call(steps[label]) for label, (*_, cache) in forms.items()}, []
-    for label, (*_, cache) in forms.items():
+    steps = {label: lambda cache, label=label: compiled[label](weights, cache, batch) for label in forms}
+    logits, contenders = {label: cache.call(steps[label]) for label, (_, cache) in forms.items()}, []
+    for label, (_, cache) in forms.items():
         other = next(x for x in forms if x.library != label.library)
         size, error = sum(x.nbytes for x in jax.tree.leaves(cache.state)), relative_error(logits[label], logits[other])
         measured = label._replace(error=error, amount=size, **memory_of(compiled[label]))
         contenders.append(timing.Contender(measured, cache.timer(steps[label])))
-    timing.record_in_turns(contenders, tolerance=TOLERANCE)
+    timing.record_in_turns(contenders, tolerance=TOLERANCES[DECODING])

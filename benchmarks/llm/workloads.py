@@ -9,23 +9,20 @@ LONGEST, DECODING = "the longest batch", "decoding 128 sequences"
 DENSE_MASK, PADDED = "cuDNN with a dense mask", "cuDNN on padded documents"
 PADDED_EXPERTS, RAGGED_DOT = "padded documents and experts", "padded documents and jax.lax.ragged_dot"
 PADDED_CACHE = "cuDNN on a padded cache"
-# What the backward pass keeps of each layer, beside its input and the results of attention.
-RECOMPUTING, SAVING = "recomputing the products", "saving the products"
-SCANNED = "scanned"  # the form of jbs's decoding step that is the example server's own
+UNROLLED, SCANNED = LAYERS = "unrolled", "scanned and checkpointed"
 
+# The libraries of each training step.
 TRAINERS = {
-    LLAMA: [(library, keeps) for keeps in (RECOMPUTING, SAVING) for library in (JBS, PADDED, DENSE_MASK)],
-    MOE: [
-        *((library, keeps) for keeps in (SAVING, RECOMPUTING) for library in (JBS, PADDED_EXPERTS)),
-        (RAGGED_DOT, RECOMPUTING),
-    ],
+    LLAMA: dict.fromkeys(LAYERS, (JBS, PADDED, DENSE_MASK)),
+    MOE: {UNROLLED: (JBS, PADDED_EXPERTS), SCANNED: (JBS, PADDED_EXPERTS, RAGGED_DOT)},
 }
-# On the distance between two programs' results. Each rounds to bfloat16 in every layer.
-TOLERANCE = 0.05
+# On the distance between two programs' results. Each rounds to bfloat16 in every layer, which also sends the tokens
+# whose router is nearly undecided to other experts.
+TOLERANCES = {LLAMA: 0.05, MOE: 0.1, DECODING: 0.05}
 
 
-def label_of(model: str, library: str, keeps: str) -> Record:
-    return Record(f"{model}, {keeps}", library)
+def label_of(model: str, layers: str, library: str = JBS) -> Record:
+    return Record(f"{model}, {layers}", library)
 
 
 JOBS = (

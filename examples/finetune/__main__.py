@@ -98,7 +98,7 @@ def finetune(args: argparse.Namespace) -> None:
         weights = read_weights(folder, config, jnp.dtype("float32"))
         if checkpoints.step:
             say(f"Resuming after step {checkpoints.step}.")
-            device = jax.sharding.SingleDeviceSharding(jax.devices()[0])  # It may differ from the one that saved.
+            device = weights["norm"].sharding  # It may differ from the one that saved.
             shapes = jax.eval_shape(trainer.init, weights)
             state = checkpoints.restore(jax.tree.map(lambda x: x.update(sharding=device), shapes))
         else:

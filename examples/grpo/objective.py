@@ -48,11 +48,10 @@ def pack(groups: list[list[Request]], rewards: np.ndarray, size: int) -> Rollout
 
 def log_probs(config: Config, weights: Weights, rollouts: Rollouts, dtype: jnp.dtype, temperature: float) -> jax.Array:
     """Each label's log-probability, or 0 where there is none."""
-    batch = rollouts.batch
-    mask = jbs.masks.segments(batch.documents) | jbs.masks.ranges(rollouts.prompt_starts, rollouts.prompt_stops)
-    hidden = packed.hidden_states(
-        config, weights, batch, functools.partial(jbs.attention, mask=mask, is_causal=True), dtype
-    )
+    batch, rows = rollouts.batch, jnp.arange(len(rollouts.batch.tokens))
+    own_tokens = jbs.masks.ranges(batch.documents, jnp.where(batch.documents >= 0, rows + 1, 0))
+    mask = own_tokens | jbs.masks.ranges(rollouts.prompt_starts, rollouts.prompt_stops)
+    hidden = packed.hidden_states(config, weights, batch, functools.partial(jbs.attention, mask=mask), dtype)
     head = model.head(config, weights).astype(dtype)
     return jbs.linear_log_probs(hidden, head, batch.labels, transpose_weight=True, temperature=temperature)
 

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# "embedding", "norm", "layers" and, unless it is tied to the embedding, "head". The layers' arrays are stacked.
+# "embedding", "norm", "layers" and, unless it is tied to the embedding, "head". The layers' arrays are stacked, for
+# a `scan`, unless `unstacked` has made a list of them.
 type Weights = dict[str, Any]
 # The cosines and sines of the rotary position embedding (RoPE), each [tokens, 1, head size / 2].
 type Rotation = tuple[jax.Array, jax.Array]
@@ -47,6 +48,12 @@ def layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
 
 def cast(weights: Weights, dtype: jnp.dtype) -> Weights:
     return jax.tree.map(lambda x: x.astype(dtype), weights)
+
+
+def unstacked(weights: Weights) -> Weights:
+    names, stacks = zip(*weights["layers"].items(), strict=True)
+    layers = zip(*map(jnp.unstack, stacks), strict=True)
+    return weights | {"layers": [dict(zip(names, layer, strict=True)) for layer in layers]}
 
 
 def head(config: Config, weights: Weights) -> jax.Array:

@@ -15,11 +15,6 @@ from examples.llama.model import Config, FeedForward, Weights
 NO_LABEL = -100
 # The backward pass computes each layer again from its input, except for attention, whose results it keeps.
 SAVE_ATTENTION = jax.checkpoint_policies.save_only_these_names("jbs.attention")
-# This keeps the results of the matrix products too, which takes more memory and less time.
-SAVE_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
-    jax.checkpoint_policies.dots_saveable,
-    jax.checkpoint_policies.save_only_these_names("jbs.attention", "jbs.moe"),
-)
 
 
 class Batch(NamedTuple):
@@ -28,7 +23,7 @@ class Batch(NamedTuple):
     tokens: Any
     labels: Any  # the next token, or NO_LABEL where that is not to be learned
     positions: Any  # where each token is in its own document
-    documents: Any  # a number that the tokens of one document share, or -1 for padding
+    documents: Any  # the row where each token's document starts, or -1 for padding
 
 
 def empty_batch(size: int) -> Batch:
@@ -66,9 +61,12 @@ def hidden_states(
     return model.rms_norm(x, weights["norm"], config.norm_epsilon)
 
 
-def loss(config: Config, weights: Weights, batch: Batch, dtype: jnp.dtype, **options: Any) -> jax.Array:
-    """The mean cross-entropy of the labels. `options` go to `hidden_states`."""
-    attend = functools.partial(jbs.attention, mask=jbs.masks.segments(batch.documents), is_causal=True)
-    hidden = hidden_states(config, weights, batch, attend, dtype, **options)
+def attention_within_documents(batch: Batch) -> Callable[..., Any]:
+    return functools.partial(jbs.attention, mask=jbs.masks.segments(batch.documents), is_causal=True)
+
+
+def loss(config: Config, weights: Weights, batch: Batch, dtype: jnp.dtype) -> jax.Array:
+    """The mean cross-entropy of the labels."""
+    hidden = hidden_states(config, weights, batch, attention_within_documents(batch), dtype)
     head = model.head(config, weights).astype(dtype)
     return jbs.linear_cross_entropy(hidden, head, batch.labels, transpose_weight=True)

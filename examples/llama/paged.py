@@ -1,6 +1,7 @@
 """One step of the model, whose keys and values live in pools of pages."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +11,8 @@ import numpy as np
 import jbs
 from examples.llama.model import Config, Weights, after_attention, before_attention, head, rms_norm, rotation_at
 
-# The keys and the values of all layers, each [layers * pages, page size, key/value heads, head size].
-type Pools = tuple[jax.Array, jax.Array]
+# The keys and the values of each layer, both [pages, page size, key/value heads, head size].
+type Pools = list[tuple[jax.Array, jax.Array]]
 
 
 class Batch(NamedTuple):
@@ -25,30 +26,33 @@ class Batch(NamedTuple):
 
 
 def empty_pools(config: Config, pages: int, page_size: int, dtype: jnp.dtype) -> Pools:
-    shape = (config.layers * pages, page_size, config.kv_heads, config.head_size)
-    return jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
+    shape = (pages, page_size, config.kv_heads, config.head_size)
+    return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.layers)]
 
 
-def forward(config: Config, weights: Weights, pools: Pools, batch: Batch) -> tuple[jax.Array, Pools]:
-    """Adds the batch to the pools. Returns the logits of each slot's last row, [slots, vocabulary], and the pools."""
-    pages, rotation = len(pools[0]) // config.layers, rotation_at(config, batch.positions)
+@jax.jit  # All the layers then share one trace.
+def append_and_attend(pools: Any, q: jax.Array, k: jax.Array, v: jax.Array, batch: Batch) -> tuple[jax.Array, Any]:
+    tables = batch.page_table, batch.kv_lengths, batch.q_starts
+    k_pages, v_pages = jbs.append_to_pages(pools[0], k, *tables), jbs.append_to_pages(pools[1], v, *tables)
+    return jbs.paged_attention(q, k_pages, v_pages, *tables), (k_pages, v_pages)
 
-    def layer(carry: tuple[jax.Array, Pools], scanned: tuple[jax.Array, Weights]) -> tuple[Any, None]:
-        (x, (k_pages, v_pages)), (index, w) = carry, scanned
-        q, k, v = before_attention(config, w, x, rotation)
-        # Slicing a layer's pages out of the pools could copy them, so the table is shifted to those pages instead.
-        page_table = batch.page_table + index * pages
-        k_pages = jbs.append_to_pages(k_pages, k, page_table, batch.kv_lengths, batch.q_starts)
-        v_pages = jbs.append_to_pages(v_pages, v, page_table, batch.kv_lengths, batch.q_starts)
-        attended = jbs.paged_attention(q, k_pages, v_pages, page_table, batch.kv_lengths, batch.q_starts)
-        return (after_attention(config, w, x, attended), (k_pages, v_pages)), None
 
-    x = weights["embedding"][batch.tokens]
-    (x, pools), _ = jax.lax.scan(layer, (x, pools), (jnp.arange(config.layers, dtype=jnp.int32), weights["layers"]))
+def forward(
+    config: Config, weights: Weights, pools: Pools, batch: Batch, attend: Callable[..., Any] = append_and_attend
+) -> tuple[jax.Array, Pools]:
+    """Adds the batch to the pools. Returns the logits of each slot's last row, [slots, vocabulary], and the pools.
+
+    The weights must be `unstacked`. A `scan` would copy each layer's, which takes longer than decoding with them.
+    """
+    x, rotation, updated = weights["embedding"][batch.tokens], rotation_at(config, batch.positions), []
+    for w, own_pools in zip(weights["layers"], pools, strict=True):
+        attended, own_pools = attend(own_pools, *before_attention(config, w, x, rotation), batch)
+        x = after_attention(config, w, x, attended)
+        updated.append(own_pools)
     if batch.q_starts is not None:
         x = x[batch.q_starts[1:] - 1]  # A slot with no rows gets another's, and its result is ignored.
     x = rms_norm(x, weights["norm"], config.norm_epsilon)
-    return jnp.einsum("si,vi->sv", x, head(config, weights), preferred_element_type=jnp.float32), pools
+    return jnp.einsum("si,vi->sv", x, head(config, weights), preferred_element_type=jnp.float32), updated
 
 
 # Donating the pools lets `append_to_pages` write into them. Otherwise every step would copy them.

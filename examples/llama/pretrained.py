@@ -141,13 +141,17 @@ def check_unused(folder: Path) -> None:
         raise ValueError(f"{folder} already exists and is not an empty folder; choose another --out")
 
 
+def named_tensors(weights: Weights) -> dict[str, np.ndarray]:
+    weights = jax.device_get(weights)
+    tensors = {f"{module}.weight": weights[name] for name, module in MODULES.items() if name in weights}
+    for name, stacked in weights["layers"].items():
+        tensors |= {f"model.layers.{index}.{LAYER_MODULES[name]}.weight": x for index, x in enumerate(stacked)}
+    return tensors
+
+
 def write_model(folder: Path, weights: Weights, source: Path) -> None:
     """Writes the weights as they are, beside copies of the settings and the tokenizer of the model in `source`."""
     folder.mkdir(parents=True, exist_ok=True)
     for path in (path for pattern in SETTINGS for path in source.glob(pattern)):
         shutil.copyfile(path, folder / path.name)
-    weights = jax.device_get(weights)
-    tensors = {f"{module}.weight": weights[name] for name, module in MODULES.items() if name in weights}
-    for name, stacked in weights["layers"].items():
-        tensors |= {f"model.layers.{index}.{LAYER_MODULES[name]}.weight": x for index, x in enumerate(stacked)}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    save_file(named_tensors(weights), folder / "model.safetensors", {"format": "pt"})

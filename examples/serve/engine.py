@@ -9,7 +9,7 @@ from collections.abc import Collection
 import jax
 import numpy as np
 
-from examples.llama.model import Config, Weights
+from examples.llama.model import Config, Weights, unstacked
 from examples.llama.paged import Batch, empty_pools, sample
 from examples.serve.pages import PageAllocator, pages_for
 
@@ -69,7 +69,7 @@ class Engine:
     ) -> None:
         if token_budget < slots:
             raise ValueError(f"a token budget of {token_budget} is too small to give each of {slots} slots a token")
-        self.config, self.weights, self.stop_tokens = config, weights, stop_tokens
+        self.config, self.weights, self.stop_tokens = config, unstacked(weights), stop_tokens
         self.slots, self.token_budget, self.page_size = slots, token_budget, page_size
         self.temperature, self.key = temperature, jax.random.key(seed)
         self.limits = {"the model's context": config.context, "the pool": pages * page_size, "a slot": max_length}
@@ -98,7 +98,7 @@ class Engine:
         """The pages of known prefixes hold the keys and values of the old weights, so they are forgotten."""
         if self.running:
             raise RuntimeError("the weights cannot change while requests are running")
-        self.weights, self.allocator = weights, PageAllocator(len(self.allocator.references), self.page_size)
+        self.weights, self.allocator = unstacked(weights), PageAllocator(len(self.allocator.references), self.page_size)
 
     def run_model(self, batch: Batch) -> tuple[list[int], list[float]]:
         """Each slot's next token, and its log-probability."""
@@ -128,7 +128,7 @@ class Engine:
             if request.stored < len(request.prompt):
                 continue
             if math.isnan(log_prob):
-                raise FloatingPointError(f"the model's logits are not finite in {self.pools[0].dtype}")
+                raise FloatingPointError(f"the model's logits are not finite in {self.pools[0][0].dtype}")
             request.answer.append(token)
             request.log_probs.append(log_prob)
             advanced.append(request)

@@ -1,4 +1,4 @@
-"""Llama written densely in plain JAX, with no cache. It shares no code with the example, not even the loading."""
+"""Llama written densely in plain JAX, with no cache. The model shares no code with the example, not even loading."""
 
 import json
 import math
@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import load_file
+
+from examples.llama.pretrained import named_tensors
 
 
 def inverse_frequencies(config, size):
@@ -32,10 +34,10 @@ def inverse_frequencies(config, size):
 class DenseLlama:
     """Every sequence is padded to `length`, so that one program serves. Causality hides the padding."""
 
-    def __init__(self, folder, length):
+    def __init__(self, folder, length, dtype=np.float32):
         self.config, self.length = json.loads((folder / "config.json").read_text()), length
         self.tensors = {
-            name: jnp.asarray(tensor.astype(np.float32))
+            name: jnp.asarray(tensor.astype(dtype))
             for path in folder.glob("model*.safetensors")
             for name, tensor in load_file(path).items()
         }
@@ -49,7 +51,7 @@ class DenseLlama:
         heads, kv_heads = self.config["num_attention_heads"], self.config["num_key_value_heads"]
         size = self.config.get("head_dim", self.config["hidden_size"] // heads)
         angles = np.outer(np.arange(self.length), 2 * list(inverse_frequencies(self.config, size)))[None]
-        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        cos, sin = np.cos(angles).astype(x.dtype), np.sin(angles).astype(x.dtype)
 
         def project(name, count):
             y = (normed @ w[f"self_attn.{name}_proj.weight"].T).reshape(self.length, count, size)
@@ -67,21 +69,38 @@ class DenseLlama:
         gate, up = normed @ w["mlp.gate_proj.weight"].T, normed @ w["mlp.up_proj.weight"].T
         return x + (gate * jax.nn.sigmoid(gate) * up) @ w["mlp.down_proj.weight"].T
 
-    def output(self, x, row, gain, head):
-        return head @ self.norm(x, gain)[row]
+    def output(self, x, rows, gain, head):
+        return self.norm(x, gain)[rows] @ head.T
+
+    def logits_at(self, tensors, tokens, rows):
+        embedding = tensors["model.embed_tokens.weight"]
+        x = embedding[np.pad(tokens, (0, self.length - len(tokens)))]
+        for layer in range(self.config["num_hidden_layers"]):
+            prefix = f"model.layers.{layer}."
+            x = self.block(x, {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)})
+        head = embedding if self.config["tie_word_embeddings"] else tensors["lm_head.weight"]
+        return self.output(x, rows, tensors["model.norm.weight"], head)
 
     def logits(self, tokens):
         """The logits of the token that follows `tokens`."""
-        embedding = self.tensors["model.embed_tokens.weight"]
-        x = np.asarray(embedding)[tokens + [0] * (self.length - len(tokens))]
-        for layer in range(self.config["num_hidden_layers"]):
-            prefix = f"model.layers.{layer}."
-            x = self.block(x, {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)})
-        head = embedding if self.config["tie_word_embeddings"] else self.tensors["lm_head.weight"]
-        return np.asarray(self.output(x, len(tokens) - 1, self.tensors["model.norm.weight"], head))
+        return np.asarray(self.logits_at(self.tensors, tokens, len(tokens) - 1))
+
+    def log_probs(self, tensors, tokens, labels, temperature=1.0):
+        """Of one document's labels, with 0 for a negative one."""
+        labels = np.pad(labels, (0, self.length - len(labels)), constant_values=-1)
+        every = jax.nn.log_softmax(self.logits_at(tensors, tokens, np.arange(self.length)) / temperature)
+        return jnp.where(labels >= 0, every[np.arange(self.length), labels.clip(0)], 0)
 
     def greedy(self, prompt, count, stop_tokens=()):
         answer = []
         while len(answer) < count and not (answer and answer[-1] in stop_tokens):
             answer.append(int(self.logits(prompt + answer).argmax()))
         return answer
+
+
+def assert_gradients_match(gradients, expected, tolerance):
+    """`gradients` is stacked as the example's weights are, and `expected` has Hugging Face's names."""
+    found = named_tensors(gradients)
+    assert found.keys() == expected.keys()
+    errors = {name: np.linalg.norm(found[name] - x) / np.linalg.norm(x) for name, x in expected.items()}
+    assert np.max(list(errors.values())) < tolerance, max(errors.items(), key=lambda item: item[1])

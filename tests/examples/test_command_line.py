@@ -6,14 +6,13 @@ import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
-from examples.serve import display
-from examples.serve import engine as engine_module
-from examples.serve.__main__ import main
 from examples.llama.chat import Chat
+from examples.serve import display
+from examples.serve.__main__ import main
 from examples.serve.display import LiveTranscript, Transcript
+from examples.serve.engine import Engine
 from tests.examples.checkpoints import EOS
 from tests.support.paths import ROOT
 
@@ -42,7 +41,7 @@ def test_the_answers_are_those_of_the_dense_model(tiny, dense, tmp_path, capsys)
 def test_characters_of_several_tokens_are_streamed_whole(tiny, monkeypatch, capsys):
     text, written = "é日本🙂", []
     script = iter([0, 0, *text.encode(), EOS])  # The warm-up takes two steps.
-    monkeypatch.setattr(engine_module, "greedy_step", lambda _, __, pools, ___: (np.array([next(script)]), pools))
+    monkeypatch.setattr(Engine, "run_model", lambda *_: ([next(script)], [0.0]))
     monkeypatch.setattr(sys.stdout, "write", written.append)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
     main([f"--model={tiny}", "--file=-", "--max-new-tokens=20"])

@@ -1,17 +1,16 @@
 """The engine's greedy tokens are those of a dense model, however the requests are scheduled."""
 
-import os
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples.serve import engine as engine_module
-from examples.serve.__main__ import MODEL, SAMPLE_PROMPTS, SAMPLE_SYSTEM
 from examples.llama.chat import Chat
-from examples.llama.pretrained import locate, read_config, read_weights
+from examples.llama.paged import sample
+from examples.llama.pretrained import read_config, read_weights
+from examples.serve import engine as engine_module
+from examples.serve.__main__ import SAMPLE_PROMPTS, SAMPLE_SYSTEM
 from examples.serve.engine import Engine, Request
-from examples.serve.model import greedy_step
 from tests.examples.checkpoints import save_model
 from tests.examples.reference import DenseLlama
 
@@ -32,7 +31,7 @@ def make_engine(folder, dtype="float32", **options):
     config = read_config(folder)
     engine = Engine(config, read_weights(folder, config, jnp.dtype(dtype)), **SIZES | options)
     # Reading a slot that was never written then gives NaN, which the engine reports.
-    engine.pools = tuple(jnp.full_like(pool, jnp.nan) for pool in engine.pools)
+    engine.pools = jax.tree.map(lambda pool: jnp.full_like(pool, jnp.nan), engine.pools)
     return engine
 
 
@@ -62,11 +61,11 @@ def batches(monkeypatch):
     """Records what the engine gives to the model."""
     seen = []
 
-    def recording(config, weights, pools, batch):
+    def recording(config, weights, pools, batch, *args):
         seen.append(batch)
-        return greedy_step(config, weights, pools, batch)
+        return sample(config, weights, pools, batch, *args)
 
-    monkeypatch.setattr(engine_module, "greedy_step", recording)
+    monkeypatch.setattr(engine_module, "sample", recording)
     return seen
 
 
@@ -138,11 +137,11 @@ def test_nothing_compiles_after_the_warm_up(tiny, rng):
     engine = make_engine(tiny)
     donated = engine.pools
     engine.warm_up()
-    assert all(pool.is_deleted() for pool in donated)
+    assert all(pool.is_deleted() for pool in jax.tree.leaves(donated))
     assert all(np.isnan(pool).all() for pool in engine.pools)
-    compiled = greedy_step._cache_size()
+    compiled = sample._cache_size()
     run(engine, [Request(tokens(rng, length), 4) for length in (3, 17, 9, 1)])
-    assert greedy_step._cache_size() == compiled
+    assert sample._cache_size() == compiled
 
 
 @pytest.mark.quick(decode_only=False)
@@ -151,12 +150,30 @@ def test_the_step_does_not_copy_the_pools(tiny, decode_only):
     """A GPU's matrix products need scratch memory too, so the step is compared with that of a small pool."""
     engine = make_engine(tiny, pages=4096)
     small, large = (
-        greedy_step.lower(e.config, e.weights, e.pools, e.pack([], decode_only)).compile().memory_analysis()
+        sample.lower(e.config, e.weights, e.pools, e.pack([], decode_only), e.key, 0.0).compile().memory_analysis()
         for e in (make_engine(tiny), engine)
     )
-    pool = engine.pools[0].nbytes
-    assert large.alias_size_in_bytes == 2 * pool
-    assert large.temp_size_in_bytes - small.temp_size_in_bytes < pool // engine.config.layers // 2
+    pool = engine.pools[0][0].nbytes
+    assert large.alias_size_in_bytes == 2 * pool * engine.config.layers
+    assert large.temp_size_in_bytes - small.temp_size_in_bytes < pool // 2
+
+
+def test_samples_follow_the_dense_distribution(tiny, dense):
+    requests, logits = [Request([7, 8, 9], 1) for _ in range(600)], dense.logits([7, 8, 9]).astype(np.float64) / 0.5
+    run(make_engine(tiny, temperature=0.5), requests)
+    expected = logits - np.log(np.exp(logits).sum())
+    drawn = np.array([request.answer[0] for request in requests])
+    np.testing.assert_allclose([request.log_probs[0] for request in requests], expected[drawn], atol=2e-2)
+    assert abs(np.bincount(drawn, minlength=len(logits)) / len(drawn) - np.exp(expected)).max() < 0.07
+
+
+def test_new_weights_do_not_read_the_pages_of_the_old(tiny, dense, rng):
+    engine, prompt = make_engine(tiny), tokens(rng, 21)
+    weights = read_weights(tiny, engine.config, jnp.dtype("float32"))
+    engine.replace_weights(jax.tree.map(jnp.negative, weights) | {"embedding": weights["embedding"][::-1]})
+    run(engine, [Request(prompt, 1)])
+    engine.replace_weights(weights)
+    check(engine, dense, [Request(prompt, 6)])
 
 
 @pytest.mark.quick(name="llama3")
@@ -212,16 +229,14 @@ def test_logits_that_are_not_finite(tiny):
 
 
 @pytest.mark.slow
-def test_smollm2():
-    """JBS_EXAMPLE_MODEL may name a folder that holds the model, for a machine that cannot download it."""
-    folder = locate(os.environ.get("JBS_EXAMPLE_MODEL", MODEL))
-    chat = Chat(folder)
+def test_smollm2(smollm2):
+    chat = Chat(smollm2)
     requests = [
         Request(chat.encode(prompt, SAMPLE_SYSTEM), 8) for prompt in SAMPLE_PROMPTS[0:4:3] + SAMPLE_PROMPTS[7:8]
     ]
     length = max(request.max_length for request in requests)
     sizes = {"slots": 2, "token_budget": 32, "pages": 10, "page_size": 16, "max_length": length}
-    engine = make_engine(folder, stop_tokens=chat.stop_tokens, **sizes)
-    check(engine, DenseLlama(folder, length), requests)
+    engine = make_engine(smollm2, stop_tokens=chat.stop_tokens, **sizes)
+    check(engine, DenseLlama(smollm2, length), requests)
     assert engine.stats.shared_tokens >= 64
     assert "Paris" in chat.tokenizer.decode(requests[0].answer)
