@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.typing import PrecisionLike
 from jax.nn import initializers
@@ -14,8 +15,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jbs import masks
 from jbs.base import checks
-from jbs.masks.mask import integers
+from jbs.masks.mask import Mask, integers
 from jbs.nn.attention import Rope, rotated
+from jbs.nn.documents import Packing, packing_of, places_in_documents
 from jbs.ops.attention.api import attention
 from jbs.ops.attention.selected.api import selected_attention, top_keys
 from jbs.ops.attention.selected.arguments import checked_pooling
@@ -40,7 +42,7 @@ class NativeSparseAttention(nnx.Module):
         window: The keys in the window, the token itself included.
         stride: The keys from one summary to the next. It divides `block` and `span`.
         span: The keys in a summary.
-        first: How many blocks at the start of the sequence are always selected.
+        first: How many blocks at the start of the sequence, or of a packed document, are always selected.
         local: How many blocks that end with the token's own are always selected.
         rope: An `nnx.RoPE`, which rotates the queries and keys before anything else reads them.
         dtype: The dtype of the computation. By default it is promoted from the input and the parameters.
@@ -121,15 +123,18 @@ class NativeSparseAttention(nnx.Module):
 
         Args:
             inputs: The tokens.
-            segment_ids: `[..., T]` integers that keep packed documents apart. A negative one is padding, which gives 0.
-            positions: `[..., T]` integers for `rope`, by default each token's place in the sequence.
+            segment_ids: `[..., T]` integers. The tokens with one id are a document, which gives what it would give
+                alone. A negative id is padding, which gives 0.
+            positions: `[..., T]` integers for `rope`, by default each token's place in its sequence or document.
         """
         x = checks.features("inputs", checks.dense_array("inputs", inputs, 2), self.features)
         if positions is not None and self.rope is None:
             raise ValueError("positions are for rotary embeddings: pass rope=nnx.RoPE() to the layer")
         if segment_ids is not None:
-            is_real = _per_token("segment_ids", segment_ids, x.shape[:-1]) >= 0
-            x = jnp.where(jax.lax.broadcast_to_rank(is_real[..., None], x.ndim), x, 0)
+            ids = _per_token("segment_ids", segment_ids, x.shape[:-1])
+            x = jnp.where(jax.lax.broadcast_to_rank(ids[..., None] >= 0, x.ndim), x, 0)
+            if self.rope is not None and positions is None:
+                positions = places_in_documents(ids)
         q, keys = self.query(x), [project(x) for project in self.keys]
         if self.rope is not None:
             at = None if positions is None else _per_token("positions", positions, x.shape[:-1])
@@ -158,36 +163,103 @@ class NativeSparseAttention(nnx.Module):
             q_offset: In decoding, the position of the first query among the keys, a scalar or `[...]`.
         """
         _check_branches(q, keys, values, gates)
-        length, num_keys = q.shape[-3], keys[0].shape[-3]
+        if segment_ids is not None:
+            if keys[0].shape[-3] != q.shape[-3] or checks.is_traced(q_offset) or np.any(np.asarray(q_offset)):
+                raise ValueError("with segment_ids, the queries must be the same tokens as the keys, with no q_offset")
+            ids = _per_token("segment_ids", segment_ids, q.shape[:-2])
+            if ids.size:
+                return self._of_documents(q, keys, values, gates, ids)
+        return self._of_sequence(q, keys, values, gates, q_offset)
+
+    def _of_sequence(
+        self,
+        q: jax.Array,
+        keys: Sequence[jax.Array],
+        values: Sequence[jax.Array],
+        gates: jax.Array,
+        q_offset: ArrayLike,
+    ) -> jax.Array:
         k, v = self._compressed(keys[0], self.compress_key), self._compressed(values[0], self.compress_value)
         offset = integers("q_offset", q_offset).astype(jnp.int32)[..., None]
-        positions = offset + jax.lax.broadcast_to_rank(jnp.arange(length, dtype=jnp.int32), offset.ndim)
-        finished = masks.ranges(0, (positions + 1 - self.span) // self.stride + 1)
-        latest, earlier = masks.window(self.window - 1), masks.causal()
-        if segment_ids is not None:
-            ids = _per_token("segment_ids", segment_ids, q.shape[:-2])
-            of_spans, is_whole = (x[..., self.span - 1 :: self.stride] for x in (ids, _ends_a_run(ids, self.span)))
-            finished &= masks.segments(ids, of_spans) & masks.tokens(kv=is_whole)
-            latest, earlier = latest & masks.segments(ids), earlier & masks.segments(ids)
-            # `top_keys` tests only the ends of a span, between which another document may lie.
-            k = jnp.where(jax.lax.broadcast_to_rank(is_whole[..., None, None], k.ndim), k, 0)
-
+        positions = offset + jax.lax.broadcast_to_rank(jnp.arange(q.shape[-3], dtype=jnp.int32), offset.ndim)
+        finished = masks.ranges(0, self._finished(positions))
         compressed, lse = attention(q, k, v, finished, precision=self.precision, return_lse=True)
-        common: dict[str, Any] = {
-            "block": self.block,
-            "mask": earlier,
-            "q_offset": q_offset,
-            "precision": self.precision,
-        }
-        pooling: dict[str, Any] = {"stride": self.stride, "span": self.span, "num_keys": num_keys, "lse": lse}
-        indices = top_keys(q, k, self.num_blocks, first=self.first, local=self.local, **common, **pooling)
-        selected = selected_attention(q, keys[1], values[1], indices, **common)
-        recent = attention(q, keys[2], values[2], latest, q_offset=q_offset, precision=self.precision)
-        branches = (
-            gates[..., n, None].astype(jnp.float32) * x.astype(jnp.float32)
-            for n, x in enumerate((compressed, selected, recent))
+        indices = self._top_blocks(q, k, lse, 0, num_keys=keys[0].shape[-3], first=self.first, q_offset=q_offset)
+        return _gated(gates, compressed, *self._uncompressed(q, keys[1:], values[1:], indices, None, q_offset))
+
+    def _of_documents(
+        self, q: jax.Array, keys: Sequence[jax.Array], values: Sequence[jax.Array], gates: jax.Array, ids: jax.Array
+    ) -> jax.Array:
+        # A short document selects all its keys, and they lie in at most `count` blocks wherever it starts.
+        count, margin = max(self.num_blocks, 2), -(-self._overhang // self.block) * self.block
+        packing = packing_of(ids, self.block, self.stride, longest_short=(count - 1) * self.block, margin=margin)
+        q = packing.spread(q)
+        k = self._compressed(packing.spread(keys[0], summarised=True), self.compress_key)
+        v = self._compressed(packing.spread(values[0], summarised=True), self.compress_value)
+        finished = masks.ranges(packing.first_summaries, packing.first_summaries + self._finished(packing.places))
+        compressed, lse = attention(q, k, v, finished, precision=self.precision, return_lse=True)
+
+        has_choice = packing.places >= self.num_blocks * self.block
+        best = self._top_blocks_in_documents(q, k, lse, packing, has_choice)
+        best = jnp.pad(best, [(0, 0)] * (best.ndim - 1) + [(0, count - self.num_blocks)], constant_values=-1)
+        with jax.numpy_rank_promotion("allow"):
+            starts, places = packing.starts[..., None, None], packing.places[..., None, None]
+            blocks = starts // self.block + np.arange(count, dtype=np.int32)
+            every = jnp.where(blocks <= (starts + places) // self.block, blocks, -1)
+            indices = jnp.where(has_choice[..., None, None], best, every)
+        keys, values = ([packing.spread(x) for x in branches[1:]] for branches in (keys, values))
+        others = self._uncompressed(q, keys, values, indices, masks.segments(packing.starts), 0)
+        return packing.collected(_gated(packing.spread(gates), compressed, *others))
+
+    @property
+    def _overhang(self) -> int:
+        """How far before a document a span starts, if it ends with that document's `first` blocks."""
+        return max(self.span - self.first * self.block, 0) if self.first else 0
+
+    def _top_blocks_in_documents(
+        self, q: jax.Array, k: jax.Array, lse: jax.Array, packing: Packing, has_choice: jax.Array
+    ) -> jax.Array:
+        """The blocks of the tokens that cannot select all of theirs.
+
+        `top_keys` counts `first` from the start of the row, but it also keeps every block that scores NaN. So NaN
+        replaces the summaries of a document's first blocks. If those blocks are shorter than a span, it replaces the
+        one that ends with them. The mask then shows that summary's first key, and the extra blocks are dropped.
+        """
+        kept, extra = self.first * self.block, -(-self._overhang // self.block)
+        mask = masks.ranges(packing.starts, jnp.where(has_choice, packing.starts + packing.places + 1, 0))
+        if extra:
+            before = packing.starts - self._overhang
+            mask |= masks.ranges(before, jnp.where(has_choice, before + 1, 0))
+        if kept:
+            ends = packing.places[..., self.span - 1 :: self.stride, None, None]
+            with jax.numpy_rank_promotion("allow"):
+                k = jnp.where((ends >= min(self.span, kept) - 1) & (ends < kept), jnp.nan, k)
+        return self._top_blocks(q, k, lse, extra, mask=mask)[..., extra:]
+
+    def _finished(self, positions: jax.Array) -> jax.Array:
+        """How many spans end at or before each position. It may be negative if none does."""
+        return (positions + 1 - self.span) // self.stride + 1
+
+    def _top_blocks(self, q: jax.Array, k: jax.Array, lse: jax.Array, extra: int, **options: Any) -> jax.Array:
+        options |= {"block": self.block, "stride": self.stride, "span": self.span, "local": self.local}
+        return top_keys(q, k, self.num_blocks + extra, is_causal=True, lse=lse, precision=self.precision, **options)
+
+    def _uncompressed(
+        self,
+        q: jax.Array,
+        keys: Sequence[jax.Array],
+        values: Sequence[jax.Array],
+        indices: jax.Array,
+        mask: Mask | None,
+        q_offset: ArrayLike,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The selected branch and the window branch, from their keys and values."""
+        common: dict[str, Any] = {"q_offset": q_offset, "precision": self.precision}
+        latest = masks.window(self.window - 1)
+        return (
+            selected_attention(q, keys[0], values[0], indices, block=self.block, mask=mask, is_causal=True, **common),
+            attention(q, keys[1], values[1], latest if mask is None else latest & mask, **common),
         )
-        return functools.reduce(jnp.add, branches).astype(q.dtype)
 
     def _compressed(self, x: jax.Array, kernel: nnx.Param[jax.Array]) -> jax.Array:
         """A summary of each whole span of `[..., S, heads, head_dim]` tokens."""
@@ -218,9 +290,6 @@ def _check_branches(q: jax.Array, keys: Sequence[jax.Array], values: Sequence[ja
         raise ValueError(f"gates must be [..., tokens, heads, 3], here {(*q.shape[:-1], 3)}, got {jnp.shape(gates)}")
 
 
-def _ends_a_run(ids: jax.Array, span: int) -> jax.Array:
-    """Whether the `span` tokens that end with each token all have one id."""
-    axis, edges = ids.ndim - 1, [(0, 0)] * (ids.ndim - 1)
-    places = jax.lax.broadcast_to_rank(jnp.arange(ids.shape[-1], dtype=jnp.int32), ids.ndim)
-    starts = jax.lax.cummax(jnp.where(ids == jnp.pad(ids, [*edges, (1, 0)])[..., :-1], 0, places), axis)
-    return places - starts >= span - 1
+def _gated(gates: jax.Array, *branches: jax.Array) -> jax.Array:
+    terms = (gates[..., n, None].astype(jnp.float32) * x.astype(jnp.float32) for n, x in enumerate(branches))
+    return functools.reduce(jnp.add, terms).astype(branches[0].dtype)

@@ -29,10 +29,10 @@ def layer_of(rng, **changes):
     return layer
 
 
-def dense_layer(layer, x, ids, positions, indices=None):
-    """One sequence's output. Without `indices`, it returns those that the tokens select."""
+def dense_layer(layer, x, positions, indices=None):
+    """One document's output. Without `indices`, it returns those that the tokens select."""
     i, j = np.ogrid[: len(x), : len(x)]
-    past = (j <= i) & (ids[i] == ids[j]) & (ids[i] >= 0)
+    past = j <= i
     spans = np.arange(0, len(x) - layer.span + 1, layer.stride)[:, None] + np.arange(layer.span)
 
     def project(linear, is_rotated=False):
@@ -70,16 +70,28 @@ def step(layer, x, cotangent, **options):
     return with_gradients(lambda layer, x: layer(x, **options), layer, x, cotangent)
 
 
-def expected_step(layer, x, cotangent, segment_ids=0, positions=None):
-    ids = np.broadcast_to(segment_ids, x.shape[:-1])
-    places = np.broadcast_to(np.arange(x.shape[-2]) if positions is None else positions, x.shape[:-1])
+def by_document(layer, x, segment_ids=0, positions=None):
+    """A function of the layer and `x` that computes each document alone, with the blocks that it selects now."""
+    ids, documents = np.broadcast_to(segment_ids, x.shape[:-1]), []
+    for row in np.ndindex(ids.shape[:-1]):
+        for number in np.unique(ids[row][ids[row] >= 0]):
+            tokens = (*row, np.flatnonzero(ids[row] == number))
+            places = np.arange(len(tokens[-1])) if positions is None else positions[tokens]
+            documents.append((tokens, places, dense_layer(layer, x[tokens], places)))
+
+    def dense(layer, x):
+        out = jnp.zeros_like(x)
+        for tokens, places, indices in documents:
+            out = out.at[tokens].set(dense_layer(layer, x[tokens], places, indices))
+        return out
+
+    return dense
+
+
+def expected_step(layer, x, cotangent, **options):
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         layer, x, cotangent = jax.tree.map(reference.wide, (layer, x, cotangent))
-        indices = [dense_layer(layer, *example) for example in zip(x, ids, places, strict=True)]
-
-        def dense(layer, x):
-            return jnp.stack([dense_layer(layer, *example) for example in zip(x, ids, places, indices, strict=True)])
-
+        dense = by_document(layer, x, **options)
         return jax.device_get(jax.jit(with_gradients, static_argnums=0)(dense, layer, x, cotangent))
 
 
@@ -104,8 +116,33 @@ def test_values_and_gradients(rng, changes):
 
 
 @pytest.mark.slow
-def test_packed_documents(rng):
-    check(layer_of(rng), rng, segment_ids=np.stack([IDS, IDS[::-1]]))
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope": nnx.RoPE()},
+        {"block": 4, "span": 8, "num_blocks": 5, "first": 2, "local": 2},
+        {"block": 4, "span": 12, "num_blocks": 4, "first": 0, "local": 0},
+        {"block": 4, "stride": 2, "span": 14, "num_blocks": 5, "first": 2, "local": 1},
+        {"block": 4, "span": 24, "num_blocks": 2, "first": 1, "local": 0},
+        {"block": 8, "num_blocks": 1, "first": 0, "local": 0},
+    ],
+    ids=[
+        "rope",
+        "two first blocks",
+        "no first block",
+        "a span over the first blocks",
+        "a span over a document",
+        "one block",
+    ],
+)
+def test_a_packed_document_gives_what_it_does_alone(rng, changes):
+    check(layer_of(rng, **changes), rng, segment_ids=np.stack([IDS, IDS[::-1]]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [1, 16, 17], ids=["single tokens", "the longest short ones", "the most gaps"])
+def test_rows_full_of_documents(rng, length):
+    check(layer_of(rng, block=8), rng, (2, 5 * length), segment_ids=np.arange(5 * length)[::-1] // length)
 
 
 @pytest.mark.slow
@@ -121,10 +158,13 @@ def test_sequences_of_at_most_one_span(rng, length, segment_ids):
 
 
 def test_the_output_matches_without_a_batch_axis(rng):
-    layer, x = layer_of(rng), normal(rng, LENGTH, 12)
-    indices = dense_layer(layer, x, IDS, None)
-    expected = jax.jit(lambda x: dense_layer(layer, x, IDS, None, indices))(x)
-    assert_all_close([jax.jit(lambda x, ids: layer(x, segment_ids=ids))(x, IDS)], [expected])
+    """The longer document has five blocks to choose from, and starts in the middle of a stride."""
+    layer, x, ids = layer_of(rng), normal(rng, LENGTH, 12), np.repeat([1, 0, -1], [13, 75, 2]).astype(np.int32)
+    actual = jax.jit(lambda x, ids: layer(x, segment_ids=ids))(x, ids)
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        layer, x = jax.tree.map(reference.wide, (layer, x))
+        expected = np.asarray(jax.jit(by_document(layer, x, ids))(layer, x))
+    assert_all_close([actual], [expected])
 
 
 @pytest.mark.slow
@@ -150,7 +190,6 @@ def test_padding_gives_zero_and_may_hold_nan(rng):
 @pytest.mark.slow
 @pytest.mark.parametrize("replacement", [5, np.nan])
 def test_no_document_affects_another(rng, replacement):
-    """That holds for the choice of blocks too, although summaries and blocks straddle the documents."""
     layer, (x, cotangent), ids = layer_of(rng), normal(rng, 2, 2, LENGTH, 12), np.stack([IDS, IDS[::-1]])
     clean = step(layer, x, cotangent, segment_ids=ids)
     x[ids == 0] = replacement
@@ -211,6 +250,18 @@ def test_the_batch_stays_sharded(rng, kind):
     check_sharded(mesh_of(kind), apply, args, (jax.P(), jax.P("data"), jax.P("data")), jax.P("data"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_the_heads_of_packed_documents_stay_sharded(rng, kind):
+    layer, spec = layer_of(rng), jax.P("data", None, "model")
+
+    def attend(layer, q, k, gates, ids):
+        return layer.attend(q, [k] * 3, [k] * 3, gates, segment_ids=ids)
+
+    arrays = (normal(rng, 4, LENGTH, *shape) for shape in [(8, 16), (2, 16), (8, 3)])
+    check_sharded(mesh_of(kind), attend, (layer, *arrays, IDS), (jax.P(), spec, spec, spec, jax.P()), spec)
+
+
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("changes", "message"),
@@ -243,3 +294,11 @@ def test_bad_sizes(changes, message):
 def test_bad_arguments(rng, changes, error, message):
     with pytest.raises(error, match=message):
         layer_of(rng)(**{"inputs": np.ones((5, 12), np.float32)} | changes)
+
+
+@pytest.mark.once
+@pytest.mark.slow
+def test_packed_documents_take_no_offset(rng):
+    q, k, gates = (normal(rng, LENGTH, *shape) for shape in [(8, 16), (2, 16), (8, 3)])
+    with pytest.raises(ValueError, match="with no q_offset"):
+        layer_of(rng).attend(q, [k] * 3, [k] * 3, gates, segment_ids=IDS, q_offset=1)
