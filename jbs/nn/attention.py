@@ -1,5 +1,6 @@
 """`jbs.attention` in the form that Flax's multi-head attention calls."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from jbs.sparse.layout import Layout
 
 type Rope = Callable[[jax.Array, jax.Array | None], jax.Array]
 
+_FLAX_LAYERS = ("flax.nnx.nn.attention", "flax.linen.attention")
+
 
 def attention_fn(
     mask: MaskLike | None = None,
@@ -25,8 +28,8 @@ def attention_fn(
     """Returns an `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
     A query sees a key only if both `mask` and the mask passed to the layer's call allow it. The call's mask may be
-    Flax's array of 0 and 1 or, unless the layer is decoding, a jbs mask. In a call with a single query and a mask
-    array, as in decoding, the query's position is taken to be that of the last key which the array lets it see.
+    Flax's array of 0 and 1 or, unless the layer is decoding, a jbs mask. When the layer decodes, the query's position
+    is its place in the layer's cache.
 
     Args:
         mask: The mask that every call shares, such as a sliding window. Pass a mask whose data changes, such as
@@ -36,8 +39,9 @@ def attention_fn(
         rope: An `nnx.RoPE`, which rotates the queries and keys. It goes by the `input_positions` of the layer's call,
             `[..., length]`, or else by each token's place in the sequence. In decoding it goes by the places in the
             cache, and refuses `input_positions`.
-        decode: Whether a single query with a mask array is a token being decoded, which Flax does not say. If False,
-            it stays at position 0, as in cross-attention. With `rope`, such a call is refused unless this is given.
+        decode: What a single query with a mask array is, in a layer that is not decoding. If True, it is the newest
+            token of a cache that you keep, and stands at the last key that the array lets it see. If False, it stays at
+            position 0, as in cross-attention. None counts as True, but with `rope` or `score_mod` refuses such a call.
 
     Example:
         >>> attend = jbs.nn.attention_fn(jbs.masks.window(7))
@@ -79,12 +83,16 @@ def attention_fn(
         query, key, value = promote_dtype((query, key, value), dtype=dtype)
         position = None
         if mask is not None and not isinstance(mask, Mask | Layout):
+            is_lone = query.shape[-3] == 1 < key.shape[-3]
+            index = _cache_index(mask) if is_lone else None
             mask = jnp.asarray(mask).astype(bool)
-            if query.shape[-3] == 1 < key.shape[-3] and decode is not False:
-                if rope is not None and decode is None:
+            if index is not None:
+                position = jnp.minimum(index, key.shape[-3] - 1)  # A full cache overwrites its last slot.
+            elif is_lone and decode is not False:
+                if decode is None and (rope is not None or score_mod is not None):
                     raise ValueError(
-                        "rope needs the position of a lone query with a mask array, and Flax does not say whether it "
-                        "is decoding: pass decode=True to jbs.nn.attention_fn, or decode=False for cross-attention"
+                        "rope and score_mod need the position of a lone query with a mask array: pass decode=True to "
+                        "jbs.nn.attention_fn if it is the newest token of a cache, or decode=False for cross-attention"
                     )
                 position = _last_visible_key(mask, key.shape[-3])
         if rope is not None:
@@ -139,6 +147,20 @@ def rotated(rope: Rope, x: jax.Array, positions: jax.Array | None) -> jax.Array:
         positions = jax.lax.broadcast_to_rank(positions, x.ndim - 2)
         turned = jnp.vectorize(rope, signature="(n,t,h),(t)->(n,t,h)")(by_head, positions)
     return turned.swapaxes(-3, -2).astype(x.dtype)
+
+
+def _cache_index(mask: Any) -> jax.Array | None:
+    """The place in its cache of the token that a Flax layer is decoding, if such a layer made `mask`.
+
+    Flax passes it to no `attention_fn`, and the mask does not show it if it hides the token from itself. So it is read
+    from the layer's running call. A wrapper that changes or traces the mask hides that call, as it may move the keys.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") in _FLAX_LAYERS and frame.f_locals.get("mask") is mask:
+            return frame.f_locals.get("cur_index")
+        frame = frame.f_back
+    return None
 
 
 def _last_visible_key(mask: jax.Array, keys: int) -> jax.Array:

@@ -108,6 +108,55 @@ def test_decoding_gives_what_the_whole_sequence_does(build, is_padded):
     assert_close(actual[1, 3 * is_padded :], expected[1, 3 * is_padded :])
 
 
+def by_distance(score, b, h, i, j):
+    return score + (i - j) ** 2 / 8
+
+
+def test_a_decoded_token_that_is_hidden_from_itself_keeps_its_position(build):
+    attend, visible, calls = attention_fn(masks.window(4), score_mod=by_distance), DISTANCE > 1, []
+
+    def recorded(q, k, v, mask=None, **_):
+        calls.append((q, k, v, attend(q, k, v, mask=mask)))
+        return calls[-1][-1]
+
+    step = build(decode=True, attention_fn=recorded)
+    for n in range(7):
+        step(X[:, [n]], mask=visible[None, None, [n]])
+    (q, k, v), actual = (np.asarray(x, np.float64) for x in calls[-1][:3]), calls[-1][3]
+    scores = np.einsum("bnh,bsnh->bns", q[:, 0], k) / np.sqrt(8) + DISTANCE[6] ** 2 / 8
+    weights = np.exp(scores) * (visible & WINDOW)[6]
+    assert_close(actual[:, 0], np.einsum("bns,bsnh->bnh", weights / weights.sum(-1, keepdims=True), v))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", [jax.jit, jax.checkpoint])
+def test_decoding_through_a_transformed_function(build, transform):
+    """The layer's index belongs to an outer trace there, and would stay in `jit`'s cache."""
+    attend = transform(lambda q, k, v, mask: attention_fn(masks.window(4))(q, k, v, mask=mask))
+    step = build(decode=True, attention_fn=lambda q, k, v, mask=None, **_: attend(q, k, v, mask))
+    actual = jnp.concatenate([step(X[:, [n]]) for n in range(7)], axis=1)
+    assert_close(actual, np.asarray(build()(X, mask=WINDOW[None, None])[:, :7], float))
+
+
+@pytest.mark.slow
+def test_decoding_in_a_compiled_loop():
+    layer = in_nnx(decode=True, attention_fn=attention_fn(masks.window(4)))
+
+    @nnx.scan(in_axes=(nnx.Carry, 1, 0), out_axes=(nnx.Carry, 1))
+    def step(layer, x, visible):
+        return layer, layer(x[:, None], mask=visible[None, None, None])[:, 0]
+
+    expected = in_nnx()(X, mask=(WINDOW & (DISTANCE > 0))[None, None])
+    assert_close(step(layer, X, DISTANCE > 0)[1][:, 1:], np.asarray(expected[:, 1:], float))
+
+
+@pytest.mark.slow
+def test_a_lone_query_on_a_cache_of_the_callers():
+    layer = in_nnx(attention_fn=attention_fn(masks.window(4)))
+    actual = layer(X[:, [9]], inputs_k=X, mask=(DISTANCE >= 0)[None, None, [9]])
+    assert_close(actual, np.asarray(in_nnx()(X, mask=WINDOW[None, None])[:, [9]], float))
+
+
 def rotated(x, positions):
     """Rotary embeddings of `[..., length, heads, 8]`, as products of complex numbers."""
     angles = np.asarray(positions)[..., None, None] * 10_000.0 ** (-np.arange(4) / 4)
@@ -133,7 +182,7 @@ def test_rotary_positions(rng, given):
 
 def test_decoding_with_rotary_positions():
     rope = nnx.RoPE(embedding_size=8, max_seq_len=LENGTH)
-    step = in_nnx(decode=True, attention_fn=attention_fn(rope=rope, decode=True))
+    step = in_nnx(decode=True, attention_fn=attention_fn(rope=rope))
     actual = jnp.concatenate([step(X[:, [n]]) for n in range(5)], axis=1)
     theirs = in_nnx(attention_fn=functools.partial(nnx.dot_product_attention_with_rope, rope=rope))
     assert_close(actual, np.asarray(theirs(X, is_causal=True)[:, :5], float))
@@ -160,8 +209,9 @@ def test_positions_that_cannot_be_used_are_refused():
     decoder = in_nnx(decode=True, attention_fn=attention_fn(rope=nnx.RoPE(), decode=True))
     with pytest.raises(ValueError, match="does not keep the keys' positions"):
         decoder(X[:, :1], input_positions=POSITIONS[..., :1])
-    with pytest.raises(ValueError, match=r"pass decode=True .* or decode=False"):
-        layer(X[:, :1], inputs_k=X, mask=jnp.ones((2, 1, 1, LENGTH)))
+    for undecided in (layer, in_nnx(attention_fn=attention_fn(score_mod=by_distance))):
+        with pytest.raises(ValueError, match=r"pass decode=True .* or decode=False"):
+            undecided(X[:, :1], inputs_k=X, mask=jnp.ones((2, 1, 1, LENGTH)))
     with pytest.raises(TypeError, match="decode must be True, False or None"):
         attention_fn(decode="no")
     for rope in (True, nnx.RoPE):
