@@ -155,7 +155,8 @@ class MoE(nnx.Module):
         `mask` is boolean `[...]`, and False marks padding. A padding token is sent to no expert, and its output is 0
         whatever it holds.
         """
-        experts, weights, balance = self.route(inputs, mask)
+        # A subclass that is never given a mask may have a `route` that takes none.
+        experts, weights, balance = self.route(inputs) if mask is None else self.route(inputs, mask)
         outputs = self.mix(inputs, experts, weights)
         return outputs + self.shared(inputs, mask) if self.shared_features else outputs, balance
 

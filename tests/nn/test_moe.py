@@ -279,3 +279,16 @@ def test_rebalance_with_narrow_integers():
     layer = MoE(1, 1, 300, 1, use_balancing_bias=True, rngs=nnx.Rngs(0))
     layer.rebalance(np.zeros((2, 1), np.uint8), rate=1)
     assert layer.balancing_bias[...].tolist() == [-1] + [1] * 299
+
+
+@pytest.mark.once
+def test_a_subclass_may_route_without_a_mask(rng):
+    class ToTheLast(MoE):
+        def route(self, inputs):
+            return np.full((len(inputs), 1), 15, np.int32), np.ones((len(inputs), 1), np.float32), 0.0
+
+    layer, x = nnx.eval_shape(lambda: ToTheLast(12, 20, 16, 1, rngs=nnx.Rngs(0))), rng.normal(size=(3, 12)).astype("f")
+    matrices = dict(zip(("gate", "up", "down"), drawn(rng, layer, ("gate", "up", "down")), strict=True))
+    actual, _ = jax.jit(lambda matrices, x: with_params(layer, **matrices)(x))(matrices, x)
+    gate, up, down = (matrix[15].astype(np.float64) for matrix in matrices.values())
+    assert_close(actual, (x @ gate / (1 + np.exp(-x @ gate)) * (x @ up)) @ down)
