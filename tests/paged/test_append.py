@@ -59,3 +59,10 @@ def test_a_step_makes_no_copy_of_a_donated_pool(cached):
     memory = jax.jit(step, donate_argnums=0).lower(pool, q, *tables).compile().memory_analysis()
     assert memory.alias_size_in_bytes == pool.size * pool.dtype.itemsize
     assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 4
+
+
+def test_sequences_may_write_other_slots_of_a_shared_page():
+    """The second continues a prompt that the first writes in the same call. The last two rows are padding."""
+    new = np.arange(1, 6, dtype=np.float32).reshape(5, 1, 1)
+    pages = jbs.append_to_pages(np.zeros((1, 4, 1, 1), np.float32), new, [[0], [0]], [2, 3], [0, 2, 3])
+    assert pages.ravel().tolist() == [1, 2, 3, 0]

@@ -93,3 +93,16 @@ def test_there_is_no_gradient(name):
 
 def test_it_may_stand_in_a_function_that_is_differentiated_in_something_else():
     assert jax.grad(lambda x: x * attend(q=jax.lax.stop_gradient(x * Q)).sum())(1.0) == pytest.approx(4 * 4 * 8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"page_table": [[0, 1, -1], [2, 3, 1]]}, r"rows 2 and 3 .* slot 0 of page 1, .*\[0, 1\] and .*\[1, 2\]"),
+        ({"page_table": [[3, 3, -1], [0, 1, 2]], "q_starts": [0, 5, 5]}, "rows 0 and 4 .* slot 0 of page 3"),
+        ({"page_table": [[0, 1, 2]] * 5, "kv_lengths": [0, 7, 0, 6, 7], "q_starts": None}, "rows 1 and 4 .* slot 2"),
+    ],
+    ids=["two sequences", "one sequence", "decoding"],
+)
+def test_two_new_tokens_for_one_slot(changes, message):
+    check_refused(lambda: append(**changes), ValueError, message)

@@ -20,7 +20,13 @@ from jbs.masks.mask import Mask
 from jbs.ops.attention.paged.arguments import PagedArguments, checked_mask, checked_pages, checked_scale
 from jbs.ops.attention.paged.operation import PagedAttention
 from jbs.ops.attention.paged.problem import FLOAT8, PagedProblem
-from jbs.ops.attention.paged.sequences import Pool, checked_sequences, checked_table, with_pages_checked
+from jbs.ops.attention.paged.sequences import (
+    Pool,
+    check_own_slots,
+    checked_sequences,
+    checked_table,
+    with_pages_checked,
+)
 from jbs.ops.attention.problem import Structure, fold_heads
 from jbs.ops.attention.scores import ScoreTerms, score_function, traced_score_mod
 
@@ -166,7 +172,8 @@ def append_to_pages(
     Args:
         pages: The pool, `[pages, page size, K, H]`.
         new: `[tokens, K, H]`, in the dtype of `pages` unless that is float8.
-        page_table: As in `paged_attention`. No two new tokens may share a slot.
+        page_table: As in `paged_attention`. No two new tokens may share a slot, which is checked only if the tables
+            are concrete.
         kv_lengths: As in `paged_attention`, so they already count the new tokens.
         q_starts: As in `paged_attention`.
         scale: A positive scalar or `[K]`. The pages get `new / scale`. In float8, a finite value that is too large
@@ -189,6 +196,7 @@ def append_to_pages(
     with staging.beside(sequences):
         written = Interval(sequences.positions, jnp.minimum(sequences.positions + 1, sequences.lengths), None)
     sequences = with_pages_checked(sequences, [written], table, pool)
+    check_own_slots(sequences, table, pool)
     if 0 in (table.size, pages.size):
         return pages
 

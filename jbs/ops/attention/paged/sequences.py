@@ -87,6 +87,25 @@ def with_pages_checked(sequences: Sequences, used: Sequence[Interval], table: ja
         return dataclasses.replace(sequences, is_bad=sequences.is_bad | has_wrong)
 
 
+def check_own_slots(sequences: Sequences, table: jax.Array, pool: Pool) -> None:
+    """Refuses concrete tables that send two new tokens to one slot, where one of them would be lost."""
+    arrays = sequences.lengths, sequences.segments, sequences.positions, table
+    if checks.is_traced(arrays):
+        return
+    lengths, segments, positions, pages = map(np.asarray, arrays)
+    rows = np.flatnonzero(lengths)
+    entries, slots = np.divmod(positions[rows], pool.page_size)
+    places = pages[segments[rows], entries] * pool.page_size + slots
+    order = np.argsort(places, stable=True)
+    for index in np.flatnonzero(np.diff(places[order]) == 0)[:1]:
+        first, second = order[index : index + 2]
+        raise ValueError(
+            f"rows {rows[first]} and {rows[second]} of new would both go to slot {slots[first]} of page "
+            f"{places[first] // pool.page_size}, through page_table[{segments[rows[first]]}, {entries[first]}] and "
+            f"page_table[{segments[rows[second]]}, {entries[second]}]: give each its own copy of that page"
+        )
+
+
 def _int32(name: str, value: Any) -> jax.Array:
     array = integers(name, value)
     with staging.beside(array):
