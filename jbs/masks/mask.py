@@ -49,6 +49,10 @@ class Mask(abc.ABC):
         """For the library: how far before and after its position a query may see, as far as is known while tracing."""
         return FARTHEST, FARTHEST
 
+    def uses(self, argument: str) -> bool:
+        """For the library: whether a `from_mod` function in the mask depends on "b", or on "h"."""
+        return False
+
     def sources(self) -> Any:
         """For the library: a pytree of all that the mask is made from, to tell whether any of it is traced."""
         return self
@@ -74,8 +78,8 @@ class Mask(abc.ABC):
         q_offset: ArrayLike = 0,
         q_positions: ArrayLike | None = None,
         kv_positions: ArrayLike | None = None,
-        batch: Shape = (),
-        heads: int = 1,
+        batch: Shape | None = None,
+        heads: int | None = None,
     ) -> jax.Array:
         """The boolean `[T, S]` array or, for batched data, `[..., 1, T, S]`.
 
@@ -86,8 +90,8 @@ class Mask(abc.ABC):
             q_offset: As in `attention`.
             q_positions: As in `attention`.
             kv_positions: As in `attention`.
-            batch: The batch shape whose entries `b` counts, for a `from_mod` mask that uses `b`.
-            heads: The number of heads, for a `from_mod` mask that uses `h`.
+            batch: The batch shape whose entries `b` counts. A `from_mod` mask that uses `b` needs it.
+            heads: The number of heads. A `from_mod` mask that uses `h` needs it.
 
         Example:
             >>> jbs.masks.window(1).to_dense((2, 4), q_offset=1).astype(int)
@@ -107,8 +111,8 @@ class Mask(abc.ABC):
         capacity: int | None = None,
         q_positions: ArrayLike | None = None,
         kv_positions: ArrayLike | None = None,
-        batch: Shape = (),
-        heads: int = 1,
+        batch: Shape | None = None,
+        heads: int | None = None,
     ) -> Layout:
         """The blocks in which a query sees a key, with the options and batch axes of `to_dense`.
 
@@ -139,10 +143,15 @@ def lower(
     q_offset: ArrayLike = 0,
     q_positions: Any = None,
     kv_positions: Any = None,
-    batch: Shape = (),
-    heads: int = 1,
+    batch: Shape | None = None,
+    heads: int | None = None,
 ) -> Rule:
     """Lowers a mask to its `Rule`. None gives the rule under which every query sees every key."""
+    if mask is not None and batch is None and mask.uses("b"):
+        raise ValueError("the mask's function uses b, so pass the batch shape as batch=, which may be ()")
+    if mask is not None and heads is None and mask.uses("h"):
+        raise ValueError("the mask's function uses h, so pass the number of heads as heads=")
+    batch, heads = () if batch is None else batch, 1 if heads is None else heads
     return lowered(mask, coordinates(shape, q_offset, q_positions, kv_positions, batch, heads))
 
 
@@ -303,6 +312,9 @@ class Combined(Mask):
             return super().extent
         before, after = map(min if self.symbol == "&" else max, zip(*(x.extent for x in self.parts), strict=True))
         return before, after
+
+    def uses(self, argument: str) -> bool:
+        return any(part.uses(argument) for part in self.parts)
 
     def sources(self) -> Any:
         return [part.sources() for part in self.parts]

@@ -35,8 +35,8 @@ def plot(
     q_offset: ArrayLike = 0,
     q_positions: ArrayLike | None = None,
     kv_positions: ArrayLike | None = None,
-    batch: Shape = (),
-    heads: int = 1,
+    batch: Shape | None = None,
+    heads: int | None = None,
 ) -> Any:
     """Draws which blocks are empty, partial and full, on axes in elements. It needs the `plot` extra.
 
@@ -51,8 +51,8 @@ def plot(
         q_offset: For a mask, as in `attention`.
         q_positions: For a mask, as in `attention`.
         kv_positions: For a mask, as in `attention`.
-        batch: For a `from_mod` mask that uses `b`, the batch shape.
-        heads: For a `from_mod` mask that uses `h`, the number of heads.
+        batch: The batch shape, which a `from_mod` mask that uses `b` needs.
+        heads: The number of heads, which a `from_mod` mask that uses `h` needs.
 
     Returns:
         The Matplotlib Axes or, for several matrices, a flat array with the Axes of each one that is drawn.
