@@ -21,12 +21,15 @@ from jbs.io import atomic
 from jbs.io.files import checked_path
 from jbs.sparse.targets import as_int32
 
+# Part of `jit`'s cache key, so that no program which was traced without the open recorder is reused in its block.
+_open_block = jax.make_user_context(None)
+
 
 class Recorder:
     """A context manager that saves the requests of steps `start` to `start + count - 1`, for `load_requests`.
 
     The file is written when the block exits, with the requests in step order. It is also written if the loop raises an
-    error after some requests have been recorded.
+    error after some requests have been recorded. A jitted function is traced again inside the block.
 
     Example:
         >>> import tempfile
@@ -46,13 +49,14 @@ class Recorder:
         self._lock = threading.Lock()
         self._was_entered = False
         self._captured: dict[int, list[Request]] | None = None  # None unless open
-        self._file = contextlib.ExitStack()
+        self._file, self._block = contextlib.ExitStack(), contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         if self._was_entered:
             raise RuntimeError("a Recorder can be entered only once")
         # A path that cannot be written fails now, before the loop has run.
         self._temporary = self._file.enter_context(atomic.replacing(self._path))
+        self._block.enter_context(_open_block(object()))
         self._was_entered, self._captured = True, {}
         return self
 
@@ -78,6 +82,7 @@ class Recorder:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
+            self._block.close()
             jax.effects_barrier()
         finally:
             with self._lock:
@@ -101,8 +106,8 @@ class Recorder:
         messages, requests = [], []
         if self._window and not captured:
             messages.append(
-                f"no step from {self._window[0]} to {self._window[-1]} ran, or its function was compiled before this "
-                "recorder was entered; jax.clear_caches() makes it compile again"
+                f"no step from {self._window[0]} to {self._window[-1]} ran, or its function was compiled for another "
+                "recorder, either ahead of time or in another thread"
             )
         for step in sorted(captured):
             for request in captured[step]:

@@ -379,6 +379,18 @@ def test_the_recorder_eagerly_and_under_vmap(path):
     assert sorted(request.indices.item() for request in load_requests(path)) == [0, 1, 7, 8]
 
 
+def test_a_function_that_was_compiled_earlier_records_too(path):
+    recorders = []
+    serve = jax.jit(lambda step, request: [recorder.record(step, request) for recorder in recorders])
+    serve(0, request_of(0))
+    for start in (0, 1):
+        with Recorder(path, start, 1) as recorder:
+            recorders[:] = [recorder]
+            for step in range(2):
+                serve(step, request_of(step))
+        assert_same(load_requests(path), [request_of(start)])
+
+
 @pytest.mark.parametrize(("start", "kept"), [(0, [request_of(0)]), (5, samples())], ids=["captured", "nothing yet"])
 def test_a_loop_that_fails_loses_nothing(path, start, kept):
     save_requests(path, samples())
