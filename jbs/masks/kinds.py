@@ -1,7 +1,6 @@
 """The kinds of attention mask (causal, sliding window, segments and others), each with its public constructor."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -22,9 +21,6 @@ from jbs.masks.predicate import Predicate
 from jbs.masks.rule import Bound, Rule, Term
 from jbs.sparse.array import checked_layout
 from jbs.sparse.layout import Layout
-
-# How JAX refuses an empty axis in indexing, in `jnp.take` and in `lax.dynamic_slice`.
-_EMPTY_AXIS = re.compile(r"with size 0$|from an empty axis|slice_sizes .* operand shape \(.*\b0\b")
 
 
 def _bound(values: Any) -> jax.Array:
@@ -339,7 +335,7 @@ class ScalarFunction(ByPosition):
     function: Function
 
     def rule(self, at: Coordinates) -> Rule:
-        if _has_no_entry(at):
+        if 0 in (*at.shape, *at.batch, at.heads):
             return Rule(at.shape)
         with staging.beside(self, at):
             binder = Binder(at)
@@ -352,26 +348,6 @@ class ScalarFunction(ByPosition):
 
     def uses(self, argument: str) -> bool:
         return any(node.op == "argument" and "bhij"[node.value] == argument for node in self.function.program.nodes)
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class EmptyFunction(ByPosition):
-    """A mask function that indexes an empty array. JAX cannot trace it, but with no entries it is never called."""
-
-    cause: str
-
-    def rule(self, at: Coordinates) -> Rule:
-        if _has_no_entry(at):
-            return Rule(at.shape)
-        raise ValueError(
-            f"the argument of from_mod indexes an empty array, but there are {at.shape[0]} queries and {at.shape[1]} "
-            f"keys: {self.cause}"
-        )
-
-
-def _has_no_entry(at: Coordinates) -> bool:
-    return 0 in (*at.shape, *at.batch, at.heads)
 
 
 def from_mod(fn: Callable[..., Any]) -> Mask:
@@ -398,9 +374,4 @@ def from_mod(fn: Callable[..., Any]) -> Mask:
             raise TypeError(f"{name} must return a boolean, got {result.dtype}")
         return result
 
-    try:
-        return ScalarFunction(trace(name, checked, [np.int32] * 4))
-    except (IndexError, TypeError) as error:
-        if not _EMPTY_AXIS.search(str(error)):
-            raise
-        return EmptyFunction(str(error))
+    return ScalarFunction(trace(name, checked, [np.int32] * 4))

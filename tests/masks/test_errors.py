@@ -27,7 +27,6 @@ CASES = [
     (lambda: masks.tokens(np.arange(4)), TypeError, "q must be boolean"),
     (lambda: masks.causal() and masks.window(1), TypeError, r"combine masks with & and \|"),
     (lambda: jax.jit(lambda n: masks.prefix(n).to_layout((32, 32), 16))(3), TypeError, "capacity"),
-    (lambda: masks.from_mod(lambda b, h, i, j: jnp.ones(0)[i] > 0).to_dense((2, 2)), ValueError, "an empty array"),
     (lambda: masks.from_mod(lambda b, h, i, j: jnp.ones(3)[i, j] > 0), IndexError, "Too many indices"),
     (lambda: masks.from_mod(lambda b, h, i, j: j < b).to_dense((2, 2), heads=2), ValueError, "uses b"),
     (lambda: (FULL & ~masks.from_mod(lambda b, h, i, j: j < h)).to_layout((16, 16), 16), ValueError, "uses h"),

@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import jbs
 from jbs import masks
 from jbs.masks import plan as plans
 from jbs.masks.mask import as_mask, lower
@@ -167,19 +166,3 @@ def test_the_ranges_of_a_plans_rows(rng, recipe, is_traced):
 def test_an_and_of_1500_masks():
     mask = functools.reduce(operator.and_, map(masks.window, range(1500, 0, -1)))
     np.testing.assert_array_equal(jax.jit(lambda mask: mask.to_dense((4, 4)))(mask), masks.window(1).to_dense((4, 4)))
-
-
-READS = {
-    "indexing": lambda x, b, j: x[b, j],
-    "take": lambda x, b, j: jnp.take(x[b], j),
-    "dynamic_slice": lambda x, b, j: jax.lax.dynamic_slice(x, (b, j), (1, 1)).sum(),
-}
-
-
-@pytest.mark.parametrize("form", READS)
-def test_a_function_of_no_keys_may_index_their_empty_array(form):
-    def attend(q, k, ids):
-        return jbs.attention(q, k, k, masks.causal() & masks.from_mod(lambda b, h, i, j: READS[form](ids, b, j) > 0))
-
-    q = np.ones((2, 3, 1, 8), np.float32)
-    np.testing.assert_array_equal(jax.jit(attend)(q, q[:, :0], np.zeros((2, 0), np.int32)), 0 * q)
