@@ -218,8 +218,7 @@ def checked_offset(q_offset: Any) -> Offset:
 def integers(name: str, value: Any, min_ndim: int = 0) -> jax.Array:
     """An integer array. Concrete values stay concrete, and must fit int32."""
     array = as_array(name, value, min_ndim)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{name} must be integers, got {array.dtype}")
+    checks.integral(name, array.dtype)
     check_fits(name, array, np.dtype(np.int32))
     with staging.beside(array):
         return jnp.asarray(array)
@@ -234,10 +233,8 @@ def check_fits(name: str, array: Any, dtype: np.dtype) -> None:
 
 
 def as_array(name: str, value: Any, min_ndim: int = 0) -> Any:
-    """A JAX or NumPy array, from one of those, a number or a list."""
-    array = (
-        value if isinstance(value, jax.Array) else jnp.asarray(value) if checks.is_traced(value) else np.asarray(value)
-    )
+    """`checks.as_array`, with at least `min_ndim` axes."""
+    array = checks.as_array(name, value)
     if array.ndim < min_ndim:
         raise ValueError(f"{name} must have at least {min_ndim} axis, got shape {array.shape}")
     return array

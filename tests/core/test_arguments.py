@@ -61,6 +61,7 @@ def test_axis_name(function):
 @pytest.mark.parametrize(
     ("function", "name"),
     [
+        ("paged_attention", "page_table"),
         ("selected_attention", "indices"),
         ("linear_log_probs", "index"),
         ("linear_cross_entropy", "labels"),

@@ -39,8 +39,7 @@ def checked_scale(name: str, value: Any, key_heads: int) -> jax.Array | None:
     if value is None:
         return None
     scale = as_array(name, value)
-    if not any(jnp.issubdtype(scale.dtype, kind) for kind in (jnp.floating, jnp.integer)):
-        raise TypeError(f"{name} must be real numbers, got {scale.dtype}")
+    checks.real(name, scale.dtype)
     if scale.shape not in ((), (key_heads,)):
         raise ValueError(f"{name} must be a scalar or [{key_heads}], one for each key head, got shape {scale.shape}")
     if not checks.is_traced(scale) and not np.all(np.isfinite(host := np.asarray(scale, np.float32)) & (host > 0)):
