@@ -10,3 +10,4 @@ backend = jax.make_user_context(None)  # see `use_backend`
 device = jax.make_user_context(None)  # see `device.assume`
 report = jax.make_user_context(None)  # see `inspection`
 relay = jax.make_user_context(None)  # see `callbacks`
+recorder = jax.make_user_context(None)  # keeps a program that was traced without a `Recorder` out of its block

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jbs.base import checks
+from jbs.core import contexts
 from jbs.embedding import archive
 from jbs.embedding.files import on_host, require_unbatched
 from jbs.embedding.request import Request, checked
@@ -20,9 +21,6 @@ from jbs.embedding.validation import check_offsets
 from jbs.io import atomic
 from jbs.io.files import checked_path
 from jbs.sparse.targets import as_int32
-
-# Part of `jit`'s cache key, so that no program which was traced without the open recorder is reused in its block.
-_open_block = jax.make_user_context(None)
 
 
 class Recorder:
@@ -56,7 +54,7 @@ class Recorder:
             raise RuntimeError("a Recorder can be entered only once")
         # A path that cannot be written fails now, before the loop has run.
         self._temporary = self._file.enter_context(atomic.replacing(self._path))
-        self._block.enter_context(_open_block(object()))
+        self._block.enter_context(contexts.recorder(object()))
         self._was_entered, self._captured = True, {}
         return self
 

@@ -66,3 +66,12 @@ def test_sequences_may_write_other_slots_of_a_shared_page():
     new = np.arange(1, 6, dtype=np.float32).reshape(5, 1, 1)
     pages = jbs.append_to_pages(np.zeros((1, 4, 1, 1), np.float32), new, [[0], [0]], [2, 3], [0, 2, 3])
     assert pages.ravel().tolist() == [1, 2, 3, 0]
+
+
+@pytest.mark.parametrize("tokens", [4, 1100])
+def test_a_slot_that_traced_tables_give_to_two_tokens_gets_nan(tokens):
+    """The last sequence has the page of the first. The two before it are idle, and share that page too."""
+    table, lengths = np.r_[np.arange(tokens - 3), 0, 0, 0][:, None], np.r_[np.full(tokens - 3, 2), 0, 0, 2]
+    pool, new = np.zeros((tokens - 2, 2, 1, 1), np.float32), np.ones((tokens, 1, 1), np.float32)
+    pages = jax.jit(jbs.append_to_pages)(pool, new, table, lengths)
+    np.testing.assert_array_equal(pages[..., 0, 0], [[0, np.nan], *[[0, 1]] * (tokens - 4), [0, 0]])

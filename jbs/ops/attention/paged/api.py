@@ -22,7 +22,7 @@ from jbs.ops.attention.paged.operation import PagedAttention
 from jbs.ops.attention.paged.problem import FLOAT8, PagedProblem
 from jbs.ops.attention.paged.sequences import (
     Pool,
-    check_own_slots,
+    checked_destinations,
     checked_sequences,
     checked_table,
     with_pages_checked,
@@ -169,8 +169,8 @@ def append_to_pages(
     Args:
         pages: The pool, `[pages, page size, K, H]`.
         new: `[tokens, K, H]`, in the dtype of `pages` unless that is float8.
-        page_table: As in `paged_attention`. No two new tokens may share a slot, which is checked only if the tables
-            are concrete.
+        page_table: As in `paged_attention`. No two new tokens may share a slot. If traced tables make them do so,
+            that slot gets NaN.
         kv_lengths: As in `paged_attention`, so they already count the new tokens.
         q_starts: As in `paged_attention`.
         scale: A positive scalar or `[K]`. The pages get `new / scale`. In float8, a finite value that is too large
@@ -193,7 +193,6 @@ def append_to_pages(
     with staging.beside(sequences):
         written = Interval(sequences.positions, jnp.minimum(sequences.positions + 1, sequences.lengths), None)
     sequences = with_pages_checked(sequences, [written], table, pool)
-    check_own_slots(sequences, table, pool)
     if 0 in (table.size, pages.size):
         return pages
 
@@ -202,9 +201,8 @@ def append_to_pages(
     if pages.dtype in FLOAT8:
         largest = float(jnp.finfo(pages.dtype).max)
         new = jnp.where(jnp.isfinite(new), jnp.clip(new, -largest, largest), new)
-    entries, slots = jnp.divmod(sequences.positions, pool.page_size)
-    is_written = (sequences.lengths > 0) & ~sequences.is_bad[sequences.segments]
-    places = pages.at[jnp.where(is_written, table[sequences.segments, entries], pool.num_pages), slots]
+    to = checked_destinations(sequences, table, pool)
+    new = jnp.where(to.is_shared[:, None, None], jnp.nan, new)
     mesh = sharding.explicit_mesh(pages, new)
     sharded = None if mesh is None else jax.NamedSharding(mesh, jax.P(*sharding.spec_of(pages)))
-    return places.set(new.astype(pages.dtype), mode="drop", out_sharding=sharded)
+    return pages.at[to.pages, to.slots].set(new.astype(pages.dtype), mode="drop", out_sharding=sharded)

@@ -87,23 +87,41 @@ def with_pages_checked(sequences: Sequences, used: Sequence[Interval], table: ja
         return dataclasses.replace(sequences, is_bad=sequences.is_bad | has_wrong)
 
 
-def check_own_slots(sequences: Sequences, table: jax.Array, pool: Pool) -> None:
-    """Refuses concrete tables that send two new tokens to one slot, where one of them would be lost."""
-    arrays = sequences.lengths, sequences.segments, sequences.positions, table
-    if checks.is_traced(arrays):
-        return
-    lengths, segments, positions, pages = map(np.asarray, arrays)
-    rows = np.flatnonzero(lengths)
-    entries, slots = np.divmod(positions[rows], pool.page_size)
-    places = pages[segments[rows], entries] * pool.page_size + slots
-    order = np.argsort(places, stable=True)
-    for index in np.flatnonzero(np.diff(places[order]) == 0)[:1]:
-        first, second = order[index : index + 2]
+class Destinations(NamedTuple):
+    """Where each new token goes. Each field is [tokens]."""
+
+    pages: jax.Array  # past the pool for a row that is not written
+    slots: jax.Array
+    is_shared: jax.Array  # whether another new token goes there too
+
+
+def checked_destinations(sequences: Sequences, table: jax.Array, pool: Pool) -> Destinations:
+    with staging.beside(sequences, table):
+        entries, slots = jnp.divmod(sequences.positions, pool.page_size)
+        is_written = (sequences.lengths > 0) & ~sequences.is_bad[sequences.segments]
+        pages = jnp.where(is_written, table[sequences.segments, entries], pool.num_pages)
+        # Without the barriers, XLA would repeat all the checks for every channel that it writes.
+        pages, slots = jax.lax.optimization_barrier((pages, slots))
+        places = pages * pool.page_size + slots
+        is_shared = jax.lax.optimization_barrier(_is_repeated(places) & (pages < pool.num_pages))
+    if not checks.is_traced(is_shared) and np.asarray(is_shared).any():
+        places, segments, entries = map(np.asarray, (places, sequences.segments, entries))
+        first, second = np.flatnonzero(places == places[np.argmax(np.asarray(is_shared))])[:2]
+        page, slot = divmod(places[first], pool.page_size)
         raise ValueError(
-            f"rows {rows[first]} and {rows[second]} of new would both go to slot {slots[first]} of page "
-            f"{places[first] // pool.page_size}, through page_table[{segments[rows[first]]}, {entries[first]}] and "
-            f"page_table[{segments[rows[second]]}, {entries[second]}]: give each its own copy of that page"
+            f"rows {first} and {second} of new would both go to slot {slot} of page {page}, through "
+            f"page_table[{segments[first]}, {entries[first]}] and page_table[{segments[second]}, {entries[second]}]: "
+            "give each its own copy of that page"
         )
+    return Destinations(pages, slots, is_shared)
+
+
+def _is_repeated(values: jax.Array) -> jax.Array:
+    if values.size**2 <= _ALL_PAIRS:
+        return (values[:, None] == values[None]).sum(1, dtype=jnp.int32) > 1
+    ordered, order = jax.lax.sort_key_val(values, jnp.arange(values.size, dtype=jnp.int32))
+    is_equal = jnp.pad(ordered[1:] == ordered[:-1], 1)
+    return jnp.zeros(values.size, bool).at[order].set(is_equal[1:] | is_equal[:-1], unique_indices=True)
 
 
 def _int32(name: str, value: Any) -> jax.Array:
