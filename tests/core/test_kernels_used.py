@@ -48,7 +48,7 @@ FAST = {
     "hopper_spmm_kernel": spmm,
     "hopper_sddmm_kernel": lambda: sddmm(jbs.Layout.full((8192, 8192), 128)),
     "hopper_ragged_dot_kernel": ragged_dot,
-    "scatter_shared_memory_kernel": lambda: scatter(1024),
+    "scatter_window_kernel": lambda: scatter(1024),
 }
 REFUSED = {
     "must be bfloat16 or float16, and are float32": lambda: attention(dtype="float32"),
@@ -71,7 +71,6 @@ REFUSED = {
     "sums of over 2,048 terms": lambda: sddmm(jbs.Layout.full((8192, 8192), 128), inner=4096),
     "32 rows on average, and have 16": lambda: ragged_dot(groups=4096),
     "side of 520 up to a multiple of 256": lambda: ragged_dot(columns=520),
-    "at most 65,536 entries along the axis, and stores 131,072": lambda: scatter(131072),
 }
 
 

@@ -27,7 +27,7 @@ def test_moves_reductions_and_indexing(compile_all, block, dtype, _, size, dynam
         "rearrange_kernel",
         "row_reduce_kernel",
         "gather_kernel",
-        "scatter_shared_memory_kernel",
+        "scatter_window_kernel",
         "scatter_batch_kernel",
     }
     assert compile_all(chain, blocks) == kernels | {"broadcast_add_kernel", "to_blocks_kernel"}
@@ -37,9 +37,9 @@ def test_moves_reductions_and_indexing(compile_all, block, dtype, _, size, dynam
 @pytest.mark.parametrize(
     ("reduce", "dtype", "capacity", "height", "kernels"),
     [
-        ("sum", "bfloat16", None, 9590, {"scatter_shared_memory_kernel", "to_blocks_kernel"}),
-        ("set", "float32", 900, 9590, {"scatter_shared_memory_kernel", "to_blocks_kernel"}),
-        ("sum", "float16", 2049, 65_537, {"scatter_shared_memory_kernel", "to_blocks_kernel"}),
+        ("sum", "bfloat16", None, 9590, {"scatter_window_kernel", "to_blocks_kernel"}),
+        ("set", "float32", 900, 9590, {"scatter_window_kernel", "to_blocks_kernel"}),
+        ("sum", "float16", 2049, 65_537, {"scatter_window_kernel", "to_blocks_kernel"}),
     ],
 )
 def test_scatter_collects_lines_in_shared_memory_if_they_fit(compile_all, reduce, dtype, capacity, height, kernels):
@@ -63,7 +63,7 @@ def test_scatter_of_other_dtypes_takes_shared_memory(compile_all, reduce, dtype)
         x = jbs.BlockSparse(blocks, layout)
         return jbs.scatter(x.astype(dtype), x.astype(jnp.int32), -1, layout, reduce=reduce).blocks.astype(jnp.float32)
 
-    assert compile_all(scatter, blocks) == {"scatter_shared_memory_kernel"}
+    assert compile_all(scatter, blocks) == {"scatter_window_kernel"}
 
 
 @pytest.mark.quick(size=8192, axis=-1, device=AMPERE)
@@ -77,4 +77,17 @@ def test_scatter_into_lines_too_long_for_shared_memory(compile_all, block, dtype
         x = jbs.BlockSparse(blocks, layout)
         return jbs.scatter(x, x.astype(jnp.int32), axis, out).blocks
 
-    assert compile_all(scatter, blocks) == {"scatter_rows_kernel", "gather_kernel"}
+    transposes = {"to_blocks_kernel"} if axis == -2 else set()
+    assert compile_all(scatter, blocks) == {"scatter_window_kernel", "gather_kernel"} | transposes
+
+
+@pytest.mark.quick(device=AMPERE)
+def test_scatter_of_64_bit_values(compile_all):
+    layout, blocks, _ = operands((32, 32), jnp.float32, 256)
+
+    def scatter(blocks):
+        x = jbs.BlockSparse(blocks, layout)
+        return jbs.scatter(x.astype(jnp.float64), x.astype(jnp.int32), -1, layout).blocks
+
+    with jax.enable_x64():
+        assert compile_all(scatter, blocks) == {"scatter_rows_kernel", "gather_kernel"}

@@ -245,7 +245,7 @@ def test_scatter_undoes_a_gather_by_a_permutation(seed, shape, axis):
 @pytest.mark.parametrize(
     ("size", "short_rows"),
     [(9000, 0), (70000, 0), (140_000, 64)],
-    ids=["two windows", "too many windows", "many windows in a few rows"],
+    ids=["two windows", "global memory", "many windows in a few rows"],
 )
 def test_scatter_into_long_rows_equals_a_loop(rng, size, short_rows, axis):
     values = rng.standard_normal((20, 700), np.float32)
@@ -267,3 +267,21 @@ def test_scatter_into_long_rows_equals_a_loop(rng, size, short_rows, axis):
     for reduce, wanted in expected.items():
         result = jbs.scatter(x, index, axis, turned(layout), reduce=reduce)
         np.testing.assert_array_equal(jbs.to_dense(result), turned(np.pad(wanted, [(0, short_rows), (0, 0)])))
+
+
+@pytest.mark.slow
+@pytest.mark.large
+@pytest.mark.parametrize(("size", "dtype"), [(20_000, "float32"), (100_000, "float32"), (100_000, "int8")])
+@pytest.mark.parametrize("reduce", ["sum", "set"])
+def test_long_sources_are_scattered_in_order(rng, size, dtype, reduce):
+    """Every warp has many turns, every program has several rows, and a few targets are hit all the time."""
+    shape = 2, 288, 20_000
+    values = (rng.standard_normal(shape) * 10 ** rng.uniform(0, 1.4, shape)).astype(dtype)
+    targets = np.where(rng.random(shape) < 0.5, rng.integers(size, size=shape), size - rng.integers(1, 9, shape))
+    expected, (batch, rows) = np.zeros((*shape[:2], size), dtype), np.indices(shape[:2])
+    for column in range(shape[-1]):
+        at = batch, rows, targets[..., column]
+        expected[at] = values[..., column] + (expected[at] if reduce == "sum" else 0)
+    x, index = (jbs.to_sparse(a, jbs.Layout.full(shape[1:], 32)) for a in (values, targets.astype(np.int32)))
+    result = jbs.scatter(x, index, -1, jbs.Layout.full((shape[1], size), 32), reduce=reduce)
+    np.testing.assert_array_equal(jbs.to_dense(result), expected)

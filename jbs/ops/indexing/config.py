@@ -1,14 +1,20 @@
-"""The tile sizes of the gather and scatter kernels, and the choice between shared-memory and serial scatter."""
+"""The tile sizes of the gather and scatter kernels, and the choice between the window and the serial scatter."""
 
 import dataclasses
+import math
 
 import numpy as np
 
+from jbs.core.device import Device
 from jbs.core.operand import Operand
 from jbs.launch.config import LaunchConfig, power_of_2
 
-_WINDOW = 8192  # the most 4-byte entries in a shared-memory window
-_MAX_WINDOWS = 8  # Each window reads the whole source row again.
+_SHARED_WINDOW = 8192  # the most 4-byte entries in a shared-memory window
+_MOST_SHARED_WINDOWS = 2  # in a usual row. Each window reads the whole source row again.
+_MOST_SHARED_SPLITS = 8
+_GLOBAL_WINDOW = 2**16  # With one for each SM, the L2 cache holds them all.
+_MOST_GLOBAL_SPLITS = 2  # More would cost more in reading the source than they gain from the cache.
+_LONGEST_GLOBAL_ROW = 2**22  # A longer row takes more windows, which bounds the scratch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,15 +35,20 @@ class ScatterConfig(LaunchConfig):
 
 
 @dataclasses.dataclass(frozen=True)
-class SharedMemoryScatterConfig(LaunchConfig):
-    """A program is one warp, which accumulates a window of a result row in shared memory."""
+class WindowScatterConfig(LaunchConfig):
+    """A program accumulates a window of a result row, in shared memory or else in scratch in global memory."""
 
     window: int  # the stored entries of the result in one window
-    unroll: int  # the steps of 32 entries that it loads ahead
-    num_splits: int  # the programs that share a row's windows
+    unroll: int  # the steps of 32 entries that a warp loads ahead
+    num_splits: int = 1  # the programs that share a row's windows
+    scratch_windows: int = 0  # if they are in global memory, their number, which limits that of the programs
+
+    @property
+    def is_shared(self) -> bool:
+        return not self.scratch_windows
 
 
-def for_shared_memory_scatter(out: Operand) -> SharedMemoryScatterConfig | str:
+def for_window_scatter(out: Operand, device: Device) -> WindowScatterConfig | str:
     """The config for a scatter along the rows of `out`, or the reason to use the serial kernel."""
     if out.data.dtype.itemsize > 4:
         return f"values must have at most 32 bits, and are {out.data.dtype}"
@@ -48,14 +59,14 @@ def for_shared_memory_scatter(out: Operand) -> SharedMemoryScatterConfig | str:
         width = out.oriented(out.pattern.grid)[1]
         longest = max(min(out.pattern.capacity, width), 1) * out.block[1]
         usual = min(out.slots_per_row, width) * out.block[1]
-    if usual > _MAX_WINDOWS * _WINDOW:
-        return (
-            f"the result must store at most {_MAX_WINDOWS * _WINDOW:,} entries along the axis, and stores {usual:,.0f}"
-        )
-    windows = -(-longest // _WINDOW)
-    return SharedMemoryScatterConfig(
-        -(-longest // (128 * windows)) * 128, unroll=8, num_warps=1, num_splits=min(windows, _MAX_WINDOWS)
-    )
+    if usual <= _MOST_SHARED_WINDOWS * _SHARED_WINDOW:
+        windows = -(-longest // _SHARED_WINDOW)
+        window = -(-longest // (128 * windows)) * 128
+        return WindowScatterConfig(window, unroll=8, num_warps=1, num_splits=min(windows, _MOST_SHARED_SPLITS))
+    splits, warps = 1 if usual < 1.25 * _GLOBAL_WINDOW else _MOST_GLOBAL_SPLITS, 8
+    window = math.ceil(min(longest, 2 * usual, _LONGEST_GLOBAL_ROW) / splits / (128 * warps)) * 128 * warps
+    programs = device.multiprocessors * (2 if usual <= _GLOBAL_WINDOW / 2 else 1)
+    return WindowScatterConfig(window, unroll=16, num_warps=warps, num_splits=splits, scratch_windows=programs)
 
 
 def for_gather(out: Operand, axis: int) -> GatherConfig:

@@ -11,18 +11,18 @@ import numpy as np
 
 from jbs.base import checks
 from jbs.base.checks import Shape
-from jbs.core import backends, inspection
+from jbs.core import backends, device, inspection
 from jbs.core.operand import Operand, joint_batch, slot_map, sparse_result, sum_dtype, without_axis
 from jbs.launch.describe import Batches
 from jbs.launch.dtypes import for_any_dtype
-from jbs.launch.kernel import launch
+from jbs.launch.kernel import Mixed, launch
 from jbs.ops.convert.portable import transpose
 from jbs.ops.indexing import config as configs
-from jbs.ops.indexing.config import SharedMemoryScatterConfig
+from jbs.ops.indexing.config import WindowScatterConfig
 from jbs.sparse import padding, patterns
 from jbs.sparse.layout import Layout
 from jbs_kernels.indexing.gather_scatter import gather_kernel, scatter_batch_kernel, scatter_rows_kernel
-from jbs_kernels.indexing.scatter_shared_memory import scatter_shared_memory_kernel
+from jbs_kernels.indexing.scatter_window import scatter_window_kernel
 from jbs_kernels.indexing.specs import IndexedAxis
 
 
@@ -116,17 +116,17 @@ def _union(x: Operand, batches: Batches) -> Operand:
 @for_any_dtype
 def scatter(x: Operand, out: Operand, *, index: Operand, axis: int, adds: bool, flags: jax.Array | None) -> jax.Array:
     serial = functools.partial(_scatter_serial, x, out, index=index, axis=axis, adds=adds, flags=flags)
-    if axis < -2 or backends.is_interpreted():  # The interpreter cannot run the shared-memory kernel's PTX.
+    if axis < -2 or backends.is_interpreted():  # The interpreter cannot run the window kernel's PTX.
         return serial()
-    config = configs.for_shared_memory_scatter(out.T if axis == -2 else out)
+    config = configs.for_window_scatter(out.T if axis == -2 else out, device.target())
     if isinstance(config, str):
         inspection.refuse(f"a scatter along axis {axis}", config)
         return serial()
     if axis == -1:
-        return padding.poison(_scatter_in_shared_memory(x, index, out, adds, config), flags)
+        return padding.poison(_scatter_in_windows(x, index, out, adds, config), flags)
     # A column is strided in memory, so three transposes cost less than reading it in place.
     x_layout_t, out_t = x.pattern.T, sparse_result(out.data_batch, out.pattern.T, out.data.dtype)
-    blocks = _scatter_in_shared_memory(_transposed(x, x_layout_t), _transposed(index, x_layout_t), out_t, adds, config)
+    blocks = _scatter_in_windows(_transposed(x, x_layout_t), _transposed(index, x_layout_t), out_t, adds, config)
     return padding.poison(transpose(Operand(blocks, out_t.layout), out), flags)
 
 
@@ -134,23 +134,26 @@ def _transposed(x: Operand, layout: Layout) -> Operand:
     return Operand(transpose(x, sparse_result(joint_batch(x), layout, x.data.dtype)), layout)
 
 
-def _scatter_in_shared_memory(
-    x: Operand, index: Operand, out: Operand, adds: bool, config: SharedMemoryScatterConfig
-) -> jax.Array:
+def _scatter_in_windows(x: Operand, index: Operand, out: Operand, adds: bool, config: WindowScatterConfig) -> jax.Array:
     batches = _scatter_batches(x, index, out, -1)
+    work = checks.count("the number of rows to scatter", batches.matrices * x.shape[0] * config.num_splits)
+    programs = min(work, config.scratch_windows or work)
+    scratch = jax.ShapeDtypeStruct((1 if config.is_shared else programs * config.window,), jnp.int32)
+    is_padded = padding.has_padding(out.pattern)
     return launch(
-        scatter_shared_memory_kernel,
+        scatter_window_kernel,
         x.data,
         index.data,
         x.csr,
         out.csr,
         slot_map(out),
-        out=jnp.zeros(out.data.shape, out.data.dtype) if padding.has_padding(out.pattern) else out.data,
-        programs=batches.matrices * x.shape[0] * config.num_splits,
+        out=Mixed(jnp.zeros(out.data.shape, out.data.dtype), scratch) if is_padded else (out.data, scratch),
+        programs=programs,
         config=config,
         X=batches.describe(x),
         INDEX=batches.describe(index),
         OUT=batches.describe(out),
+        WORK=work,
         SUMMED=batches.summed,
         ADDS=adds,
-    )
+    )[0]
