@@ -67,6 +67,7 @@ ATTENTION = {
     "window, heads of 80": (lambda: masks.window(2000), {"sizes": (80, 80), "heads": (32, 16)}, {FORWARD, FUSED}, 256),
     "short": (lambda: None, {"length": 197, "batch": 64, "sizes": (64, 64)}, {FORWARD, QUERIES, KEYS}, 256),
     "documents": (lambda: documents(4001), {"length": 4001}, {FORWARD, FUSED}, 256),
+    "documents, heads of 64": (lambda: documents(4001), {"length": 4001, "sizes": (64, 64)}, {FORWARD, FUSED}, 256),
     "documents, narrow window": (lambda: documents(4096) & masks.window(500), {}, {FORWARD, QUERIES, KEYS}, 256),
     "partial tiles, grouped": (
         lambda: masks.window(100) & masks.lengths(jnp.arange(4), jnp.arange(4)),

@@ -35,6 +35,9 @@ def short_fused_length(monkeypatch):
         ((512, 512), (2, 2), (128, 128), (30, 70), False),
         ((300, 600), (2, 1), (128, 128), (1, 300), True),
         ((600, 300), (2, 2), (128, 128), (300, 0), True),
+        ((640, 640), (8, 2), (64, 64), (None, 0), True),
+        ((385, 411), (2, 2), (40, 56), (None, None), True),
+        ((700, 700), (4, 2), (64, 48), (255, 0), False),
     ],
     ids=str,
 )
@@ -49,7 +52,7 @@ def test_masks_with_one_range_in_a_fixed_order(seed):
     recipes = ["mixed_ids", "lengths", ("causal", "&", "documents"), ("lengths", "&", "open_window")]
     rng = np.random.default_rng(seed)
     shape, offset = tuple(int(length) for length in rng.choice([256, 385, 640, 777], 2)), [0, 37, -150][seed % 3]
-    qkv = tokens(rng, shape, [(2, 2), (4, 2)][seed // 6], (128, 128), (2,), "bfloat16")
+    qkv = tokens(rng, shape, [(2, 2), (4, 2)][seed // 6], [(128, 128), (64, 64)][seed // 4 % 2], (2,), "bfloat16")
     check_fast(qkv, *RandomMasks(rng, shape, (2,), q_offset=offset)(recipes[seed % 4]), FUSED, q_offset=offset)
 
 
@@ -99,16 +102,18 @@ def test_tokens_that_the_batch_shares(rng, shared, has_documents):
     check_fast([Input(x.values[0]) if n in shared else x for n, x in enumerate(qkv)], mask, visible, FUSED)
 
 
-def test_nan_in_one_token_reaches_only_what_it_touches(rng):
+@pytest.mark.parametrize("size", [64, 128])
+def test_nan_in_one_token_reaches_only_what_it_touches(rng, size):
     visible = np.triu(np.tri(384, dtype=bool), -100)
     for spoiled in ("q", "k", "v", "cotangent"):
-        check_isolated(rng, masks.window(100), visible, (384, 2, 128), spoiled, "bfloat16", 160, requiring(FUSED))
+        check_isolated(rng, masks.window(100), visible, (384, 2, size), spoiled, "bfloat16", 160, requiring(FUSED))
 
 
 @pytest.mark.parametrize("recipe", ["lengths", ("causal", "&", "documents")], ids=name_of)
-def test_nan_in_unused_tokens(rng, recipe):
+@pytest.mark.parametrize("size", [64, 128])
+def test_nan_in_unused_tokens(rng, recipe, size):
     mask, visible = RandomMasks(rng, (300, 600), (2,))(recipe)
-    qkv = tokens(rng, (300, 600), (4, 2), (128, 128), (2,), "bfloat16")
+    qkv = tokens(rng, (300, 600), (4, 2), (size, size), (2,), "bfloat16")
     check_with_nan(qkv, mask, np.broadcast_to(visible, (2, 1, 300, 600)), transform=requiring(FUSED))
 
 
@@ -123,5 +128,6 @@ def test_scores_up_to_1e8(rng):
     [masks.causal, lambda: masks.window(1000), lambda: masks.causal() & masks.segments(np.arange(8000) // 700 % 9)],
     ids=["causal", "window", "documents"],
 )
-def test_200_runs_on_the_whole_gpu_give_the_same_bits(mask):
-    check_repeatable(functools.partial(jbs.attention, mask=mask()), [(8000, 8, 128)] * 3, FUSED)
+@pytest.mark.parametrize("size", [64, 128])
+def test_200_runs_on_the_whole_gpu_give_the_same_bits(mask, size):
+    check_repeatable(functools.partial(jbs.attention, mask=mask()), [(8000, 8, size)] * 3, FUSED)

@@ -448,7 +448,7 @@ CASES = {
     "documents, grouped heads": attention(
         (2048, 36, 64),
         (2048, 18, 64),
-        f"{TWO_PASSES} attention_id_runs attention_plan",
+        f"{FUSED} attention_id_runs attention_plan",
         lambda ids: causal(2048) & (ids[:, None] == ids),
         masks.segments,
         [documents],
@@ -674,10 +674,10 @@ CASES = {
         lambda b, index: jbs.gather(Y.sparse(b), X.sparse(index), -1).blocks,
         lambda b, index: X.blocks(jnp.take_along_axis(Y.dense(b), X.dense(index), -1)),
         [normal(*Y.shape), integers(2048, *X.shape)],
-        "gather scatter_shared_memory",
+        "gather scatter_window",
     ),
-    "scatter": scatter(X, A, -1, "gather scatter_shared_memory"),
-    "scatter into long rows": scatter(NARROW, WIDE, -1, "gather scatter_rows"),
+    "scatter": scatter(X, A, -1, "gather scatter_window"),
+    "scatter into long rows": scatter(NARROW, WIDE, -1, "gather scatter_window"),
     "scatter across a batch": scatter(X, X, -3, "gather scatter_batch", (2,)),
     "logits": Case(
         functools.partial(jbs.log_probs_and_entropy, dtype=jnp.float32),

@@ -90,16 +90,17 @@ def _fused(problem: Problem) -> AttentionConfig | str:
     """In a fixed order, tile rows that visit scattered tiles would spend too long waiting for each other."""
     if problem.score or problem.dropout:
         return "the scores must only be scaled, by a constant, and there must be no dropout"
-    if padded_dims(problem, for_hopper=True) != (128, 128):
-        return "head sizes must be from 72 to 128"
+    if padded_dims(problem, for_hopper=True) not in ((64, 64), (128, 128)):
+        return "the sizes of the keys and of the values must both be at most 64, or both from 72 to 128"
     if _has_blocks_of_64(problem):
         return "a layout's blocks must be at least 128"
     if min(*problem.shape, 2 * max(map(_keys_in_window, problem.rule.terms))) < FUSED_LENGTH:
         return f"there must be at least {FUSED_LENGTH:,} queries and keys, and {FUSED_LENGTH // 2:,} keys in a window"
     if problem.reproducible and not plans.is_one_range(problem.rule, (128, 64), transposed=True):
         return "each key's queries must form one range"
+    stages = 4 if _width(problem) == 64 else 3
     return AttentionConfig(
-        128, 64, num_warps=HOPPER_WARPS, num_stages=3, num_writers=2, is_ordered=problem.reproducible
+        128, 64, num_warps=HOPPER_WARPS, num_stages=stages, num_writers=2, is_ordered=problem.reproducible
     )
 
 
@@ -122,6 +123,8 @@ def _preferred(problem: Problem, result: Result) -> AttentionConfig | str:
         return AttentionConfig(128, block_n, num_resident_stages=2, num_warps=HOPPER_WARPS, num_stages=3)
     if is_narrow and is_plain and problem.shape[1] <= 256:  # Two programs on an SM hide each other's epilogues.
         return AttentionConfig(64, 128, num_warps=8, num_stages=2, maxnreg=128, held_chunks=1)
+    if is_narrow and is_plain and problem.rule.terms[0].ids and not loads_much(problem):
+        return _for_blocks_of_64(problem, result)  # Small tiles waste less at the documents' edges.
     if not is_narrow and loads_much(problem):  # The queries give up their registers.
         return AttentionConfig(128, 128, num_warps=HOPPER_WARPS, num_stages=2, num_resident_stages=2)
     return AttentionConfig(128, 128, num_warps=HOPPER_WARPS, num_stages=2, held_chunks=1)

@@ -93,10 +93,11 @@ def attention_round_dq_kernel(
     tile_row = tile_row_of(index, inputs, CALL, CONFIG)
     tile = tile_row.matrix.to(tl.int64) * CALL.schedule.tile_rows + tile_row.index
     # The tile is in `wgmma.register_order`, whose axes alternate between columns and rows.
-    offsets = tl.arange(0, 64 * 128)
+    WIDTH: tl.constexpr = CALL.q.padded_dim
+    offsets = tl.arange(0, 64 * WIDTH)
     sums = tl.load(sums_ptr + tile * (64 * COLUMNS) + offsets, offsets < CALL.q.head_dim * 64, 0.0)
     sums = tl.where(tl.load(turns_ptr + FIRST_TURN + tile) != 0, sums, 0.0)
-    sums = sums.reshape(16, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, 128)
+    sums = sums.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, WIDTH)
     tokens = tile_row.start + tl.arange(0, 64)[:, None]
     gradient = scaled_gradient(sums, 0, inputs, tile_row.matrix, CALL)
     store_chunk(dq_ptr, CALL.results[0], 0, tile_row.matrix, tokens, gradient)

@@ -7,7 +7,7 @@ hands the result to `hopper_dq_writer`. It does so a step late, which lets one w
 The warpgroups take turns on the tensor cores. A turn runs from the three sums of one step through the two products that
 start the next, and the other warpgroup computes its weights meanwhile.
 
-Both head dimensions are padded to 128, and a step covers 64 queries.
+Both head dimensions are padded to 64 or to 128, and a step covers 64 queries.
 """
 
 from typing import NamedTuple
@@ -168,8 +168,9 @@ def _issue_dq(
     CONFIG: gl.constexpr,
 ) -> gl.tensor:
     """Waits for both warpgroups' `dscores` of a step, and issues their product with this one's half of the keys."""
-    FIRST: gl.constexpr = WARPGROUP * WGMMA_M
-    COLUMNS: gl.constexpr = writer.BOX_COLUMNS if CALL.q.head_dim <= FIRST + writer.BOX_COLUMNS else WGMMA_M
+    HALF: gl.constexpr = CALL.q.padded_dim // 2
+    FIRST: gl.constexpr = WARPGROUP * HALF
+    COLUMNS: gl.constexpr = writer.BOX_COLUMNS if CALL.q.head_dim <= FIRST + writer.BOX_COLUMNS else HALF
     pipeline.consumer_wait(outputs.exchange, count, count >= 0)
     dq, hidden = wgmma.new_accumulator(COLUMNS), for_one_step(0)
     for group in gl.static_range(2):

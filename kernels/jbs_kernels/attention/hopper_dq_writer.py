@@ -139,15 +139,17 @@ def _write(
 ) -> None:
     """Stores or adds a step's two halves, as each is staged."""
     BOXES: gl.constexpr = (CALL.q.head_dim + BOX_COLUMNS - 1) // BOX_COLUMNS
+    PER_HALF: gl.constexpr = CALL.q.padded_dim // 2 // BOX_COLUMNS
     boxes = staging.halves.reinterpret(gl.float32, [4] + dq.block_shape, dq.layout)
     emit("fence.proxy.async.global;")  # TMA must come after the writes that the counter stands for.
     for half in gl.static_range(2):
         stage = pipeline.consumer_wait(staging.pipelines[half], count)
-        for box in gl.static_range(2 * half, min(2 * half + 2, BOXES)):
+        for box in gl.static_range(min(PER_HALF, BOXES - half * PER_HALF)):
+            place, source = (tile * BOXES + half * PER_HALF + box, 0, 0), boxes.index(2 * half + box)
             if is_first:
-                tma.async_store(dq, (tile * BOXES + box, 0, 0), boxes.index(box))
+                tma.async_store(dq, place, source)
             else:
-                tma.async_atomic_add(dq, (tile * BOXES + box, 0, 0), boxes.index(box))
+                tma.async_atomic_add(dq, place, source)
         tma.store_wait(0)
         pipeline.consumer_release(staging.pipelines[half], stage)
 

@@ -39,7 +39,7 @@ def has_prefill(problem: PagedProblem) -> bool:
 def for_decode(problem: PagedProblem, device: Device) -> Launch:
     config, group, width = preferred(problem, "out", device), problem.heads[1], max(padded_dims(problem))
     if problem.q.dtype.itemsize == 2 and width <= 128:
-        config = AttentionConfig(64, 64, num_stages=3)
+        config = AttentionConfig(64, 64, num_stages=4 if width <= 64 else 3)
     elif problem.q.dtype.itemsize == 2 and width > 256:
         config = AttentionConfig(16, 32, num_stages=3)
     config = _portable(problem, config, min(group, 64), device)
