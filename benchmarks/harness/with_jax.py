@@ -16,6 +16,8 @@ from benchmarks.harness import channel, timing
 from benchmarks.harness.jobs import TINY, Job
 from benchmarks.harness.results import Record
 
+# XLA then times nothing as it compiles, and leaves the products to cuBLAS.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _compiler = ThreadPoolExecutor(1)  # Programs that autotuned at the same time would disturb each other.
 
 
@@ -90,7 +92,7 @@ def reference_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
         with jax.default_matmul_precision("highest"):
             return fn(*args)
 
-    return jax.jit(exact, compiler_options={"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False})
+    return jax.jit(exact, compiler_options=UNTUNED)
 
 
 def checked(

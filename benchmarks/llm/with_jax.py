@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.harness import channel, timing
 from benchmarks.harness.jobs import sized
 from benchmarks.harness.results import JBS, Record
-from benchmarks.harness.with_jax import memory_of, on_gpu, relative_error
+from benchmarks.harness.with_jax import UNTUNED, memory_of, on_gpu, relative_error
 from benchmarks.llm import decoding as decoders
 from benchmarks.llm import models, workloads
 from benchmarks.llm.training import MODELS, Program, initial_state, lowered_step
@@ -81,7 +81,7 @@ def _longest_step(library: str, limit: int) -> tuple[int, jax.stages.Compiled]:
         lowered = lowered_step(
             Program(LLAMA, SCANNED, library, saves_attention=False), models.documents(models.LLAMA_1B, size)
         )
-        compiled[size] = lowered.compile({"xla_gpu_autotune_level": 0})
+        compiled[size] = lowered.compile(UNTUNED)
         fits = max((x for x in compiled if peak(x) <= limit), default=0)
         too_long = min((x for x in compiled if peak(x) > limit), default=None)
         # The line through the two peaks that are nearest to the limit, where no tokens take the state alone.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks.harness.markdown import DASH, Report, against, gib, ms, table, times
 from benchmarks.harness.results import JBS, Results
-from benchmarks.models.workloads import CAUSAL_MASK, COMPARED, HEADS, LINEAR, SCANNED, Variant
+from benchmarks.models.workloads import COMPARED, LINEAR, SCANNED
 
 
 def sparse_linear(results: Results) -> str:
@@ -36,8 +36,6 @@ def scanning(results: Results) -> str:
 
 def headlines(results: Results) -> Iterator[tuple[str, str]]:
     yield "`SparseLinear` with a quarter of its blocks", against(results, [LINEAR], {"nnx.Linear": "`nnx.Linear`"})
-    works, peers = [Variant(heads).label.work for heads in HEADS], {CAUSAL_MASK: "the same model on cuDNN's attention"}
-    yield "Training a transformer on 32,768 tokens of packed documents", against(results, works, peers)
 
 
 REPORT = Report({"SparseLinear": sparse_linear, "transformer": transformer, "scanning": scanning}, headlines)

@@ -21,7 +21,7 @@ from examples.serve.__main__ import main as serve
 from tests.examples.checkpoints import save_model
 from tests.examples.reference import DenseLlama, assert_gradients_match
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("default_promotion")]
 
 RECORDS = [
     {"prompt": "Name a river.", "reply": "The Rhine."},

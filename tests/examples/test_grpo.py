@@ -12,7 +12,7 @@ from examples.llama.pretrained import read_config, read_weights
 from examples.serve.engine import Engine
 from tests.examples.reference import DenseLlama, assert_gradients_match
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("default_promotion")]
 
 TEMPERATURE, REWARDS = 0.8, np.array([[1.0, 0.0], [0.2, 0.5]])
 ADVANTAGES = [1, -1, -1, 1]
