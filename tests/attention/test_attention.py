@@ -23,7 +23,9 @@ from tests.support.reference import Input, Pattern, assert_close
 def test_mask(rng, recipe):
     shape, offset = (70, 100), np.array([30, -5], np.int32)
     mask, visible = RandomMasks(rng, shape, (2,), 2, offset)(recipe)
-    check_attention(tokens(rng, shape, batch=(2,)), mask, visible, q_offset=offset)
+    # With one flagged key, most queries see it alone. Each adds 0 to its gradient, but with a rounding error.
+    looseness = 4 if recipe == "tokens" else 2
+    check_attention(tokens(rng, shape, batch=(2,)), mask, visible, q_offset=offset, looseness=looseness)
 
 
 @pytest.mark.slow
