@@ -21,6 +21,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def seed(text: str) -> int:
+    if not 0 <= int(text) < 2**32:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 2^32 - 1, got {text}")
+    return int(text)
+
+
 def non_negative(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be finite and at least 0, got {text}")
@@ -33,7 +39,7 @@ def parser_for(program: str, description: str | None, dtypes: tuple[str, ...]) -
     add = parser.add_argument
     add("--model", default=MODEL, help="a name on the Hugging Face Hub, or a folder (default: %(default)s)")
     add("--dtype", choices=dtypes, help="the dtype to compute in (default: float32 on a CPU, else bfloat16)")
-    add("--seed", type=positive, default=1, help="the random seed (default: %(default)s)")
+    add("--seed", type=seed, default=1, help="the random seed (default: %(default)s)")
     return parser
 
 

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from examples.command_line import announce, dtype_of, non_negative, one_line_errors, parser_for, positive, say
 from examples.finetune.checkpoints import Checkpoints, fingerprint
-from examples.finetune.documents import Document, read_documents
+from examples.finetune.documents import Document, read_sources, tokenize
 from examples.finetune.packing import pack, plan_epoch
 from examples.llama import packed
 from examples.llama.chat import Chat
@@ -78,9 +78,10 @@ def train(
 
 
 def finetune(args: argparse.Namespace) -> None:
+    sources = [source for file in args.files for source in read_sources(file)]
     folder, dtype = locate(args.model), dtype_of(args)
     config, chat = read_config(folder), Chat(folder)
-    documents = [x for file in args.files for x in read_documents(file, chat, min(args.batch_tokens, config.context))]
+    documents = tokenize(sources, chat, min(args.batch_tokens, config.context))
     lengths, rng = [len(document.tokens) for document in documents], np.random.default_rng(args.seed)
     plan: list[list[int]] = []
     for _ in range(args.epochs):

@@ -1,5 +1,6 @@
 """Reads files of text or of JSON records as documents: runs of tokens that attend only to each other."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -22,20 +23,42 @@ class Document(NamedTuple):
     labels: np.ndarray  # the next token, or NO_LABEL within a prompt
 
 
-def read_documents(path: Path, chat: Chat, longest: int) -> list[Document]:
-    """Raises ValueError with the place and the cause, unless the whole file can be used."""
+class Source(NamedTuple):
+    place: str  # for errors
+    content: str | list[Message]
+
+
+def read_sources(path: Path) -> list[Source]:
+    """Raises ValueError with the place and the cause, unless the whole file can be used. It needs no model."""
     text = read_text(path)
     if path.suffix.lower() not in JSON_SUFFIXES and not re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return cut(chat.encode_text(text) + chat.end_of_text, longest)
-    documents = []
+        return [Source(str(path), text)]
+    sources = []
     for place, record in records(path, text):
-        try:
-            documents += from_record(record, chat, longest)
-        except ValueError as error:
-            raise ValueError(f"{path}, {place}: {error}") from None
-    if not documents:
+        with located(place):
+            sources.append(Source(place, content_of(record)))
+    if not sources:
         raise ValueError(f"{path} has no records")
+    return sources
+
+
+def tokenize(sources: list[Source], chat: Chat, longest: int) -> list[Document]:
+    documents = []
+    for place, content in sources:
+        with located(place):
+            if isinstance(content, str):
+                documents += from_text(content, chat, longest)
+            else:
+                documents += from_conversation(content, chat, longest)
     return documents
+
+
+@contextlib.contextmanager
+def located(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
 
 
 def read_text(path: Path) -> str:
@@ -65,25 +88,24 @@ def records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             where = f"at line {error.lineno}, column {error.colno}"
             raise ValueError(f"{path}, line {line}: not valid JSON ({error.msg.removesuffix(' at')} {where})") from None
         if isinstance(value, list):
-            yield from ((f"entry {number} of the array at line {line}", x) for number, x in enumerate(value, 1))
+            yield from ((f"{path}, entry {n} of the array at line {line}", x) for n, x in enumerate(value, 1))
         else:
-            yield f"line {line}", value
+            yield f"{path}, line {line}", value
 
 
-def from_record(record: Any, chat: Chat, longest: int) -> list[Document]:
+def content_of(record: Any) -> str | list[Message]:
     if not isinstance(record, dict):
         raise ValueError("a record must be a JSON object")
     record = {name: value for name, value in record.items() if value is not None}
     replies = [name for name in REPLY_FIELDS if name in record]
     if "messages" in record:
-        return from_conversation(messages_of(record), chat, longest)
+        return messages_of(record)
     if "prompt" in record and len(replies) == 1:
         roles = {"system": "system"} if record.get("system") else {}
         roles |= {"prompt": "user", replies[0]: "assistant"}
-        messages = [{"role": role, "content": text_of(record, name)} for name, role in roles.items()]
-        return from_conversation(messages, chat, longest)
+        return [{"role": role, "content": text_of(record, name)} for name, role in roles.items()]
     if "text" in record and "prompt" not in record and not replies:
-        return cut(chat.encode_text(text_of(record, "text")) + chat.end_of_text, longest)
+        return text_of(record, "text")
     raise ValueError(
         f"a record needs 'prompt' and one of {list(REPLY_FIELDS)}, or 'messages', or 'text', but has {list(record)}"
     )
@@ -102,6 +124,8 @@ def messages_of(record: dict[str, Any]) -> list[Message]:
     messages = [{name: text_of(message, name) for name in ("role", "content")} for message in given]
     if unknown := {message["role"] for message in messages} - {"system", "user", "assistant"}:
         raise ValueError(f"a role must be 'system', 'user' or 'assistant', but is {min(unknown)!r}")
+    if all(message["role"] != "assistant" for message in messages[1:]):
+        raise ValueError("the conversation has no reply from the 'assistant'")
     return messages
 
 
@@ -115,8 +139,6 @@ def from_conversation(messages: list[Message], chat: Chat, longest: int) -> list
             # A prompt usually goes on from the last reply, and then takes over its row.
             labels = rows.pop()[1] if rows and prompt[: len(rows[-1][0])] == rows[-1][0] else []
             rows.append((prompt + reply, labels + [NO_LABEL] * (len(prompt) - len(labels)) + reply))
-    if not rows:
-        raise ValueError("the conversation has no reply from the 'assistant'")
     if (length := max(len(tokens) for tokens, _ in rows) - 1) > longest:
         raise ValueError(
             f"the conversation has {length:,} tokens, but --batch-tokens and the model's context allow {longest:,}"
@@ -124,7 +146,7 @@ def from_conversation(messages: list[Message], chat: Chat, longest: int) -> list
     return [Document(np.array(tokens[:-1], np.int32), np.array(labels[1:], np.int32)) for tokens, labels in rows]
 
 
-def cut(tokens: list[int], longest: int) -> list[Document]:
+def from_text(text: str, chat: Chat, longest: int) -> list[Document]:
     """Pieces of a text, in which every token but the first is a label once."""
-    row = np.array(tokens, np.int32)
+    row = np.array(chat.encode_text(text) + chat.end_of_text, np.int32)
     return [Document(row[:-1][at : at + longest], row[1:][at : at + longest]) for at in range(0, len(row) - 1, longest)]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from examples.finetune.documents import read_documents
+from examples.finetune.documents import read_sources, tokenize
 from examples.finetune.packing import plan_epoch
 from examples.llama.chat import Chat
 from tests.examples.checkpoints import BOS, EOS, TURN, save_tokenizer
@@ -22,7 +22,8 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 def read(tiny, tmp_path):
     def read(content, name="data.jsonl", longest=64, folder=tiny):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [(x.tokens.tolist(), x.labels.tolist()) for x in read_documents(tmp_path / name, Chat(folder), longest)]
+        documents = tokenize(read_sources(tmp_path / name), Chat(folder), longest)
+        return [(x.tokens.tolist(), x.labels.tolist()) for x in documents]
 
     return read
 

@@ -158,6 +158,7 @@ def test_the_step_does_not_copy_the_pools(tiny, decode_only):
     assert large.temp_size_in_bytes - small.temp_size_in_bytes < pool // 2
 
 
+@pytest.mark.thorough
 def test_samples_follow_the_dense_distribution(tiny, dense):
     requests, logits = [Request([7, 8, 9], 1) for _ in range(600)], dense.logits([7, 8, 9]).astype(np.float64) / 0.5
     run(make_engine(tiny, temperature=0.5), requests)
@@ -176,6 +177,7 @@ def test_new_weights_do_not_read_the_pages_of_the_old(tiny, dense, rng):
     check(engine, dense, [Request(prompt, 6)])
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(name="llama3")
 @pytest.mark.parametrize("name", ["llama3", "older", "multi_head"])
 def test_other_models_of_the_family(tmp_path, rng, name):
@@ -194,6 +196,7 @@ def test_other_models_of_the_family(tmp_path, rng, name):
     check(make_engine(folder), DenseLlama(folder, 32), [Request(tokens(rng, length), 8) for length in (21, 6)])
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(dtype="bfloat16")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_picks_tokens_that_are_nearly_the_best(tiny, dense, rng, dtype):

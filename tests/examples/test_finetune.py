@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from examples.finetune.__main__ import main
-from examples.finetune.documents import from_record
+from examples.finetune.documents import Source, content_of, tokenize
 from examples.finetune.packing import pack
 from examples.llama import packed
 from examples.llama.chat import Chat
@@ -32,7 +32,7 @@ RECORDS = [
 
 def check_against_dense(folder, dtype, tolerance):
     config, chat = read_config(folder), Chat(folder)
-    documents = [document for record in RECORDS for document in from_record(record, chat, 64)]
+    documents = tokenize([Source("", content_of(record)) for record in RECORDS], chat, 64)
     step = jax.jit(jax.value_and_grad(lambda *args: packed.loss(config, *args, jnp.dtype(dtype))))
     with jax.default_matmul_precision("highest" if dtype == "float32" else None):
         loss, gradients = step(read_weights(folder, config, jnp.dtype("float32")), pack(documents, 128))
@@ -77,6 +77,7 @@ def test_the_model_learns_the_replies_and_can_be_served(finetune, tmp_path, caps
     assert capsys.readouterr().out == "[1] Name a river.\nThe Rhine.\n\n[2] 2 + 2?\nFour.\n\n"
 
 
+@pytest.mark.thorough
 def test_a_run_that_is_interrupted_resumes_exactly(finetune, monkeypatch, capsys):
     trainers, step, steps = {}, Trainer.step, iter(range(1, 100))
 
@@ -116,3 +117,9 @@ def test_a_folder_that_holds_something_else_is_not_overwritten(finetune, tiny):
     with pytest.raises(SystemExit, match="already exists and is not an empty folder"):
         finetune(tiny)
     assert not (tiny / "checkpoints").exists()
+
+
+def test_a_bad_file_is_named_before_the_model_is_looked_for(tmp_path, capsys):
+    with pytest.raises(SystemExit, match=r"^examples.finetune: cannot read .*missing.txt: No such file or directory$"):
+        main([str(tmp_path / "missing.txt"), "--model=/no/such/model"])
+    assert capsys.readouterr() == ("", "")

@@ -18,6 +18,7 @@ TEMPERATURE, REWARDS = 0.8, np.array([[1.0, 0.0], [0.2, 0.5]])
 ADVANTAGES = [1, -1, -1, 1]
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(model="tiny")
 @pytest.mark.parametrize(("model", "tolerance"), [("tiny", 1e-4), ("smollm2", 1e-3)])
 def test_log_probs_and_gradients(request, model, tolerance):
