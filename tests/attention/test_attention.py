@@ -60,6 +60,7 @@ def test_a_layout_for_each_key_head(rng, dynamic):
     check_attention(tokens(rng, (40, 48), (4, 2), batch=(2,)), pattern.layout, pattern.entries.repeat(2, 1))
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(shape=(40,))
 @pytest.mark.interpret(shape=(40,))
 @pytest.mark.interpret(shape=(2, 1, 24, 1))
@@ -142,6 +143,7 @@ def test_nothing_to_attend_to(rng, batch, shape):
     check_attention(tokens(rng, shape, batch=batch), *RandomMasks(rng, shape, batch)(("causal", "&", "lengths")))
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(dynamic=False)
 @pytest.mark.interpret(dynamic=False)
 def test_an_empty_layout(rng, dynamic):

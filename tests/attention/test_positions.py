@@ -99,6 +99,7 @@ def test_memory_grows_with_the_tokens(by):
     assert memory(2**22) < 17 * memory(2**18)
 
 
+@pytest.mark.thorough
 def test_merged_parts_equal_the_whole(rng):
     """The first queries see no key in the last part, and the very first sees none at all."""
     visible = np.tri(*SHAPE, -1, dtype=bool)

@@ -132,6 +132,7 @@ def test_nan_in_one_token_reaches_only_what_it_touches(rng, spoiled, kind, dtype
     check_isolated(rng, mask, visible, (48, 1, 16), spoiled, dtype, **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(dtype="bfloat16", size=20480)
 @pytest.mark.interpret(dtype="bfloat16", size=10240)
 @pytest.mark.usefixtures("default_promotion")

@@ -26,6 +26,7 @@ def test_dense_bias(rng, shape):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(dynamic=True, batch=())
 @pytest.mark.interpret(dynamic=False, batch=(2, 2))
 @pytest.mark.parametrize(("batch", "block"), [((), 16), ((2, 2), (32, 128))], ids=str)
@@ -70,6 +71,7 @@ def relatives(rng, shape, batch):
     return lambda first, second: [jbs.Relative(first, *positions, -3, 5), jbs.Relative(second, *data, 1, 2, *valid)]
 
 
+@pytest.mark.thorough
 def test_relative_embeddings(rng):
     made, (mask, visible) = relatives(rng, SHAPE, (2,)), RandomMasks(rng, SHAPE, (2,))("lengths")
     check_rounded(
@@ -118,6 +120,7 @@ def test_log_sum_exp(rng, has_sinks):
     )
 
 
+@pytest.mark.thorough
 def test_dropout_drops_its_share_independently():
     kept = kept_weights((64, 128), 2, (2,), dropout_rate=0.25, dropout_key=jax.random.key(0))
     np.testing.assert_allclose(kept[kept != 0], 4 / 3, rtol=1e-6)
@@ -136,6 +139,7 @@ def test_dropout_is_the_same_on_each_backend():
     np.testing.assert_array_equal(kept_weights(SHAPE, 2, (), **dropout) == 0, expected == 0)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(architecture=90, size=128)
 @pytest.mark.interpret(architecture=80, size=16)
 @pytest.mark.parametrize(

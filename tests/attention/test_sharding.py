@@ -98,6 +98,7 @@ def test_batch_and_heads_stay_sharded(name, kind):
     check_sharded(mesh_of(kind), lambda q, k, v, *rest: jbs.attention(q, k, v, **options(*rest)), args, specs, HEADS)
 
 
+@pytest.mark.thorough
 def test_a_mesh_with_both_kinds_of_axis():
     check_sharded(mesh_of("mixed"), jbs.attention, tokens(), [HEADS] * 3, HEADS)
 
@@ -154,6 +155,7 @@ def test_a_table_that_is_sharded_along_its_entries_is_gathered(kind):
     check_sharded(mesh_of(kind), attend, [*tokens(), normal(8)], [HEADS] * 3 + [P("model")], HEADS, allowed=MOVES)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(heads=(4, 1), kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize(
@@ -191,6 +193,7 @@ def test_an_explicit_axis_that_splits_a_key_head_is_refused():
         jbs.attention(*put(mesh, tokens(), [P(None, None, "data"), P(), P()]))
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_the_sequence_sharded_with_gathered_keys(rng, kind):

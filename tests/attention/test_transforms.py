@@ -83,6 +83,7 @@ def test_scan_and_checkpoint(rng):
         check_transformed(rng, stack, [(), (2,), (2,), (2,)])
 
 
+@pytest.mark.thorough
 def test_shard_map_with_a_replicated_bias(rng):
     def sharded(fn):
         specs = (*[jax.P("data")] * 3, jax.P(), jax.P("data"))
@@ -150,6 +151,7 @@ def test_new_mask_data_does_not_recompile(rng):
     assert len(traces) == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.once
 def test_the_scores_are_never_stored():
     def loss(q, ids):

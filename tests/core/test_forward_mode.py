@@ -74,6 +74,7 @@ def curvature(fn, outer, inner):
     return lambda *arrays: outer(inner(of_factors))(np.array([0.5, 0.75], arrays[0].dtype), *arrays)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(name="logits", outer=jax.jacfwd, inner=jax.jacrev)
 @pytest.mark.quick(name="ragged_dot", outer=jax.jacrev, inner=jax.jacfwd)
 @pytest.mark.quick(name="ragged_dot", outer=jax.jacfwd, inner=jax.jacfwd)
@@ -179,6 +180,7 @@ LINEAR = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(name="moving entries")
 @pytest.mark.quick(name="embedding_bag")
 @pytest.mark.quick(name="linear maps")

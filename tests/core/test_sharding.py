@@ -62,6 +62,7 @@ def test_programs_on_auto_axes_differ_as_their_operations_do(monkeypatch):
     assert label(BAND) != before
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_a_static_layout_that_differs_along_sharded_axes(kind):

@@ -59,6 +59,7 @@ def test_eager(rng, dynamic):
     check(layer, dense_layer, *inputs(rng, (2,), dynamic=dynamic), transform=lambda fn: fn)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(dynamic=True)
 def test_grad_of_vmap_with_a_shared_weight(rng, dynamic):
     check(jax.vmap(layer, (0, None)), dense_layer, *inputs(rng, (3,), dynamic=dynamic))
@@ -75,16 +76,19 @@ def test_shuffling_mapped_layouts_under_shard_map(rng):
     check(sharded, jax.vmap(dense_shuffle, (None, 0)), *inputs(rng, (), (2,), (2,), True))
 
 
+@pytest.mark.thorough
 def test_second_derivative_of_shuffling(rng):
     check(*(jax.grad(lambda x, w, fn=fn: fn(x, w).sum()) for fn in (shuffle, dense_shuffle)), *inputs(rng, ()))
 
 
+@pytest.mark.thorough
 def test_vmap_over_weights_and_their_layouts(rng):
     check(
         jax.vmap(layer, (None, 0)), lambda x, w: dense_layer(jnp.stack([x] * 2), w), *inputs(rng, (), (2,), (2,), True)
     )
 
 
+@pytest.mark.thorough
 def test_nested_vmap_along_inner_axes(rng):
     mapped = jax.vmap(jax.vmap(layer, (None, 0)), (2, None), 1)
     x, w = Input.random(rng, (24, 32, 3)), inputs(rng, (), (2,))[1]
@@ -129,6 +133,7 @@ def test_scan_and_checkpoint(rng):
     check(stack(layer), stack(dense_layer), *inputs(rng, (), (2,), (2,), dynamic=True))
 
 
+@pytest.mark.thorough
 def test_grad_of_vmap_of_jit_of_cond(rng):
     def branch(fn):
         return jax.vmap(jax.jit(lambda x, w: jax.lax.cond(x[0, 0] > 0, fn, lambda x, w: x, x, w)), (0, None))
@@ -150,6 +155,7 @@ def test_third_derivative_of_a_product(rng):
     check(third(jbs.to_dense), third(lambda g: g * w.pattern.entries), x, w, tolerance=1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(dynamic=False, transform=jax.jit)
 @pytest.mark.parametrize("transform", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
 def test_shard_map_with_a_replicated_weight(rng, dynamic, transform):
@@ -239,6 +245,7 @@ def test_optax_trains_a_static_block_sparse(rng):
     assert losses[-1] < losses[0] / 4
 
 
+@pytest.mark.thorough
 def test_64_bit_mode(rng):
     with jax.enable_x64():
         check(layer, dense_layer, *inputs(rng, (2,), dynamic=True))

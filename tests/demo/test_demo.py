@@ -31,6 +31,7 @@ def test_training_lowers_the_held_out_loss(tmp_path, capsys):
     assert "tokens per second" in output
 
 
+@pytest.mark.thorough
 def test_the_dense_model_is_the_same_function(rng):
     model, text = SMALL.model, rng.integers(256, size=(2, SMALL.model.context + 1), dtype=np.uint8)
     params = model.init(jax.random.key(0))

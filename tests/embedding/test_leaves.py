@@ -56,6 +56,7 @@ def test_sparse_gradients_can_be_joined_and_zeroed_as_pytrees():
     assert applied(joined)[:, 0].tolist() == [0, 1, 2, 0, 0, 1, 0, 0]
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(capacity=3)
 @pytest.mark.quick(capacity=100)
 @pytest.mark.parametrize("capacity", [3, 4, 100])

@@ -113,6 +113,7 @@ def test_many_bags_from_a_tall_table(rng):
     np.testing.assert_array_equal(jbs.embedding_bag(table, indices.ravel(), np.arange(1001) * 40), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(sizes=[1, 2, 3])
 @pytest.mark.interpret(sizes=[1, 2, 3])
 @pytest.mark.parametrize(

@@ -350,6 +350,7 @@ def request_of(step):
     return Request(jnp.arange(3, dtype=jnp.int32) + step, jnp.array([0, 1, 3]), jnp.ones(3) / 2, (1, 1))
 
 
+@pytest.mark.thorough
 def test_the_recorder_in_a_scan_under_grad_and_checkpoint(path):
     tables = embedding.Tables.from_arrays([jnp.ones((20, 1))] * 2)
     with Recorder(path, start=4, count=3) as recorder:

@@ -52,6 +52,7 @@ def test_batch_axes_stay_sharded(name, kind):
     check_batch_axes(CASES[name], kind)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(name="embedding_bag", kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("name", ["embedding_bag", "step"])

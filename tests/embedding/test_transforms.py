@@ -45,6 +45,7 @@ def test_batch_axes_broadcast(rng, cases):
     check(fn, reference, *cases[0].inputs(rng, batch=(3, 1)))
 
 
+@pytest.mark.thorough
 def test_vmap_over_some_of_the_tables(rng, case):
     weights, first, _ = case.inputs(rng)
     in_axes = (None, None, 2)
@@ -100,6 +101,7 @@ def test_a_shared_or_frozen_table_gets_no_gradient_that_is_not_wanted():
     assert compiled(small, frozen)[0, 0] == 128
 
 
+@pytest.mark.thorough
 @pytest.mark.once
 def test_checkpoint_in_a_scan(rng, case):
     def repeated(lookup):
@@ -112,6 +114,7 @@ def test_checkpoint_in_a_scan(rng, case):
     check(repeated(case.lookup), repeated(case.reference), *case.inputs(rng))
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(argnums=(0, 2))
 @pytest.mark.once
 @pytest.mark.parametrize("argnums", [(0, 1, 2), (0, 2)], ids=["all tables", "one table"])
@@ -123,6 +126,7 @@ def test_second_derivatives(rng, case, argnums):
     check(gradients(case.lookup), gradients(case.reference), *case.inputs(rng))
 
 
+@pytest.mark.thorough
 @pytest.mark.once
 @pytest.mark.parametrize("is_fused", [False, True], ids=["apply", "update"])
 def test_a_step_has_derivatives(rng, case, is_fused):

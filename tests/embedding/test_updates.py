@@ -38,6 +38,7 @@ def test_sparse_grad_has_each_used_row_once(rng, sizes, mode):
     jax.tree.map(assert_close, gradient.to_arrays(), expected)
 
 
+@pytest.mark.thorough
 def test_sparse_grads_add_and_scale(rng):
     shapes = [(9, 2), (6, 5)]
     tables, terms, expected = Tables.from_arrays([jnp.zeros(shape) for shape in shapes]), [], []
@@ -93,6 +94,7 @@ def test_steps(rng, name, dtype, mode, is_fused):
     check_steps(Case.random(rng, MIXED, features=[3, 1, 2, 0, 3]), rng, name, dtype, mode, is_fused)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(dtype="float32")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_many_tables_of_one_width(rng, dtype):

@@ -285,3 +285,14 @@ def test_long_sources_are_scattered_in_order(rng, size, dtype, reduce):
     x, index = (jbs.to_sparse(a, jbs.Layout.full(shape[1:], 32)) for a in (values, targets.astype(np.int32)))
     result = jbs.scatter(x, index, -1, jbs.Layout.full((shape[1], size), 32), reduce=reduce)
     np.testing.assert_array_equal(jbs.to_dense(result), expected)
+
+
+@pytest.mark.slow
+def test_64_bit_values_are_scattered_inside_a_scan(rng):
+    values, targets = rng.standard_normal((3, 64, 96)), rng.integers(96, size=(3, 64, 96), dtype=np.int32)
+    layout, expected = jbs.Layout.full((64, 96), 32), np.zeros(values.shape)
+    np.add.at(expected, (*np.indices(values.shape)[:2], targets), values)
+    with jax.enable_x64():
+        operands = jbs.to_sparse(values, layout), jbs.to_sparse(targets, layout)
+        result = jax.lax.map(lambda pair: jbs.scatter(*pair, -1, layout), operands)
+        np.testing.assert_allclose(jbs.to_dense(result), expected, rtol=1e-12)

@@ -44,6 +44,7 @@ def test_page(page):
     exec(compile(code, page, "exec"), {})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring(name):
     assert PUBLIC[name].__doc__

@@ -60,6 +60,7 @@ def test_t5(gallery, rng):
     check(gallery.t5_attention, reference, *qkv(rng, 140), Input.random(rng, (HEADS, 32)), tolerance=1e-4)
 
 
+@pytest.mark.thorough
 def test_forgetting(gallery, rng):
     i, j, token = np.ogrid[:40, :40, :40]
 
@@ -97,12 +98,14 @@ def nearest(grid, window):
     return visible
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(grid=(4, 5, 6))
 @pytest.mark.parametrize(("grid", "window"), [((9, 14), (5, 7)), ((4, 5, 6), (3, 3, 5))])
 def test_neighbourhood(gallery, rng, grid, window):
     check_mask(rng, gallery.neighbourhood(grid, window), nearest(grid, window).reshape(np.prod(grid), -1))
 
 
+@pytest.mark.thorough
 def test_sliding_tiles(gallery, rng):
     grid, tile, window = (4, 8, 16), (2, 2, 4), (1, 3, 3)
     tile_of = np.indices(grid).reshape(3, -1) // np.array(tile)[:, None]
@@ -115,6 +118,7 @@ def test_sliding_tiles(gallery, rng):
     check(attend, lambda *x: dense(*x, visible), *qkv(rng, len(visible)))
 
 
+@pytest.mark.thorough
 def test_block_diffusion(gallery, rng):
     block = np.arange(36) // 6
     diagonal, earlier = block[:, None] == block, block[:, None] > block
@@ -136,6 +140,7 @@ def after_a_prefix(q, k, v, prefix, branches, slopes=(0, 0)):
 SIZES, COMPLETIONS = [20, 30, 1, 19], [range(*ends) for ends in itertools.pairwise([20, 50, 51, 70])]
 
 
+@pytest.mark.thorough
 def test_shared_prompt(gallery, rng):
     mask, positions = gallery.shared_prompt(SIZES)
     assert positions.tolist() == [*range(50), 20, *range(20, 39)]
@@ -152,6 +157,7 @@ def test_shared_prompt_with_alibi(gallery, rng):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(length=20)
 @pytest.mark.parametrize("length", [0, 20])
 def test_speculative_tree(gallery, rng, length):

@@ -56,6 +56,7 @@ def test_to_layout_of_a_million_tokens():
     assert masks.window(127).to_layout((2**20, 2**20), 128).nnz == 2 * 2**13 - 1
 
 
+@pytest.mark.thorough
 def test_a_function_too_large_to_evaluate_at_once():
     layout = masks.from_fn(lambda i, j: jnp.abs(i - j) < 16).to_layout((4096, 4100), 16)
     assert_same(layout.to_mask(), np.abs(np.arange(256)[:, None] - np.arange(257)) <= 1)
@@ -143,6 +144,7 @@ def test_a_plan_visits_what_is_visible_once(shape, tile, recipe, transposed, q_o
     assert (is_full <= by_block(dense, tile, np.all, True)).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_traced", [False, True])
 @pytest.mark.parametrize("recipe", [*KINDS, *COMBINED[:2], ("key_padding", "&", "window")], ids=name_of)
 def test_the_ranges_of_a_plans_rows(rng, recipe, is_traced):

@@ -52,6 +52,7 @@ def test_layers_classify_a_concrete_mask_once(monkeypatch):
     assert classify.call_count == 2
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(maker="from_mod", transform=jax.grad)
 @pytest.mark.parametrize("transform", [jax.jit, jax.grad, jax.vmap])
 @pytest.mark.parametrize("maker", MAKERS)

@@ -75,6 +75,7 @@ def test_gradients_for_each_example(kind):
     check_sharded(mesh_of(kind), gradient, [normal(3, 16, 16), DENSE], [P(), P("data")], P("data"))
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_rows_of_a_dense_operand(kind):

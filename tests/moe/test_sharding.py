@@ -30,6 +30,7 @@ def test_token_axes_stay_sharded(rng, tokens, kind):
     check_sharded(mesh_of(kind), MOE, positional_arguments(rng, shape), [spec, spec, *WHOLE, spec], spec)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(kind="explicit")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_the_hidden_axis_stays_sharded(rng, kind):

@@ -91,11 +91,13 @@ def test_a_score_function(rng):
     )
 
 
+@pytest.mark.thorough
 def test_is_causal_and_grouped_heads():
     ours, theirs = in_nnx(attention_fn=attention_fn(), num_kv_heads=1), in_nnx(num_kv_heads=1)
     assert_same(ours(X, is_causal=True), theirs(X, mask=(DISTANCE >= 0)[None, None]))
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(build=in_nnx, is_padded=True)
 @pytest.mark.parametrize("is_padded", [False, True], ids=["whole", "padded"])
 def test_decoding_gives_what_the_whole_sequence_does(build, is_padded):
@@ -112,6 +114,7 @@ def by_distance(score, b, h, i, j):
     return score + (i - j) ** 2 / 8
 
 
+@pytest.mark.thorough
 def test_a_decoded_token_that_is_hidden_from_itself_keeps_its_position(build):
     attend, visible, calls = attention_fn(masks.window(4), score_mod=by_distance), DISTANCE > 1, []
 
@@ -180,6 +183,7 @@ def test_rotary_positions(rng, given):
     )
 
 
+@pytest.mark.thorough
 def test_decoding_with_rotary_positions():
     rope = nnx.RoPE(embedding_size=8, max_seq_len=LENGTH)
     step = in_nnx(decode=True, attention_fn=attention_fn(rope=rope))
@@ -188,6 +192,7 @@ def test_decoding_with_rotary_positions():
     assert_close(actual, np.asarray(theirs(X, is_causal=True)[:, :5], float))
 
 
+@pytest.mark.thorough
 def test_a_lone_query_in_cross_attention_is_rotated_at_position_0(rng):
     attend, visible = attention_fn(rope=nnx.RoPE(), decode=False), np.arange(LENGTH)[None] < 9
     check_rounded(

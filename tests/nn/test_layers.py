@@ -131,6 +131,7 @@ class TestSparseLinear:
         with pytest.raises(ValueError, match="a layer of the same sizes"):
             layer(jnp.ones(32))
 
+    @pytest.mark.thorough
     def test_dtypes(self):
         layer = SparseLinear(32, 48, BAND, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
         assert layer(jnp.ones((2, 32))).dtype == jnp.bfloat16
@@ -218,6 +219,7 @@ class TestMoE:
         alone = layer.mix(x, np.array([[2], [0], [0], [1]]), np.array([[1], [1], [0], [1]], "f"))
         assert_close(some, np.asarray(alone, float))
 
+    @pytest.mark.thorough
     def test_padding_has_no_part_in_the_output_the_balance_or_a_gradient(self, rng):
         layer, x = MoE(12, 20, 5, 2, rngs=nnx.Rngs(0)), Input.random(rng, (4, 64, 12))
         mask = np.arange(64) < np.array([[40], [0], [23], [1]])
@@ -241,6 +243,7 @@ class TestMoE:
         with pytest.raises(ValueError, match=r"mask must have shape \(4, 64\)"):
             layer(x.values, mask[0])
 
+    @pytest.mark.thorough
     def test_a_bad_token_spoils_no_other(self, rng):
         layer, x = MoE(12, 20, 3, 2, rngs=nnx.Rngs(0)), jnp.asarray(rng.normal(size=(9, 12)), "f")
         assert_close(layer(x.at[0].set(jnp.nan))[0][1:], np.asarray(layer(x)[0][1:], float))

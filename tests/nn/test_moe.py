@@ -268,6 +268,7 @@ def test_rebalance_needs_a_bias_and_integers():
         abstract(use_balancing_bias=True).rebalance(np.zeros((5, 3), np.float32))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("nan", [np.nan, -np.nan], ids=["nan", "-nan"])
 def test_nan_in_the_router_is_not_hidden(nan):
     layer = MoE(4, 4, 6, 2, use_router_bias=True, rngs=nnx.Rngs(0))

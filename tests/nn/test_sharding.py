@@ -48,6 +48,7 @@ def test_weights_that_are_stored_sharded_are_gathered(kind):
     check_layer(kind, experts, [x], P("data"), dict.fromkeys(EXPERT_PARAMS[1:], stored), allowed=MOVES)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(kind="auto")
 def test_a_sharded_layer_moves_to_a_new_pattern_and_is_restored_into_an_abstract_one(kind, tmp_path):
     def build():
@@ -65,6 +66,7 @@ def test_a_sharded_layer_moves_to_a_new_pattern_and_is_restored_into_an_abstract
         assert_close(restored(x), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(kind="auto")
 def test_embedding_bag(kind):
     check_layer(kind, EmbeddingBag(9, 4, rngs=nnx.Rngs(0)), [integers(9, 4, 6), np.sort(integers(7, 4, 3))], P("data"))
@@ -112,6 +114,7 @@ def test_a_model_trains_on_a_mesh_as_on_one_device(kind):
     assert not used & MOVES
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(kind="explicit", stored="sharded")
 @pytest.mark.parametrize("stored", ["sharded", "whole"])
 def test_experts_inside_shard_map(rng, kind, stored):
@@ -183,6 +186,7 @@ def test_the_hidden_axis_of_experts_sharded(kind):
     check_layer(kind, MoE(8, 16, 4, 2, rngs=nnx.Rngs(0)), [normal(4, 6, 8)], P("data"), hidden)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(kind="explicit")
 def test_sharded_experts_need_tokens_that_are_sharded_alike(kind):
     layer, specs = MoE(8, 16, 4, 2, rngs=nnx.Rngs(0)), dict.fromkeys(EXPERT_PARAMS[1:], P("model"))

@@ -37,6 +37,7 @@ def test_it_writes_the_new_tokens_and_nothing_else(rng, page, counts):
         np.testing.assert_array_equal(run(*new_tokens(batch), *batch.arguments[3:]), batch.k_pages)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("cached", "largest"), [("float8_e4m3fn", 448), ("float8_e5m2", 57344)])
 def test_float8_is_scaled_and_saturates(cached, largest):
     new = jnp.array([[[3, -1e9, np.nan, np.inf], [3, 1e9, 0, 0.5]]], jnp.bfloat16)
@@ -46,6 +47,7 @@ def test_float8_is_scaled_and_saturates(cached, largest):
     np.testing.assert_array_equal([*values[0, :2], *values[1]], [1.5, -largest, 12, largest, 0, 2])
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(cached="bfloat16")
 @pytest.mark.parametrize("cached", ["float32", "bfloat16"])
 def test_a_step_makes_no_copy_of_a_donated_pool(cached):

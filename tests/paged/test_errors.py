@@ -91,6 +91,7 @@ def test_there_is_no_gradient(name):
     check_refused(lambda: jax.jvp(lambda x: attend(**{name: x}), (x,), (x,)), NotImplementedError, "is for inference")
 
 
+@pytest.mark.thorough
 def test_it_may_stand_in_a_function_that_is_differentiated_in_something_else():
     assert jax.grad(lambda x: x * attend(q=jax.lax.stop_gradient(x * Q)).sum())(1.0) == pytest.approx(4 * 4 * 8)
 

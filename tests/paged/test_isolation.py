@@ -66,6 +66,7 @@ def test_nan_changes_no_bit_of_another_sequence(batch, name):
     np.testing.assert_array_equal(*(np.delete(x, batch.rows(1), 0) for x in (out, clean)))
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(prefix=8)
 @pytest.mark.parametrize("prefix", [0, 8])
 def test_the_pages_before_a_window_may_be_freed(rng, prefix):

@@ -37,6 +37,7 @@ def test_heads(rng, heads, size, value_size, counts):
     check(Batch.random(rng, [1, 100, 0, 32], counts, heads=heads, size=size, value_size=value_size, dtype="bfloat16"))
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(name="window or prefix")
 @pytest.mark.quick(name="from_mod")
 @pytest.mark.quick(name="score_mod")
@@ -81,6 +82,7 @@ def test_over_a_thousand_sequences(rng, is_mixed):
     check(Batch.random(rng, lengths, counts, heads=(3, 1), size=64, dtype="bfloat16", unused=9))
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(cached="float8_e4m3fn", dtype="bfloat16")
 @pytest.mark.interpret(cached="float8_e4m3fn", dtype="bfloat16")
 @pytest.mark.interpret(cached="float8_e5m2", dtype="float16")
@@ -103,6 +105,7 @@ def test_every_float8_value_is_read_exactly(cached, dtype):
     np.testing.assert_array_equal(np.asarray(out[:, 0, 5], np.float32), np.where(np.isfinite(wide), wide, np.nan))
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(size=48, value_size=32, cached=None)
 @pytest.mark.interpret(size=48, value_size=32, cached=None)
 @pytest.mark.parametrize(

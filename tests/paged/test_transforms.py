@@ -45,6 +45,7 @@ def test_new_tables_do_not_recompile(rng):
 FIRST = masks.prefix([1, 1])
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(shared=False)
 @pytest.mark.parametrize("shared", [False, True], ids=["everything", "queries alone"])
 def test_vmap(rng, shared):
@@ -59,6 +60,7 @@ def test_vmap(rng, shared):
         assert_matches([x[index] for x in results], batch.expected(lambda b, h, i, j: i - j <= 9))
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(kind="explicit", key_heads=2, shape=(4, 2))
 @pytest.mark.parametrize(
     ("kind", "key_heads"), [("auto", 2), ("explicit", 2), ("mixed", 2), ("auto", 1), ("explicit", 1)]

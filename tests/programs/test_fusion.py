@@ -112,7 +112,8 @@ def test_the_cases_take_every_kernel():
     package = importlib.import_module("jbs_kernels")
     modules = [importlib.import_module(x.name) for x in pkgutil.walk_packages(package.__path__, "jbs_kernels.")]
     kernels = {name.removesuffix("_kernel") for x in modules for name in vars(x) if re.fullmatch(r"\w+_kernel", name)}
-    assert kernels == {name for case in CASES.values() for name in case.kernels.split()}
+    # The serial scatter takes only 64-bit values, which the contexts do not have. It is scanned in `tests/indexing`.
+    assert kernels - {"scatter_rows"} == {name for case in CASES.values() for name in case.kernels.split()}
 
 
 SIZE = 2**20

@@ -126,6 +126,7 @@ def test_shared_weights_get_no_gradient_for_each_example():
     assert max(x.aval.size for step in equations(jaxpr.jaxpr) for x in step.outvars) == 4 * 32 * 32
 
 
+@pytest.mark.thorough
 def test_second_derivatives_under_checkpoint(rng):
     sizes = np.array([[4, 0, 7], [1, 5, 2]])
 

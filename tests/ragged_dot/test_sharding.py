@@ -29,6 +29,7 @@ def test_batch_axes_stay_sharded(name, kind):
     check_batch_axes(CASES[name], kind)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("name", ["ragged_dot"])
@@ -52,6 +53,7 @@ def test_explicit_axes_refuse_what_cannot_be_divided(name):
     check_refused(*INDIVISIBLE[name])
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(kind="auto")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_the_hidden_axis_of_experts(kind):

@@ -49,6 +49,7 @@ def test_masks(rng, name, order):
     check_ring(qkv(rng), mask, visible(I if positions is None else positions), positions=positions)
 
 
+@pytest.mark.thorough
 @pytest.mark.quick(order="zigzag", dtype="float32")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("order", ORDERS)

@@ -128,6 +128,7 @@ def test_with_capacity():
     assert dynamic.with_capacity(None) == jax.jit(lambda: dynamic.T.with_capacity(None).T)() == static
 
 
+@pytest.mark.thorough
 def test_overflow_raises_if_concrete_and_is_flagged_and_inherited_if_traced():
     static = Layout.from_mask(MASK, 16)
     for build in (
@@ -206,6 +207,7 @@ def test_memory_follows_the_stored_blocks_not_the_grid():
     assert (picked.T & picked).nnz == 2**17
 
 
+@pytest.mark.thorough
 def test_top_k():
     scores = np.array([[-0.0, 0.0, 0.0, -1], [-np.inf, -np.inf, 5, -np.inf], [1, 3, 2, 3]], np.float32)
     by_row = np.array([[1, 1, 0, 0], [0, 0, 1, 0], [0, 1, 0, 1]], bool)

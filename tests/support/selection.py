@@ -18,10 +18,12 @@ def is_named(item, by):
     return any(matches(marker, item) for marker in item.iter_markers(by))
 
 
-def is_quick(item, backend):
+def is_quick(item, backend, is_thorough):
     if backend != "xla" and is_named(item, "interpret"):  # These cases reach every branch of the portable kernels.
         return True
     if backend == "interpret" or item.get_closest_marker("slow"):
+        return False
+    if item.get_closest_marker("thorough") and not is_thorough:
         return False
     return is_named(item, "quick") or not item.get_closest_marker("quick")
 
@@ -39,10 +41,11 @@ def pytest_pycollect_makeitem():
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
-        backend = os.environ.get("JBS_BACKEND", "xla")
-        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item, backend)])
-        items[:] = [item for item in items if is_quick(item, backend)]
+        run = os.environ.get("JBS_BACKEND", "xla"), config.getoption("thorough")
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item, *run)])
+        items[:] = [item for item in items if is_quick(item, *run)]
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only the cases that `make test` runs")
+    parser.addoption("--thorough", action="store_true", help="with --quick, add the cases that only CI runs")
