@@ -1,4 +1,4 @@
-"""Attention on documents, experts and the loss without jbs, each in the fastest plain form that we know."""
+"""Attention on documents, experts and the loss in plain JAX, with cuDNN for attention."""
 
 from collections.abc import Callable
 from typing import Any

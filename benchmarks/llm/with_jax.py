@@ -73,15 +73,10 @@ def _longest_step(library: str, limit: int) -> tuple[int, jax.stages.Compiled]:
     def peak(size: int) -> int:
         return memory_of(compiled[size])["peak"]
 
-    size, state = (
-        2 * TOKENS,
-        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(initial_state.eval_shape(LLAMA, SCANNED))),
-    )
+    program, size = Program(LLAMA, SCANNED, library, saves_attention=False), 2 * TOKENS
+    state = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(initial_state.eval_shape(LLAMA, SCANNED)))
     while size not in compiled:
-        lowered = lowered_step(
-            Program(LLAMA, SCANNED, library, saves_attention=False), models.documents(models.LLAMA_1B, size)
-        )
-        compiled[size] = lowered.compile(UNTUNED)
+        compiled[size] = lowered_step(program, models.documents(models.LLAMA_1B, size)).compile(UNTUNED)
         fits = max((x for x in compiled if peak(x) <= limit), default=0)
         too_long = min((x for x in compiled if peak(x) > limit), default=None)
         # The line through the two peaks that are nearest to the limit, where no tokens take the state alone.

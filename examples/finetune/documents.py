@@ -32,7 +32,7 @@ def read_sources(path: Path) -> list[Source]:
     """Raises ValueError with the place and the cause, unless the whole file can be used. It needs no model."""
     text = read_text(path)
     if path.suffix.lower() not in JSON_SUFFIXES and not re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return [Source(str(path), text)]
+        return [Source(str(path), text.rstrip())]
     sources = []
     for place, record in records(path, text):
         with located(place):

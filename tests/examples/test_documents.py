@@ -66,7 +66,7 @@ def test_each_reply_of_a_conversation_follows_the_prompt_that_a_server_would_giv
     assert read(line, folder=ending_in_eos) == [document([*b"1", EOS], [*b"2", EOS], [*b"3", EOS], [*b"4", EOS])]
 
 
-@pytest.mark.parametrize(("name", "content"), [("a.txt", "[1] a\r\nb"), ("a.jsonl", '{"text": "[1] a\\nb"}')])
+@pytest.mark.parametrize(("name", "content"), [("a.txt", "[1] a\r\nb\r\n\r\n"), ("a.jsonl", '{"text": "[1] a\\nb"}')])
 def test_text_is_cut_without_losing_a_label(read, name, content):
     assert read(content, name, longest=5) == [([BOS, *b"[1] "], [*b"[1] a"]), ([*b"a\nb"], [*b"\nb", EOS])]
 

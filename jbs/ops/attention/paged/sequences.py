@@ -105,15 +105,20 @@ def checked_destinations(sequences: Sequences, table: jax.Array, pool: Pool) -> 
         places = pages * pool.page_size + slots
         is_shared = jax.lax.optimization_barrier(_is_repeated(places) & (pages < pool.num_pages))
     if not checks.is_traced(is_shared) and np.asarray(is_shared).any():
-        places, segments, entries = map(np.asarray, (places, sequences.segments, entries))
-        first, second = np.flatnonzero(places == places[np.argmax(np.asarray(is_shared))])[:2]
-        page, slot = divmod(places[first], pool.page_size)
-        raise ValueError(
-            f"rows {first} and {second} of new would both go to slot {slot} of page {page}, through "
-            f"page_table[{segments[first]}, {entries[first]}] and page_table[{segments[second]}, {entries[second]}]: "
-            "give each its own copy of that page"
-        )
+        raise _shared_slot_error(pool, *map(np.asarray, (is_shared, places, sequences.segments, entries)))
     return Destinations(pages, slots, is_shared)
+
+
+def _shared_slot_error(
+    pool: Pool, is_shared: np.ndarray, places: np.ndarray, segments: np.ndarray, entries: np.ndarray
+) -> ValueError:
+    first, second = np.flatnonzero(places == places[is_shared.argmax()])[:2]
+    page, slot = divmod(places[first], pool.page_size)
+    return ValueError(
+        f"rows {first} and {second} of new would both go to slot {slot} of page {page}, through "
+        f"page_table[{segments[first]}, {entries[first]}] and page_table[{segments[second]}, {entries[second]}]: "
+        "give each its own copy of that page"
+    )
 
 
 def _is_repeated(values: jax.Array) -> jax.Array:
