@@ -30,11 +30,19 @@ def empty_pools(config: Config, pages: int, page_size: int, dtype: jnp.dtype) ->
     return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.layers)]
 
 
-@jax.jit  # All the layers then share one trace.
 def append_and_attend(pools: Any, q: jax.Array, k: jax.Array, v: jax.Array, batch: Batch) -> tuple[jax.Array, Any]:
     tables = batch.page_table, batch.kv_lengths, batch.q_starts
     k_pages, v_pages = jbs.append_to_pages(pools[0], k, *tables), jbs.append_to_pages(pools[1], v, *tables)
     return jbs.paged_attention(q, k_pages, v_pages, *tables), (k_pages, v_pages)
+
+
+# Donating the pools lets `append_to_pages` write into them. Otherwise every call would copy them.
+@functools.partial(jax.jit, static_argnames=("config", "attend"), donate_argnames="pools")
+def layer(
+    config: Config, w: Weights, pools: Any, x: jax.Array, batch: Batch, attend: Callable[..., Any]
+) -> tuple[jax.Array, Any]:
+    attended, pools = attend(pools, *before_attention(config, w, x, rotation_at(config, batch.positions)), batch)
+    return after_attention(config, w, x, attended), pools
 
 
 def forward(
@@ -42,12 +50,11 @@ def forward(
 ) -> tuple[jax.Array, Pools]:
     """Adds the batch to the pools. Returns the logits of each slot's last row, [slots, vocabulary], and the pools.
 
-    The weights must be `unstacked`. A `scan` would copy each layer's, which takes longer than decoding with them.
+    The weights must be `unstacked`. A `scan` would copy each layer's, which takes longer than multiplying by them.
     """
-    x, rotation, updated = weights["embedding"][batch.tokens], rotation_at(config, batch.positions), []
+    x, updated = weights["embedding"][batch.tokens], []
     for w, own_pools in zip(weights["layers"], pools, strict=True):
-        attended, own_pools = attend(own_pools, *before_attention(config, w, x, rotation), batch)
-        x = after_attention(config, w, x, attended)
+        x, own_pools = layer(config, w, own_pools, x, batch, attend)
         updated.append(own_pools)
     if batch.q_starts is not None:
         x = x[batch.q_starts[1:] - 1]  # A slot with no rows gets another's, and its result is ignored.
@@ -55,8 +62,6 @@ def forward(
     return jnp.einsum("si,vi->sv", x, head(config, weights), preferred_element_type=jnp.float32), updated
 
 
-# Donating the pools lets `append_to_pages` write into them. Otherwise every step would copy them.
-@functools.partial(jax.jit, static_argnames=("config", "temperature"), donate_argnames="pools")
 def sample(
     config: Config, weights: Weights, pools: Pools, batch: Batch, key: jax.Array, temperature: float
 ) -> tuple[jax.Array, jax.Array, Pools, jax.Array]:
@@ -71,3 +76,7 @@ def sample(
     tokens = jax.random.categorical(own_key, logits / temperature) if temperature else logits.argmax(-1)
     log_probs = jbs.selective_log_softmax(logits, tokens, temperature=temperature or 1.0)
     return tokens, jnp.where(jnp.isfinite(logits).all(-1), log_probs, jnp.nan), pools, key
+
+
+# A GPU would idle between the calls of the layers. A CPU does not, and compiles one layer far sooner than all of them.
+sample_in_one_call = jax.jit(sample, static_argnames=("config", "temperature"), donate_argnames="pools")

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from examples.llama.model import Config, Weights, unstacked
-from examples.llama.paged import Batch, empty_pools, sample
+from examples.llama.paged import Batch, empty_pools, sample, sample_in_one_call
 from examples.serve.pages import PageAllocator, pages_for
 
 
@@ -102,7 +102,8 @@ class Engine:
 
     def run_model(self, batch: Batch) -> tuple[list[int], list[float]]:
         """Each slot's next token, and its log-probability."""
-        *drawn, self.pools, self.key = sample(self.config, self.weights, self.pools, batch, self.key, self.temperature)
+        run = sample if jax.default_backend() == "cpu" else sample_in_one_call
+        *drawn, self.pools, self.key = run(self.config, self.weights, self.pools, batch, self.key, self.temperature)
         tokens, log_probs = jax.device_get(drawn)
         return tokens.tolist(), log_probs.tolist()
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from examples.llama.chat import Chat
-from examples.llama.paged import sample
+from examples.llama.paged import layer, sample_in_one_call
 from examples.llama.pretrained import read_config, read_weights
 from examples.serve import engine as engine_module
 from examples.serve.__main__ import SAMPLE_PROMPTS, SAMPLE_SYSTEM
@@ -59,13 +59,13 @@ def tokens(rng, count):
 @pytest.fixture
 def batches(monkeypatch):
     """Records what the engine gives to the model."""
-    seen = []
+    seen, run_model = [], Engine.run_model
 
-    def recording(config, weights, pools, batch, *args):
+    def recording(engine, batch):
         seen.append(batch)
-        return sample(config, weights, pools, batch, *args)
+        return run_model(engine, batch)
 
-    monkeypatch.setattr(engine_module, "sample", recording)
+    monkeypatch.setattr(Engine, "run_model", recording)
     return seen
 
 
@@ -139,9 +139,9 @@ def test_nothing_compiles_after_the_warm_up(tiny, rng):
     engine.warm_up()
     assert all(pool.is_deleted() for pool in jax.tree.leaves(donated))
     assert all(np.isnan(pool).all() for pool in engine.pools)
-    compiled = sample._cache_size()
+    compiled = layer._cache_size(), sample_in_one_call._cache_size()
     run(engine, [Request(tokens(rng, length), 4) for length in (3, 17, 9, 1)])
-    assert sample._cache_size() == compiled
+    assert (layer._cache_size(), sample_in_one_call._cache_size()) == compiled
 
 
 @pytest.mark.quick(decode_only=False)
@@ -149,10 +149,11 @@ def test_nothing_compiles_after_the_warm_up(tiny, rng):
 def test_the_step_does_not_copy_the_pools(tiny, decode_only):
     """A GPU's matrix products need scratch memory too, so the step is compared with that of a small pool."""
     engine = make_engine(tiny, pages=4096)
-    small, large = (
-        sample.lower(e.config, e.weights, e.pools, e.pack([], decode_only), e.key, 0.0).compile().memory_analysis()
+    steps = (
+        sample_in_one_call.lower(e.config, e.weights, e.pools, e.pack([], decode_only), e.key, 0.0)
         for e in (make_engine(tiny), engine)
     )
+    small, large = (step.compile().memory_analysis() for step in steps)
     pool = engine.pools[0][0].nbytes
     assert large.alias_size_in_bytes == 2 * pool * engine.config.layers
     assert large.temp_size_in_bytes - small.temp_size_in_bytes < pool // 2
@@ -166,6 +167,12 @@ def test_samples_follow_the_dense_distribution(tiny, dense):
     drawn = np.array([request.answer[0] for request in requests])
     np.testing.assert_allclose([request.log_probs[0] for request in requests], expected[drawn], atol=2e-2)
     assert abs(np.bincount(drawn, minlength=len(logits)) / len(drawn) - np.exp(expected)).max() < 0.07
+
+
+@pytest.mark.thorough
+def test_the_step_as_one_program(tiny, dense, rng, monkeypatch):
+    monkeypatch.setattr(engine_module, "sample", sample_in_one_call)
+    check(make_engine(tiny), dense, [Request(tokens(rng, length), 4) for length in (11, 3)])
 
 
 def test_new_weights_do_not_read_the_pages_of_the_old(tiny, dense, rng):
