@@ -42,10 +42,10 @@ class Packing(NamedTuple):
 
 
 @sharding.batched(1)
-def packing_of(ids: jax.Array, block: int, stride: int, longest_short: int, margin: int) -> Packing:
-    """Arranges the documents of `[..., tokens]` ids, after `margin` empty slots. A negative id is padding."""
+def packing_of(ids: jax.Array, block: int, stride: int, longest_short: int) -> Packing:
+    """Arranges the documents of `[..., tokens]` ids. A negative id is padding."""
     tokens = ids.shape[-1]
-    size = margin + tokens + tokens // (longest_short + 1) * (block - 1)
+    size = tokens + tokens // (longest_short + 1) * (block - 1)
 
     def of_row(ids: jax.Array) -> tuple[jax.Array, ...]:
         order, places, lengths = _by_document(ids)
@@ -59,7 +59,7 @@ def packing_of(ids: jax.Array, block: int, stride: int, longest_short: int, marg
 
         long_starts, end = laid_out(-(-lengths // block) * block, is_long)
         starts, summarised_starts = (
-            margin + jnp.where(is_long, long_starts, end + laid_out(sizes, is_real & ~is_long)[0])
+            jnp.where(is_long, long_starts, end + laid_out(sizes, is_real & ~is_long)[0])
             for sizes in (lengths, strides)
         )
         slots = jnp.where(is_real, starts + places, nowhere)

@@ -17,7 +17,7 @@ from jbs import masks
 from jbs.base import checks
 from jbs.masks.mask import Mask, integers
 from jbs.nn.attention import Rope, rotated
-from jbs.nn.documents import Packing, packing_of, places_in_documents
+from jbs.nn.documents import packing_of, places_in_documents
 from jbs.ops.attention.api import attention
 from jbs.ops.attention.selected.api import selected_attention, top_keys
 from jbs.ops.attention.selected.arguments import checked_pooling
@@ -184,15 +184,15 @@ class NativeSparseAttention(nnx.Module):
         positions = offset + jax.lax.broadcast_to_rank(jnp.arange(q.shape[-3], dtype=jnp.int32), offset.ndim)
         finished = masks.ranges(0, self._finished(positions))
         compressed, lse = attention(q, k, v, finished, precision=self.precision, return_lse=True)
-        indices = self._top_blocks(q, k, lse, 0, num_keys=keys[0].shape[-3], first=self.first, q_offset=q_offset)
+        indices = self._top_blocks(q, k, lse, num_keys=keys[0].shape[-3], q_offset=q_offset)
         return _gated(gates, compressed, *self._uncompressed(q, keys[1:], values[1:], indices, None, q_offset))
 
     def _of_documents(
         self, q: jax.Array, keys: Sequence[jax.Array], values: Sequence[jax.Array], gates: jax.Array, ids: jax.Array
     ) -> jax.Array:
         # A short document selects all its keys, and they lie in at most `count` blocks wherever it starts.
-        count, margin = max(self.num_blocks, 2), -(-self._overhang // self.block) * self.block
-        packing = packing_of(ids, self.block, self.stride, longest_short=(count - 1) * self.block, margin=margin)
+        count = max(self.num_blocks, 2)
+        packing = packing_of(ids, self.block, self.stride, longest_short=(count - 1) * self.block)
         q = packing.spread(q)
         k = self._compressed(packing.spread(keys[0], summarised=True), self.compress_key)
         v = self._compressed(packing.spread(values[0], summarised=True), self.compress_value)
@@ -200,7 +200,8 @@ class NativeSparseAttention(nnx.Module):
         compressed, lse = attention(q, k, v, finished, precision=self.precision, return_lse=True)
 
         has_choice = packing.places >= self.num_blocks * self.block
-        best = self._top_blocks_in_documents(q, k, lse, packing, has_choice)
+        stops = jnp.where(has_choice, packing.starts + packing.places + 1, 0)
+        best = self._top_blocks(q, k, lse, mask=masks.ranges(packing.starts, stops))
         best = jnp.pad(best, [(0, 0)] * (best.ndim - 1) + [(0, count - self.num_blocks)], constant_values=-1)
         with jax.numpy_rank_promotion("allow"):
             starts, places = packing.starts[..., None, None], packing.places[..., None, None]
@@ -211,38 +212,13 @@ class NativeSparseAttention(nnx.Module):
         others = self._uncompressed(q, keys, values, indices, masks.segments(packing.starts), 0)
         return packing.collected(_gated(packing.spread(gates), compressed, *others))
 
-    @property
-    def _overhang(self) -> int:
-        """How far before a document a span starts, if it ends with that document's `first` blocks."""
-        return max(self.span - self.first * self.block, 0) if self.first else 0
-
-    def _top_blocks_in_documents(
-        self, q: jax.Array, k: jax.Array, lse: jax.Array, packing: Packing, has_choice: jax.Array
-    ) -> jax.Array:
-        """The blocks of the tokens that cannot select all of theirs.
-
-        `top_keys` counts `first` from the start of the row, but it also keeps every block that scores NaN. So NaN
-        replaces the summaries of a document's first blocks. If those blocks are shorter than a span, it replaces the
-        one that ends with them. The mask then shows that summary's first key, and the extra blocks are dropped.
-        """
-        kept, extra = self.first * self.block, -(-self._overhang // self.block)
-        mask = masks.ranges(packing.starts, jnp.where(has_choice, packing.starts + packing.places + 1, 0))
-        if extra:
-            before = packing.starts - self._overhang
-            mask |= masks.ranges(before, jnp.where(has_choice, before + 1, 0))
-        if kept:
-            ends = packing.places[..., self.span - 1 :: self.stride, None, None]
-            with jax.numpy_rank_promotion("allow"):
-                k = jnp.where((ends >= min(self.span, kept) - 1) & (ends < kept), jnp.nan, k)
-        return self._top_blocks(q, k, lse, extra, mask=mask)[..., extra:]
-
     def _finished(self, positions: jax.Array) -> jax.Array:
         """How many spans end at or before each position. It may be negative if none does."""
         return (positions + 1 - self.span) // self.stride + 1
 
-    def _top_blocks(self, q: jax.Array, k: jax.Array, lse: jax.Array, extra: int, **options: Any) -> jax.Array:
-        options |= {"block": self.block, "stride": self.stride, "span": self.span, "local": self.local}
-        return top_keys(q, k, self.num_blocks + extra, is_causal=True, lse=lse, precision=self.precision, **options)
+    def _top_blocks(self, q: jax.Array, k: jax.Array, lse: jax.Array, **options: Any) -> jax.Array:
+        options |= {name: getattr(self, name) for name in ("block", "stride", "span", "first", "local", "precision")}
+        return top_keys(q, k, self.num_blocks, is_causal=True, lse=lse, **options)
 
     def _uncompressed(
         self,

@@ -77,10 +77,11 @@ def block_scores(q, k, visible, *, block=1, stride=None, span=None, weights=None
     return np.where(has_row, scores, LAST), has_row | np.logical_or(*sees_ends(np.arange(0, num_keys, block), block))
 
 
-def always_kept(positions, num_blocks, block, first=0, local=0):
-    """`[..., T, 1, blocks]`, for the tokens at `[..., T]` positions."""
+def always_kept(positions, num_blocks, block, first=0, local=0, is_eligible=True):
+    """`[..., T, 1 or K, blocks]`, for the tokens at `[..., T]` positions. `is_eligible` is from `block_scores`."""
     own, blocks = positions[..., None, None] // block, np.arange(num_blocks)
-    return (blocks <= own) & ((blocks < first) | (own - blocks < local))
+    since_start = np.logical_or.accumulate(is_eligible | (blocks == own), -1).cumsum(-1)
+    return (blocks <= own) & (((since_start > 0) & (since_start <= first)) | (own - blocks < local))
 
 
 def best(scores, is_eligible, is_kept, n):

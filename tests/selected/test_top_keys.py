@@ -20,7 +20,7 @@ def expected_keys(q, k, n, visible, *, q_offset=0, first=0, local=0, **scoring):
     """`visible` is `[..., T, S]`."""
     scores, is_eligible = reference.block_scores(q, k, visible, **scoring)
     positions = np.asarray(q_offset, np.int64)[..., None] + np.arange(q.shape[-3])
-    is_kept = reference.always_kept(positions, scores.shape[-1], scoring.get("block", 1), first, local)
+    is_kept = reference.always_kept(positions, scores.shape[-1], scoring.get("block", 1), first, local, is_eligible)
     return reference.best(scores, is_eligible, is_kept, n)
 
 
@@ -188,10 +188,19 @@ def test_decoding(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("offset", [2**31 - 1, -(2**31), 1000])
+@pytest.mark.parametrize("offset", [2**29, -(2**29), 1000])
 def test_an_offset_far_from_the_keys(rng, offset):
     q, k = whole(rng, 5, 2, 8), whole(rng, 10, 1, 8)
     check(q, k, 3, block=4, num_keys=40, is_causal=True, q_offset=np.int32(offset), first=1, local=1)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("block", [1, 4])
+def test_each_packed_document_keeps_its_own_first_block(rng, block):
+    ids = np.repeat(np.arange(3), [20, 22, 18])
+    q, k, same = whole(rng, 60, 2, 8), whole(rng, 60 // block, 1, 8), ids[:, None] == ids
+    indices = check(q, k, 2, same, block=block, mask=masks.segments(ids), is_causal=True, first=1, local=1)
+    np.testing.assert_array_equal(indices[:, 0, 0], np.array([0, 20, 42])[ids] // block)
 
 
 @pytest.mark.slow

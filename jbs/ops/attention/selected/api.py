@@ -125,7 +125,8 @@ def top_keys(
         relu: Whether a negative term becomes 0.
         lse: The `[..., T, N]` log-sum-exp of attention to `k`. A term becomes the weight `exp(scale * q . k - lse)`.
         scale: A scalar, by default `1 / sqrt(H)`.
-        first: How many blocks at the start are always kept, unless they lie after the token's own block.
+        first: How many blocks at the start are always kept, unless they lie after the token's own block. The start
+            is the earliest block whose first or last key the token sees, so each packed document has its own.
         local: How many blocks that end with the token's own are always kept. These and `first` count towards `n`.
         precision: For float32, as in `jnp.matmul`.
 

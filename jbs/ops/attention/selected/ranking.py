@@ -62,13 +62,14 @@ def best_blocks(
         no_rows = jnp.zeros((*indices.shape[:-2], size, 0), jnp.float32)  # The keys may be fewer than one span.
         scores = _block_scores(scores_from(first) if problem.k.shape[-2] else no_rows, problem.pooling, blocks.size)
         tokens = first + jnp.arange(size, dtype=jnp.int32)
+        is_reached = jnp.logical_or(*visible_ends(problem, tokens, blocks * block, block))
         if problem.pooling.span > 1:
-            is_reached = jnp.logical_or(*visible_ends(problem, tokens, blocks * block, block))
             scores = jnp.where(is_reached, jnp.maximum(scores, -_LARGEST), scores)
         if problem.first or problem.local:
             own = (problem.offsets + tokens[:, None]) // block
-            is_kept = (blocks <= own) & ((blocks < problem.first) | (blocks > own - problem.local))
-            scores = jnp.where(is_kept, jnp.inf, scores)
+            start = jnp.where(is_reached, blocks, own).min(-1, keepdims=True)
+            is_first = (blocks >= start) & (blocks < start + problem.first)
+            scores = jnp.where((blocks <= own) & (is_first | (blocks > own - problem.local)), jnp.inf, scores)
         return jax.lax.dynamic_update_slice_in_dim(indices, top_k(scores, problem.count), first, indices.ndim - 2)
 
     initial = jnp.zeros(problem.indices.shape, jnp.int32)
