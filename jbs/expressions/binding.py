@@ -82,7 +82,7 @@ class Binder(Builder):
 
     def __init__(self, at: Coordinates) -> None:
         super().__init__()
-        self.at, within = at, (-MAX_POSITION, MAX_POSITION)
+        self.at, within = at, (-MAX_POSITION - 1, MAX_POSITION + 1)
         self.product = self.add(Node("product", "float32"))
         self.row, self.column = (
             self.add(Node(op, "int32"), (0, n - 1)) for op, n in zip(("row", "column"), at.shape, strict=True)

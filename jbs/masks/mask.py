@@ -158,6 +158,8 @@ def lower(
 def lowered(mask: Mask | None, at: Coordinates) -> Rule:
     """As `lower`, for checked coordinates. It also hides the unused slots."""
     rule = Rule(at.shape) if mask is None else mask.rule(at)
+    if checks.is_traced(at.offset):
+        rule &= Rule(at.shape, lost=((abs(at.offsets) > MAX_POSITION).astype(jnp.int32),))
     if not at.has_positions or at.sequences is not None:
         return rule
     given = [x for x in (at.q_positions, at.kv_positions) if x is not None]
@@ -212,7 +214,7 @@ def checked_offset(q_offset: Any) -> Offset:
     if not checks.is_traced(offset) and (np.abs(np.asarray(offset, np.int64)) > MAX_POSITION).any():
         raise ValueError(f"q_offset must be within {MAX_POSITION:,} of 0, got {q_offset}")
     with staging.beside(offset):
-        return saturated(offset, MAX_POSITION)
+        return saturated(offset, MAX_POSITION + 1)  # `lowered` flags one that is past the limit.
 
 
 def integers(name: str, value: Any, min_ndim: int = 0) -> jax.Array:

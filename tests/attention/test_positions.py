@@ -44,6 +44,18 @@ def test_unused_slots_may_hold_nan(rng):
     check_with_nan(tokens(rng, SHAPE), None, used, **positions)
 
 
+@pytest.mark.thorough
+def test_a_traced_offset_that_is_too_large(rng):
+    q, kv = jnp.zeros((4, 1, 1, 8)), jnp.asarray(rng.normal(size=(4, 6, 1, 8)), jnp.float32)
+    offsets, mask = (
+        np.array([2**29, 2**29 + 1, 2**31 - 1, -(2**31)], np.int32),
+        masks.from_mod(lambda b, h, i, j: i % 6 == j),
+    )
+    out = jax.jit(lambda offsets: jbs.attention(q, kv, kv, mask, q_offset=offsets))(offsets)
+    np.testing.assert_allclose(out[0, 0], kv[0, 2**29 % 6], rtol=1e-6)
+    assert jnp.isnan(out[1:]).all()
+
+
 def test_positions_that_are_too_large():
     x, positions = jnp.ones((2, 2, 1, 8)), np.array([[0, 2**29 - 1], [0, 2**29]], np.int32)
     out = jax.jit(lambda positions: jbs.attention(x, x, x, is_causal=True, kv_positions=positions))(positions)
