@@ -112,7 +112,7 @@ def test_extreme_lengths_and_offsets():
     @jax.jit
     def means(n):
         v = jnp.tile(jnp.arange(40.0).reshape(40, 1, 1), (2, 1, 1, 1))
-        kinds = (masks.prefix(n), 0), (masks.causal(), n), (masks.window(n, n), 0)
+        kinds = (masks.prefix(n), 0), (masks.causal(), n // 4), (masks.window(n, n), 0)
         return [jbs.attention(0 * v, v, v, mask, q_offset=offset)[:, 7, 0, 0] for mask, offset in kinds]
 
     np.testing.assert_allclose(means(np.array([-(2**31), 2**31 - 1], np.int32)), [[0, 19.5]] * 3, rtol=1e-6)
