@@ -14,12 +14,11 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
-from jax._src.core import extend_axis_env_nd
 
 import jbs
 from jbs.core.device import Device, assume, attached
 from tests.support.compiling import compile_kernels
-from tests.support.ranks import AXIS
+from tests.support.ranks import bound_axis
 from tests.support.reference import portable
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -66,8 +65,7 @@ def default_promotion():
 
 @pytest.fixture
 def ranks_axis():
-    """Keeps the axis of `on_ranks` bound on one GPU, where JAX traces custom derivatives after its `vmap` has ended."""
-    with extend_axis_env_nd([(AXIS, 4)] if jax.device_count() < 8 else []):
+    with bound_axis():
         yield
 
 

@@ -186,10 +186,9 @@ def test_no_buffer_grows_with_all_the_scores():
             q, q, q, score_mod=lambda x, b, h, i, j: x + table[jnp.clip(i - j, 0, 31)] + table[i * j % 32]
         ).sum()
 
-    compiled = (
-        jax.jit(jax.grad(loss, 1)).lower(jax.ShapeDtypeStruct((16384, 1, 16), "float32"), jnp.zeros(32)).compile()
-    )
-    assert compiled.memory_analysis().temp_size_in_bytes < 16384**2 // 4
+    q = jax.ShapeDtypeStruct((65536, 1, 16), "float32")
+    compiled = jax.jit(jax.grad(loss, 1)).lower(q, jnp.zeros(32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 65536**2 // 8  # a bit for each score
 
 
 WIDE = np.ones((4, 500), "f")

@@ -164,6 +164,8 @@ def test_forward_mode(rng, derivative):
 @pytest.mark.parametrize("has_closure", [False, True])
 def test_groups_along_another_axis_make_their_own_rounds(rng, has_closure):
     """Only the first group along "data" overflows. An activation may close over an array that has a gradient."""
+    if jax.device_count() < 8:
+        pytest.skip("one device makes only one group")
     mesh, tokens = meshes.mesh_of("explicit", 2, 4), P(("data", "model"))
     experts = ROUTINGS["skewed on one device"](rng)
     arrays = draw(rng, experts, SHAPE, poison=False)

@@ -6,7 +6,7 @@ import numpy as np
 import jbs
 from tests.attention.checks import check_rounded
 from tests.attention.reference import dense_attention
-from tests.support.ranks import AXIS, on_ranks
+from tests.support.ranks import AXIS, bound_axis, on_ranks
 
 
 def band(positions, left=np.inf, right=0):
@@ -40,4 +40,5 @@ def check_ring(qkv, mask=None, visible=True, *learned, named=dict, transform=jax
         return dense_attention(q, k, v, visible, **placed, **named(*values), **options)[0]
 
     ours = ring(mask, named=named, learned=len(learned), **setup)
-    check_rounded(ours, reference, *qkv, *learned, transform=transform, looseness=looseness)
+    with bound_axis(setup.get("ranks", 4)):
+        check_rounded(ours, reference, *qkv, *learned, transform=transform, looseness=looseness)

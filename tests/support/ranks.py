@@ -2,9 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+from jax._src.core import extend_axis_env_nd
 from jax.sharding import AxisType
 
 AXIS = "ranks"
+
+
+def bound_axis(count=4):
+    """Keeps the axis of `on_ranks` bound on one GPU, where JAX traces custom derivatives after its `vmap` has ended."""
+    return extend_axis_env_nd([(AXIS, count)] if jax.device_count() < count else [])
 
 
 def on_ranks(fn, in_axes, out_axes, count=4, check_vma=True):
