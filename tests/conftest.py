@@ -1,6 +1,7 @@
 """One suite for every backend: `JBS_BACKEND` says which one this run tests."""
 
 import gc
+import itertools
 import os
 import sys
 
@@ -44,6 +45,16 @@ def pytest_collection_finish():
     """JAX's caches keep millions of objects alive, which Python's garbage collector would scan again and again."""
     gc.freeze()
     gc.set_threshold(100_000, 20, 100)
+
+
+_FINISHED_TESTS = itertools.count(1)
+
+
+def pytest_runtest_logfinish():
+    """Each program that JAX keeps has memory maps of its own, and Linux allows a process only 65,530 by default."""
+    if next(_FINISHED_TESTS) % 200 == 0:
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_runtest_setup(item):
