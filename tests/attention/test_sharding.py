@@ -116,6 +116,8 @@ def test_batch_and_heads_under_shard_map():
 @pytest.mark.slow
 @pytest.mark.parametrize("manual", [{"data", "model"}, {"data"}], ids=["all axes", "one axis"])
 def test_concrete_numbers_under_shard_map(manual):
+    if jbs.current_backend() == "interpret" and len(manual) == 1:
+        pytest.skip("the interpreter's callbacks need a shard_map over all the axes")
     table = np.linspace(0, 1, LENGTH, dtype=np.float32)
 
     def attend(q, k, v):
