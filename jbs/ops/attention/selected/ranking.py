@@ -67,9 +67,11 @@ def best_blocks(
             scores = jnp.where(is_reached, jnp.maximum(scores, -_LARGEST), scores)
         if problem.first or problem.local:
             own = (problem.offsets + tokens[:, None]) // block
-            start = jnp.where(is_reached, blocks, own).min(-1, keepdims=True)
-            is_first = (blocks >= start) & (blocks < start + problem.first)
-            scores = jnp.where((blocks <= own) & (is_first | (blocks > own - problem.local)), jnp.inf, scores)
+            is_kept = blocks > own - problem.local
+            if problem.first:
+                start = jnp.where(is_reached, blocks, own).min(-1, keepdims=True)
+                is_kept |= (blocks >= start) & (blocks < start + problem.first)
+            scores = jnp.where((blocks <= own) & is_kept, jnp.inf, scores)
         return jax.lax.dynamic_update_slice_in_dim(indices, top_k(scores, problem.count), first, indices.ndim - 2)
 
     initial = jnp.zeros(problem.indices.shape, jnp.int32)
