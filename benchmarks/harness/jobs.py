@@ -29,6 +29,7 @@ class Job:
         environment: Variables to set for the process.
         cores: If not 0, the process may use only that many CPU cores.
         guest_gib: The GPU memory that the job's `guest.Guest`s need, if it starts any.
+        is_exclusive: Whether no other job may use the GPU beside it, however much memory is left.
         is_optional: Whether it takes so long that only a run with `--optional` starts it.
     """
 
@@ -40,6 +41,7 @@ class Job:
     environment: tuple[tuple[str, str], ...] = ()
     cores: int = 0
     guest_gib: float = 0
+    is_exclusive: bool = False
     is_optional: bool = False
 
     @property

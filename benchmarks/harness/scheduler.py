@@ -7,6 +7,7 @@ autotune something, every other worker is suspended with SIGSTOP until it has fi
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import queue
 import signal
@@ -57,6 +58,8 @@ class _Task:
 
     @property
     def footprint(self) -> float:
+        if self.job.is_exclusive:
+            return math.inf
         return sum(gib + _CONTEXT_GIB for gib in (self.gib, self.job.guest_gib) if gib)
 
     def tell(self, line: str = "go") -> None:

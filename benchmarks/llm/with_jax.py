@@ -1,6 +1,6 @@
 """Times whole programs. Those that are compared compile in one process, so XLA gives them the same dense kernels.
 
-Each job takes the whole GPU, so nothing disturbs XLA's autotuning.
+Each job has the GPU to itself, so nothing disturbs XLA's autotuning.
 """
 
 import functools

@@ -26,7 +26,7 @@ def label_of(model: str, layers: str, library: str = JBS) -> Record:
 
 
 JOBS = (
-    *(Job("llm.with_jax.training", 76, ((name,),), label=name) for name in TRAINERS),
-    Job("llm.with_jax.longest", 76),
-    Job("llm.with_jax.decoding", 76),
+    *(Job("llm.with_jax.training", 76, ((name,),), label=name, is_exclusive=True) for name in TRAINERS),
+    Job("llm.with_jax.longest", 76, is_exclusive=True),
+    Job("llm.with_jax.decoding", 76, is_exclusive=True),
 )
