@@ -25,8 +25,6 @@ from benchmarks.harness.with_torch import (
 from benchmarks.moe import workloads
 from benchmarks.moe.workloads import CHECKED, EVEN, EXPERTS, HIDDEN, ROUTINGS, SONIC, TOKENS, TOP_K, WIDTH
 
-_LONGEST_COMPILATION = 180  # seconds
-
 type Found = tuple[dict[str, str], list[timing.Contender]]
 
 
@@ -100,7 +98,7 @@ def _only_compiling_sums() -> Iterator[None]:
 def sonic(is_tuned: bool) -> Callable[[], Found]:
     """Runs as a `Guest` of the job that times jbs. Without `is_tuned`, QuACK's GEMMs keep their default tiles."""
     if is_tuned:
-        subprocess.run([sys.executable, "-m", "benchmarks.moe.precompile"], check=False, timeout=_LONGEST_COMPILATION)
+        subprocess.run([sys.executable, "-m", "benchmarks.moe.precompile"], check=False)
     options = {"tuned": False}
     wrap_products(lambda product: lambda *args, **given: product(*args, **given, **options))
     torch.manual_seed(0)
